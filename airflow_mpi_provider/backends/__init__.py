@@ -1,0 +1,1 @@
+"""Kubernetes and local processes behind one small async protocol."""

@@ -1,0 +1,1 @@
+"""The Kubernetes back end: a small HTTP client, shared watches and the objects' life."""

@@ -1,0 +1,1 @@
+"""Snapshot and time to state, diagnosis and what to clean. No I/O."""

@@ -1,0 +1,137 @@
+"""What is kept of a job while it runs and after it ends: in annotations, trigger events and XCom."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider.lifecycle.snapshot import JobRef
+from airflow_mpi_provider.lifecycle.verdict import Cause, State
+from airflow_mpi_provider.spec.tracking import Stored
+
+
+class Step(Stored):
+    """One stretch of the timeline; it lasts until the next begins."""
+
+    state: State
+    at: float
+    reason: str = ""
+    restart: int = 0
+
+
+class PodSummary(Stored):
+    name: str
+    role: str
+    node: str = ""
+    state: str = ""
+
+
+class Report(Stored):
+    """Why a job did not succeed. Every part is bounded, since it is stored in an annotation."""
+
+    headline: str
+    """One line: what failed first, where and why."""
+    rank: int | None = None
+    pod: str | None = None
+    node: str | None = None
+    output: tuple[str, ...] = ()
+    """The last lines of the rank or pod that failed."""
+    events: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+
+    def text(self) -> str:
+        speaker = f"rank {self.rank}" if self.rank is not None else self.pod or "the job"
+        parts = {f"Last output of {speaker}": self.output, "Events": self.events, "What to try": self.advice}
+        sections = ["\n  ".join((f"{title}:", *lines)) for title, lines in parts.items() if lines]
+        return "\n\n".join((self.headline, *sections))
+
+
+class Cursor(Stored):
+    """How far one pod's log has been read."""
+
+    timestamp: str
+    count: int
+    """How many lines with exactly that timestamp were read."""
+
+
+class Status(Stored):
+    """All that is known of a job. With a terminal state, this is its outcome."""
+
+    version: Literal[1] = 1
+    job: JobRef
+    state: State
+    reason: str = ""
+    cause: Cause | None = None
+    report: Report | None = None
+    restarts: int = 0
+    will_restart: bool = False
+    started_at: float | None = None
+    finished_at: float | None = None
+    updated_at: float = 0
+    run_seconds: float = 0
+    """Time spent running until ``updated_at``, summed over restarts."""
+    gpus: int = 0
+    gpu_seconds: float = 0
+    """GPUs times ``run_seconds``."""
+    result: JsonValue = None
+    metrics: dict[str, JsonValue] = {}
+    history: dict[str, tuple[tuple[float, float], ...]] = {}
+    """For numeric metrics, a thinned series of (Unix time, value)."""
+    timeline: tuple[Step, ...] = ()
+    pods: tuple[PodSummary, ...] = ()
+    """The pods that matter most, if there are too many to list."""
+    pod_count: int = 0
+    tensorboard: str | None = None
+
+    def summary(self) -> dict[str, Any]:
+        """What operators and sensors return."""
+        return {
+            "name": self.job.name,
+            "namespace": self.job.namespace,
+            "kind": self.job.kind,
+            "backend": self.job.backend,
+            "state": self.state.value,
+            "restarts": self.restarts,
+            "started_at": _iso(self.started_at),
+            "finished_at": _iso(self.finished_at),
+            "result": self.result,
+            "metrics": self.metrics,
+        }
+
+    def error(self) -> exceptions.TrainingJobError | None:
+        """The exception that this status stands for; None only for a success."""
+        if self.state is State.SUCCEEDED:
+            return None
+        message = self.report.text() if self.report else f"Job {self.job.name} is {self.state}. {self.reason}"
+        return _ERRORS.get(self.cause, exceptions.JobFailedError)(message, self.summary())
+
+
+Outcome = Status
+
+
+class Progress(Stored):
+    """Saved on a running job, so that the next supervisor carries on where this one stopped."""
+
+    version: Literal[1] = 1
+    status: Status
+    reader: str = ""
+    """Whose log the cursors belong to. Anyone else reads from the beginning."""
+    cursors: dict[str, Cursor] = {}
+
+
+_ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {
+    Cause.REJECTED: exceptions.InvalidJobError,
+    Cause.CLUSTER: exceptions.ClusterError,
+    Cause.DISRUPTION: exceptions.JobDisruptedError,
+    Cause.SUSPENSION: exceptions.JobDisruptedError,
+    Cause.QUEUED_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.START_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.RUN_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.STALL_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.DEADLINE: exceptions.JobTimeoutError,
+}
+
+
+def _iso(moment: float | None) -> str | None:
+    return None if moment is None else datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,152 @@
+"""What a back end saw of one job at one moment. Times are Unix seconds on the cluster's clock.
+
+A triggerer keeps these for thousands of jobs, so they hold only what a verdict or a report needs.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from airflow_mpi_provider.spec.kinds import KINDS, Kind, KindName
+from airflow_mpi_provider.spec.tracking import Record, Stored
+
+BackendName = Literal["kubeflow", "native", "local"]
+
+
+class JobRef(Stored):
+    """The address of one job object."""
+
+    name: str
+    namespace: str
+    uid: str
+    kind: KindName
+    backend: BackendName
+    api_version: str
+    ours: bool = True
+
+    @property
+    def facts(self) -> Kind:
+        return KINDS[self.kind]
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    type: str
+    holds: bool
+    at: float
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    name: str
+    state: Literal["waiting", "running", "terminated"] = "waiting"
+    reason: str = ""
+    message: str = ""
+    """Why it waits, or its termination message."""
+    exit_code: int | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    restarts: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    uid: str
+    role: str
+    created_at: float
+    main: Container
+    index: int = 0
+    hostname: str = ""
+    """What MPI calls this pod in its messages."""
+    node: str = ""
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    init: tuple[Container, ...] = ()
+    """Init containers that must end before the main one starts."""
+    sidecars: tuple[Container, ...] = ()
+    unscheduled: Condition | None = None
+    disruption: Condition | None = None
+    """Set when the cluster is taking the pod away: eviction, preemption, node shutdown."""
+    node_lost_at: float | None = None
+    deleted_at: float | None = None
+    """When its deletion was asked for."""
+    grace_seconds: float = 0
+    gone: bool = False
+    """The pod no longer exists; this is the last that was seen of it."""
+    restartable: bool = False
+    """The kubelet restarts its containers when they fail."""
+    wrapped: bool = False
+    in_gang: bool = False
+    gpus: int = 0
+    memory_limit: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+
+@dataclass(frozen=True, slots=True)
+class JobObject:
+    """A batch Job or a Kubeflow job."""
+
+    name: str
+    uid: str
+    created_at: float
+    record: Record | None = None
+    """None on a child, and on someone else's job."""
+    conditions: tuple[Condition, ...] = ()
+    suspended: bool = False
+    incomplete: bool = False
+    deleting: bool = False
+    queue: str = ""
+    progress: str | None = None
+    outcome: str | None = None
+    """Like ``progress``, the annotation's JSON: it is large and rarely needed, so it stays undecoded."""
+
+    def holding(self, *types: str) -> Condition | None:
+        """The first condition of one of these types that is true, wherever it stands in the list."""
+        return next((c for kind in types for c in self.conditions if c.type == kind and c.holds), None)
+
+    @property
+    def succeeded(self) -> Condition | None:
+        return self.holding("Succeeded", "Complete")
+
+    @property
+    def failed(self) -> Condition | None:
+        return self.holding("Failed", "FailureTarget")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A warning about one of the job's objects."""
+
+    kind: str
+    name: str
+    reason: str
+    message: str
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    ref: JobRef
+    root: JobObject | None
+    """None when the job no longer exists."""
+    children: tuple[JobObject, ...] = ()
+    pods: tuple[Pod, ...] = ()
+    events: tuple[Event, ...] = ()
+    controller_seen_at: float = 0
+    """When a controller was last seen writing the status of any job of this kind."""
+
+    @property
+    def record(self) -> Record:
+        return (self.root and self.root.record) or _UNTRACKED
+
+    def with_role(self, *roles: str) -> list[Pod]:
+        return [pod for pod in self.pods if pod.role in roles]
+
+
+_UNTRACKED = Record(elastic=True)

@@ -1,0 +1,38 @@
+"""What Airflow's provider discovery learns about this package."""
+
+from typing import Any
+
+from airflow_mpi_provider import __version__
+
+_PACKAGE = "airflow_mpi_provider"
+
+
+def _modules(*names: str) -> list[dict[str, Any]]:
+    return [{"integration-name": "MPI", "python-modules": [f"{_PACKAGE}.{name}" for name in names]}]
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-mpi-provider",
+        "name": "MPI",
+        "description": "Multi-node MPI, Chainer and MXNet training on Kubernetes.",
+        "versions": [__version__],
+        "operators": _modules("operators.mpi", "operators.chainer", "operators.mxnet", "operators.manifest"),
+        "sensors": _modules("sensors.training_job"),
+        "hooks": _modules("hooks.training_job"),
+        "triggers": _modules("triggers.training_job"),
+        "config": {
+            "mpi": {
+                "description": "Defaults for the operators of airflow-mpi-provider.",
+                "options": {
+                    "backend": {
+                        "description": "Where jobs run unless a task says: auto, kubeflow, native or local.",
+                        "version_added": "0.1.0",
+                        "type": "string",
+                        "example": "native",
+                        "default": "auto",
+                    },
+                },
+            },
+        },
+    }

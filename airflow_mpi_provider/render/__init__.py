@@ -1,0 +1,1 @@
+"""Spec to manifests. No I/O."""

@@ -1,0 +1,1 @@
+"""Start, supervise and stop a job, the same way for every caller."""

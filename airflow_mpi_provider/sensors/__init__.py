@@ -1,0 +1,1 @@
+"""Sensors that follow a job started elsewhere."""

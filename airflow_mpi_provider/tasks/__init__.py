@@ -1,0 +1,1 @@
+"""What operators and sensors share: templating, blocking, deferring and reporting to Airflow."""

@@ -1,0 +1,1 @@
+"""The deferred half of operators and sensors."""
