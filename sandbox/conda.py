@@ -1,0 +1,35 @@
+"""Kubernetes, etcd and CoreDNS from conda-forge, with no conda on the machine."""
+
+import asyncio
+from pathlib import Path
+
+import rattler
+
+from sandbox.layout import CACHE, CONDA, KUBECTL
+from sandbox.system import fill_once
+
+PACKAGES = (
+    "kubernetes-server==1.34.3",
+    "kubernetes-node==1.34.3",
+    "kubernetes-client==1.34.3",
+    "etcd==3.4.16",
+    "coredns==1.8.4",
+)
+
+
+def install() -> None:
+    """Install the programs unless they are there already."""
+    fill_once(CONDA, PACKAGES, lambda prefix: asyncio.run(_install(prefix)))
+
+
+async def _install(prefix: Path) -> None:
+    records = await rattler.solve(
+        ["conda-forge"],
+        PACKAGES,
+        gateway=rattler.Gateway(cache_dir=CACHE / "repodata"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, prefix, cache_dir=CACHE / "conda", show_progress=False)
+    KUBECTL.parent.mkdir(exist_ok=True)
+    KUBECTL.unlink(missing_ok=True)
+    KUBECTL.symlink_to(Path("..", prefix.name, "bin", "kubectl"))
