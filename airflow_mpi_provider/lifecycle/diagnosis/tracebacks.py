@@ -1,0 +1,87 @@
+"""The Python exceptions that processes died of."""
+
+import re
+from dataclasses import dataclass
+
+from airflow_mpi_provider.lifecycle.diagnosis.transcript import Line
+
+_OPENING = re.compile(r'Traceback \(most recent call last\):$|^  File "[^"]{1,500}", line \d{1,9}$')
+_EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]{0,80}\.){0,12}_?[A-Za-z]\w{0,80}(?::(?: |$)|$)")
+_EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Timeout|Warning)\w{0,20}(?::|$)")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_GROUP_MARGIN = "  | "
+
+_AFTERWORD = 25
+"""An exception's message may have many lines, and exit handlers print too. A process that said more than this
+after a traceback had caught the exception and carried on."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    position: int
+    rank: int | None
+    exception: str
+    """The first line of the exception: its class and message."""
+    afterword: tuple[str, ...]
+    """What the same rank printed afterwards."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join((self.exception, *self.afterword))
+
+
+def find_raised(lines: list[Line]) -> list[Raised]:
+    """The exceptions among each rank's last words, in the order of their appearance."""
+    speakers: dict[int | None, list[Line]] = {}
+    for line in lines:
+        speakers.setdefault(line.rank, []).append(line)
+    found: list[Raised] = []
+    for rank, spoken in speakers.items():
+        raised = _exceptions(spoken)
+        # Untagged lines may come from any number of ranks, each with an exception of its own.
+        found += raised if rank is None else raised[-1:]
+    return sorted(found, key=lambda raised: raised.position)
+
+
+def _exceptions(lines: list[Line]) -> list[Raised]:
+    ends: list[tuple[int, int, str]] = []
+    opened: list[int] = []
+    chained_to = None
+    for index, line in enumerate(lines):
+        text = line.text.removeprefix(_GROUP_MARGIN)
+        if _OPENING.search(text[-600:]):
+            if text.endswith(":") or not opened:
+                opened.append(line.position if chained_to is None else chained_to)
+            chained_to = None
+        elif text.startswith(_CHAINED) and ends:
+            chained_to = ends.pop()[1]
+        elif opened and _is_exception(text, follows_frame=lines[index - 1].text.startswith("  ")):
+            ends.append((index, opened.pop(0), text))
+
+    found: list[Raised] = []
+    limit = len(lines)
+    for index, position, text in reversed(ends):
+        afterword = _own_words(lines[index + 1 : limit], next_traceback=found[-1].position if found else None)
+        if len(afterword) > _AFTERWORD:
+            break
+        found.append(Raised(position, lines[index].rank, text, afterword))
+        limit = index
+    return found[::-1]
+
+
+def _is_exception(text: str, *, follows_frame: bool) -> bool:
+    """Ordinary output can land inside a traceback, so a line has to look the part."""
+    if not (start := _EXCEPTION.match(text)):
+        return False
+    last_name = start[0].rpartition(".")[2].lstrip("_")
+    return bool(_EXCEPTION_NAME.search(start[0])) or (follows_frame and last_name[:1].isupper())
+
+
+def _own_words(lines: list[Line], next_traceback: int | None) -> tuple[str, ...]:
+    """Up to the launcher's first banner or the next traceback."""
+    words = []
+    for line in lines:
+        if line.text.startswith(("-" * 40, "=" * 40)) or (next_traceback and line.position >= next_traceback):
+            break
+        words.append(line.text)
+    return tuple(words)

@@ -1,0 +1,61 @@
+"""A pod's output, split by the rank that printed it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from airflow_mpi_provider.spec.tracking import CONTROL
+
+_TAG = re.compile(
+    r"""
+      \[(?:[\w@.-]{1,100},)?(\d{1,7})\]<std(?:out|err|diag)>:   # Open MPI and horovodrun
+    | \[rank\ ?(\d{1,7})\]:?                                    # PyTorch
+    | \[(\d{1,7})\](?=\ |$)                                     # MPICH and Intel MPI
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+
+
+class Line(NamedTuple):
+    position: int
+    rank: int | None
+    text: str
+
+
+@dataclass
+class Transcript:
+    lines: list[Line] = field(default_factory=list)
+    """What programs printed, without rank tags."""
+    controls: list[Line] = field(default_factory=list)
+    """What our own scripts reported, without the marker."""
+
+    def of(self, rank: int | None) -> list[Line]:
+        """The lines of one rank, or all lines if they cannot be told apart."""
+        own = [line for line in self.lines if line.rank == rank] if rank is not None else []
+        return own or self.lines
+
+
+def read_transcript(output: Sequence[str]) -> Transcript:
+    transcript = Transcript()
+    for position, printed in enumerate(output):
+        text, marker, control = _COLOUR.sub("", printed).partition(CONTROL)
+        rank, text = _untagged(text)
+        if text.strip():
+            transcript.lines.append(Line(position, rank, text.rstrip()))
+        if marker:
+            transcript.controls.append(Line(position, rank, control))
+    return transcript
+
+
+def _untagged(text: str) -> tuple[int | None, str]:
+    rank = None
+    # A framework may add its own tag behind the launcher's.
+    for _ in range(2):
+        if tag := _TAG.match(text):
+            number = int(next(filter(None, tag.groups())))
+            if rank not in (None, number):
+                break
+            rank, text = number, text[tag.end() :].removeprefix(" ")
+    return rank, text
