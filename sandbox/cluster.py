@@ -1,6 +1,7 @@
 """Bringing the cluster up and down."""
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from sandbox.layout import (
     HOME,
     HOST_RECORD,
     KUBECONFIG,
+    KUBECTL,
     LOGS,
     LOOPBACK,
     NODE_ADDRESS,
@@ -27,7 +29,7 @@ from sandbox.layout import (
     RUNTIME,
 )
 from sandbox.recipes import PAUSE, Image
-from sandbox.system import SYSTEM_PATH, empty_folder, fill_once, free_ports, locked, log_tail, wait_until
+from sandbox.system import SYSTEM_PATH, empty_folder, fill_once, free_ports, locked, log_tail, run, wait_until
 
 # Unpacked rather than installed, because containerd's package conflicts with Docker's.
 _RUNTIME_PACKAGES = ("containerd", "runc", "containernetworking-plugins", "busybox-static")
@@ -47,6 +49,7 @@ def up(wanted: Sequence[Image]) -> None:
         for install in installs:
             install.result()
         _wait_until_ready(namespaces.is_running if namespaces.is_running() else _start())
+        _advertise_disk()
         for build in builds:
             build.result()
         images.load(wanted)
@@ -106,3 +109,13 @@ def _wait_until_ready(alive: Callable[[], bool]) -> None:
         return is_ready()
 
     wait_until(ready, f"the node to be ready; the logs are in {LOGS}")
+
+
+def _advertise_disk() -> None:
+    """Let pods request disk space, of which a kubelet that does not meter it reports none."""
+    disk = {"ephemeral-storage": str(shutil.disk_usage(RUN).total)}
+    patch = json.dumps({"status": {"capacity": disk, "allocatable": disk}})
+    run(
+        *(KUBECTL, f"--kubeconfig={KUBECONFIG}", f"--cache-dir={RUN / 'kubectl'}"),
+        *("patch", "node", NODE_NAME, "--subresource=status", "--patch", patch),
+    )

@@ -18,7 +18,7 @@ def loaded() -> set[str]:
     """Return the names, as pods spell them, of the images in the cluster; none if it is not running."""
     if not is_running():
         return set()
-    return {name.rpartition("/")[2] for name in _references() if not name.startswith("sha256:")}
+    return {_short_name(name) for name in _references() if not name.startswith("sha256:")}
 
 
 def load(images: Sequence[Image]) -> None:
@@ -30,6 +30,10 @@ def load(images: Sequence[Image]) -> None:
         return
     bundle = RUN / "images.tar"
     _write_docker_archive(missing, bundle)
+    # That listing is made only for a new name, so an outdated image gives up its name first.
+    names = {image.name for image in missing}
+    if outdated := [reference for reference in present if _short_name(reference) in names]:
+        _ctr("images", "remove", *outdated)
     _ctr("images", "import", bundle)
     bundle.unlink()
 
@@ -73,6 +77,10 @@ def _configuration(image: Image) -> bytes:
 
 def _identity(image: Image) -> str:
     return f"sha256:{hashlib.sha256(_configuration(image)).hexdigest()}"
+
+
+def _short_name(reference: str) -> str:
+    return reference.rpartition("/")[2]
 
 
 def _references() -> set[str]:

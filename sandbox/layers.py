@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,9 @@ from sandbox import debian, wheels
 from sandbox.layout import LAYERS
 from sandbox.recipes import Layer
 from sandbox.system import SYSTEM_PATH, fill_once, run
+
+# Without bytecode in the image, every container would compile each module that it imports.
+_COMPILE = "import compileall, re, sys; compileall.compile_dir(sys.argv[1], rx=re.compile('/tests?/'))"
 
 
 def build(layer: Layer) -> None:
@@ -24,45 +27,47 @@ def archive(layer: Layer) -> Path:
 
 def digest(layer: Layer) -> str:
     """Return the digest of a built layer's tar file."""
-    return (LAYERS / layer.name / "digest").read_text()
+    return archive(layer).with_name("digest").read_text()
 
 
 def _build(layer: Layer, folder: Path) -> None:
-    root = folder / "root"
+    root, downloads = folder / "root", folder / "wheels"
     root.mkdir()
+    _gather_files(layer, root)
+    if layer.base is None:
+        if (root / "usr/bin/python3").exists():
+            _python(root, "-c", _COMPILE, root / "usr/lib")
+        _pack(layer, root)
+        return
+    if layer.wheels:
+        wheels.download(layer.wheels, layer.source_packages, downloads, _python_version())
+    # Everything above overlaps with the base's own build. The rest needs its Python, so we move in.
+    build(layer.base)
+    base = LAYERS / layer.base.name / "root"
+    with tempfile.TemporaryDirectory(dir=base / "tmp") as visit:
+        root = root.rename(Path(visit, "root"))
+        if layer.wheels:
+            _install_wheels(base, downloads.rename(Path(visit, "wheels")), root)
+        _python(base, "-c", _COMPILE, root)
+        _pack(layer, root)
+
+
+def _gather_files(layer: Layer, root: Path) -> None:
     if layer.debian:
         inherited = debian.with_dependencies(layer.base.debian) if layer.base else set()
         debian.unpack(debian.with_dependencies([*inherited, *layer.debian]) - inherited, root)
-    if layer.wheels:
-        wheels.install(layer.wheels, layer.source_packages, root, _python_version())
     for path, text in layer.files:
-        _place(root, path).write_text(text)
+        _make_room(root, path).write_text(text)
     for path, target in layer.links:
-        _place(root, path).symlink_to(target)
+        _make_room(root, path).symlink_to(target)
     run("sh", "-ec", layer.finish, cwd=root)
-    if layer.base:
-        build(layer.base)
-        root = root.rename(_cleared(LAYERS / layer.base.name / "root/tmp" / layer.name))
-        _compile_python(root.parent.parent, f"/tmp/{layer.name}")
-    elif (root / "usr/bin/python3").exists():
-        _compile_python(root, "/usr/lib")
-    run("tar", "--create", "--numeric-owner", "--file", archive(layer), "--directory", root, ".")
-    with archive(layer).open("rb") as file:
-        (folder / "digest").write_text(f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}")
-    if layer.base:
-        shutil.rmtree(root)
 
 
-def _place(root: Path, path: str) -> Path:
+def _make_room(root: Path, path: str) -> Path:
     place = root / path.lstrip("/")
     place.parent.mkdir(parents=True, exist_ok=True)
     place.unlink(missing_ok=True)
     return place
-
-
-def _cleared(folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    return folder
 
 
 def _python_version() -> str:
@@ -70,7 +75,21 @@ def _python_version() -> str:
     return str(re.findall(r"python(3\.\d+)-minimal", packages)[0])
 
 
-def _compile_python(root: Path, folder: str) -> None:
-    """Compile with the image's own Python, or every container would do it again on each import."""
-    script = "import compileall, re, sys; compileall.compile_dir(sys.argv[1], rx=re.compile('/tests?/'))"
-    run("chroot", root, "python3", "-c", script, folder, env={"PATH": SYSTEM_PATH})
+def _install_wheels(base: Path, downloads: Path, root: Path) -> None:
+    _python(
+        *(base, downloads / wheels.INSTALLER / "pip", "install", "--root", root),
+        *("--no-index", "--no-deps", "--ignore-installed", "--no-compile", *downloads.glob("*.whl")),
+    )
+
+
+def _python(base: Path, *arguments: str | Path) -> None:
+    """Run the image's own Python. Arguments that are paths must lie under ``base``."""
+    inside = [f"/{each.relative_to(base)}" if isinstance(each, Path) else each for each in arguments]
+    run("chroot", base, "python3", *inside, env={"PATH": SYSTEM_PATH})
+
+
+def _pack(layer: Layer, root: Path) -> None:
+    run("tar", "--create", "--numeric-owner", "--file", archive(layer), "--directory", root, ".")
+    with archive(layer).open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    archive(layer).with_name("digest").write_text(f"sha256:{checksum}")

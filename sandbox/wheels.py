@@ -1,37 +1,26 @@
-"""Python packages for an image, installed by this environment's pip for the image's Python."""
+"""Python packages for an image: downloaded by this environment's pip, for the image's Python."""
 
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from sandbox.layout import CACHE
 from sandbox.system import run
 
-# Where pip's --target leaves programs and data, which belong under the prefix.
-_PREFIX_FOLDERS = ("bin", "etc", "include", "lib", "libexec", "opt", "share")
+INSTALLER = "pip-25.2-py3-none-any.whl"
 
 
-def install(wheels: Sequence[str], source_packages: Sequence[str], root: Path, python_version: str) -> None:
-    """Install into ``root``'s ``/usr/local``. ``source_packages`` must be pure Python."""
-    prefix = root / "usr/local"
-    with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
-        target = Path(scratch, "target")
-        _pip(
-            *("install", f"--target={target}", f"--python-version={python_version}"),
-            *("--only-binary=:all:", "--no-compile", *wheels),
-            *(_build_wheel(package, Path(scratch, package)) for package in source_packages),
-        )
-        prefix.mkdir(parents=True, exist_ok=True)
-        for entry in list(target.iterdir()):
-            if entry.name in _PREFIX_FOLDERS:
-                shutil.move(entry, prefix)
-        shutil.move(target, prefix / f"lib/python{python_version}/dist-packages")
-    for program in prefix.glob("bin/*"):
-        content = program.read_bytes()
-        program.write_bytes(content.replace(os.fsencode(sys.executable), b"/usr/bin/python3", 1))
+def download(wheels: Sequence[str], source_packages: Sequence[str], folder: Path, python: str) -> None:
+    """Fill ``folder`` with these packages' wheels, those that they need, and ``INSTALLER``.
+
+    ``source_packages`` are built here, so they must be pure Python.
+    """
+    _pip(
+        *("download", f"--dest={folder}", f"--python-version={python}", "--only-binary=:all:"),
+        *("pip==25.2", *wheels),
+        *(_build_wheel(package, folder / package) for package in source_packages),
+    )
 
 
 def _build_wheel(package: str, folder: Path) -> Path:

@@ -51,8 +51,8 @@ class Backend(Protocol):
     async def await_vacancy(self, job_id: str, namespace: str | None, say: Say) -> None:
         """Return once no process of this job runs any more, and no deleted attempt holds its name."""
 
-    async def read(self, ref: JobRef) -> Snapshot:
-        """The job as it is at this moment."""
+    async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
+        """The job as it is at this moment; its warning events, which are costly to find, only if asked."""
 
     def observe(self, ref: JobRef, changed: Callable[[], None]) -> AbstractAsyncContextManager[Observation]:
         """Watch the job, calling ``changed`` whenever the observation may have changed."""

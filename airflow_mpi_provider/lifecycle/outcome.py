@@ -115,6 +115,9 @@ class Progress(Stored):
 
     version: Literal[1] = 1
     status: Status
+    banked_seconds: float = 0
+    """Time spent running before ``running_since``: in earlier attempts, and before suspensions."""
+    running_since: float | None = None
     reader: str = ""
     """Whose log the cursors belong to. Anyone else reads from the beginning."""
     cursors: dict[str, Cursor] = {}

@@ -3,7 +3,7 @@
 A triggerer keeps these for thousands of jobs, so they hold only what a verdict or a report needs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from airflow_mpi_provider.spec.kinds import KINDS, Kind, KindName
@@ -87,6 +87,9 @@ class Pod:
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 
+    def vanished(self, now: float) -> "Pod":
+        return replace(self, gone=True, deleted_at=self.deleted_at or now)
+
 
 @dataclass(frozen=True, slots=True)
 class JobObject:
@@ -118,6 +121,22 @@ class JobObject:
     def failed(self) -> Condition | None:
         return self.holding("Failed", "FailureTarget")
 
+    @property
+    def finished(self) -> bool:
+        return bool(self.succeeded or self.failed)
+
+    @property
+    def paused(self) -> bool:
+        """Suspended, or resumed so lately that its controller has yet to notice."""
+        return self.suspended or self.holding("Suspended") is not None
+
+    @property
+    def resumed_at(self) -> float | None:
+        return next((c.at for c in self.conditions if c.type == "Suspended" and not c.holds), None)
+
+    def vanished(self, now: float) -> "JobObject":
+        return replace(self, deleting=True)
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -128,6 +147,9 @@ class Event:
     reason: str
     message: str
     at: float
+
+    def vanished(self, now: float) -> "Event":
+        return self
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +169,19 @@ class Snapshot:
 
     def with_role(self, *roles: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role in roles]
+
+    @property
+    def lead(self) -> Pod | None:
+        """The newest pod of the leading role; in-cluster retries leave older ones."""
+        return max(self.with_role(self.ref.facts.lead), key=lambda pod: pod.created_at, default=None)
+
+    def remembering(self, earlier: "Snapshot", now: float) -> "Snapshot":
+        """This snapshot, with the last that was seen of whatever has vanished since ``earlier``."""
+        present = {pod.uid for pod in self.pods}
+        lost = tuple(pod.vanished(now) for pod in earlier.pods if pod.uid not in present)
+        root = self.root or (earlier.root and earlier.root.vanished(now))
+        seen_at = max(self.controller_seen_at, earlier.controller_seen_at)
+        return replace(self, root=root, pods=self.pods + lost, controller_seen_at=seen_at)
 
 
 _UNTRACKED = Record(elastic=True)

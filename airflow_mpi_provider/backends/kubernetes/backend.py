@@ -1,0 +1,197 @@
+"""`Backend` on Kubernetes, for native jobs and Kubeflow's alike."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+
+from airflow_mpi_provider.backends.base import LogGoneError, Say
+from airflow_mpi_provider.backends.kubernetes import choice, decode, observation, pool
+from airflow_mpi_provider.backends.kubernetes.client import ApiError, Json, describe
+from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.resources import JOBS, POD_LOGS, PODS, root_resource
+from airflow_mpi_provider.backends.kubernetes.submit import submit
+from airflow_mpi_provider.lifecycle.cleanup import beyond_reach
+from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
+from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef, Pod, Snapshot
+from airflow_mpi_provider.render.job import render
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.spec.jobs import JobSpec
+from airflow_mpi_provider.spec.tracking import Attempt
+
+LOG_SILENCE = 600.0
+"""Seconds after which a quiet log stream is reopened, in case it died unnoticed by TCP keepalive."""
+_LOG_CHUNK = 32 * 1024
+
+
+class KubernetesBackend:
+    def __init__(self, shared: pool.Shared, *, alone: bool) -> None:
+        self.client = shared.client
+        self.discovery = Discovery(shared.client)
+        self._watches, self._alone = shared.watches, alone
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls, config: ClusterConfig, *, alone: bool = True, patient: bool = False
+    ) -> AsyncIterator["KubernetesBackend"]:
+        """Connect to a cluster.
+
+        :param alone: whether this event loop supervises a single job.
+        :param patient: wait out an outage from the first request on, because a job is known to be there.
+        """
+        async with pool.borrow(config) as shared:
+            shared.client.reached |= patient
+            yield cls(shared, alone=alone)
+
+    def now(self) -> float:
+        return self.client.now()
+
+    async def namespace(self, given: str | None) -> str:
+        return given or (await self.client.credentials()).namespace
+
+    async def plan(self, spec: JobSpec, attempt: Attempt, say: Say) -> Plan:
+        target = await choice.choose(self.discovery, spec, await self.namespace(spec.namespace), say)
+        plan = render(spec, attempt, target)
+        await choice.check(self.discovery, plan, self.client.config.source)
+        return plan
+
+    async def create(self, plan: Plan) -> JobRef:
+        ref = await submit(self.client, self.discovery, plan)
+        labels = plan.root["metadata"]["labels"]
+        if ref.backend == "kubeflow" and tracking.SERIES in labels:
+            # Not every controller removes a job when its TTL is up, so each run clears up after earlier ones.
+            selector = f"{tracking.SERIES}={labels[tracking.SERIES]},{tracking.EXPIRES}<{int(self.now())}"
+            for raw in await self.client.items(root_resource(ref), ref.namespace, labelSelector=selector):
+                if decode.is_root(raw):
+                    await self.delete(decode.job_ref(raw, root_resource(ref)))
+        return ref
+
+    async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
+        """Our jobs that match these label selectors, oldest first; with no namespace, in the whole cluster."""
+        selector = ",".join((tracking.KIND, *labels))
+        found = [
+            (decode.job_ref(raw, resource), decode.job(raw))
+            for resource in await self.discovery.job_resources(namespace)
+            for raw in await self.client.items(resource, namespace, labelSelector=selector)
+            if decode.is_root(raw)
+        ]
+        return sorted(found, key=lambda pair: (pair[1].created_at, pair[1].record and pair[1].record.attempt))
+
+    async def named(self, name: str, namespace: str) -> list[JobRef]:
+        """The jobs of that name: ours, or anyone's of a Kubeflow kind."""
+        return [
+            decode.job_ref(raw, resource)
+            for resource in await self.discovery.job_resources(namespace)
+            if (raw := await self.client.get(resource, namespace, name))
+            and (resource != JOBS or decode.is_root(raw))
+        ]
+
+    async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
+        found = await self.select(await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}")
+        return [ref for ref, _ in found]
+
+    async def await_vacancy(self, job_id: str, namespace: str | None, say: Say) -> None:
+        namespace, selector = await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}"
+        announced = False
+        while True:
+            pods = map(decode.pod, await self.client.items(PODS, namespace, labelSelector=selector))
+            busy = [pod.name for pod in pods if pod and not pod.finished and not beyond_reach(pod, self.now())]
+            busy += [job.name for _, job in await self.select(namespace, selector) if job.deleting]
+            if not busy:
+                return
+            if not announced:
+                say(f"Waiting for {busy[0]}, left by an earlier attempt, to end.")
+                announced = True
+            await asyncio.sleep(1)
+
+    async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
+        return await observation.read(self.client, ref, events=events)
+
+    def observe(
+        self, ref: JobRef, changed: Callable[[], None]
+    ) -> contextlib.AbstractAsyncContextManager[observation.Observation]:
+        return observation.observe(self.client, self._watches, ref, changed, alone=self._alone)
+
+    async def log(
+        self,
+        ref: JobRef,
+        pod: Pod,
+        *,
+        container: str | None = None,
+        since: str | None = None,
+        tail: int | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[bytes, None]:
+        options = {"sinceTime": since, "tailLines": tail and str(tail), "follow": follow and "true"}
+        params = {"container": container or pod.main.name, "timestamps": "true"}
+        params |= {name: value for name, value in options.items() if isinstance(value, str)}
+        path, action = POD_LOGS.path(ref.namespace, pod.name), describe("get", POD_LOGS, ref.namespace)
+        try:
+            async with self.client.open("GET", path, action, params, silence=follow and LOG_SILENCE) as response:
+                yield b""
+                async for chunk in response.content.iter_chunked(_LOG_CHUNK):
+                    yield chunk
+        except ApiError as error:
+            if error.status in (400, 404):
+                raise LogGoneError(str(error)) from None
+            raise
+
+    async def _patch(self, ref: JobRef, change: Json) -> None:
+        await self.client.patch(root_resource(ref), ref.namespace, ref.name, ref.uid, change)
+
+    async def save(self, ref: JobRef, progress: Progress) -> None:
+        await self._patch(ref, {"metadata": {"annotations": {tracking.PROGRESS: progress.model_dump_json()}}})
+
+    async def record(self, outcome: Outcome, keep: float) -> Outcome:
+        ref = outcome.job
+        while True:
+            raw = await self.client.get(root_resource(ref), ref.namespace, ref.name)
+            if raw is None or raw["metadata"]["uid"] != ref.uid:
+                return outcome
+            if recorded := decode.job(raw).outcome:
+                return Outcome.model_validate_json(recorded)
+            metadata = {
+                "resourceVersion": raw["metadata"]["resourceVersion"],
+                "labels": {tracking.EXPIRES: str(int(self.now() + keep))},
+                "annotations": {tracking.OUTCOME: outcome.model_dump_json(), tracking.PROGRESS: None},
+            }
+            try:
+                await self._patch(ref, {"metadata": metadata})
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+            else:
+                return outcome
+
+    async def halt(self, snapshot: Snapshot) -> None:
+        ref, root = snapshot.ref, snapshot.root
+        if root is None:
+            return
+        # A deadline, unlike a suspension, finishes a Job: its TTL can run, and no queue resumes it.
+        jobs = (root, *snapshot.children) if ref.backend == "native" else snapshot.children
+        for job in jobs:
+            if not job.finished:
+                deadline = {"spec": {"activeDeadlineSeconds": 1}}
+                await self.client.patch(JOBS, ref.namespace, job.name, job.uid, deadline)
+        if ref.backend == "kubeflow" and not root.finished and not jobs:
+            if ref.kind == "chainer" or root.queue:
+                await self.delete(ref)  # Suspension is unknown to the one, and undone by the other.
+            else:
+                await self._patch(ref, {"spec": {"runPolicy": {"suspend": True}}})
+
+    async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
+        namespace = snapshot.ref.namespace
+        await asyncio.gather(*(self.client.delete(PODS, namespace, pod.name, pod.uid) for pod in pods))
+
+    async def expire(self, ref: JobRef, keep: float) -> None:
+        ttl = {"ttlSecondsAfterFinished": int(keep)}
+        if ref.backend == "native":
+            await self._patch(ref, {"spec": ttl})
+        elif ref.api_version.endswith("/v1"):
+            # On v2beta1 a TTL would remove only the launcher, and ChainerJob has none.
+            await self._patch(ref, {"spec": {"runPolicy": ttl}})
+
+    async def delete(self, ref: JobRef) -> None:
+        await self.client.delete(root_resource(ref), ref.namespace, ref.name, ref.uid)

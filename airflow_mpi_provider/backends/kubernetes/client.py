@@ -1,0 +1,251 @@
+"""HTTP to one API server: credentials, retries and errors that say what to do.
+
+Objects are plain dicts. The generated client's models cost more to build than all the rest of supervising.
+"""
+
+import asyncio
+import contextlib
+import json
+import random
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import aiohttp
+import tenacity
+
+from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig, Credentials, log_in
+from airflow_mpi_provider.backends.kubernetes.resources import Resource
+from airflow_mpi_provider.exceptions import ClusterError
+
+Json = dict[str, Any]
+
+PATIENCE = 300.0
+"""Seconds for which a request is repeated through an outage of a cluster that is known to exist."""
+FIRST_CONTACT_PATIENCE = 8.0
+_REFUSALS = 4
+"""How often 403 is repeated, over some five seconds: a restarting API server briefly refuses everyone."""
+REQUEST_TIMEOUT = 30.0
+_CONCURRENCY = 16
+_PAGE = 200
+_VERBS = {"GET": "get", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
+
+
+class ApiError(ClusterError):
+    """A request that failed; ``status`` is 0 if no answer came."""
+
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (0, 401, 408, 429) or self.status >= 500
+
+
+def backoff(failures: int, error: BaseException | None = None) -> float:
+    """Seconds to wait after that many failures in a row, spread so that clients do not return as one."""
+    asked = error.retry_after if isinstance(error, ApiError) else 0
+    return asked + min(5.0, 0.2 * 2.0 ** min(failures, 8)) * random.uniform(0.5, 1)
+
+
+class Client:
+    def __init__(self, config: ClusterConfig) -> None:
+        self.config = config
+        self.reached = False
+        """Whether the cluster is known to exist, which makes an outage worth waiting out."""
+        self._credentials: Credentials | None = None
+        self._logging_in = asyncio.Lock()
+        self._turn = asyncio.Semaphore(_CONCURRENCY)
+        self._skew = 0.0
+        connector = aiohttp.TCPConnector(limit=0, socket_factory=self._socket)
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers={"User-Agent": "airflow-mpi-provider"}, trust_env=True
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def now(self) -> float:
+        """The time on the API server's clock."""
+        return time.time() + self._skew
+
+    async def credentials(self) -> Credentials:
+        async with self._logging_in:
+            if self._credentials is None:
+                self._credentials = await asyncio.to_thread(log_in, self.config)
+            return self._credentials
+
+    async def get(self, resource: Resource, namespace: str, name: str) -> Json | None:
+        with absent_is_fine():
+            return await self.call("GET", resource, namespace, name)
+        return None
+
+    async def pages(self, resource: Resource, namespace: str | None, **params: str) -> AsyncIterator[Json]:
+        more = {"limit": str(_PAGE)}
+        while more:
+            page = await self.call("GET", resource, namespace, params=params | more)
+            yield page
+            token = page["metadata"].get("continue")
+            more = more | {"continue": token} if token else {}
+
+    async def items(self, resource: Resource, namespace: str | None, **params: str) -> list[Json]:
+        return [item async for page in self.pages(resource, namespace, **params) for item in page["items"]]
+
+    async def create(self, resource: Resource, manifest: Json) -> Json:
+        namespace = manifest.get("metadata", {}).get("namespace")
+        return await self.call("POST", resource, namespace, params={"fieldValidation": "Strict"}, body=manifest)
+
+    async def patch(self, resource: Resource, namespace: str, name: str, uid: str, change: Json) -> None:
+        """Merge the change into the object with that UID, if it still exists."""
+        body = change | {"metadata": change.get("metadata", {}) | {"uid": uid}}
+        try:
+            await self.call("PATCH", resource, namespace, name, body=body)
+        except ApiError as error:
+            replaced = "metadata.uid" in str(error) or "UID in precondition" in str(error)
+            if error.status != 404 and not replaced:
+                raise
+
+    async def delete(self, resource: Resource, namespace: str, name: str, uid: str) -> None:
+        """Delete the object with that UID, if it still exists, and all that it owns."""
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        with absent_is_fine(409):
+            await self.call("DELETE", resource, namespace, name, body=options)
+
+    async def call(
+        self,
+        method: str,
+        resource: Resource,
+        namespace: str | None,
+        name: str | None = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        body: Json | None = None,
+    ) -> Json:
+        verb = "list" if method == "GET" and name is None else _VERBS[method]
+        action = describe(verb, resource, namespace)
+        return await self.request(method, resource.path(namespace, name), action, params=params, body=body)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        action: str,
+        *,
+        params: Mapping[str, str] | None = None,
+        body: Json | None = None,
+    ) -> Json:
+        """One request, repeated while its failure may pass."""
+        refusals = 0
+
+        def worth_repeating(state: tenacity.RetryCallState) -> bool:
+            nonlocal refusals
+            error = state.outcome and state.outcome.exception()
+            if not isinstance(error, ApiError):
+                return False
+            if error.status == 403:
+                refusals += 1
+                return refusals <= _REFUSALS
+            patience = PATIENCE if self.reached or error.status == 429 else FIRST_CONTACT_PATIENCE
+            return error.transient and (state.seconds_since_start or 0) < patience
+
+        retrying = tenacity.AsyncRetrying(
+            retry=worth_repeating,
+            wait=lambda state: backoff(state.attempt_number, state.outcome and state.outcome.exception()),
+            reraise=True,
+        )
+        async for attempt in retrying:
+            with attempt:
+                async with self._turn, self.open(method, path, action, params, body) as response:
+                    reply: Json = json.loads(await response.read())
+        return reply
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        action: str,
+        params: Mapping[str, str] | None = None,
+        body: Json | None = None,
+        *,
+        silence: float | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One try at a request, given up after ``silence`` seconds without a byte.
+
+        :raises ApiError: also for a failure while the caller reads the response.
+        """
+        credentials = await self.credentials()
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        if credentials.authorization:
+            headers["Authorization"] = credentials.authorization
+        try:
+            async with self._session.request(
+                method,
+                credentials.host + path,
+                params=params,
+                data=None if body is None else json.dumps(body),
+                headers=headers,
+                ssl=credentials.tls,
+                server_hostname=credentials.server_name,
+                proxy=credentials.proxy,
+                timeout=aiohttp.ClientTimeout(connect=10, sock_read=silence or REQUEST_TIMEOUT),
+            ) as response:
+                if response.status == 401 and self._credentials is credentials:
+                    self._credentials = None
+                if response.status >= 400:
+                    raise await self._refusal(response, action)
+                self.reached = True
+                self._set_clock(response)
+                yield response
+        except (aiohttp.ClientError, OSError, json.JSONDecodeError) as error:
+            # A response error's text includes the request, and so the token.
+            detail = type(error).__name__ if isinstance(error, aiohttp.ClientResponseError) else error
+            raise ApiError(
+                f"Cannot reach the cluster at {credentials.host} ({self.config.source}) to {action}: "
+                f"{str(detail) or 'no answer'}"
+            ) from None
+
+    async def _refusal(self, response: aiohttp.ClientResponse, action: str) -> ApiError:
+        text = await response.text(errors="replace")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            text = json.loads(text)["message"]
+        if response.status == 401:
+            message = f"The cluster does not accept the credentials of {self.config.source}. Renew them."
+        elif response.status == 403 and "cannot " in text:
+            message = f"Not allowed to {action}. Grant that to the user of {self.config.source}. ({text})"
+        else:
+            message = f"The cluster answered {response.status} when asked to {action}: {text[:2000]}"
+        wait = response.headers.get("Retry-After", "")
+        return ApiError(message, response.status, float(wait) if wait.isdigit() else 0)
+
+    def _set_clock(self, response: aiohttp.ClientResponse) -> None:
+        if date := response.headers.get("Date"):
+            skew = parsedate_to_datetime(date).timestamp() + 0.5 - time.time()
+            # The header has whole seconds and arrives late, so a small difference means nothing.
+            self._skew = skew if abs(skew) > 5 else 0
+
+    def _socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        connection = socket.socket(*address[:3])
+        if not self.config.disable_tcp_keepalive:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for option, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+                if hasattr(socket, option):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        return connection
+
+
+def describe(verb: str, resource: Resource, namespace: str | None) -> str:
+    return f"{verb} {resource}" + (f" in namespace {namespace}" if namespace else "")
+
+
+@contextlib.contextmanager
+def absent_is_fine(*other_statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in (404, *other_statuses):
+            raise

@@ -1,0 +1,202 @@
+"""From the API's objects to the few facts that a snapshot keeps."""
+
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+from airflow_mpi_provider.backends.kubernetes.client import Json
+from airflow_mpi_provider.backends.kubernetes.resources import JOBS, Resource
+from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, JobObject, JobRef, Pod
+from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.spec.kinds import KINDS
+
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_ROLE_LABELS = (
+    tracking.ROLE,
+    "training.kubeflow.org/replica-type",
+    "training.kubeflow.org/job-role",
+    "chainerjob.kubeflow.org/role",
+)
+_INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
+_MAIN_NAMES = tuple(kind.container for kind in KINDS.values())
+# How a kubelet fails a pod that is not at fault, where it sets no DisruptionTarget condition.
+_NODE_FAULTS = ("Evicted", "Preempting", "Terminated", "Shutdown", "Node", "OutOf", "UnexpectedAdmissionError")
+_MAX_MESSAGE = 1000
+
+
+@lru_cache(maxsize=256)
+def _moment(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+def _time(timestamp: str | None) -> float | None:
+    # A container that never started is stamped with the epoch.
+    return (_moment(timestamp) or None) if timestamp else None
+
+
+def _first(labels: dict[str, str], names: tuple[str, ...]) -> str:
+    return next((labels[name] for name in names if name in labels), "")
+
+
+def _conditions(raw: Json, default_time: float) -> tuple[Condition, ...]:
+    return tuple(
+        Condition(
+            condition["type"],
+            condition["status"] == "True",
+            _time(condition.get("lastTransitionTime")) or default_time,
+            condition.get("reason", ""),
+            condition.get("message", "")[:_MAX_MESSAGE],
+        )
+        for condition in (raw.get("status") or {}).get("conditions") or ()
+    )
+
+
+def job_ref(raw: Json, resource: Resource) -> JobRef:
+    metadata = raw["metadata"]
+    native = resource == JOBS
+    by_plural = {kind.plural: kind.name for kind in KINDS.values()}
+    return JobRef(
+        name=metadata["name"],
+        namespace=metadata["namespace"],
+        uid=metadata["uid"],
+        kind=metadata["labels"][tracking.KIND] if native else by_plural[resource.plural],
+        backend="native" if native else "kubeflow",
+        api_version=resource.api_version,
+        ours=is_root(raw),
+    )
+
+
+def is_root(raw: Json) -> bool:
+    """Whether this is the root object of a job of ours, and not a copy of one under another name."""
+    metadata = raw["metadata"]
+    named = metadata.get("labels", {}).get(tracking.JOB) == metadata["name"]
+    return named and tracking.RECORD in metadata.get("annotations", {})
+
+
+def job(raw: Json) -> JobObject:
+    metadata, spec = raw["metadata"], raw.get("spec") or {}
+    annotations = metadata.get("annotations", {}) if is_root(raw) else {}
+    created_at = _moment(metadata["creationTimestamp"])
+    record = annotations.get(tracking.RECORD)
+    conditions = _conditions(raw, created_at)
+    if not conditions and (started_at := _time((raw.get("status") or {}).get("startTime"))):
+        # A ChainerJob has no condition until it ends.
+        conditions = (Condition("Created", True, started_at),)
+    return JobObject(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        created_at=created_at,
+        record=tracking.Record.model_validate_json(record) if record else None,
+        conditions=conditions,
+        suspended=bool(spec.get("suspend") or (spec.get("runPolicy") or {}).get("suspend")),
+        incomplete=tracking.INCOMPLETE in annotations,
+        deleting="deletionTimestamp" in metadata,
+        queue=metadata.get("labels", {}).get(QUEUE_LABEL, ""),
+        progress=annotations.get(tracking.PROGRESS),
+        outcome=annotations.get(tracking.OUTCOME),
+    )
+
+
+def pod(raw: Json) -> Pod | None:
+    """None for a pod that only accompanies a job, such as TensorBoard's."""
+    metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status", {})
+    labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
+    role = _first(labels, _ROLE_LABELS).lower().replace("workerset", "worker")
+    if not role:
+        return None
+    created_at = _moment(metadata["creationTimestamp"])
+    states = {s["name"]: s for key in ("initContainerStatuses", "containerStatuses") for s in status.get(key, ())}
+    containers = {container["name"]: container for container in spec["containers"]}
+    wanted = (annotations.get(tracking.MAIN_CONTAINER), *_MAIN_NAMES, *containers)
+    main = next(containers[name] for name in wanted if name in containers)
+    limits = main.get("resources", {}).get("limits", {})
+    conditions = {condition.type: condition for condition in _conditions(raw, created_at)}
+    scheduled, index = conditions.get("PodScheduled"), _first(labels, _INDEX_LABELS)
+    grace = metadata.get("deletionGracePeriodSeconds", 0)
+    deadline = _time(metadata.get("deletionTimestamp"))
+
+    def state(name: str) -> Container:
+        return _container(name, states.get(name, {}))
+
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        role=role,
+        created_at=created_at,
+        main=state(main["name"]),
+        index=int(index) if index.isdigit() else 0,
+        hostname=spec.get("hostname") or metadata["name"],
+        node=spec.get("nodeName", ""),
+        phase=status.get("phase", "Pending"),
+        reason=status.get("reason", ""),
+        message=status.get("message", "")[:_MAX_MESSAGE],
+        init=tuple(state(c["name"]) for c in spec.get("initContainers", ()) if "restartPolicy" not in c),
+        sidecars=tuple(state(name) for name in containers if name != main["name"]),
+        unscheduled=scheduled if scheduled and not scheduled.holds else None,
+        disruption=_disruption(status, conditions, created_at),
+        node_lost_at=_node_lost_at(conditions),
+        deleted_at=deadline and deadline - grace,
+        grace_seconds=grace,
+        restartable=spec.get("restartPolicy") != "Never",
+        wrapped=tracking.WRAPPED in annotations,
+        in_gang="scheduling.k8s.io/group-name" in annotations or "scheduling.x-k8s.io/pod-group" in labels,
+        gpus=sum(int(count) for name, count in limits.items() if name.endswith("/gpu") and count.isdigit()),
+        memory_limit=limits.get("memory", ""),
+    )
+
+
+def _container(name: str, status: Json) -> Container:
+    state: Any
+    state, details = next(iter((status.get("state") or {"waiting": {}}).items()))
+    earlier = status.get("lastState", {}).get("terminated", {})
+    return Container(
+        name=name,
+        state=state,
+        reason=details.get("reason", ""),
+        message=details.get("message", "")[:_MAX_MESSAGE],
+        exit_code=details.get("exitCode"),
+        started_at=_time(details.get("startedAt") or earlier.get("startedAt")),
+        finished_at=_time(details.get("finishedAt")),
+        restarts=status.get("restartCount", 0),
+    )
+
+
+def _disruption(status: Json, conditions: dict[str, Condition], created_at: float) -> Condition | None:
+    marked = conditions.get("DisruptionTarget")
+    if marked and marked.holds:
+        return marked
+    reason, message = status.get("reason", ""), status.get("message", "")
+    # A pod that is evicted for exceeding its own storage limit would only do so again.
+    if status.get("phase") == "Failed" and reason.startswith(_NODE_FAULTS) and " exceed" not in message:
+        at = max((condition.at for condition in conditions.values()), default=created_at)
+        return Condition("DisruptionTarget", True, at, reason, message[:_MAX_MESSAGE])
+    return None
+
+
+def _node_lost_at(conditions: dict[str, Condition]) -> float | None:
+    """When a node stops answering, its pods are marked unready while their containers still look ready."""
+    ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
+    if ready and containers and containers.holds and not ready.holds and "Gates" not in ready.reason:
+        return ready.at
+    return None
+
+
+def event(raw: Json) -> Event:
+    subject = raw["involvedObject"]
+    stamps = (raw.get("lastTimestamp"), raw.get("eventTime"), raw["metadata"]["creationTimestamp"])
+    return Event(
+        kind=subject.get("kind", ""),
+        name=subject.get("name", ""),
+        reason=raw.get("reason", ""),
+        message=raw.get("message", "")[:_MAX_MESSAGE],
+        at=_moment(next(filter(None, stamps))),
+    )
+
+
+def event_owner(raw: Json) -> str | None:
+    """The name of the job that an event is about, if it may be about one."""
+    subject = raw["involvedObject"]
+    name: str = subject.get("name", "")
+    if ours := tracking.NAME_PATTERN.match(name):
+        return ours.group()
+    return name if any(subject.get("kind") == kind.api_kind for kind in KINDS.values()) else None

@@ -1,0 +1,113 @@
+"""Creating a plan's objects, in a way that can be repeated after a crash or a lost reply."""
+
+import asyncio
+
+from airflow_mpi_provider.backends.kubernetes import decode
+from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, backoff
+from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.resources import Resource
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
+from airflow_mpi_provider.lifecycle.snapshot import JobRef
+from airflow_mpi_provider.render.plan import Manifest, Plan
+from airflow_mpi_provider.spec import tracking
+
+_TRIES = 20
+"""At an object that the garbage collector or another run is working on: about a minute."""
+
+
+async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
+    resource = await discovery.resource_of(plan.root)
+    root = await _create_root(client, resource, plan.root)
+    ref = decode.job_ref(root, resource)
+    if tracking.INCOMPLETE not in root["metadata"]["annotations"]:
+        return ref
+    owner = {"apiVersion": ref.api_version, "kind": plan.root["kind"], "name": ref.name, "uid": ref.uid}
+    try:
+        for manifest in plan.shared:
+            await _share(client, await discovery.resource_of(manifest), manifest, owner)
+        for manifest in plan.children:
+            await _create_child(client, await discovery.resource_of(manifest), manifest, owner)
+    except (ClusterError, InvalidJobError) as error:
+        # After an outage the next try completes the job. After a refusal there is nothing to complete.
+        if not (isinstance(error, ApiError) and error.transient):
+            await client.delete(resource, ref.namespace, ref.name, ref.uid)
+        raise
+    complete: Json = {"metadata": {"annotations": {tracking.INCOMPLETE: None}}}
+    if plan.release:
+        complete["spec"] = {"suspend": False}
+    await client.patch(resource, ref.namespace, ref.name, ref.uid, complete)
+    return ref
+
+
+async def _create_or_get(client: Client, resource: Resource, manifest: Manifest) -> Json | None:
+    """The object of that name, made now or earlier; None if it went just as we looked."""
+    metadata = manifest["metadata"]
+    try:
+        return await client.create(resource, manifest)
+    except ApiError as error:
+        if error.status in (400, 413, 422):
+            raise InvalidJobError(f"{manifest['kind']} {metadata['name']} is not valid. {error}") from None
+        if error.status != 409:
+            raise
+    return await client.get(resource, metadata["namespace"], metadata["name"])
+
+
+def _check_ours(found: Json, manifest: Manifest) -> None:
+    metadata = manifest["metadata"]
+    if found["metadata"].get("labels", {}).get(tracking.JOB_ID) != metadata["labels"][tracking.JOB_ID]:
+        raise ClusterError(
+            f"{manifest['kind']} {metadata['name']} already exists in namespace {metadata['namespace']} and "
+            "belongs to someone else, so it was left alone. Clear the task to get a new name."
+        )
+
+
+def _stuck(manifest: Manifest) -> ClusterError:
+    return ClusterError(f"An earlier {manifest['kind']} {manifest['metadata']['name']} is still being deleted.")
+
+
+async def _create_root(client: Client, resource: Resource, manifest: Manifest) -> Json:
+    for tries in range(_TRIES):
+        if found := await _create_or_get(client, resource, manifest):
+            _check_ours(found, manifest)
+            if "deletionTimestamp" not in found["metadata"]:
+                return found
+        await asyncio.sleep(backoff(tries))
+    raise _stuck(manifest)
+
+
+def _with_owners(manifest: Manifest, owners: list[Json]) -> Manifest:
+    return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": owners}}
+
+
+async def _create_child(client: Client, resource: Resource, manifest: Manifest, owner: Json) -> None:
+    for tries in range(_TRIES):
+        if found := await _create_or_get(client, resource, _with_owners(manifest, [owner])):
+            _check_ours(found, manifest)
+            if any(o["uid"] == owner["uid"] for o in found["metadata"].get("ownerReferences", ())):
+                return
+        # It belongs to a deleted job of the same name, and the garbage collector is on its way.
+        await asyncio.sleep(backoff(tries))
+    raise _stuck(manifest)
+
+
+async def _share(client: Client, resource: Resource, manifest: Manifest, owner: Json) -> None:
+    """Apply an object that several runs use. The cluster removes it with the last of its owners."""
+    namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+    for tries in range(_TRIES):
+        found = await _create_or_get(client, resource, _with_owners(manifest, [owner]))
+        if found and "deletionTimestamp" not in found["metadata"]:
+            owners = found["metadata"].get("ownerReferences", [])
+            theirs = tracking.SHARED not in found["metadata"].get("labels", {})
+            if theirs or any(o["uid"] == owner["uid"] for o in owners):
+                return
+            change = _with_owners(manifest, [*owners, owner])
+            change["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"]
+            try:
+                await client.call("PATCH", resource, namespace, name, body=change)
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise
+            else:
+                return
+        await asyncio.sleep(backoff(tries))
+    raise _stuck(manifest)

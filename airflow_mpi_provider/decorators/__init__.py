@@ -1,0 +1,1 @@
+"""``@task.mpi``: a Python function as the program of an MPI job."""

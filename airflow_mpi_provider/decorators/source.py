@@ -1,0 +1,70 @@
+"""A function's source, cut out of its file so that it runs where that file does not exist."""
+
+import __future__
+
+import ast
+import builtins
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from airflow_mpi_provider.exceptions import InvalidJobError
+
+
+def standalone_source(function: Callable[..., Any]) -> str:
+    """A module that defines only this function.
+
+    Nothing in it depends on where the function stands in its file. Otherwise an edit elsewhere in the DAG file
+    would change the job, and a retry would train again instead of adopting it.
+
+    :raises InvalidJobError: if the function cannot run by itself.
+    """
+    name = getattr(function, "__name__", repr(function))
+    if hasattr(function, "__wrapped__"):
+        raise InvalidJobError(
+            f"{name} has a decorator beneath @task.mpi, which would not run on the ranks. "
+            "Apply it to a function defined inside instead."
+        )
+    plain = inspect.isfunction(function) and name.isidentifier()
+    if not plain or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise InvalidJobError(f"@task.mpi needs a plain `def` function that returns its value; {name} is not one.")
+    try:
+        lines, _ = inspect.getsourcelines(function)
+    except OSError:
+        raise InvalidJobError(f"The source of {name} cannot be found. Define it in a .py file.") from None
+
+    # Removing the indentation would change multi-line strings, so an indented function gets a block instead.
+    header = ["if True:\n"] if lines[0][0].isspace() else []
+    tree = ast.parse("".join(header + lines))
+    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    source = "".join(header + lines[definition.lineno - 1 - len(header) :])
+
+    if outside := sorted(set(function.__code__.co_freevars) - {name}) or _undefined(source, name, function):
+        raise InvalidJobError(
+            f"{name} uses {', '.join(outside)} from outside its body, and only the function itself is sent to "
+            'the ranks. Import modules inside it, pass values as arguments, and ship helpers with code={"path": …}.'
+        )
+    return source
+
+
+def _undefined(source: str, name: str, function: Callable[..., Any]) -> list[str]:
+    """The global names that the source reads and nothing on a rank defines. Annotations are never evaluated."""
+    module = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
+    defined, read = {"__name__"}, set()
+    for code in _nested(module):
+        instructions = list(dis.get_instructions(code))
+        defined |= {i.argval for i in instructions if i.opname == "STORE_GLOBAL"}
+        own = {i.argval for i in instructions if i.opname == "STORE_NAME"} | {"__annotations__"}
+        read |= {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - own
+    # `from numpy import sum` at the top of the file must not quietly become the built-in.
+    built_in = {key for key, value in vars(builtins).items() if function.__globals__.get(key, value) is value}
+    return sorted(read - defined - built_in - {name})
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

@@ -1,0 +1,109 @@
+"""Evidence that the cluster, not the program, ended a job."""
+
+from collections.abc import Iterable
+
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
+from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
+from airflow_mpi_provider.spec import tracking
+
+NODE_LOSS_DELAY = 60.0
+"""Seconds that the cluster may take to notice a dead node, which its peers' connections notice sooner."""
+_SIMULTANEOUS = 2.0
+"""Timestamps are whole seconds, from the clocks of different machines."""
+
+_DEEDS = {
+    "PreemptionByScheduler": "was preempted",
+    "Preempting": "was preempted",
+    "DeletionByTaintManager": "lost its node",
+    "DeletionByPodGC": "lost its node",
+    "NodeLost": "lost its node",
+}
+
+
+def disrupted(reason: str, pod: Pod | None = None, at: float | None = None) -> Verdict:
+    return Verdict(State.DISRUPTED, reason, Cause.DISRUPTION, pod, finished_at=at)
+
+
+def _where(pod: Pod) -> str:
+    return f"pod {pod.name} on node {pod.node}" if pod.node else f"pod {pod.name}"
+
+
+def _first(verdicts: Iterable[Verdict]) -> Verdict | None:
+    return min(verdicts, key=lambda verdict: verdict.finished_at or 0, default=None)
+
+
+def taken(pods: Iterable[Pod], before: float) -> Verdict | None:
+    """The first pod that the cluster marked as disrupted before that time and before its own end."""
+    return _first(
+        disrupted(
+            f"{_where(pod)} {_DEEDS.get(mark.reason, 'was evicted')} ({mark.message or mark.reason})",
+            pod,
+            mark.at,
+        )
+        for pod in pods
+        if (mark := pod.disruption)
+        and mark.at < before
+        and mark.at <= (pod.main.finished_at or mark.at) + _SIMULTANEOUS
+    )
+
+
+def deleted(pods: Iterable[Pod], before: float) -> Verdict | None:
+    """The first live pod that was deleted before that time. Some schedulers and drainers leave no mark."""
+    return _first(
+        disrupted(f"{_where(pod)} was deleted", pod, pod.deleted_at)
+        for pod in pods
+        if pod.deleted_at is not None and pod.deleted_at < before and was_cut_short(pod)
+    )
+
+
+def was_cut_short(pod: Pod) -> bool:
+    """Whether the pod's deletion began before its main container ended."""
+    if pod.deleted_at is None:
+        return False
+    if pod.main.finished_at is None:
+        return not pod.finished
+    # Our scripts never exit with 0 when told to stop, which settles a tie.
+    tie_is_clean = pod.wrapped and pod.main.exit_code == 0
+    return pod.deleted_at < pod.main.finished_at or (pod.deleted_at == pod.main.finished_at and not tie_is_clean)
+
+
+def reported(snapshot: Snapshot) -> Verdict | None:
+    """A disruption that a controller recorded, which outlasts the pod itself."""
+    for job in (snapshot.root, *snapshot.children):
+        failed = job and job.failed
+        if failed and ("Evicted" in failed.reason or "DisruptionTarget" in failed.message):
+            return disrupted(f"a pod was evicted or preempted ({failed.message})", at=failed.at)
+    return None
+
+
+def behind_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
+    """A marked disruption, or a dead node, that explains a failure at that time."""
+    lost = (
+        disrupted(f"{_where(pod)} lost its node, which stopped answering", pod, pod.node_lost_at)
+        for pod in snapshot.pods
+        if pod.node_lost_at is not None
+        and pod.node_lost_at <= failed_at + NODE_LOSS_DELAY
+        and pod.main.state != "terminated"
+    )
+    if verdict := taken(snapshot.pods, failed_at + _SIMULTANEOUS) or _first(lost):
+        return verdict
+    verdict = reported(snapshot)
+    return verdict if verdict and (verdict.finished_at or 0) <= failed_at + NODE_LOSS_DELAY else None
+
+
+def last_word(snapshot: Snapshot) -> tuple[str, str]:
+    """What our script in the lead pod said as it ended: one of `tracking`'s words, and a host name."""
+    lead = snapshot.lead
+    words = lead.main.message.split() if lead and lead.main.state == "terminated" else []
+    word, host, *_ = (*words, "", "")
+    return word, host
+
+
+def told_by_lead(snapshot: Snapshot) -> Verdict | None:
+    """A termination that the lead pod witnessed, of a pod that may be long gone."""
+    word, host = last_word(snapshot)
+    if word == tracking.TERMINATED and snapshot.lead:
+        return disrupted(f"{_where(snapshot.lead)} was told to stop", snapshot.lead)
+    if word == tracking.WORKER_TERMINATED:
+        return disrupted(f"worker {host} was evicted or deleted")
+    return None

@@ -1,0 +1,178 @@
+"""Whether a job has ended, and how. Success needs proof; before blaming the program, look for a disruption."""
+
+import math
+
+from airflow_mpi_provider.lifecycle import disruption
+from airflow_mpi_provider.lifecycle.snapshot import Container, JobObject, Pod, Snapshot
+from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
+from airflow_mpi_provider.spec import tracking
+
+_DELETION_DELAY = 3.0
+"""Seconds to wait after an unexplained deletion: controllers delete pods first and say why afterwards."""
+_IDLE_EXIT_DELAY = 60.0
+"""Seconds by which workers may end before their launcher, which can be slow to wind down."""
+
+
+def ending(snapshot: Snapshot, now: float) -> Verdict | None:
+    """A terminal verdict; a running one while the cause of an end is still unclear; or None."""
+    root = snapshot.root
+    completed_at = _completed_at(snapshot)
+    if completed_at is not None:
+        # A program that saves a checkpoint on SIGTERM may well exit with 0.
+        vital = _vital(snapshot)
+        cut = disruption.taken(vital, completed_at) or disruption.deleted(vital, completed_at)
+        if cut is None:
+            return Verdict(State.SUCCEEDED, finished_at=completed_at)
+    if root is None or root.deleting:
+        return Verdict(State.FAILED, "the job was deleted before it ended", Cause.DELETED)
+    if root.paused and not root.failed:
+        return None
+    return (
+        _lost_to_suspension(snapshot, root)
+        or _past_deadline(snapshot, root)
+        or _broken(snapshot, root, now)
+        or (cut if completed_at is not None else None)
+    )
+
+
+def _vital(snapshot: Snapshot) -> list[Pod]:
+    """The pods that the program cannot do without."""
+    lead = snapshot.lead
+    if snapshot.record.elastic and snapshot.ref.facts.idle:
+        return [lead] if lead else []
+    return [pod for pod in snapshot.pods if pod.role != snapshot.ref.facts.lead or pod is lead]
+
+
+def _completed_at(snapshot: Snapshot) -> float | None:
+    """When the whole program had exited with 0, if it has."""
+    kind, root = snapshot.ref.facts, snapshot.root
+    working = [pod for pod in _vital(snapshot) if pod.role not in kind.idle]
+    if any(_failure(pod) for pod in working):
+        return None
+    deciding = [pod for pod in working if pod.role in kind.deciding]
+    clean = [pod for pod in deciding if pod.main.exit_code == 0 and not disruption.was_cut_short(pod)]
+    expected = sum(snapshot.record.pods.get(role, math.inf) for role in kind.deciding if role != kind.lead)
+    if len(clean) > expected:
+        return max(pod.main.finished_at or pod.created_at for pod in clean)
+    if root is None or root.failed or not root.succeeded:
+        return None
+    # The controller looks at the lead alone, so the other roles must speak for themselves.
+    if any(pod.role != kind.lead and pod.main.exit_code is None and not pod.deleted_at for pod in deciding):
+        return None
+    if not kind.idle and any(child.failed for child in snapshot.children):
+        return None
+    ends = [pod.main.finished_at for pod in deciding if pod.main.finished_at and not pod.deleted_at]
+    return max(ends, default=root.succeeded.at)
+
+
+def _failure(pod: Pod) -> Container | None:
+    """The container whose failure ended the pod, unless the pod's deletion came first."""
+    if disruption.was_cut_short(pod) or (pod.restartable and not pod.finished):
+        return None
+    failed = next((container for container in (*pod.init, pod.main) if container.exit_code), None)
+    return failed or (pod.main if pod.phase == "Failed" and pod.main.exit_code is None else None)
+
+
+def _lost_to_suspension(snapshot: Snapshot, root: JobObject) -> Verdict | None:
+    if root.paused:
+        # The launcher can notice that its workers are going before its own turn comes.
+        lost = any(map(disruption.was_cut_short, snapshot.pods))
+    else:
+        # Native workers end with their launcher, so a resumed launcher finds none.
+        workers = snapshot.with_role(*snapshot.ref.facts.idle) if snapshot.ref.backend == "native" else []
+        lead, resumed_at = snapshot.lead, root.resumed_at or 0
+        lost = (lead is None or lead.created_at >= resumed_at) and any(
+            pod.main.exit_code == 0 and (pod.main.finished_at or math.inf) <= resumed_at for pod in workers
+        )
+    return Verdict(State.DISRUPTED, "the job was suspended while it ran", Cause.SUSPENSION) if lost else None
+
+
+def _past_deadline(snapshot: Snapshot, root: JobObject) -> Verdict | None:
+    for job in (root, *snapshot.children):
+        failed = job.failed
+        if failed and (failed.reason == "DeadlineExceeded" or "specified deadline" in failed.message):
+            if any(_failure(pod) and _end(pod) < failed.at for pod in _vital(snapshot) if _final(pod, snapshot)):
+                return None
+            reason = "the cluster stopped it at its time limit (time_limits.run)"
+            return Verdict(State.FAILED, reason, Cause.RUN_TIMEOUT, finished_at=failed.at)
+    return None
+
+
+def _end(pod: Pod) -> float:
+    return (_failure(pod) or pod.main).finished_at or pod.created_at
+
+
+def _final(pod: Pod, snapshot: Snapshot) -> bool:
+    """Whether this pod's failure is the job's, or the cluster will try again."""
+    lead = snapshot.ref.facts.lead
+    if snapshot.root and snapshot.root.finished:
+        return True
+    if pod.role != lead:
+        return snapshot.ref.ours and not pod.restartable
+    retries = snapshot.record.backoff_limit
+    return retries is not None and len(snapshot.with_role(lead)) > retries
+
+
+def _broken(snapshot: Snapshot, root: JobObject, now: float) -> Verdict | None:
+    # What someone else's job survives is for its controller to say.
+    vital = _vital(snapshot) if snapshot.ref.ours or root.finished else []
+    failures = sorted((pod for pod in vital if _failure(pod) and _final(pod, snapshot)), key=_end)
+    children = () if snapshot.record.elastic else snapshot.children
+    condition = root.failed or next((child.failed for child in children if child.failed), None)
+
+    if not failures and not condition:
+        if verdict := disruption.taken(vital, math.inf):
+            return verdict
+        if verdict := disruption.deleted(vital, math.inf):
+            return _after((verdict.finished_at or 0) + _DELETION_DELAY, verdict, now)
+        return _worker_left(snapshot, vital, now)
+
+    failed_at = _end(failures[0]) if failures else condition.at if condition else now
+    if verdict := disruption.behind_failure(snapshot, failed_at):
+        return verdict
+    lead = snapshot.lead
+    # A worker that broke takes the launcher with it, and the two ends can be stamped in either order.
+    if other := next((pod for pod in failures if pod is not lead and _end(pod) <= failed_at + 2), None):
+        return _blame(other)
+    word, host = disruption.last_word(snapshot)
+    if verdict := disruption.deleted(vital, failed_at) or disruption.told_by_lead(snapshot):
+        return _after((verdict.finished_at or failed_at) + _DELETION_DELAY, verdict, now)
+    if word == tracking.WORKER_LOST:
+        doubt = f"the launcher lost worker {host}; waiting for the cluster to say why"
+        if lead and now < _end(lead) + disruption.NODE_LOSS_DELAY:
+            return Verdict(State.RUNNING, doubt, recheck_at=_end(lead) + disruption.NODE_LOSS_DELAY)
+    if failures:
+        return _blame(failures[0])
+    assert condition is not None
+    reason = ": ".join(filter(None, (condition.reason, condition.message))) or "its controller says it failed"
+    return Verdict(State.FAILED, reason, Cause.PROGRAM, finished_at=condition.at)
+
+
+def _after(moment: float, verdict: Verdict, now: float) -> Verdict:
+    return verdict if now >= moment else Verdict(State.RUNNING, verdict.reason, recheck_at=moment)
+
+
+def _worker_left(snapshot: Snapshot, vital: list[Pod], now: float) -> Verdict | None:
+    """A worker whose own command returned, which would leave the launcher waiting for ever."""
+    left = [pod for pod in vital if pod.role in snapshot.ref.facts.idle and pod.main.exit_code == 0]
+    if not left:
+        return None
+    pod = min(left, key=_end)
+    verdict = Verdict(State.FAILED, f"worker {pod.name} ended before the program did", Cause.PROGRAM, pod)
+    due = _end(pod) + _IDLE_EXIT_DELAY
+    return verdict if now >= due else Verdict(State.RUNNING, recheck_at=due)
+
+
+def _blame(pod: Pod) -> Verdict:
+    container = _failure(pod) or pod.main
+    who = f"{pod.role} pod {pod.name}"
+    if container is not pod.main:
+        who = f"init container {container.name} of {who}"
+    if container.exit_code is None:
+        what = f"failed ({pod.reason}: {pod.message})"
+    else:
+        what = f"exited with code {container.exit_code}"
+        if container.reason not in ("", "Error"):
+            what += f" ({container.reason})"
+    name = None if container is pod.main else container.name
+    return Verdict(State.FAILED, f"{who} {what}", Cause.PROGRAM, pod, name, finished_at=container.finished_at)

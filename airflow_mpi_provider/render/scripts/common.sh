@@ -1,0 +1,129 @@
+# Sourced by the other scripts: the job's settings, and the functions that they share.
+am_home=/etc/airflow-mpi
+am_run=/run/airflow-mpi
+am_control=::airflow-mpi::
+. $am_home/settings.sh
+
+say() { printf 'airflow-mpi: %s\n' "$*" >&2; }
+
+die() {
+    say "$*"
+    last_words "$*"
+    exit 1
+}
+
+# Sets the container's termination message. The first one stands.
+last_words() {
+    [ -s /dev/termination-log ] || [ ! -w /dev/termination-log ] || printf '%s' "$*" >/dev/termination-log
+}
+
+# Not every sleep takes fractions.
+nap() { sleep "$1" 2>/dev/null || sleep 1; }
+
+# Prints its argument as one shell word.
+quoted() {
+    am_rest=$1
+    printf "'"
+    while [ "${am_rest#*\'}" != "$am_rest" ]; do
+        printf "%s'\\\\''" "${am_rest%%\'*}"
+        am_rest=${am_rest#*\'}
+    done
+    printf "%s'" "$am_rest"
+}
+
+# Writes a script that gives a new shell this one's environment and folder. From here on, any name may be assigned.
+save_environment() {
+    (umask 077 && { export -p && echo "cd $(quoted "$PWD")"; } >"$am_run/environment")
+}
+
+# Kubernetes allows names such as a.b, which dash does not pass on. rank.sh puts them back.
+save_odd_variables() {
+    sed -zn "/^[A-Za-z_][A-Za-z0-9_]*=/!{s/'/'\\\\''/g;s/.*/'&' /;p}" "/proc/$$/environ" 2>/dev/null |
+        tr -d '\0' >"$am_run/odd"
+}
+
+# Events are lines in a pipe, which a role's script reads from descriptor 3. There is a `tick` every second.
+open_events() {
+    mkfifo "$am_run/events"
+    exec 3<>"$am_run/events"
+    while sleep 1; do echo tick; done >&3 2>/dev/null &
+    trap 'echo term >&3' TERM
+}
+
+# Writes a line to a named pipe without waiting for a reader.
+tell() { [ ! -p "$1" ] || echo "$2" 1<>"$1"; }
+
+running() {
+    read -r am_stat 2>/dev/null <"/proc/$1/stat" || return
+    case ${am_stat##*) } in Z*) return 1 ;; esac
+}
+
+# Prints the ids of the processes below $1 that run the user's program; $2 is `yes` if $1 itself does.
+#
+# A shell does not pass signals on, so its children count too. Other programs' children do not: a data
+# loader that died first would take its parent down before that had saved anything.
+programs_below() {
+    family=
+    for file in /proc/[0-9]*/stat; do
+        read -r stat 2>/dev/null <"$file" || continue
+        rest=${stat##*) ? }
+        family="$family ${rest%% *}:${stat%% *}"
+    done
+    descend "$1" "$2"
+}
+
+descend() {
+    read -r name 2>/dev/null <"/proc/$1/comm" || return 0
+    if [ "$name" = rank.sh ]; then
+        set -- "$1" yes
+    elif [ "$2" = yes ] || grep -qs -e _COMM_WORLD_RANK= -e PMI_RANK= -e LOCAL_RANK= "/proc/$1/environ"; then
+        echo "$1"
+        case $name in sh | dash | bash | ash | ksh | zsh | *.sh) set -- "$1" yes ;; *) return 0 ;; esac
+    fi
+    for pair in $family; do
+        [ "${pair%:*}" != "$1" ] || descend "${pair#*:}" "$2"
+    done
+}
+
+# Sends SIGTERM to the given processes, and returns when they have ended.
+terminate() {
+    [ $# = 0 ] || kill -TERM "$@" 2>/dev/null
+    for pid; do
+        while running "$pid"; do nap 0.1; done
+    done
+}
+
+# Terminates this container's ranks, behind MPI's back: mpirun would kill them a second after its own SIGTERM.
+drain_ranks() {
+    : >"$am_run/stopping"
+    read -r top <"$am_run/top"
+    terminate $(programs_below "$top" no)
+}
+
+# Records the process from which all ranks descend. One that detaches itself is adopted by the first process.
+record_top() {
+    if [ -e "$am_run/set-up" ]; then echo "$PPID"; else echo $$; fi >"$am_run/top"
+}
+
+# Runs the program in the saved environment. Its last events are `exit CODE` and, when its output ends, `silent`.
+start_program() {
+    mkfifo "$am_run/output"
+    {
+        sh "$am_home/output.sh" <"$am_run/output" 3>&-
+        echo silent >&3
+    } &
+    {
+        (. "$am_run/environment" && exec "$@") >"$am_run/output" 2>&1 3>&- &
+        echo $! >"$am_run/program"
+        wait $! 2>/dev/null
+        echo "exit $?" >&3
+    } &
+}
+
+# Prints the ids of the program that start_program started.
+program_ids() {
+    ! read -r program 2>/dev/null <"$am_run/program" || programs_below "$program" yes
+}
+
+# Ends output.sh's input, which a process that the program left behind may be holding open.
+end_output() { tell "$am_run/output" "${am_control}end"; }

@@ -1,0 +1,149 @@
+# lead.sh PROGRAM...: waits for the workers, runs the program (mpirun), and tells the workers how it ended.
+#
+# One session to each worker (hold.sh) lasts as long as this script.
+#   We say:      stop (terminate your ranks), done (no retry follows), bye.
+#   Workers say: ready, terminated (its pod was told to stop), drained (its ranks have ended), bye.
+. /etc/airflow-mpi/common.sh
+export PATH="$am_home/bin:$PATH"
+# A controller's own agent comes later in the container's environment than ours.
+[ -z "$am_kubectl" ] || export OMPI_MCA_plm_rsh_agent="$am_home/bin/ssh"
+save_environment
+record_top
+open_events
+
+hold() {
+    tries=0
+    until [ -e "$am_run/ready/$1" ] || [ -e "$am_run/leaving" ]; do
+        "$am_home/bin/ssh" -o ConnectionAttempts=1 "$1" "exec sh $am_home/hold.sh $1 $myself" \
+            0<>"$am_run/to/$1" >>"$am_run/events" 2>"$am_run/trying/$1" 3>&-
+        [ ! -e "$am_run/ready/$1" ] || break
+        [ ! -s "$am_run/trying/$1" ] || mv "$am_run/trying/$1" "$am_run/why/$1"
+        # Quick at first, when start-up time counts, but never a storm of look-ups.
+        tries=$((tries + 1))
+        if [ $((tries * expected)) -lt 300 ]; then nap 0.1; else sleep $((1 + expected / 200)); fi
+    done
+    [ ! -e "$am_run/ready/$1" ] || echo "closed $1" >&3
+}
+
+tell_workers() {
+    for file in "$am_run"/ready/*; do tell "$am_run/to/${file##*/}" "$1"; done
+}
+
+explain_wait() {
+    for host in $hosts; do
+        [ ! -e "$am_run/ready/$host" ] || continue
+        why=$(tail -n 1 "$am_run/why/$host" 2>/dev/null | tr -d '\r')
+        say "waiting for $((expected - ready)) of $expected workers; ${host%%.*}: ${why:-no answer yet}"
+        return
+    done
+}
+
+# The job cannot go on, through no fault of the program. Whatever that exits with now is no success.
+interrupt() {
+    [ -z "$interrupted" ] || return 0
+    interrupted=1
+    last_words "$1"
+    say "$2"
+    [ "$phase" = running ] || return 0
+    enter draining "$am_grace"
+    tell_workers stop
+    { drain_ranks; echo drained-here >&3; } &
+}
+
+enter() { phase=$1 left=$2; }
+
+leave() {
+    enter leaving 4
+    : >"$am_run/leaving"
+    end_output
+    if [ -n "$interrupted" ] || [ "$code" = 0 ] || [ "$code" = 143 ]; then tell_workers done; else tell_workers bye; fi
+}
+
+stop_program() {
+    enter stopping "$am_grace"
+    ids=$(program_ids)
+    for id in $ids; do
+        # With its ranks gone mpirun has nothing to save, and it may wait for a lost worker for ever.
+        case $(cat "/proc/$id/comm" 2>/dev/null) in mpirun* | mpiexec* | orterun | prte*) left=4 ;; esac
+    done
+    kill -TERM $ids 2>/dev/null
+}
+
+# Moves on when what the phase waits for has happened, or its time is up.
+advance() {
+    case $phase in
+    waiting)
+        if [ -n "$interrupted" ]; then
+            leave
+        elif [ "$ready" -ge "$needed" ] || { [ -e "$am_run/doomed" ] && [ "$seconds" -ge 5 ]; }; then
+            enter running 0
+            silent=
+            start_program "$@"
+        elif [ "$am_patience" != 0 ] && [ "$seconds" -ge "$am_patience" ]; then
+            explain_wait
+            die "gave up on the workers after $seconds seconds"
+        fi ;;
+    draining) if [ "$left" -le 0 ] || { [ -n "$drained_here" ] && [ "$busy" -le 0 ]; }; then stop_program; fi ;;
+    stopping) [ "$left" -gt 0 ] || leave ;;
+    esac
+}
+
+finished() { [ "$phase" = leaving ] && [ "$connected" = 0 ] && [ -n "$silent" ]; }
+
+mkdir "$am_run/to" "$am_run/ready" "$am_run/drained" "$am_run/bye" "$am_run/trying" "$am_run/why"
+read -r myself </proc/sys/kernel/hostname
+hosts=$(sed -e 's/[ :].*//' -e "/^$am_lead\$/d" -e "/^$am_lead\\./d" "$AIRFLOW_MPI_HOSTFILE" 2>/dev/null)
+expected=0
+for host in $hosts; do expected=$((expected + 1)); done
+if [ "$expected" != 0 ]; then
+    [ -n "$am_kubectl" ] || [ -e "$am_run/doomed" ] || "$am_home/bin/ssh" --check || exit
+    (cd "$am_run/to" && mkfifo $hosts)
+fi
+for host in $hosts; do hold "$host" & done
+
+# An elastic program looks for workers itself.
+if [ -n "$am_elastic" ] && [ "$expected" != 0 ]; then needed=1; else needed=$expected; fi
+ready=0 connected=0 busy=0 seconds=0 code=143 interrupted= drained_here= silent=1
+enter waiting 0
+advance "$@"
+until finished; do
+    read -r event subject <&3 || continue
+    case $event in
+    tick)
+        seconds=$((seconds + 1)) left=$((left - 1))
+        if [ "$phase" = waiting ] && { [ "$seconds" = 10 ] || [ $((seconds % 30)) = 0 ]; }; then explain_wait; fi
+        if [ "$phase" = leaving ] && [ "$left" -le 0 ]; then break; fi ;;
+    ready)
+        : >"$am_run/ready/$subject"
+        ready=$((ready + 1)) connected=$((connected + 1)) busy=$((busy + 1))
+        [ "$phase" != leaving ] || leave ;;
+    term) [ "$phase" = leaving ] && [ "$code" = 0 ] || interrupt terminated "this pod was told to stop" ;;
+    terminated)
+        if [ -n "$am_elastic" ]; then
+            tell "$am_run/to/$subject" stop
+            tell "$am_run/to/$subject" bye
+        elif [ "$phase" != leaving ] || [ "$code" != 0 ]; then
+            interrupt "worker-terminated ${subject%%.*}" "worker ${subject%%.*} was told to stop"
+        fi ;;
+    bye) : >"$am_run/bye/$subject" ;;
+    drained | closed)
+        [ -e "$am_run/drained/$subject" ] || busy=$((busy - 1))
+        : >"$am_run/drained/$subject"
+        if [ "$event" = closed ]; then
+            connected=$((connected - 1))
+            if [ ! -e "$am_run/bye/$subject" ] && [ -z "$am_elastic" ] && [ "$code" != 0 ]; then
+                interrupt "worker-lost ${subject%%.*}" "lost worker ${subject%%.*}"
+            fi
+        fi ;;
+    drained-here) drained_here=1 ;;
+    exit)
+        code=$subject
+        leave ;;
+    silent) silent=1 ;;
+    esac
+    advance "$@"
+done
+
+cat "$am_run/result" 2>/dev/null
+[ -z "$interrupted" ] || exit 143
+exit "$code"

@@ -1,0 +1,50 @@
+#!/bin/sh
+# Stands in for ssh. A command for one of the job's pods gets our configuration, and runs there in that
+# container's own environment and folder. Any other use goes to the real ssh unchanged.
+. /etc/airflow-mpi/common.sh
+
+real_ssh() {
+    IFS=:
+    for folder in $PATH /usr/bin; do
+        if [ "$folder" != "$am_home/bin" ] && [ -x "$folder/ssh" ]; then
+            echo "$folder/ssh"
+            return
+        fi
+    done
+    die "no ssh in the image: the launcher needs OpenSSH's client (the package openssh-client)"
+}
+
+if [ "${1-}" = --check ]; then
+    id -un >/dev/null 2>&1 || die "user $(id -u) is not in the image's /etc/passwd, and ssh needs it to be"
+    real_ssh >/dev/null
+    exit
+fi
+
+# Options may stand before and after the host.
+host= options= command= value=
+for word; do
+    if [ -n "$command" ]; then
+        command="$command $word"
+    elif [ -n "$value" ] || [ "${word#-}" != "$word" ]; then
+        options="$options $(quoted "$word")"
+        case $value$word in -[BbcDEeFIiJLlmOoPpQRSWw] | -[!o][BbcDEeFIiJLlmOoPpQRSWw]) value=1 ;; *) value= ;; esac
+    elif [ -z "$host" ]; then
+        host=$word
+    else
+        command=" $word"
+    fi
+done
+
+case ${host#*@} in
+"$am_job"-*) ;;
+*) ssh=$(real_ssh) && exec "$ssh" "$@"; exit ;;
+esac
+
+[ -z "$am_kubectl" ] || exec "$am_kubectl" exec -i "${host#*@}" -c "$am_container" -- sh "$am_home/session.sh" "$command"
+
+# ssh refuses a key that others can read, and a volume's owner and mode cannot suit every user.
+[ -e "$am_run/key" ] || (umask 077 && cat "$am_home-keys/ssh-privatekey" >"$am_run/key.$$" && mv "$am_run/key.$$" "$am_run/key")
+ssh=$(real_ssh) || exit
+eval "set -- $options"
+[ -n "$command" ] || exec "$ssh" -F "$am_home/ssh_config" "$@" "$host"
+exec "$ssh" -F "$am_home/ssh_config" "$@" "$host" "exec sh $am_home/session.sh $(quoted "$command")"

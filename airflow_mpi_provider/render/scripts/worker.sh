@@ -1,0 +1,70 @@
+# worker.sh [SSHD...]: hosts ranks until the lead has ended for good. The arguments replace our own sshd.
+. /etc/airflow-mpi/common.sh
+save_environment
+record_top
+open_events
+
+our_sshd() {
+    set -- "$sshd" -De -f /dev/null -p "$am_port" -h "$am_run/host-key" \
+        -o "AuthorizedKeysFile=$am_home-keys/ssh-publickey" -o StrictModes=no -o PidFile=none \
+        -o PasswordAuthentication=no -o ChallengeResponseAuthentication=no -o UseDNS=no -o LogLevel=ERROR \
+        -o MaxStartups=200 -o ClientAliveInterval=15 -o ClientAliveCountMax=8
+    # Red Hat's images lock root's account, and sshd lets only PAM overlook that.
+    ! grep -qs '^root:!' /etc/shadow || set -- "$@" -o UsePAM=yes
+    exec "$@"
+}
+
+if [ $# = 0 ] && [ -z "$am_kubectl" ]; then
+    sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) ||
+        die "no sshd in the image: workers need OpenSSH's server (the package openssh-server)"
+    id -un >/dev/null 2>&1 || die "user $(id -u) is not in the image's /etc/passwd, and sshd needs it to be"
+    (umask 077 && cat "$am_home-keys/host-key" >"$am_run/host-key")
+    set -- our_sshd
+fi
+if [ $# != 0 ]; then
+    { mkdir -p /run/sshd && chmod 755 /run/sshd; } 2>/dev/null
+    {
+        (. "$am_run/environment" && "$@") 3>&-
+        echo "sshd $?" >&3
+    } &
+fi
+
+session= tries=0 alone=0 told= left=
+while :; do
+    read -r event subject <&3 || continue
+    case $event in
+    opened)
+        session=$subject tries=$((tries + 1)) alone=0
+        [ -z "$told" ] || tell "$session" terminated ;;
+    done | bye | gone)
+        [ "$subject" = "$session" ] || continue
+        session=
+        [ -z "$told" ] || break
+        if [ -z "$am_keep_workers" ] && { [ "$event" = done ] || [ "$tries" -gt "$am_backoff_limit" ]; }; then
+            exit 0
+        fi ;;
+    term)
+        # Staying until the lead has finished keeps mpirun from killing the ranks on other workers.
+        [ -z "$told" ] || continue
+        told=1 left=2
+        last_words terminated
+        [ -n "$session" ] || break
+        tell "$session" terminated ;;
+    tick)
+        # The lead answers `stop`. If it cannot be heard, the ranks here must still have their warning.
+        if [ -n "$told" ] && [ $((left -= 1)) = -1 ] && [ ! -e "$am_run/stopping" ]; then drain_ranks & fi
+        [ -z "$session$am_keep_workers" ] || continue
+        if [ $((alone += 1)) = "$am_patience" ]; then
+            say "no launcher has called for $alone seconds"
+            exit 0
+        fi ;;
+    sshd)
+        # The user's own may have put itself in the background, and sessions outlive it anyway.
+        [ "$subject" = 0 ] || [ -n "$told" ] || {
+            say "sshd ended with exit code $subject"
+            exit "$subject"
+        } ;;
+    esac
+done
+[ -e "$am_run/stopping" ] || drain_ranks
+exit 143

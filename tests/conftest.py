@@ -1,0 +1,7 @@
+"""The fixtures live in tests/support, one module for each rung of the ladder."""
+
+pytest_plugins = [
+    "tests.support.session",
+    "tests.support.servers",
+    "tests.support.jobs",
+]
