@@ -6,7 +6,7 @@ import socket
 import ssl
 import struct
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,6 +41,15 @@ class _Stream:
 
     request: web.BaseRequest
     fate: Literal["flow", "silence", "cut mid-line"] = "flow"
+
+
+class _Logs(dict[str, ScriptedLog]):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+
+    def __missing__(self, pod: str) -> ScriptedLog:
+        # The proxy's thread and the caller's may both be first.
+        return self.setdefault(pod, ScriptedLog(self._loop))
 
 
 class Proxy:
@@ -168,14 +177,22 @@ class Proxy:
     def script_log(self, pod: str = "[^/]+") -> ScriptedLog:
         """Serve a log in the kubelet's place, for the pods whose whole name matches."""
         log = ScriptedLog(self._loop)
+        self._serve_logs(pod, lambda _: log)
+        return log
 
+    def script_logs(self) -> Mapping[str, ScriptedLog]:
+        """Serve a separate log for every pod, by its name. Each is empty until written to."""
+        logs = _Logs(self._loop)
+        self._serve_logs("[^/]+", logs.__getitem__)
+        return logs
+
+    def _serve_logs(self, pods: str, log_of: Callable[[str], ScriptedLog]) -> None:
         async def serve(request: web.BaseRequest) -> web.StreamResponse:
             response = web.StreamResponse(headers={"Content-Type": "text/plain"})
-            return await self._send(request, response, log.read(request.query))
+            return await self._send(request, response, log_of(request.url.parts[-2]).read(request.query))
 
         # Oldest of all, so that any fault takes precedence.
-        self._rules.insert(0, Rule(serve, path=f"/pods/(?:{pod}){LOG}"))
-        return log
+        self._rules.insert(0, Rule(serve, path=f"/pods/(?:{pods}){LOG}"))
 
     def _add(self, handler: Handler, when: When) -> Rule:
         rule = Rule(handler, **when)
