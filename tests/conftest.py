@@ -4,4 +4,5 @@ pytest_plugins = [
     "tests.support.session",
     "tests.support.servers",
     "tests.support.jobs",
+    "tests.support.airflow",
 ]

@@ -1,0 +1,201 @@
+"""Fixtures that run jobs through Airflow: ``dag.test()`` in this process, or one real deployment."""
+
+import json
+import logging
+import os
+import secrets
+import sqlite3
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import structlog
+
+from sandbox.airflow import Airflow
+from sandbox.airflow_home import copy_database
+from sandbox.layout import CHECKOUT
+
+EXAMPLES = CHECKOUT / "dags"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting Airflow is dear, so one xdist worker runs all the tests that need it."""
+    for item in items:
+        if "airflow" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("airflow"))
+
+
+@pytest.fixture(scope="session")
+def airflow(tmp_path_factory):
+    """A running Airflow with an empty DAG folder. A test that stops a component starts it again."""
+    with Airflow(tmp_path_factory.mktemp("airflow")) as running:
+        yield running
+
+
+@dataclass
+class Tested:
+    """What ``dag.test()`` left behind. A mapped task is named ``train[0]``."""
+
+    __test__ = False
+
+    state: str = ""
+    states: dict = field(default_factory=dict)
+    tries: dict = field(default_factory=dict)
+    xcoms: dict = field(default_factory=dict)
+    """Task → key → value."""
+    errors: dict = field(default_factory=dict)
+    """Task → the exception of its last failed try."""
+    log: str = ""
+    run_id: str = ""
+
+    def xcom(self, task, key="return_value"):
+        return self.xcoms.get(task, {}).get(key)
+
+    @property
+    def value(self):
+        """What the only task returned."""
+        (task,) = self.states
+        return self.xcom(task)
+
+    @property
+    def error(self):
+        """The exception of the only task that failed."""
+        (error,) = self.errors.values()
+        return error
+
+    def __repr__(self):
+        return f"<{self.state}: {self.states} {self.errors}>"
+
+
+@pytest.fixture(scope="session")
+def airflow_database():
+    """The database of the Airflow in this process, migrated."""
+    path = Path(os.environ["AIRFLOW_HOME"]) / "airflow.db"
+    copy_database(path)
+    return path
+
+
+@pytest.fixture
+def bare_dag_test(airflow_database):
+    """``dag_test`` with no cluster, for the local back end and for what must fail before any request."""
+
+    def run(subject, conf=None, **dag_options):
+        dag = _as_dag(subject, dag_options)
+        _register(dag)
+        tested = Tested()
+        with _recorded_log() as lines, _recorded_errors(tested.errors):
+            tested.run_id = dag.test(run_conf=conf).run_id
+        tested.log = "".join(f"{line}\n" for line in lines)
+        _read_run(airflow_database, dag.dag_id, tested)
+        return tested
+
+    return run
+
+
+@pytest.fixture
+def dag_test(bare_dag_test, route, namespace, monkeypatch):
+    """``dag_test(subject, conf=None, **dag_options)`` runs ``dag.test()`` and returns a ``Tested``.
+
+    The subject is a DAG, the path of a DAG file, an operator or a list of them, or a function that makes
+    tasks. ``kubernetes_default`` points at the test's namespace.
+    """
+    extra = {"kube_config_path": str(route), "namespace": namespace}
+    connection = json.dumps({"conn_type": "kubernetes", "extra": extra})
+    monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_DEFAULT", connection)
+    return bare_dag_test
+
+
+def load_dag(path):
+    """The only DAG of a file, loaded as Airflow loads it."""
+    from airflow.dag_processing.dagbag import DagBag
+
+    bag = DagBag(path, safe_mode=False)
+    assert not bag.import_errors
+    (dag,) = bag.dags.values()
+    return dag
+
+
+def _as_dag(subject, options):
+    from airflow.sdk import DAG, BaseOperator
+
+    if isinstance(subject, DAG):
+        return subject
+    if isinstance(subject, Path):
+        return load_dag(subject)
+    with DAG(f"test_{secrets.token_hex(4)}", **options) as dag:
+        if isinstance(subject, BaseOperator | list):
+            dag.add_tasks(subject if isinstance(subject, list) else [subject])
+        else:
+            subject()
+    return dag
+
+
+def _register(dag):
+    """``dag.test()`` runs only what the database knows."""
+    from airflow.dag_processing.bundles.manager import DagBundlesManager
+    from airflow.dag_processing.dagbag import DagBag, sync_bag_to_db
+
+    DagBundlesManager().sync_bundles_to_db()
+    dag.relative_fileloc = Path(dag.fileloc).name
+    bag = DagBag(collect_dags=False)
+    bag.dags[dag.dag_id] = dag
+    sync_bag_to_db(bag, "dags-folder", None)
+
+
+@contextmanager
+def _recorded_log():
+    """Airflow writes through both structlog and ``logging``, to whichever stream it saw first."""
+    lines = []
+
+    def record(logger, method, event):
+        lines.append(str(event.get("event")))
+        return event
+
+    handler = logging.Handler()
+    handler.emit = lambda entry: lines.append(entry.getMessage())
+    processors = structlog.get_config()["processors"]
+    processors.insert(-1, record)
+    logging.root.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.root.removeHandler(handler)
+        processors.remove(record)
+
+
+@contextmanager
+def _recorded_errors(errors):
+    from airflow.sdk.listener import get_listener_manager
+    from pluggy import HookimplMarker
+
+    class Listener:
+        @HookimplMarker("airflow")
+        def on_task_instance_failed(self, previous_state, task_instance, error):
+            errors[_name(task_instance.task_id, task_instance.map_index)] = error
+
+    manager, listener = get_listener_manager(), Listener()
+    manager.add_listener(listener)
+    try:
+        yield
+    finally:
+        manager.pm.unregister(listener)
+
+
+def _read_run(database, dag_id, tested):
+    with closing(sqlite3.connect(database)) as connection:
+
+        def rows(columns, table):
+            query = f"SELECT {columns} FROM {table} WHERE dag_id = ? AND run_id = ?"
+            return connection.execute(query, (dag_id, tested.run_id)).fetchall()
+
+        ((tested.state,),) = rows("state", "dag_run")
+        for task, index, state, tries in rows("task_id, map_index, state, try_number", "task_instance"):
+            tested.states[_name(task, index)], tested.tries[_name(task, index)] = state, tries
+        for task, index, key, value in rows("task_id, map_index, key, CAST(value AS TEXT)", "xcom"):
+            tested.xcoms.setdefault(_name(task, index), {})[key] = value and json.loads(value)
+
+
+def _name(task_id, map_index):
+    return task_id if map_index in (-1, None) else f"{task_id}[{map_index}]"
