@@ -1,0 +1,91 @@
+"""Mistakes that only show in several parameters together."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from airflow_mpi_provider.spec.command_line import literal_ranks, places_ranks_itself
+from airflow_mpi_provider.spec.groups import Group
+from airflow_mpi_provider.spec.jobs import JobSpec, LaunchedSpec, MXNetSpec
+from airflow_mpi_provider.spec.kinds import KINDS
+from airflow_mpi_provider.spec.shipped import MAX_SHIPPED_BYTES, TOO_LARGE
+
+MAX_PODS = 10_000
+_ROLES = ("launcher", "worker", "master", "worker_sets", "scheduler", "server")
+_SIZES = ("workers", "servers", "slots_per_worker", "resources_per_worker", *_ROLES)
+
+
+class Problem(NamedTuple):
+    path: str
+    text: str
+    depends_on: tuple[str, ...] = ()
+    """Parameters without which this may be no problem at all."""
+
+
+def problems(spec: JobSpec) -> Iterator[Problem]:
+    groups = spec.groups()
+    pods = sum(group.replicas for group in groups)
+    if pods > MAX_PODS:
+        path = "worker_sets" if spec.kind == "chainer" else "workers"
+        yield Problem(path, f"the job would have {pods:,} pods, and the limit is {MAX_PODS:,}")
+    if not all(group.image or _template_has_image(group) for group in groups) and spec.backend != "local":
+        yield Problem(
+            "image", "is required: name an image that holds your program", ("image", "pod", *_ROLES)
+        )
+    if (size := sum(map(len, spec.shipped))) > MAX_SHIPPED_BYTES:
+        yield Problem("files" if spec.files else "code", f"{size // 1024} KiB is too much: {TOO_LARGE}")
+    for path in spec.files:
+        if any(path in group.mounts for group in groups):
+            yield Problem(f"files.{path}", "a mount has the same path; move one of them")
+    yield from _scheduling(spec, pods)
+    if isinstance(spec, LaunchedSpec):
+        yield from _launching(spec)
+    if isinstance(spec, MXNetSpec):
+        yield from _mxnet(spec)
+
+
+def _template_has_image(group: Group) -> bool:
+    containers = (group.pod.template or {}).get("spec", {}).get("containers", ())
+    return any(isinstance(container, dict) and container.get("image") for container in containers)
+
+
+def _scheduling(spec: JobSpec, pods: int) -> Iterator[Problem]:
+    if (scheduling := spec.scheduling) is None:
+        return
+    if scheduling.volcano_queue and scheduling.gang != "volcano":
+        yield Problem("scheduling.volcano_queue", 'needs "gang": "volcano"')
+    if scheduling.min_available and not scheduling.gang:
+        yield Problem("scheduling.min_available", 'needs a "gang" scheduler')
+    if (scheduling.min_available or 0) > pods:
+        yield Problem("scheduling.min_available", f"must not exceed the job's {pods} pods", _SIZES)
+
+
+def _launching(spec: LaunchedSpec) -> Iterator[Problem]:
+    lead = KINDS[spec.kind].lead
+    if spec.launch_line:
+        for name in ("command", "args", "mpirun_args"):
+            if getattr(spec, name):
+                yield Problem(name, f"has no effect beside {lead}.command, which is the whole line; drop one")
+    elif spec.lead and spec.lead.args:
+        yield Problem(f"{lead}.args", f"needs {lead}.command; arguments for each rank go in args")
+    elif spec.command is None:
+        yield Problem(
+            "command", f"is required: what each rank runs (or give {lead}.command)", ("command", lead)
+        )
+    line = spec.launch_line or ("mpirun", *spec.mpirun_args)
+    if (ranks := literal_ranks(line) or 0) > spec.slots and not places_ranks_itself(line):
+        yield Problem(
+            f"{lead}.command" if spec.launch_line else "mpirun_args",
+            f"asks for {ranks} ranks, but the job has {spec.slots} slot(s); add workers or lower -np",
+            _SIZES,
+        )
+
+
+def _mxnet(spec: MXNetSpec) -> Iterator[Problem]:
+    if idle := dict.fromkeys(group.role for group in spec.groups() if not group.program):
+        yield Problem("command", f"is required, since {' and '.join(idle)} have none", ("command", *_ROLES))
+    if spec.backoff_limit:
+        yield Problem("backoff_limit", "MXNet cannot take back a failed role; use the task's retries instead")
+    for name, role, count in (("server", spec.server, spec.servers), ("worker", spec.worker, spec.workers)):
+        for index in role.overrides if role else ():
+            if index >= count:
+                yield Problem(f"{name}.overrides.{index}", f"indices run from 0 to {count - 1}", _SIZES)

@@ -1,0 +1,57 @@
+"""A set of identical pods, with every level of parameters merged."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from airflow_mpi_provider.spec.pod import Mount, PodOptions, Role, Variable
+from airflow_mpi_provider.spec.resources import Resources
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str = ""
+    """Distinct within the job, and starting with the role: ``launcher``, ``worker-gpu``, ``server-9``."""
+    role: str = ""
+    replicas: int = 1
+    first_index: int = 0
+    """Where overrides split a role into groups, the index of this group's first pod."""
+    slots: int = 0
+    """Ranks per pod; 0 for a pod that hosts none."""
+    image: str | None = None
+    """None leaves it to ``pod.template``."""
+    program: tuple[str, ...] = ()
+    """The role's own command line: a hand-written mpirun line, or what an MXNet role runs."""
+    env_vars: dict[str, Variable] = field(default_factory=dict)
+    resources: Resources = field(default_factory=Resources)
+    mounts: dict[str, Mount] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    pod: PodOptions = field(default_factory=PodOptions)
+
+    def with_role(self, role: Role | None) -> "Group":
+        """This group with a role's settings on top."""
+        if role is None:
+            return self
+        given = role.model_fields_set
+        pod = {key: getattr(role, key) for key in PodOptions.model_fields if key in given}
+        return replace(
+            self,
+            image=role.image or self.image,
+            env_vars=by_key(self.env_vars, role.env_vars, "env_vars" in given),
+            resources=(role.resources or Resources()) if "resources" in given else self.resources,
+            mounts=by_key(self.mounts, role.mounts, "mounts" in given),
+            labels=by_key(self.labels, role.labels, "labels" in given),
+            annotations=by_key(self.annotations, role.annotations, "annotations" in given),
+            pod=self.pod.model_copy(update=pod),
+        )
+
+    def hosting(self, slots: int | None) -> "Group":
+        return replace(self, slots=slots or self.resources.gpus or 1)
+
+
+def by_key(under: dict[str, T], over: dict[str, T | None] | None, given: bool = True) -> dict[str, T]:
+    if over is None:
+        return {} if given else under
+    return {key: value for key, value in {**under, **over}.items() if value is not None}
