@@ -22,6 +22,7 @@ class ApiServer:
     ca_file: Path
     kubeconfig: Path
     pid: int
+    etcd_url: str
 
 
 @contextmanager
@@ -58,7 +59,8 @@ def bare_api_server(folder: Path, flags: Sequence[str] = ()) -> Iterator[ApiServ
 
         wait_until(ready, f"the API server, whose logs are in {folder}")
         pid = processes[folder / "kube-apiserver.log"].pid
-        yield ApiServer(url, credentials.token, credentials.ca_file, kubeconfig, pid)
+        etcd_url = f"http://{LOOPBACK}:{etcd_port}"
+        yield ApiServer(url, credentials.token, credentials.ca_file, kubeconfig, pid, etcd_url)
 
 
 @contextmanager
