@@ -13,7 +13,7 @@ from airflow_mpi_provider.spec.kinds import KINDS
 from sandbox.apiserver import bare_api_server
 from sandbox.layout import CHECKOUT
 from sandbox.proxy import Proxy
-from tests.support import crds
+from tests.support import crds, rbac
 from tests.support.controllers import probe
 from tests.support.kube import Kube, KubeError
 from tests.support.session import leave_out
@@ -123,8 +123,8 @@ def namespace(kube):
 
 
 def product_kubeconfig(kube, path):
-    """Write the kubeconfig that the product gets for the namespace of ``kube``."""
-    return kube.write_kubeconfig(path)
+    """Write the kubeconfig that the product gets: on real pods, with deploy/'s roles and no more."""
+    return kube.write_kubeconfig(path, rbac.grant(kube) if kube.kubeconfig == sandbox.KUBECONFIG else None)
 
 
 @pytest.fixture

@@ -1,0 +1,34 @@
+# Running jobs through a Kubeflow controller: backend="kubeflow". Drop the kinds that you do not use.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: airflow-mpi-kubeflow
+rules:
+  - apiGroups: [kubeflow.org]
+    resources: [mpijobs, mxjobs, chainerjobs]
+    verbs: [create, get, list, watch, patch, delete]
+  # Finding a native attempt of the same job, and stopping a launcher that the controller made.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, patch]
+  # These are removed with the job that owns them.
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [create, get]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, delete]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: airflow-mpi-kubeflow
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: airflow-mpi-kubeflow}
+subjects:
+  - {kind: ServiceAccount, name: airflow-mpi}

@@ -1,0 +1,17 @@
+# Optional: objects that stand beside the job in a `manifest`. Add any other kinds that yours hold.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: airflow-mpi-manifests
+rules:
+  - apiGroups: [""]
+    resources: [configmaps, secrets, services, persistentvolumeclaims]
+    verbs: [create, get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: airflow-mpi-manifests
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: airflow-mpi-manifests}
+subjects:
+  - {kind: ServiceAccount, name: airflow-mpi}
