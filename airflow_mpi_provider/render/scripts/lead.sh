@@ -11,6 +11,16 @@ save_environment
 record_top
 open_events
 
+# The last arguments are what each rank runs, and rank.sh goes before them.
+if [ -n "$am_rank_words" ] && [ ! -e "$am_run/doomed" ]; then
+    before=$(($# - am_rank_words))
+    for word; do
+        shift
+        [ $((before -= 1)) != -1 ] || set -- "$@" "$am_home/rank.sh"
+        set -- "$@" "$word"
+    done
+fi
+
 hold() {
     tries=0
     until [ -e "$am_run/ready/$1" ] || [ -e "$am_run/leaving" ]; do
@@ -76,13 +86,16 @@ advance() {
         if [ -n "$interrupted" ]; then
             leave
         elif [ "$ready" -ge "$needed" ] || { [ -e "$am_run/doomed" ] && [ "$seconds" -ge 5 ]; }; then
-            enter running 0
+            enter running "${am_run_limit:-0}"
             silent=
             start_program "$@"
         elif [ "$am_patience" != 0 ] && [ "$seconds" -ge "$am_patience" ]; then
             explain_wait
             die "gave up on the workers after $seconds seconds"
         fi ;;
+    running)
+        # The first tick may come at once, so one more is allowed.
+        [ -z "$am_run_limit" ] || [ "$left" -ge 0 ] || interrupt run-timeout "time_limits.run has passed" ;;
     draining) if [ "$left" -le 0 ] || { [ -n "$drained_here" ] && [ "$busy" -le 0 ]; }; then stop_program; fi ;;
     stopping) [ "$left" -gt 0 ] || leave ;;
     esac
@@ -92,7 +105,7 @@ finished() { [ "$phase" = leaving ] && [ "$connected" = 0 ] && [ -n "$silent" ];
 
 mkdir "$am_run/to" "$am_run/ready" "$am_run/drained" "$am_run/bye" "$am_run/trying" "$am_run/why"
 read -r myself </proc/sys/kernel/hostname
-hosts=$(sed -e 's/[ :].*//' -e "/^$am_lead\$/d" -e "/^$am_lead\\./d" "$AIRFLOW_MPI_HOSTFILE" 2>/dev/null)
+hosts=$(sed -e 's/[ :].*//' -e "/^$am_lead\$/d" -e "/^$am_lead\\./d" "${AIRFLOW_MPI_HOSTFILE:-/dev/null}")
 expected=0
 for host in $hosts; do expected=$((expected + 1)); done
 if [ "$expected" != 0 ]; then

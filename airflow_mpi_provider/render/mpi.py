@@ -1,0 +1,59 @@
+"""MPI jobs: plain Jobs, or an MPIJob of version v2beta1 or v1."""
+
+from collections.abc import Sequence
+
+from airflow_mpi_provider.render import kubeflow, launch, native
+from airflow_mpi_provider.render.frame import Frame
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.jobs import JobSpec, MPISpec, Ssh
+
+_V1_EXEC = launch.Exec("/opt/kube/kubectl")
+
+
+def obstacle(spec: JobSpec, version: str) -> str | None:
+    assert isinstance(spec, MPISpec)
+    if version != "v1":
+        return None
+    if spec.mpi_implementation != "OpenMPI":
+        return 'version v1 writes its hostfile for Open MPI only. Use backend="native".'
+    if spec.ssh:
+        return 'version v1 reaches workers with kubectl, not SSH. Drop ssh, or use backend="native".'
+    if spec.backoff_limit:
+        return 'version v1 never starts a second launcher pod. Drop backoff_limit, or use backend="native".'
+    return None
+
+
+def objects(frame: Frame, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
+    spec, (launcher, *workers) = frame.spec, all_pods
+    assert isinstance(spec, MPISpec)
+    v1 = not frame.native and frame.version == "v1"
+    children = launch.wire(frame, all_pods, _V1_EXEC if v1 else None, own_hostfile=frame.native)
+    if frame.native:
+        for pods in all_pods:
+            pods.set_env({"K_MPI_JOB_ROLE": pods.group.role})
+        if not launcher.group.slots and not _has_gpus(launcher):
+            # CUDA images ask for all of the node's GPUs, and get them unless the pod has some of its own.
+            launcher.default_env({"NVIDIA_VISIBLE_DEVICES": "", "NVIDIA_DRIVER_CAPABILITIES": ""})
+        root, jobs = native.objects(frame, all_pods)
+        return root, children + jobs
+
+    # All would also take the pods that have failed, with the logs and states that say why.
+    policy = kubeflow.run_policy(frame, "None" if spec.clean_pod_policy == "None" else "Running")
+    fields: Manifest = {"slotsPerWorker": max(pods.group.slots for pods in all_pods), "runPolicy": policy}
+    if v1:
+        launcher.spec["automountServiceAccountToken"] = True
+        fields["mainContainer"] = all_pods[-1].main["name"]
+    else:
+        policy["backoffLimit"] = spec.backoff_limit
+        fields["mpiImplementation"] = spec.mpi_implementation
+        if home := (spec.ssh or Ssh()).home:
+            fields["sshAuthMountPath"] = home
+        if launcher.group.slots:
+            fields["runLauncherAsWorker"] = True
+    fields["mpiReplicaSpecs"] = kubeflow.replica_specs((launcher, *workers))
+    return kubeflow.job(frame, fields), children
+
+
+def _has_gpus(pods: Pods) -> bool:
+    return any("gpu" in name for name in pods.main.get("resources", {}).get("limits", {}))

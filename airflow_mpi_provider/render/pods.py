@@ -1,0 +1,96 @@
+"""A group's pod template while it is being put together."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.spec.groups import Group
+
+_EXPANDED = re.compile(r"\$(?=[$(])")
+
+
+def literal(text: str) -> str:
+    """Text that Kubernetes passes on as it is, in a command, an argument or a variable.
+
+    >>> literal("$(date) $$ $HOME")
+    '$$(date) $$$ $HOME'
+    """
+    return _EXPANDED.sub("$$", text)
+
+
+def merged(under: Iterable[Manifest] | None, over: Iterable[Manifest], key: str = "name") -> list[Manifest]:
+    """One list from two, in which a later entry replaces an earlier one with the same key."""
+    return list({entry.get(key): entry for entry in (*(under or ()), *over)}.values())
+
+
+@dataclass(frozen=True)
+class Pods:
+    group: Group
+    template: Manifest
+    """Its first container is the main one, which is where Kubeflow's controllers look."""
+
+    @property
+    def spec(self) -> Manifest:
+        spec: Manifest = self.template["spec"]
+        return spec
+
+    @property
+    def main(self) -> Manifest:
+        container: Manifest = self.spec["containers"][0]
+        return container
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels: dict[str, str] = self.template["metadata"]["labels"]
+        return labels
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        annotations: dict[str, str] = self.template["metadata"]["annotations"]
+        return annotations
+
+    def set_env(self, variables: Mapping[str, str | Manifest]) -> None:
+        """Set variables to text, or to a ``valueFrom``."""
+        self.main["env"] = merged(self.main.get("env"), _entries(variables))
+
+    def default_env(self, variables: Mapping[str, str | Manifest]) -> None:
+        """Like ``set_env``, but what the user has set stands."""
+        own = self.main.get("env", [])
+        taken = {entry.get("name") for entry in own}
+        self.main["env"] = own + [entry for entry in _entries(variables) if entry["name"] not in taken]
+
+    def add_volume(self, name: str, source: Manifest) -> None:
+        self.spec["volumes"] = merged(self.spec.get("volumes"), [{"name": name, **source}])
+
+    def mount(self, volume: str, path: str, **options: object) -> None:
+        mount = {"name": volume, "mountPath": path, **options}
+        self.main["volumeMounts"] = merged(self.main.get("volumeMounts"), [mount], "mountPath")
+
+    def has_mount_within(self, folder: str) -> bool:
+        return any(
+            is_within(mount.get("mountPath", ""), folder) for mount in self.main.get("volumeMounts", ())
+        )
+
+    def helper(self, name: str, command: Iterable[str], image: str | None = None) -> Manifest:
+        """A container of ours with the main one's variables, mounts and restrictions, but no resources."""
+        shared = ("imagePullPolicy", "securityContext", "env", "envFrom", "volumeMounts")
+        return {
+            "name": name,
+            "image": image or self.main["image"],
+            "command": [literal(word) for word in command],
+            **{key: self.main[key] for key in shared if key in self.main},
+        }
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _entries(variables: Mapping[str, str | Manifest]) -> list[Manifest]:
+    return [
+        {"name": name, "value": literal(value)}
+        if isinstance(value, str)
+        else {"name": name, "valueFrom": value}
+        for name, value in variables.items()
+    ]

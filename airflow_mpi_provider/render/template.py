@@ -1,0 +1,121 @@
+"""The user's options for a group as a pod template. Nothing here depends on the kind or the back end."""
+
+import math
+from copy import deepcopy
+
+from airflow_mpi_provider.render import storage
+from airflow_mpi_provider.render.frame import Frame, unqueued
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.pods import Pods, merged
+from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.spec.groups import Group
+from airflow_mpi_provider.spec.resources import GPU
+
+_ISTIO = "sidecar.istio.io/inject"
+_TOPOLOGY_GPU = "aliyun.com/gpu"
+
+
+def pod_template(frame: Frame, group: Group) -> Pods:
+    """The group's pods with everything but their command, which stays as ``pod.template`` has it."""
+    template = deepcopy(group.pod.template or {})
+    template["metadata"] = _metadata(frame, group, template.get("metadata", {}))
+    template.setdefault("spec", {})
+    pods = Pods(group, template)
+    pods.spec["containers"] = _main_first(frame, pods)
+    pods.annotations[tracking.MAIN_CONTAINER] = pods.main["name"]
+    _pod_fields(pods)
+    _container_fields(frame, pods)
+    _devices(frame, pods)
+    storage.attach(frame, pods)
+    return pods
+
+
+def _metadata(frame: Frame, group: Group, own: Manifest) -> Manifest:
+    labels = unqueued(own.get("labels", {}) | group.labels) | frame.labels | {tracking.ROLE: group.role}
+    annotations = own.get("annotations", {}) | group.annotations
+    if _ISTIO not in labels | annotations:
+        labels[_ISTIO] = annotations[_ISTIO] = "false"
+    return {"labels": labels, "annotations": annotations}
+
+
+def _main_first(frame: Frame, pods: Pods) -> list[Manifest]:
+    """The template's containers are sidecars, except one that is named as the main one or has the image."""
+    containers: list[Manifest] = pods.spec.get("containers", [])
+    names = (pods.annotations.get(tracking.MAIN_CONTAINER, "main"), frame.kind.container, "main", None)
+    candidates = [each for name in names for each in containers if each.get("name") == name]
+    if pods.group.image is None:
+        candidates = [each for each in (*candidates, *containers) if each.get("image")]
+    main = candidates[0] if candidates else {}
+    # Only MPIJob's controllers accept any name.
+    keeps_name = frame.native or frame.spec.kind == "mpi"
+    name = (keeps_name and main.get("name")) or frame.kind.container
+    return [{"name": name} | main | {"name": name}, *(each for each in containers if each is not main)]
+
+
+def _given(**fields: object) -> Manifest:
+    return {key: deepcopy(value) for key, value in fields.items() if value is not None}
+
+
+def _pod_fields(pods: Pods) -> None:
+    pod, spec = pods.group.pod, pods.spec
+    grace = pod.termination_grace_period
+    spec |= _given(
+        nodeName=pod.node_name,
+        priorityClassName=pod.priority_class_name,
+        serviceAccountName=pod.service_account_name,
+        terminationGracePeriodSeconds=None if grace is None else math.ceil(grace),
+        hostNetwork=pod.gpu_topology or pod.host_network,
+    )
+    mappings = _given(
+        nodeSelector=pod.node_selector, affinity=pod.affinity, securityContext=pod.security_context
+    )
+    for key, mapping in mappings.items():
+        spec[key] = spec.get(key, {}) | mapping
+    if pod.tolerations:
+        spec["tolerations"] = [*spec.get("tolerations", ()), *deepcopy(pod.tolerations)]
+    if pod.image_pull_secrets:
+        secrets = [{"name": name} for name in pod.image_pull_secrets]
+        spec["imagePullSecrets"] = merged(spec.get("imagePullSecrets"), secrets)
+    if spec.get("hostNetwork") and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
+        spec["dnsPolicy"] = "ClusterFirstWithHostNet"
+    if "serviceAccountName" not in spec and "serviceAccount" not in spec:
+        spec.setdefault("automountServiceAccountToken", False)
+    spec["restartPolicy"] = "Never"
+
+
+def _container_fields(frame: Frame, pods: Pods) -> None:
+    group, main, attempt = pods.group, pods.main, frame.attempt
+    main |= _given(
+        image=group.image, workingDir=frame.spec.working_dir, imagePullPolicy=group.pod.image_pull_policy
+    )
+    if context := group.pod.container_security_context:
+        main["securityContext"] = main.get("securityContext", {}) | deepcopy(context)
+    if group.pod.env_from:
+        main["envFrom"] = [*main.get("envFrom", ()), *deepcopy(group.pod.env_from)]
+    if amounts := group.resources.limits | group.resources.requests:
+        resources = main.setdefault("resources", {})
+        for side, given in (("requests", group.resources.requests), ("limits", group.resources.limits)):
+            # A request from the template could exceed the limit that is given here.
+            kept = {name: amount for name, amount in resources.pop(side, {}).items() if name not in amounts}
+            resources |= {side: kept | given} if kept or given else {}
+    pods.set_env({name: each.source or each.value or "" for name, each in group.env_vars.items()})
+    pods.default_env(attempt.context)
+    pods.set_env({"AIRFLOW_MPI_JOB_ID": attempt.job_id, "AIRFLOW_MPI_RESTART": str(attempt.restarts)})
+
+
+def _devices(frame: Frame, pods: Pods) -> None:
+    group, main = pods.group, pods.main
+    # A launcher only starts ranks, so a device would be wasted on it.
+    if group.pod.rdma and group.role != "launcher":
+        for side in ("requests", "limits"):
+            main.setdefault("resources", {}).setdefault(side, {})
+        count = main["resources"]["limits"].setdefault(group.pod.rdma, "1")
+        main["resources"]["requests"][group.pod.rdma] = count
+        added = main.setdefault("securityContext", {}).setdefault("capabilities", {}).setdefault("add", [])
+        added += [] if "IPC_LOCK" in added else ["IPC_LOCK"]
+    if group.pod.gpu_topology and group.role != "launcher":
+        for side in ("requests", "limits"):
+            if GPU in (amounts := main.get("resources", {}).get(side, {})):
+                amounts[_TOPOLOGY_GPU] = amounts.pop(GPU)
+        peers = sum(each.replicas for each in frame.groups if each.role == group.role)
+        pods.labels.update({"gpu-topology": frame.name, "gpu-topology-replica": str(peers)})

@@ -1,0 +1,95 @@
+"""A TensorBoard beside the job. Its pod has no role, so it is neither judged nor cleaned with the others."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from airflow_mpi_provider.render.frame import Frame
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.pods import Pods, is_within
+from airflow_mpi_provider.spec import tracking
+
+_PORT = 6006
+_SELECTOR = "airflow-mpi/tensorboard"
+_NODE_FOLDER = "/var/tmp/airflow-mpi"
+_INHERITED = (
+    *("nodeName", "nodeSelector", "tolerations", "imagePullSecrets", "securityContext"),
+    *("serviceAccountName", "automountServiceAccountToken"),
+)
+
+
+def advice(frame: Frame) -> str | None:
+    if frame.spec.tensorboard is None:
+        return None
+    forward = f"kubectl -n {frame.target.namespace} port-forward service/{frame.name}-tensorboard {_PORT}"
+    return f"TensorBoard: run `{forward}` and open http://localhost:{_PORT}."
+
+
+def objects(frame: Frame, all_pods: Sequence[Pods]) -> list[Manifest]:
+    """Also gives the job's pods a folder on their node, where ``log_dir`` lies on none of their volumes."""
+    board = frame.spec.tensorboard
+    if board is None:
+        return []
+    # The pods of rank 0, which by custom writes the logs.
+    writer = next((pods for pods in all_pods if pods.group.role in ("master", "worker")), all_pods[0])
+    remote = "://" in board.log_dir
+    folder = str(PurePosixPath(writer.main.get("workingDir", "/"), board.log_dir))
+    if not remote and not _holder(writer, folder):
+        source = {"hostPath": {"path": f"{_NODE_FOLDER}/{frame.attempt.job_id}", "type": "DirectoryOrCreate"}}
+        for pods in all_pods:
+            pods.add_volume("airflow-mpi-logs", source)
+            pods.mount("airflow-mpi-logs", folder)
+    command = [
+        "tensorboard",
+        "--logdir",
+        board.log_dir if remote else folder,
+        "--bind_all",
+        f"--port={_PORT}",
+    ]
+    container = writer.helper("tensorboard", command, board.image) | {"ports": [{"containerPort": _PORT}]}
+    # Remote storage may need a credentials file from any of the mounts.
+    mounts = container["volumeMounts"] if remote else [_holder(writer, folder)]
+    names = {mount["name"] for mount in mounts}
+    volumes = [volume for volume in writer.spec["volumes"] if volume["name"] in names]
+    pod = {key: writer.spec[key] for key in _INHERITED if key in writer.spec} | {
+        "containers": [container | {"volumeMounts": mounts}],
+        "volumes": volumes,
+        # As the first process of its container, it may never hear a SIGTERM.
+        "terminationGracePeriodSeconds": 2,
+    }
+    if not remote:
+        pod["affinity"] = _beside(frame, writer, required="hostPath" in volumes[0])
+    selector = {_SELECTOR: frame.name}
+    labels = frame.labels | selector | {"sidecar.istio.io/inject": "false"}
+    deployment = {
+        "selector": {"matchLabels": selector},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }
+    return [
+        frame.child("apps/v1", "Deployment", "tensorboard", spec=deployment),
+        frame.child("v1", "Service", "tensorboard", spec={"selector": selector, "ports": [{"port": _PORT}]}),
+    ]
+
+
+def _holder(pods: Pods, folder: str) -> Manifest | None:
+    """The mount on which the folder lies, if another pod can see the same files there."""
+    mounts: list[Manifest] = [
+        each for each in pods.main["volumeMounts"] if is_within(folder, each["mountPath"])
+    ]
+    mount = max(mounts, key=lambda each: len(each["mountPath"]), default=None)
+    lasting = {each["name"] for each in pods.spec["volumes"] if not {"emptyDir", "ephemeral"} & set(each)}
+    return mount if mount and mount["name"] in lasting else None
+
+
+def _beside(frame: Frame, writer: Pods, *, required: bool) -> Manifest:
+    """A node's folder is only on that node, and many claims can be attached to just one."""
+    labels = {tracking.JOB: frame.root_name, tracking.ROLE: writer.group.role}
+    if writer.group.role == "worker" and frame.native:
+        labels["batch.kubernetes.io/job-name"] = f"{frame.name}-{writer.group.name}"
+        labels["batch.kubernetes.io/job-completion-index"] = "0"
+    elif writer.group.role == "worker":
+        labels["training.kubeflow.org/replica-index"] = "0"
+    term = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
+    if required:
+        return {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    preferred = [{"weight": 100, "podAffinityTerm": term}]
+    return {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
