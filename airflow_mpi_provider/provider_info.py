@@ -21,6 +21,8 @@ def get_provider_info() -> dict[str, Any]:
         "sensors": _modules("sensors.training_job"),
         "hooks": _modules("hooks.training_job"),
         "triggers": _modules("triggers.training_job"),
+        "task-decorators": [{"name": "mpi", "class-name": f"{_PACKAGE}.decorators.mpi.mpi_task"}],
+        "plugins": [{"name": "mpi", "plugin-class": f"{_PACKAGE}.ui.plugin.MPIPlugin"}],
         "config": {
             "mpi": {
                 "description": "Defaults for the operators of airflow-mpi-provider.",

@@ -13,6 +13,7 @@ import os
 import sys
 import traceback
 import types
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,15 +36,18 @@ def plain(value: Any, path: str, depth: int = 0) -> Any:
         raise NotJSONError(f"{path[:100]} is nested more than {MAX_DEPTH} deep")
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and scalars
         value = value.tolist()
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         for key in value:
             if not isinstance(key, str):
                 raise NotJSONError(f"{path} has a key of type {type(key).__name__}; JSON's keys are strings")
         return {key: plain(item, f"{path}[{key!r}]", depth + 1) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
+    # The output of a mapped task is a sequence, but no list.
+    if isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray)):
         return [plain(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
     if isinstance(value, float) and not math.isfinite(value):
         raise NotJSONError(f"{path} is {value}, which JSON cannot express; use None or a string")
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise NotJSONError(f"{path} takes more than 64 bits, which Airflow cannot store; use a string")
     if value is None or isinstance(value, (str, int, float)):
         return value
     raise NotJSONError(
@@ -84,6 +88,9 @@ def _abort(last_words: str, code: object) -> NoReturn:
     try:
         sys.stdout.flush()
         os.write(2, last_words.encode(errors="replace"))
+        if "PMI_FD" in os.environ:
+            # MPICH's mpirun overlooks the end of a rank that has not yet introduced itself.
+            os.write(int(os.environ["PMI_FD"]), b"cmd=init pmi_version=1 pmi_subversion=1\n")
     finally:
         os._exit(code if isinstance(code, int) and 0 < code < 256 else 1)
 

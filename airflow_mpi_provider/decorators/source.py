@@ -16,8 +16,8 @@ from airflow_mpi_provider.exceptions import InvalidJobError
 def standalone_source(function: Callable[..., Any]) -> str:
     """A module that defines only this function.
 
-    Nothing in it depends on where the function stands in its file. Otherwise an edit elsewhere in the DAG file
-    would change the job, and a retry would train again instead of adopting it.
+    Nothing in it depends on where the function stands in its file. Otherwise an edit elsewhere in the DAG
+    file would change the job, and a retry would train again instead of adopting it.
 
     :raises InvalidJobError: if the function cannot run by itself.
     """
@@ -29,7 +29,9 @@ def standalone_source(function: Callable[..., Any]) -> str:
         )
     plain = inspect.isfunction(function) and name.isidentifier()
     if not plain or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-        raise InvalidJobError(f"@task.mpi needs a plain `def` function that returns its value; {name} is not one.")
+        raise InvalidJobError(
+            f"@task.mpi needs a plain `def` function that returns its value; {name} is not one."
+        )
     try:
         lines, _ = inspect.getsourcelines(function)
     except OSError:
@@ -43,14 +45,15 @@ def standalone_source(function: Callable[..., Any]) -> str:
 
     if outside := sorted(set(function.__code__.co_freevars) - {name}) or _undefined(source, name, function):
         raise InvalidJobError(
-            f"{name} uses {', '.join(outside)} from outside its body, and only the function itself is sent to "
-            'the ranks. Import modules inside it, pass values as arguments, and ship helpers with code={"path": …}.'
+            f"{name} uses {', '.join(outside)} from outside its body, and only the function itself is sent "
+            "to the ranks. Import modules inside it, pass values as arguments, and ship helpers with "
+            'code={"path": …}.'
         )
     return source
 
 
 def _undefined(source: str, name: str, function: Callable[..., Any]) -> list[str]:
-    """The global names that the source reads and nothing on a rank defines. Annotations are never evaluated."""
+    """The global names that the source reads and nothing on a rank defines. Annotations are not run."""
     module = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
     defined, read = {"__name__"}, set()
     for code in _nested(module):

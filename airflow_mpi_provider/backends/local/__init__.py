@@ -1,0 +1,1 @@
+"""Jobs as processes on this machine, to try a DAG without a cluster."""

@@ -1,0 +1,184 @@
+"""Runs one job's processes, stamps their output, and ends them when its own parent is gone.
+
+It is a process of its own because a worker that is killed with SIGKILL cannot clean up. Its orders are in the
+job's folder. Anything on standard input stops the job; when that closes, the folder goes too. Standard output
+reports every start and end as a line of JSON, and closes once no process is left.
+"""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import json
+import os
+import select
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ORDERS = "orders.json"
+GRACE = 3.0
+"""Seconds between SIGTERM and SIGKILL. Airflow gives a task that it kills five in all."""
+_CHUNK = 64 * 1024
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def end_family(keeper: int) -> None:
+    """End what the keeper with this process id has started, whether or not it is still alive itself."""
+    asked: set[psutil.Process] = set()
+    deadline = time.monotonic() + GRACE
+    while family := _family(keeper):
+        overdue = time.monotonic() > deadline
+        for process in family if overdue else family - asked:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL if overdue else signal.SIGTERM)
+        asked |= family
+        if time.monotonic() > deadline + GRACE:
+            return  # What is left belongs to another user, or is stuck in the kernel.
+        time.sleep(0.02)
+
+
+def _family(keeper: int) -> set[psutil.Process]:
+    """Its descendants, and for the orphans that it could not adopt, its session."""
+    found = set(psutil.Process().children(recursive=True)) if keeper == os.getpid() else set()
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if pid != keeper and os.getsid(pid) == keeper:
+                found.add(psutil.Process(pid))
+    return set(filter(_alive, found))
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def _report(name: str, **news: object) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, json.dumps({"name": name, "at": time.time(), **news}).encode() + b"\n")
+
+
+class _Program:
+    def __init__(self, order: dict[str, Any]) -> None:
+        self.name = order["name"]
+        self._log = Path(order["log"]).open("ab", buffering=0)  # noqa: SIM115
+        self._stamp, self._mid_line = b"", False
+        self.output, writer = os.pipe()
+        os.set_blocking(self.output, False)
+        try:
+            self.process = subprocess.Popen(
+                order["argv"],
+                cwd=order["cwd"],
+                env=order["env"],
+                stdin=subprocess.DEVNULL,
+                stdout=writer,
+                stderr=writer,
+                process_group=0,
+            )
+        finally:
+            os.close(writer)
+
+    def copy(self) -> bool | None:
+        """Move one chunk to the log. None if there is none now, False if there never will be."""
+        try:
+            chunk = os.read(self.output, _CHUNK)
+        except BlockingIOError:
+            return None
+        if chunk:
+            # Readers take a timestamp that goes back for a repeated line.
+            self._stamp = max(self._stamp, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z ").encode())
+            stamped = chunk[:-1].replace(b"\n", b"\n" + self._stamp) + chunk[-1:]
+            self._log.write(stamped if self._mid_line else self._stamp + stamped)
+            self._mid_line = not chunk.endswith(b"\n")
+        return bool(chunk)
+
+    def finish(self, code: int) -> None:
+        # Something that the program left behind may go on writing, so this takes no more than a pipe holds.
+        for _ in range(16):
+            if not self.copy():
+                break
+        if self._mid_line:
+            self._log.write(b"\n")
+        _report(self.name, code=code if code >= 0 else 128 - code)
+
+
+def _keep(orders: list[dict[str, Any]], selector: selectors.BaseSelector, parent: int) -> None:
+    running = {}
+    for order in orders:
+        try:
+            program = _Program(order)
+        except (OSError, ValueError) as error:
+            _report(order["name"], code=127, message=str(error))
+        else:
+            running[program.process.pid] = program
+            selector.register(program.output, selectors.EVENT_READ, program)
+            _report(program.name)
+
+    ender = None
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        while running:
+            stop = os.getppid() != parent
+            for key, _ in selector.select(timeout=1):
+                if isinstance(key.data, _Program):
+                    if key.data.copy() is False:
+                        selector.unregister(key.fd)
+                elif key.fd == 0:
+                    selector.unregister(0)
+                    stop = True
+                else:
+                    stop |= bool(set(os.read(key.fd, 1024)) - {signal.SIGCHLD})
+            if stop and not ender:
+                # In a thread, because a program that cannot write its last words would not end.
+                ender = pool.submit(end_family, os.getpid())
+            for pid, code in _reaped():
+                if ended := running.pop(pid, None):
+                    ended.process.returncode = code
+                    ended.finish(code)
+                    with contextlib.suppress(KeyError):
+                        selector.unregister(ended.output)
+
+
+def _reaped() -> list[tuple[int, int]]:
+    """The ids and exit codes of the children that have ended, adopted ones included."""
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
+    return ended
+
+
+def main(folder: str, parent: int) -> None:
+    if sys.platform == "linux":
+        # A process that detaches itself then becomes our child, not the first process's.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    selector = selectors.SelectSelector()
+    selector.register(signals, selectors.EVENT_READ)
+    selector.register(0, selectors.EVENT_READ)
+    try:
+        _keep(json.loads(Path(folder, ORDERS).read_text()), selector, parent)
+    finally:
+        end_family(os.getpid())
+        _reaped()
+        os.close(1)
+        # The logs stay for as long as the parent may read them.
+        while os.getppid() == parent and not (select.select([0], [], [], 1)[0] and not os.read(0, 1024)):
+            pass
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,63 @@
+"""A function call as the parameters of a job, and the job's result as the call's value."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from airflow_mpi_provider.decorators import on_rank
+from airflow_mpi_provider.decorators.source import standalone_source
+from airflow_mpi_provider.exceptions import InvalidJobError
+
+MAX_ARGUMENT_BYTES = 512 * 1024
+"""Leaves room for ``code`` and ``files`` in what one job can carry."""
+_FOLDER = "/airflow-mpi-task"
+COMMAND = ("python3", f"{_FOLDER}/on_rank.py")
+
+
+def call_files(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, dict[str, str]]:
+    """The ``files`` with which `COMMAND` makes this call.
+
+    :raises InvalidJobError: if the function or an argument cannot travel.
+    """
+    source, name = standalone_source(function), function.__name__
+    code = function.__code__
+    names = dict(enumerate(code.co_varnames[: code.co_argcount]))
+    try:
+        arguments = {
+            "args": [on_rank.plain(arg, names.get(i, f"number {i + 1}")) for i, arg in enumerate(args)],
+            "kwargs": {key: on_rank.plain(value, key) for key, value in kwargs.items()},
+        }
+    except on_rank.NotJSONError as error:
+        raise InvalidJobError(f"{name} cannot be called on the ranks: its argument {error}.") from None
+    if (size := len(_json(arguments))) > MAX_ARGUMENT_BYTES:
+        raise InvalidJobError(
+            f"The arguments of {name} take {size:,} bytes as JSON, and the limit is {MAX_ARGUMENT_BYTES:,}. "
+            "Write the data to a volume or an object store, and pass its path."
+        )
+    return {
+        COMMAND[-1]: {"text": Path(on_rank.__file__).read_text(encoding="utf-8")},
+        f"{_FOLDER}/call.json": {"text": _json({"name": name, "source": source, **arguments})},
+    }
+
+
+def from_context(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], context: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The context's values for parameters that name them, such as ``ds``. ``**kwargs`` gets none."""
+    signature = inspect.signature(function)
+    given = signature.bind_partial(*args, **kwargs).arguments
+    return {
+        name: context[name]
+        for name, parameter in signature.parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and name not in given
+        and name in context
+    }
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))

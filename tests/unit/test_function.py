@@ -1,0 +1,188 @@
+"""What ``@task.mpi`` sends to the ranks, and what it refuses to."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from datetime import date
+from math import pow
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from airflow_mpi_provider.decorators import on_rank
+from airflow_mpi_provider.decorators.call import COMMAND, MAX_ARGUMENT_BYTES, call_files, from_context
+from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.lifecycle.reports import Reports
+
+RATE = 0.1
+
+
+@pytest.fixture
+def on_one_rank(tmp_path):
+    """Run a call as a rank would, in a Python that has no packages. Gives the process and its result."""
+
+    def run(function, *args, rank=0, **kwargs):
+        for path, file in call_files(function, args, kwargs).items():
+            (tmp_path / Path(path).name).write_text(file["text"])
+        command = [sys.executable, "-S", tmp_path / Path(COMMAND[-1]).name]
+        env = os.environ | {"OMPI_COMM_WORLD_RANK": str(rank)}
+        process = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
+        reports = Reports()
+        for line in process.stdout.split("\n"):
+            reports.read(line, 0)
+        return process, reports.result
+
+    return run
+
+
+def echo(value):
+    return value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        None,
+        {"text": "{{ ds }} $HOME é \u2028 ::metric::{} :::result::1\n", "list": [1, 2.5, True, 2**63]},
+        "x" * (on_rank.MAX_RESULT_BYTES - 2),
+        json.loads("[" * on_rank.MAX_DEPTH + "1" + "]" * on_rank.MAX_DEPTH),
+    ],
+    ids=["none", "syntax", "largest", "deepest"],
+)
+def test_a_value_comes_back_as_it_was_sent(on_one_rank, value):
+    assert on_one_rank(echo, value)[1] == {"returned": value}
+
+
+def test_arrays_and_tuples_become_lists(on_one_rank):
+    assert on_one_rank(echo, value=(np.arange(2), np.float32(0.5)))[1] == {"returned": [[0, 1], 0.5]}
+
+
+def test_an_indented_function_keeps_its_text_and_needs_no_annotation(on_one_rank):
+    def train(day: date, depth=2) -> Path:
+        import io
+        import sys
+
+        class Local:
+            text = """a
+# not a comment
+            b"""
+
+        sys.stdout = io.StringIO()
+        return train(day, depth - 1) if depth else Local.text
+
+    assert on_one_rank(train, "today")[1] == {"returned": "a\n# not a comment\n            b"}
+
+
+def test_only_rank_0_has_to_return_json(on_one_rank):
+    def train():
+        return object()
+
+    process, result = on_one_rank(train, rank=1)
+
+    assert (process.returncode, result) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("expression", "complaint"),
+    [
+        ("{'a': [{1}]}", "the return value['a'][0] is of type set"),
+        ("{1: 2}", "has a key of type int"),
+        ("float('nan')", "the return value is nan"),
+        ("2**64", "more than 64 bits"),
+        ("'x' * 32000", "takes 32,002 bytes as JSON, and the limit is 32,000"),
+    ],
+)
+def test_a_result_that_cannot_travel_fails_the_rank(on_one_rank, expression, complaint):
+    def train(expression):
+        return eval(expression)
+
+    process, result = on_one_rank(train, expression)
+
+    assert (process.returncode, result) == (1, None)
+    assert complaint in process.stderr.splitlines()[-1]
+
+
+def test_an_exception_shows_the_function_s_line_and_skips_exit_handlers(on_one_rank):
+    def train():
+        import atexit
+
+        atexit.register(print, "waiting for the others")
+        return {}["shard"]
+
+    process, _ = on_one_rank(train)
+
+    assert (process.returncode, process.stdout) == (1, "")
+    assert 'return {}["shard"]' in process.stderr
+    assert "on_rank.py" not in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [
+        ({"days": [date.min]}, r"argument value\['days'\]\[0\] is of type date"),
+        (b"bytes", "argument value is of type bytes"),
+        ("x" * MAX_ARGUMENT_BYTES, "the limit is 524,288"),
+    ],
+    ids=["date", "bytes", "large"],
+)
+def test_an_argument_that_cannot_travel_is_named(value, complaint):
+    with pytest.raises(InvalidJobError, match=complaint):
+        call_files(echo, [value], {})
+
+
+def uses_globals():
+    return [np.zeros(1) for _ in range(2)], RATE
+
+
+def uses_a_shadowed_builtin():
+    return pow(2, 2)
+
+
+def with_a_global_default(rate=RATE):
+    return rate
+
+
+def closure(outer):
+    def train():
+        return outer
+
+    return train
+
+
+async def coroutine():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("function", "complaint"),
+    [
+        (uses_globals, "uses RATE, np from outside its body"),
+        (uses_a_shadowed_builtin, "uses pow from outside"),
+        (with_a_global_default, "uses RATE from outside"),
+        (closure(1), "uses outer from outside"),
+        (functools.cache(echo), "has a decorator beneath"),
+        (lambda: 1, "plain `def` function"),
+        (coroutine, "plain `def` function"),
+    ],
+)
+def test_a_function_that_cannot_stand_alone_is_refused(function, complaint):
+    with pytest.raises(InvalidJobError, match=complaint):
+        call_files(function, [], {})
+
+
+def test_the_context_fills_only_parameters_that_name_it():
+    def train(run_id, ds, *, params, **others):
+        pass
+
+    context = {"run_id": "theirs", "ds": "2026-01-02", "params": {}, "ti": object(), "others": 1}
+
+    assert from_context(train, ["mine"], {}, context) == {"ds": "2026-01-02", "params": {}}
+
+
+def test_the_rank_s_program_keeps_to_python_3_7_syntax():
+    import ast
+
+    assert ast.parse(Path(on_rank.__file__).read_text(), feature_version=(3, 7)).body
