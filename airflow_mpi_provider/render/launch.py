@@ -16,7 +16,6 @@ _UNPRIVILEGED_PORT = 2222
 _HOST_PORTS = range(20_000, 30_000)
 """Below the ranges of node ports and of outgoing connections."""
 _MAX_HOSTFILE_BYTES = 900 * 1024
-_AS_ROOT = "--allow-run-as-root"
 _FOLDER_OPTIONS = {"-wdir", "--wdir", "-wd", "--wd", "-gwdir"}
 
 
@@ -80,8 +79,15 @@ def _mpirun(spec: LaunchedSpec, implementation: str) -> tuple[str, ...]:
     if not spec.program:
         return ()
     count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
-    as_root = (_AS_ROOT,) if implementation == "OpenMPI" and _AS_ROOT not in spec.mpirun_args else ()
-    return ("mpirun", *count, *as_root, *spec.mpirun_args, *spec.program)
+    # Hydra has no variable that makes it tag the ranks' output.
+    usual = "--allow-run-as-root" if implementation == "OpenMPI" else "-prepend-rank"
+    return (
+        "mpirun",
+        *count,
+        *(() if usual in spec.mpirun_args else (usual,)),
+        *spec.mpirun_args,
+        *spec.program,
+    )
 
 
 def _default_port(frame: Frame, workers: Sequence[Pods]) -> int:

@@ -11,7 +11,6 @@ def mpi_variables(implementation: str, hostfile: str, slots: int, *, by_ssh: boo
             "HYDRA_LAUNCHER_EXEC": SSH,
             # Hydra would lay the lead's whole environment over each rank's own.
             "HYDRA_ENV": "none",
-            "MPIEXEC_PREFIX_DEFAULT": "1",
         }
     if implementation == "Intel":
         return {

@@ -10,7 +10,7 @@ am_script=$am_home/$1.sh
     echo "${am_control}begin"
 }
 shift
-export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
+export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-airflow-mpi}"
 # The folder outlives a container that the kubelet restarts.
 rm -rf "${am_run:?}"/*
 save_odd_variables
