@@ -13,6 +13,8 @@ open_events
 
 # The last arguments are what each rank runs, and rank.sh goes before them.
 if [ -n "$am_rank_words" ] && [ ! -e "$am_run/doomed" ]; then
+    shift
+    set -- mpirun ${am_tag_option:+"$am_tag_option"} "$@"
     before=$(($# - am_rank_words))
     for word; do
         shift
