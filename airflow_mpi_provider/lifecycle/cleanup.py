@@ -52,6 +52,14 @@ def winding_down(snapshot: Snapshot) -> bool:
     return any(not pod.finished for pod in exited) or (unfinished and len(exited) == len(snapshot.pods))
 
 
+def at_rest(snapshot: Snapshot) -> bool:
+    """Whether no controller will make another pod for this job."""
+    root = snapshot.root
+    return root is None or (
+        (root.finished or root.paused) and all(job.finished or job.paused for job in snapshot.children)
+    )
+
+
 def _exited(pod: Pod) -> bool:
     return pod.main.state == "terminated" and all(sidecar.state != "running" for sidecar in pod.sidecars)
 

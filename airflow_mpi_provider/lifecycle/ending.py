@@ -1,4 +1,4 @@
-"""Whether a job has ended, and how. Success needs proof; before blaming the program, look for a disruption."""
+"""Whether a job has ended, and how. Success needs proof, and a disruption excuses the program."""
 
 import math
 
@@ -81,19 +81,23 @@ def _lost_to_suspension(snapshot: Snapshot, root: JobObject) -> Verdict | None:
         # Native workers end with their launcher, so a resumed launcher finds none.
         workers = snapshot.with_role(*snapshot.ref.facts.idle) if snapshot.ref.backend == "native" else []
         lead, resumed_at = snapshot.lead, root.resumed_at or 0
-        lost = (lead is None or lead.created_at >= resumed_at) and any(
+        lost = (lead is None or not root.predates_resumption(lead)) and any(
             pod.main.exit_code == 0 and (pod.main.finished_at or math.inf) <= resumed_at for pod in workers
         )
     return Verdict(State.DISRUPTED, "the job was suspended while it ran", Cause.SUSPENSION) if lost else None
 
 
 def _past_deadline(snapshot: Snapshot, root: JobObject) -> Verdict | None:
+    reason = "the cluster stopped it at its time limit (time_limits.run)"
+    if ended := [pod for pod in snapshot.pods if pod.wrapped and pod.main.message == tracking.RUN_TIMEOUT]:
+        return Verdict(State.FAILED, reason, Cause.RUN_TIMEOUT, finished_at=min(map(_end, ended)))
     for job in (root, *snapshot.children):
         failed = job.failed
         if failed and (failed.reason == "DeadlineExceeded" or "specified deadline" in failed.message):
-            if any(_failure(pod) and _end(pod) < failed.at for pod in _vital(snapshot) if _final(pod, snapshot)):
+            if any(
+                _failure(pod) and _end(pod) < failed.at for pod in _vital(snapshot) if _final(pod, snapshot)
+            ):
                 return None
-            reason = "the cluster stopped it at its time limit (time_limits.run)"
             return Verdict(State.FAILED, reason, Cause.RUN_TIMEOUT, finished_at=failed.at)
     return None
 

@@ -52,7 +52,7 @@ class Cursor(Stored):
 
     timestamp: str
     count: int
-    """How many lines with exactly that timestamp were read."""
+    """How many lines of that second were read, from the first with that timestamp on."""
 
 
 class Status(Stored):
@@ -84,6 +84,13 @@ class Status(Stored):
     pod_count: int = 0
     tensorboard: str | None = None
 
+    @classmethod
+    def submitted(cls, job: JobRef) -> "Status":
+        return cls(job=job, state=State.STARTING)
+
+    def headline(self) -> str:
+        return f"Job {self.job.name}: {self.state}" + f", {self.reason}".rstrip(",. ") + "."
+
     def summary(self) -> dict[str, Any]:
         """What operators and sensors return."""
         return {
@@ -103,7 +110,7 @@ class Status(Stored):
         """The exception that this status stands for; None only for a success."""
         if self.state is State.SUCCEEDED:
             return None
-        message = self.report.text() if self.report else f"Job {self.job.name} is {self.state}. {self.reason}"
+        message = self.report.text() if self.report else self.headline()
         return _ERRORS.get(self.cause, exceptions.JobFailedError)(message, self.summary())
 
 

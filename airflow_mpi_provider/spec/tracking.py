@@ -43,10 +43,11 @@ BEGIN = f"{CONTROL}begin"
 TERMINATED = "terminated"  # this pod was told to stop
 WORKER_TERMINATED = "worker-terminated"  # followed by the host name of a worker that was told to stop
 WORKER_LOST = "worker-lost"  # followed by the host name of a worker that went without a word
+RUN_TIMEOUT = "run-timeout"  # time_limits.run passed
 
 _ID_DIGITS = 10
 NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{_ID_DIGITS}}}-\d+(?=-|$)")
-"""Matches the job's name at the start of the name of any of its objects."""
+"""Matches the attempt's name at the start of the name of any of its objects."""
 MAX_PREFIX = 20
 """With the id and attempt, this leaves 27 characters of a host name for role, worker set and index."""
 
@@ -61,6 +62,16 @@ class Stored(BaseModel):
 
 def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def stem(name: str) -> str:
+    """What the names of all objects of an attempt start with; for someone else's job, its name.
+
+    >>> stem("train-0123456789-2-launcher")
+    'train-0123456789-2'
+    """
+    ours = NAME_PATTERN.match(name)
+    return ours.group() if ours else name
 
 
 def new_job_id() -> str:

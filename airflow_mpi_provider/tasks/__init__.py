@@ -1,1 +1,1 @@
-"""What operators and sensors share: templating, blocking, deferring and reporting to Airflow."""
+"""What operators and sensors do on a worker. They import this late, so that a DAG file parses quickly."""

@@ -69,7 +69,7 @@ class KubernetesBackend:
         return ref
 
     async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
-        """Our jobs that match these label selectors, oldest first; with no namespace, in the whole cluster."""
+        """Our jobs that match these label selectors, oldest first; with no namespace, everywhere."""
         selector = ",".join((tracking.KIND, *labels))
         found = [
             (decode.job_ref(raw, resource), decode.job(raw))
@@ -97,7 +97,9 @@ class KubernetesBackend:
         announced = False
         while True:
             pods = map(decode.pod, await self.client.items(PODS, namespace, labelSelector=selector))
-            busy = [pod.name for pod in pods if pod and not pod.finished and not beyond_reach(pod, self.now())]
+            busy = [
+                pod.name for pod in pods if pod and not pod.finished and not beyond_reach(pod, self.now())
+            ]
             busy += [job.name for _, job in await self.select(namespace, selector) if job.deleting]
             if not busy:
                 return
@@ -129,7 +131,9 @@ class KubernetesBackend:
         params |= {name: value for name, value in options.items() if isinstance(value, str)}
         path, action = POD_LOGS.path(ref.namespace, pod.name), describe("get", POD_LOGS, ref.namespace)
         try:
-            async with self.client.open("GET", path, action, params, silence=follow and LOG_SILENCE) as response:
+            async with self.client.open(
+                "GET", path, action, params, silence=follow and LOG_SILENCE
+            ) as response:
                 yield b""
                 async for chunk in response.content.iter_chunked(_LOG_CHUNK):
                     yield chunk

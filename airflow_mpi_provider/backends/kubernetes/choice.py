@@ -29,7 +29,9 @@ async def choose(discovery: Discovery, spec: JobSpec, namespace: str, say: Say) 
         return native
     kubeflow = Target("kubeflow", namespace, resource.api_version.partition("/")[2])
     if spec.backend != "kubeflow" and (obstacle := inexpressible(spec, kubeflow)):
-        say(f"Back end: native (plain Kubernetes Jobs), since {kind.api_kind} cannot express this: {obstacle}")
+        say(
+            f"Back end: native (plain Kubernetes Jobs), since {kind.api_kind} cannot express this: {obstacle}"
+        )
         return native
     why = "as asked" if spec.backend == "kubeflow" else "since the cluster serves it"
     say(f"Back end: kubeflow ({kind.api_kind} {resource.api_version}), {why}.")
@@ -41,8 +43,8 @@ async def check(discovery: Discovery, plan: Plan, source: str) -> None:
     metadata = plan.root["metadata"]
     if QUEUE_LABEL in metadata["labels"] and not await discovery.versions("kueue.x-k8s.io"):
         raise ClusterError(
-            f"The job asks for queue {metadata['labels'][QUEUE_LABEL]}, but the cluster has no Kueue to admit "
-            "it. Install Kueue, or drop the queue."
+            f"The job asks for queue {metadata['labels'][QUEUE_LABEL]}, but the cluster has no Kueue to "
+            "admit it. Install Kueue, or drop the queue."
         )
     root, *children = [await discovery.resource_of(manifest) for manifest in plan.manifests]
     wanted = permissions.needed(root, children)

@@ -97,7 +97,9 @@ class Client:
 
     async def create(self, resource: Resource, manifest: Json) -> Json:
         namespace = manifest.get("metadata", {}).get("namespace")
-        return await self.call("POST", resource, namespace, params={"fieldValidation": "Strict"}, body=manifest)
+        return await self.call(
+            "POST", resource, namespace, params={"fieldValidation": "Strict"}, body=manifest
+        )
 
     async def patch(self, resource: Resource, namespace: str, name: str, uid: str, change: Json) -> None:
         """Merge the change into the object with that UID, if it still exists."""
@@ -179,7 +181,9 @@ class Client:
         :raises ApiError: also for a failure while the caller reads the response.
         """
         credentials = await self.credentials()
-        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        headers = {
+            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"
+        }
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         try:

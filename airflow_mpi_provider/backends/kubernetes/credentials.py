@@ -73,7 +73,9 @@ def _load(config: ClusterConfig, settings: Any, scratch: str) -> str | None:
     from kubernetes.config import kube_config, load_incluster_config
 
     named = config.kube_config or config.kube_config_path
-    if config.in_cluster or (not named and "KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists()):
+    if config.in_cluster or (
+        not named and "KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists()
+    ):
         if "KUBERNETES_SERVICE_HOST" not in os.environ:
             raise ClusterError(f"Cannot log in with {config.source}: in_cluster is set, but this is no pod.")
         load_incluster_config(settings)
@@ -97,7 +99,11 @@ def _load(config: ClusterConfig, settings: Any, scratch: str) -> str | None:
             f"only {', '.join(contexts)}."
         )
     loader = kube_config.KubeConfigLoader(
-        document, config.cluster_context, config_base_path=None, config_persister=persist, temp_file_path=scratch
+        document,
+        config.cluster_context,
+        config_base_path=None,
+        config_persister=persist,
+        temp_file_path=scratch,
     )
     loader.load_and_set(settings)
     namespace: str | None = loader.current_context["context"].get("namespace")

@@ -20,7 +20,15 @@ _ROLE_LABELS = (
 _INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
 _MAIN_NAMES = tuple(kind.container for kind in KINDS.values())
 # How a kubelet fails a pod that is not at fault, where it sets no DisruptionTarget condition.
-_NODE_FAULTS = ("Evicted", "Preempting", "Terminated", "Shutdown", "Node", "OutOf", "UnexpectedAdmissionError")
+_NODE_FAULTS = (
+    "Evicted",
+    "Preempting",
+    "Terminated",
+    "Shutdown",
+    "Node",
+    "OutOf",
+    "UnexpectedAdmissionError",
+)
 _MAX_MESSAGE = 1000
 
 
@@ -105,7 +113,9 @@ def pod(raw: Json) -> Pod | None:
     if not role:
         return None
     created_at = _moment(metadata["creationTimestamp"])
-    states = {s["name"]: s for key in ("initContainerStatuses", "containerStatuses") for s in status.get(key, ())}
+    states = {
+        s["name"]: s for key in ("initContainerStatuses", "containerStatuses") for s in status.get(key, ())
+    }
     containers = {container["name"]: container for container in spec["containers"]}
     wanted = (annotations.get(tracking.MAIN_CONTAINER), *_MAIN_NAMES, *containers)
     main = next(containers[name] for name in wanted if name in containers)

@@ -36,7 +36,9 @@ class Discovery:
         return self._documents[path]
 
     async def versions(self, group: str) -> list[str]:
-        return [entry["groupVersion"] for entry in (await self._document(f"/apis/{group}")).get("versions", ())]
+        return [
+            entry["groupVersion"] for entry in (await self._document(f"/apis/{group}")).get("versions", ())
+        ]
 
     async def _plurals(self, api_version: str) -> dict[str, str]:
         resources = (await self._document(api_path(api_version))).get("resources", ())

@@ -64,9 +64,10 @@ async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
 
     async def warnings() -> list[Event]:
         if events:
+            owner = tracking.stem(ref.name)
             with absent_is_fine(403):
                 found = await client.items(EVENTS, ref.namespace, fieldSelector=_WARNINGS)
-                return [decode.event(raw) for raw in found if decode.event_owner(raw) == ref.name]
+                return [decode.event(raw) for raw in found if decode.event_owner(raw) == owner]
         return []
 
     # Pods first: whatever deleted one is then already visible on the job.
@@ -94,7 +95,7 @@ class Observation:
         if not (self._jobs.synced and self._pods.synced):
             return None
         name = self._ref.name
-        parts = (self._jobs.of(name), self._pods.of(name), self._events.of(name))
+        parts = (self._jobs.of(name), self._pods.of(name), self._events.of(tracking.stem(name)))
         return _assemble(self._ref, *parts, self._jobs.status_written_at)
 
     def trouble(self) -> str | None:
@@ -113,14 +114,18 @@ async def observe(
     client: Client, watches: Watches, ref: JobRef, changed: Callable[[], None], *, alone: bool
 ) -> AsyncIterator[Observation]:
     """``alone`` narrows the watches to this job, for a process that has no other."""
-    queries: tuple[Query[Any], ...] = (_jobs(ref, alone), _pods(ref, alone), _events(ref))
-    for query in queries:
+    queries: dict[Query[Any], str] = {
+        _jobs(ref, alone): ref.name,
+        _pods(ref, alone): ref.name,
+        _events(ref): tracking.stem(ref.name),
+    }
+    for query, key in queries.items():
         if query not in watches:
             watches[query] = Watch(client, query)
-        watches[query].listen(ref.name, changed)
+        watches[query].listen(key, changed)
     try:
         yield Observation(ref, *(watches[query] for query in queries))
     finally:
-        for query in queries:
-            if watches[query].leave(ref.name, changed):
+        for query, key in queries.items():
+            if watches[query].leave(key, changed):
                 del watches[query]

@@ -62,7 +62,9 @@ def _check_ours(found: Json, manifest: Manifest) -> None:
 
 
 def _stuck(manifest: Manifest) -> ClusterError:
-    return ClusterError(f"An earlier {manifest['kind']} {manifest['metadata']['name']} is still being deleted.")
+    return ClusterError(
+        f"An earlier {manifest['kind']} {manifest['metadata']['name']} is still being deleted."
+    )
 
 
 async def _create_root(client: Client, resource: Resource, manifest: Manifest) -> Json:

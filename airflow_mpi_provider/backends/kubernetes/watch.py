@@ -121,7 +121,9 @@ class Watch(Generic[T]):
         path = query.resource.path(query.namespace)
         rest, reached = b"", version
         try:
-            async with self._client.open("GET", path, action, params, silence=WATCH_SECONDS * 1.2) as response:
+            async with self._client.open(
+                "GET", path, action, params, silence=WATCH_SECONDS * 1.2
+            ) as response:
                 self._set_error(None)
                 async for chunk in response.content.iter_any():
                     *lines, rest = (rest + chunk).split(b"\n")

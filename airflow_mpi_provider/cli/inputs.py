@@ -1,0 +1,39 @@
+"""The job and the cluster that a command's arguments name."""
+
+import asyncio
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from airflow_mpi_provider.spec.conduct import Conduct, parse_task
+from airflow_mpi_provider.spec.job_file import load_job_file
+from airflow_mpi_provider.spec.jobs import JobSpec
+
+if TYPE_CHECKING:
+    from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+    from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+
+
+def job(arguments: Namespace) -> tuple[JobSpec, Conduct]:
+    flags = {name: value for name in ("backend", "namespace") if (value := getattr(arguments, name))}
+    return parse_task(None, load_job_file(arguments.file) | flags, arguments.file.parent)
+
+
+@contextlib.asynccontextmanager
+async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
+    from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+    from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+
+    config = await asyncio.to_thread(_connection, conn_id) if conn_id else ClusterConfig()
+    async with KubernetesBackend.open(config) as backend:
+        yield backend
+
+
+def _connection(conn_id: str) -> "ClusterConfig":
+    # Airflow logs to standard output, which may be promised to JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        from airflow_mpi_provider.hooks.connection import stored_cluster_config
+
+        return stored_cluster_config(conn_id)

@@ -1,0 +1,95 @@
+"""``airflow-mpi``: the arguments and the exit codes. Commands are imported on use, so that help is quick."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from airflow_mpi_provider import __version__
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, TrainingJobError
+
+INTERRUPTED = 130
+_ON_CLUSTER = ("auto", "kubeflow", "native")
+
+
+def exit_code(error: TrainingJobError) -> int:
+    return 2 if isinstance(error, InvalidJobError) else 3 if isinstance(error, ClusterError) else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    module, function = arguments.handler.split(":")
+    try:
+        code: int = asyncio.run(getattr(import_module(f"{__package__}.{module}"), function)(arguments))
+    except TrainingJobError as error:
+        print(error, file=sys.stderr)
+        return exit_code(error)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return 1
+    return code
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="airflow-mpi",
+        description="Run and look after multi-node training jobs.",
+        epilog="Exit codes: 0 success, 1 the job failed, 2 bad input, 3 cluster unreachable.",
+    )
+    top.add_argument("--version", action="version", version=__version__)
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(handler: str, text: str, *, cluster: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(handler.partition(":")[2], help=text, description=text)
+        sub.set_defaults(handler=handler)
+        if cluster:
+            sub.add_argument("-n", "--namespace", help="by default the connection's or the context's")
+            sub.add_argument("--conn-id", help="an Airflow connection to use instead of KUBECONFIG")
+        return sub
+
+    render = command("offline:render", "print a job's manifests; needs no cluster", cluster=False)
+    render.add_argument("file", type=Path)
+    render.add_argument(
+        "--backend", choices=_ON_CLUSTER, help="auto renders kubeflow where that can express it"
+    )
+    render.add_argument("--api-version", help="the Kubeflow version to render, such as v1")
+    render.add_argument("-n", "--namespace")
+
+    run = command("run:run", "run a job to its end, showing its output; Ctrl-C stops it")
+    run.add_argument("file", type=Path)
+    run.add_argument("--backend", choices=(*_ON_CLUSTER, "local"))
+    run.add_argument(
+        "--json", action="store_true", help="print only the task's return value on standard output"
+    )
+
+    ls = command("jobs:ls", "list our jobs")
+    ls.add_argument("--json", action="store_true")
+
+    logs = command("jobs:logs", "print a job's output")
+    logs.add_argument("name")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+
+    why = command("jobs:why", "say why a job failed, or what it waits for")
+    why.add_argument("name")
+    why.add_argument("--json", action="store_true")
+
+    delete = command("jobs:delete", "delete our jobs of these names, with their pods")
+    delete.add_argument("names", nargs="+", metavar="name")
+
+    gc = command("jobs:gc", "delete our jobs that ended longer ago than their time_limits.keep")
+    gc.add_argument("--older-than", metavar="TIME", help="use this time instead, such as 0 or 2h")
+
+    for each in (ls, gc):
+        each.add_argument("-A", "--all-namespaces", action="store_true")
+    for each in (delete, gc):
+        each.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
+
+    doctor = command("jobs:doctor", "check the connection, the served kinds, controllers and permissions")
+    doctor.add_argument("--image", help="also run a two-pod job with this image")
+    doctor.add_argument("--backend", choices=_ON_CLUSTER, default="auto")
+
+    command("offline:schema", "print the JSON Schema of job files", cluster=False)
+    return top

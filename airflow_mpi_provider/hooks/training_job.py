@@ -1,0 +1,136 @@
+"""Training jobs from Python code."""
+
+import asyncio
+import builtins
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from airflow.sdk import BaseHook, conf
+
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
+from airflow_mpi_provider.hooks.connection import DEFAULT_CONNECTION, cluster_config
+from airflow_mpi_provider.hooks.task_log import task_audience
+from airflow_mpi_provider.lifecycle.outcome import Status
+from airflow_mpi_provider.lifecycle.snapshot import JobRef
+from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.follow import Address, follow, locate
+from airflow_mpi_provider.runner.housekeeping import survey
+from airflow_mpi_provider.runner.settle import settle
+from airflow_mpi_provider.runner.start import start
+from airflow_mpi_provider.runner.supervise import supervise
+from airflow_mpi_provider.spec.conduct import parse_task
+from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+
+T = TypeVar("T")
+Job = Mapping[str, Any] | str
+"""What `submit` or a task returned, ``{name, namespace}``, a name, or ``{dag_id, task_id, run_id}``."""
+
+
+class TrainingJobHook(BaseHook):
+    """Submits and follows jobs on the cluster of a ``kubernetes`` connection.
+
+    Every method raises `ClusterError` if the cluster cannot be reached or refuses.
+    """
+
+    def __init__(self, kubernetes_conn_id: str = DEFAULT_CONNECTION) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kubernetes_conn_id = kubernetes_conn_id
+
+    def submit(self, job: Mapping[str, Any] | None = None, /, **params: Any) -> dict[str, Any]:
+        """Create a job from a job file's keys, by default of ``kind`` mpi. It is never restarted.
+
+        :raises InvalidJobError: before anything is created.
+        """
+        given = {**(job or {}), **params}
+        kind = None if "kind" in given or "manifest" in given else "mpi"
+        spec, _ = parse_task(
+            kind, given, Path.cwd(), {"backend": conf.get("mpi", "backend", fallback="auto")}
+        )
+        if spec.backend == "local":
+            raise InvalidJobError("backend: a local job ends with its caller, so it cannot be submitted.")
+
+        async def submit(backend: KubernetesBackend) -> Status:
+            attempt = Attempt(job_id=new_job_id(), supervised=False)
+            ref, _ = await start(backend, spec, attempt, task_audience(self.log))
+            return Status.submitted(ref)
+
+        return self._run(submit).summary()
+
+    def status(self, job: Job) -> dict[str, Any]:
+        """The job as it is now, in the form that operators return."""
+        return self._look(job, Audience()).summary()
+
+    def wait(self, job: Job, *, timeout: float | None = None, get_logs: bool = True) -> dict[str, Any]:
+        """Wait for the job's end, apply its clean-pod policy, and return what an operator would.
+
+        :raises TrainingJobError: if it did not succeed, or `JobTimeoutError` after ``timeout`` seconds.
+        """
+
+        async def wait(backend: KubernetesBackend) -> Status:
+            try:
+                async with asyncio.timeout(timeout):
+                    outcome = await follow(
+                        backend, Address.of(job), task_audience(self.log, get_logs=get_logs)
+                    )
+            except TimeoutError:
+                raise JobTimeoutError(
+                    f"The job did not end within {timeout} s. It was left running."
+                ) from None
+            assert outcome is not None
+            return await settle(backend, outcome)
+
+        outcome = self._run(wait)
+        if error := outcome.error():
+            raise error
+        return outcome.summary()
+
+    def logs(self, job: Job) -> builtins.list[str]:
+        """The lines of output that the cluster has."""
+        lines: list[str] = []
+        self._look(job, Audience(output=lines.extend))
+        return lines
+
+    def list(self, namespace: str | None = None) -> builtins.list[dict[str, Any]]:
+        """Our jobs in a namespace, by default the connection's, oldest first."""
+
+        async def listed(backend: KubernetesBackend) -> list[dict[str, Any]]:
+            return [
+                status.summary() for status, _ in await survey(backend, await backend.namespace(namespace))
+            ]
+
+        return self._run(listed)
+
+    def delete(self, job: Job) -> None:
+        """Delete the job and its pods, if it exists."""
+
+        async def delete(backend: KubernetesBackend) -> None:
+            try:
+                ref = await _located(backend, job)
+            except JobFailedError:
+                return
+            await backend.delete(ref)
+
+        self._run(delete)
+
+    def _look(self, job: Job, audience: Audience) -> Status:
+        async def look(backend: KubernetesBackend) -> Status:
+            return await supervise(backend, await _located(backend, job), audience, once=True)
+
+        return self._run(look)
+
+    def _run(self, work: Callable[[KubernetesBackend], Awaitable[T]]) -> T:
+        config = cluster_config(self.kubernetes_conn_id)
+
+        async def connected() -> T:
+            async with KubernetesBackend.open(config) as backend:
+                return await work(backend)
+
+        return asyncio.run(connected())
+
+
+async def _located(backend: KubernetesBackend, job: Job) -> JobRef:
+    if ref := await locate(backend, Address.of(job if isinstance(job, str) else dict(job))):
+        return ref
+    raise JobFailedError("That task has no job on this cluster.")

@@ -1,0 +1,33 @@
+"""What a task keeps in XCom for the page, which so outlives the cluster's objects."""
+
+from typing import Any
+
+import yaml
+from airflow.sdk._shared.secrets_masker import redact
+
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.render.redact import shown
+
+STATUS = "mpi_status"
+MANIFEST = "mpi_manifest"
+_MAX_MANIFEST = 48 * 1024
+
+
+def manifest_value(plan: Plan) -> dict[str, Any]:
+    """The job's objects as YAML, without the contents of Secrets or anything that Airflow masks."""
+    text = yaml.dump_all([_masked(manifest) for manifest in shown(plan)], yaml.CSafeDumper, sort_keys=False)
+    return {
+        "version": 1,
+        "yaml": text if len(text) <= _MAX_MANIFEST else f"{text[:_MAX_MANIFEST]}\n# cut here\n",
+    }
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        if isinstance(value.get("name"), str) and isinstance(value.get("value"), str):
+            # Airflow masks by a key's name, which a variable has in a field of its own.
+            return value | {"value": redact(value["value"], value["name"])}
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,148 @@
+"""What the operators of all kinds share."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow.sdk import BaseOperator
+
+from airflow_mpi_provider.operators.templating import JobTemplating
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_mpi_provider.lifecycle.outcome import Outcome
+    from airflow_mpi_provider.tasks.training import TrainingTask
+
+Settings = Mapping[str, Any] | str | None
+"""A mapping, or a template that yields one."""
+Number = int | str | None
+Flag = bool | str | None
+
+_UNSET = ""
+"""The default of ``clean_pod_policy``, where None is a policy."""
+_CONDUCT = ("kubernetes_conn_id", "wait", "get_logs", "delete_on_kill")
+
+
+class BaseTrainingJobOperator(JobTemplating, BaseOperator):
+    """Runs one training job to its end. docs/parameters.md describes every parameter.
+
+    A parameter left at None takes its value from ``job_defaults``, or else its default. Parameters are
+    checked after templating, all at once, before anything is created.
+
+    The task returns ``{name, namespace, kind, backend, state, restarts, started_at, finished_at, result,
+    metrics}``, and fails with a subclass of `TrainingJobError`.
+    """
+
+    kind: ClassVar[str | None] = None
+    job_fields: ClassVar[tuple[str, ...]] = (
+        *("image", "command", "args", "shell", "setup", "working_dir", "env_vars", "resources_per_worker"),
+        *("mounts", "files", "code", "pod", "name", "namespace", "labels", "annotations", "clean_pod_policy"),
+        *("time_limits", "max_restarts", "backoff_limit", "scheduling", "tensorboard", "network_policy"),
+        *("job_defaults", "backend", *_CONDUCT),
+    )
+    template_fields: Sequence[str] = job_fields
+    ui_color = "#dbe9ff"
+
+    def __init__(
+        self,
+        *,
+        image: str | None = None,
+        command: Sequence[Any] | str | None = None,
+        args: Sequence[Any] | None = None,
+        shell: str | None = None,
+        setup: str | None = None,
+        working_dir: str | None = None,
+        env_vars: Settings | Sequence[Any] = None,
+        resources_per_worker: Any = None,
+        mounts: Settings = None,
+        files: Settings = None,
+        code: Settings = None,
+        pod: Settings = None,
+        name: str | None = None,
+        namespace: str | None = None,
+        labels: Settings = None,
+        annotations: Settings = None,
+        clean_pod_policy: str | None = _UNSET,
+        time_limits: Settings = None,
+        max_restarts: Number = None,
+        backoff_limit: Number = None,
+        scheduling: Settings = None,
+        tensorboard: Settings = None,
+        network_policy: Flag = None,
+        job_defaults: Settings = None,
+        backend: str | None = None,
+        kubernetes_conn_id: str | None = None,
+        deferrable: bool | None = None,
+        wait: Flag = None,
+        get_logs: Flag = None,
+        delete_on_kill: Flag = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.image = image
+        self.command = command
+        self.args = args
+        self.shell = shell
+        self.setup = setup
+        self.working_dir = working_dir
+        self.env_vars = env_vars
+        self.resources_per_worker = resources_per_worker
+        self.mounts = mounts
+        self.files = files
+        self.code = code
+        self.pod = pod
+        self.name = name
+        self.namespace = namespace
+        self.labels = labels
+        self.annotations = annotations
+        self.clean_pod_policy = clean_pod_policy
+        self.time_limits = time_limits
+        self.max_restarts = max_restarts
+        self.backoff_limit = backoff_limit
+        self.scheduling = scheduling
+        self.tensorboard = tensorboard
+        self.network_policy = network_policy
+        self.job_defaults = job_defaults
+        self.backend = backend
+        self.kubernetes_conn_id = kubernetes_conn_id
+        self.deferrable = deferrable
+        self.wait = wait
+        self.get_logs = get_logs
+        self.delete_on_kill = delete_on_kill
+        self._task: TrainingTask | None = None
+
+    def job_parameters(self, context: "Context") -> dict[str, Any]:
+        """The parameters that were given, after templating."""
+        given = {name: value for name in self.job_fields if (value := getattr(self, name)) is not None}
+        given |= {"clean_pod_policy": self.clean_pod_policy, "deferrable": self.deferrable}
+        if self.clean_pod_policy == _UNSET:
+            del given["clean_pod_policy"]
+        return given
+
+    def task_value(self, outcome: "Outcome") -> Any:
+        return outcome.summary()
+
+    def execute(self, context: "Context") -> Any:
+        return self.task_value(self._attend(context).execute())
+
+    def execute_complete(self, context: "Context", event: Any = None) -> Any:
+        return self.task_value(self._attend(context).resume(event))
+
+    def resume_execution(
+        self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
+    ) -> Any:
+        if next_method != "__fail__":
+            return super().resume_execution(next_method, next_kwargs, context)
+        # The trigger crashed or timed out, and Airflow would fail the task with no word to the job.
+        with self._attend(context).guarded():
+            return super().resume_execution(next_method, next_kwargs, context)
+
+    def on_kill(self) -> None:
+        if self._task:
+            self._task.loop.kill()
+
+    def _attend(self, context: "Context") -> "TrainingTask":
+        from airflow_mpi_provider.tasks.training import TrainingTask
+
+        self._task = TrainingTask(self, context)
+        return self._task

@@ -1,0 +1,60 @@
+"""Templating that reaches path keys and ``V1*`` objects, and leaves all other text exactly as it is."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from airflow_mpi_provider.spec.plain import env_mapping, plain
+
+if TYPE_CHECKING:
+    import jinja2
+    from airflow.sdk import BaseOperator as _Base
+    from airflow.sdk import Context
+else:
+    _Base = object
+
+
+class JobTemplating(_Base):
+    def render_template(
+        self,
+        content: Any,
+        context: "Context",
+        jinja_env: "jinja2.Environment | None" = None,
+        seen_oids: set[int] | None = None,
+    ) -> Any:
+        # What a task was expanded over is in seen_oids: an upstream result is never a template.
+        if seen_oids and id(content) in seen_oids:
+            return content
+        jinja_env = jinja_env or self.get_template_env()
+        if isinstance(content, str):
+            # Jinja would drop a last newline, and native rendering would turn "1.10" into 1.1.
+            if jinja_env.variable_start_string not in content and jinja_env.block_start_string not in content:
+                return content
+        elif isinstance(content, dict):
+            return {
+                self.render_template(key, context, jinja_env): self.render_template(
+                    item, context, jinja_env, seen_oids
+                )
+                for key, item in content.items()
+            }
+        elif hasattr(type(content), "attribute_map") or hasattr(type(content), "model_fields"):
+            content = plain(content)
+        return super().render_template(content, context, jinja_env, seen_oids)
+
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: "Context",
+        jinja_env: "jinja2.Environment",
+        seen_oids: set[int],
+    ) -> None:
+        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+        # Airflow stores rendered fields, and masks a secret by its key.
+        for name in template_fields if parent is self else ():
+            setattr(self, name, _keyed_variables(name, getattr(self, name)))
+
+
+def _keyed_variables(name: Any, value: Any) -> Any:
+    if name == "env_vars":
+        return env_mapping(plain(value))
+    return {key: _keyed_variables(key, item) for key, item in value.items()} if type(value) is dict else value

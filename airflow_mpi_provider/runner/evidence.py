@@ -1,0 +1,42 @@
+"""Gathering what a failure report is made from."""
+
+import asyncio
+import contextlib
+
+from airflow_mpi_provider.backends.base import LogGoneError
+from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.lifecycle.diagnosis import diagnose
+from airflow_mpi_provider.lifecycle.log_lines import LogLines
+from airflow_mpi_provider.lifecycle.outcome import Report
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
+from airflow_mpi_provider.lifecycle.verdict import Verdict
+from airflow_mpi_provider.runner.logs import JobLogs
+
+_LINES = 2000
+_LINE_LENGTH = 2000
+
+
+async def explain(snapshot: Snapshot, verdict: Verdict, logs: JobLogs) -> Report:
+    speakers = {log.pod.uid: log.pod for log in logs.pods.values()}
+    if verdict.pod:
+        speakers[verdict.pod.uid] = verdict.pod
+    output = {}
+    for pod in speakers.values():
+        lines = await _last_lines(logs, pod, verdict.container if pod is verdict.pod else None)
+        known = logs.pods.get(pod.uid)
+        output[pod.name] = [*known.rank_places, *(lines or known.recent)] if known else lines
+
+    def report() -> Report:
+        redact = logs.audience.redact
+        return diagnose(snapshot, verdict, {name: list(map(redact, lines)) for name, lines in output.items()})
+
+    return await asyncio.to_thread(report)
+
+
+async def _last_lines(logs: JobLogs, pod: Pod, container: str | None) -> list[str]:
+    reader, texts = LogLines(), []
+    if not pod.gone:
+        with contextlib.suppress(ClusterError, LogGoneError):
+            async for chunk in logs.backend.log(logs.ref, pod, container=container, tail=_LINES):
+                texts += [text[:_LINE_LENGTH] for _, text in reader.feed(chunk)]
+    return texts + [text[:_LINE_LENGTH] for _, text in reader.close()]

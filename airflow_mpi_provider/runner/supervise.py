@@ -1,0 +1,237 @@
+"""The one wait loop. The blocking operator, the trigger, the sensors and the command line all run it."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+
+from airflow_mpi_provider.backends.base import Backend, Observation
+from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
+from airflow_mpi_provider.lifecycle.assess import assess
+from airflow_mpi_provider.lifecycle.clocks import Clocks
+from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
+from airflow_mpi_provider.lifecycle.snapshot import JobRef, Snapshot
+from airflow_mpi_provider.lifecycle.story import Story
+from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
+from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.evidence import explain
+from airflow_mpi_provider.runner.logs import JobLogs
+from airflow_mpi_provider.runner.pace import Pace
+
+_SECOND_LOOK = 3.0
+"""Seconds until a verdict that could not be confirmed is looked at again."""
+_PAST_DEADLINE = 20.0
+"""Seconds past the deadline for which an unreachable cluster is waited for."""
+_SAVING = 5.0
+_PODS_PER_SECOND = 2000
+"""A large job changes all the time, so it is judged less often."""
+
+
+async def supervise(
+    backend: Backend, ref: JobRef, audience: Audience, *, deadline: float | None = None, once: bool = False
+) -> Status:
+    """Wait until the job has ended and its logs are read, or with ``once`` take a single look.
+
+    The job is left as it is: `settle` comes next.
+
+    :param deadline: Unix time, on this machine's clock, at which the job has failed.
+    :raises ClusterError: if the job cannot be watched.
+    """
+    supervisor = _Supervisor(backend, ref, audience, deadline)
+    bound = asyncio.timeout(deadline and max(0, deadline - time.time()) + _PAST_DEADLINE)
+    try:
+        async with bound:
+            status = await (supervisor.look() if once else supervisor.wait())
+    except TimeoutError:
+        if not bound.expired():
+            raise
+        raise JobTimeoutError(
+            f"The task's execution_timeout passed while job {ref.name} could not be reached."
+        ) from None
+    finally:
+        await supervisor.close()
+    return status
+
+
+def recorded(snapshot: Snapshot) -> Outcome | None:
+    """The outcome that stands for good, if someone has recorded one."""
+    stored = snapshot.root and snapshot.root.outcome
+    return Outcome.model_validate_json(stored) if stored else None
+
+
+class _Supervisor:
+    def __init__(self, backend: Backend, ref: JobRef, audience: Audience, deadline: float | None) -> None:
+        self._backend, self._ref, self._audience, self._deadline = backend, ref, audience, deadline
+        self._wake = asyncio.Event()
+        self._said: dict[tuple[State, str], None] = {}
+        self._trouble: str | None = None
+        self._saving, self._publishing = Pace(5), Pace(2)
+        self._published: State | None = None
+        self._latest: tuple[Snapshot, Verdict] | None = None
+        self._story: Story
+        self._logs: JobLogs
+
+    async def look(self) -> Status:
+        snapshot = await self._backend.read(self._ref, events=True)
+        return await self._judge(snapshot, fresh=True) or await self._catch_up()
+
+    async def wait(self) -> Outcome:
+        async with self._backend.observe(self._ref, self._wake.set) as observation:
+            while True:
+                self._wake.clear()
+                self._mention_trouble(observation)
+                if snapshot := observation.snapshot():
+                    if outcome := await self._judge(snapshot, fresh=False):
+                        return outcome
+                    if len(snapshot.pods) > 50:
+                        await asyncio.sleep(len(snapshot.pods) / _PODS_PER_SECOND)
+                await self._sleep()
+
+    async def close(self) -> None:
+        if self._latest is not None:
+            await self._logs.close()
+            if not self._latest[1].state.terminal:
+                await self._save(at_once=True)
+
+    async def _sleep(self) -> None:
+        recheck_at = self._latest and self._latest[1].recheck_at
+        delays = (
+            recheck_at and recheck_at - self._backend.now(),
+            self._saving.due_in,
+            self._publishing.due_in,
+        )
+        delay = min((max(0.05, each) for each in delays if each is not None), default=None)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(delay):
+                await self._wake.wait()
+
+    def _log_moved(self) -> None:
+        # A flood of output must not become a flood of verdicts.
+        if self._saving.due_in is None and self._publishing.due_in is None:
+            self._wake.set()
+
+    def _mention_trouble(self, observation: Observation) -> None:
+        trouble = observation.trouble()
+        if trouble and not self._trouble:
+            self._audience.warn(f"{trouble} The job carries on; trying again.")
+        elif self._trouble and not trouble:
+            self._audience.say("The cluster answers again.")
+        self._trouble = trouble
+
+    async def _judge(self, snapshot: Snapshot, *, fresh: bool) -> Outcome | None:
+        first = self._latest is None
+        if first and snapshot.root is None and not fresh:
+            # A shared watch may not have heard of a new job yet.
+            snapshot, fresh = await self._backend.read(self._ref), True
+        if first:
+            self._begin(snapshot)
+        verdict = self._assess(snapshot)
+        if verdict.state.terminal and not _is_proven(snapshot, verdict):
+            snapshot, verdict = await self._confirm(snapshot, fresh=fresh)
+        if outcome := recorded(snapshot):
+            self._latest = snapshot, Verdict(outcome.state)
+            if self._audience.output:
+                await self._logs.catch_up(snapshot, last=True)
+            return await self._announce(outcome)
+        self._story.note(snapshot, verdict, self._backend.now())
+        self._latest = snapshot, verdict
+        if verdict.state.terminal:
+            return await self._conclude(snapshot, verdict)
+        self._tell(verdict)
+        self._logs.update(snapshot, follow=True)
+        if first:
+            self._saving.done(self._worth_saving())
+        await self._save()
+        await self._publish(snapshot, verdict)
+        return None
+
+    def _begin(self, snapshot: Snapshot) -> None:
+        self._story = Story(snapshot)
+        earlier = self._story.earlier
+        cursors = earlier.cursors if earlier and earlier.reader == self._audience.reader else {}
+        reports = self._story.reports
+        self._logs = JobLogs(self._backend, self._ref, self._audience, reports, cursors, self._log_moved)
+
+    def _assess(self, snapshot: Snapshot, *, log_reachable: bool = True) -> Verdict:
+        now = self._backend.now()
+        deadline = self._deadline and self._deadline + now - time.time()
+        silent_since = self._logs.heard_at if log_reachable else None
+        return assess(snapshot, now, Clocks(self._story.banked_seconds, silent_since, deadline))
+
+    async def _confirm(self, seen: Snapshot, *, fresh: bool) -> tuple[Snapshot, Verdict]:
+        """Judge again on what the cluster says now: watches lag, each by its own measure."""
+        snapshot = seen
+        if not fresh:
+            read = await self._backend.read(self._ref, events=not seen.events)
+            snapshot = replace(read.remembering(seen, self._backend.now()), events=seen.events or read.events)
+        verdict = self._assess(snapshot)
+        if verdict.cause is Cause.STALL_TIMEOUT:
+            verdict = self._assess(snapshot, log_reachable=await self._logs.catch_up(snapshot))
+            if verdict.recheck_at and verdict.recheck_at > self._backend.now():
+                return snapshot, verdict
+        soon = self._backend.now() + _SECOND_LOOK
+        return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
+
+    async def _conclude(self, snapshot: Snapshot, verdict: Verdict) -> Outcome:
+        await self._logs.catch_up(snapshot, last=True)
+        report = None if verdict.state is State.SUCCEEDED else await explain(snapshot, verdict, self._logs)
+        return await self._announce(self._story.status(snapshot, verdict, self._backend.now(), report))
+
+    async def _announce(self, outcome: Outcome) -> Outcome:
+        why = f" {outcome.report.headline}" if outcome.report else ""
+        self._audience.say(f"Job {self._ref.name}: {outcome.state}.{why}")
+        return outcome
+
+    async def _catch_up(self) -> Status:
+        assert self._latest is not None
+        snapshot, verdict = self._latest
+        if self._audience.output:
+            await self._logs.catch_up(snapshot)
+        return self._story.status(snapshot, verdict, self._backend.now())
+
+    def _tell(self, verdict: Verdict) -> None:
+        """Say each change of state, and each reason once: an image pull alternates between two for ever."""
+        if any(state is not verdict.state for state, _ in self._said) or len(self._said) > 20:
+            self._said.clear()
+        if (verdict.state, verdict.reason) not in self._said and (verdict.reason or not self._said):
+            self._said[verdict.state, verdict.reason] = None
+            self._audience.say(Status(job=self._ref, state=verdict.state, reason=verdict.reason).headline())
+
+    def _worth_saving(self) -> object:
+        """What a successor could not work out from the job itself."""
+        assert self._latest is not None
+        return self._logs.cursors, self._story.banked_seconds, self._latest[1].state is State.QUEUED
+
+    async def _save(self, *, at_once: bool = False) -> None:
+        assert self._latest is not None
+        reader, value = self._audience.reader, self._worth_saving()
+        if reader is None or not self._ref.ours:
+            return
+        if self._saving.is_due(value) or (at_once and self._saving.differs(value)):
+            self._saving.done(value)
+            status = self._story.status(*self._latest, self._backend.now())
+            # Without it a successor repeats some lines, which is no reason to stop watching.
+            with contextlib.suppress(ClusterError, TimeoutError):
+                async with asyncio.timeout(1 if at_once else _SAVING):
+                    await self._backend.save(
+                        self._ref, self._story.progress(status, reader, self._logs.cursors)
+                    )
+
+    async def _publish(self, snapshot: Snapshot, verdict: Verdict) -> None:
+        if publish := self._audience.publish:
+            reports = self._story.reports
+            pods = hash(tuple((pod.uid, pod.node, pod.main.state) for pod in snapshot.pods))
+            value = (verdict.reason, pods, dict(reports.metrics), reports.result)
+            if self._publishing.is_due(value) or verdict.state is not self._published:
+                self._publishing.done(value)
+                self._published = verdict.state
+                await publish(self._story.status(snapshot, verdict, self._backend.now()))
+
+
+def _is_proven(snapshot: Snapshot, verdict: Verdict) -> bool:
+    """Whether no later news can change this verdict, which spares a thousand ending jobs a read each."""
+    lead = snapshot.lead
+    if verdict.state is not State.SUCCEEDED or lead is None:
+        return False
+    # Our script ends with 0 only if nothing was told to stop, so its Job's success is proof as well.
+    return lead.wrapped and bool(snapshot.ref.facts.idle)

@@ -1,0 +1,81 @@
+"""Sensors that follow a job which another task, or anyone else, has started."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow.sdk import BaseSensorOperator, PokeReturnValue, conf
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_mpi_provider.tasks.sensing import SensingTask
+
+
+class TrainingJobSensor(BaseSensorOperator):
+    """Succeeds when the job has, and returns what its operator would. It never restarts a job.
+
+    :param job: a task's return value, ``{name, namespace}`` of any job, or ``{dag_id, task_id, run_id,
+        map_index}``, where DAG and run default to the sensor's own.
+    :param clean_pod_policy: replaces the policy stored on our jobs. Without it, others' jobs stay untouched.
+    :param delete_on_kill: whether killing the sensor deletes the job.
+    """
+
+    kind: ClassVar[str | None] = None
+    template_fields: Sequence[str] = ("job", "kubernetes_conn_id", "clean_pod_policy", "get_logs")
+    ui_color = "#e8f0ff"
+
+    def __init__(
+        self,
+        *,
+        job: Any,
+        kubernetes_conn_id: str | None = None,
+        clean_pod_policy: str | None = None,
+        get_logs: bool | str = True,
+        delete_on_kill: bool = False,
+        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        self.kubernetes_conn_id = kubernetes_conn_id
+        self.clean_pod_policy = clean_pod_policy
+        self.get_logs = get_logs
+        self.delete_on_kill = delete_on_kill
+        self.deferrable = deferrable
+        self._task: SensingTask | None = None
+
+    def poke(self, context: "Context") -> PokeReturnValue:
+        value = self._attend(context).poke()
+        return PokeReturnValue(value is not None, value)
+
+    def execute(self, context: "Context") -> Any:
+        if not self.deferrable:
+            return super().execute(context)
+        task = self._attend(context)
+        return task.poke() or task.defer()
+
+    def execute_complete(self, context: "Context", event: Any = None) -> Any:
+        return self._attend(context).resume(event)
+
+    def on_kill(self) -> None:
+        if self._task:
+            self._task.kill()
+
+    def _attend(self, context: "Context") -> "SensingTask":
+        from airflow_mpi_provider.tasks.sensing import SensingTask
+
+        if self._task is None or self._task.context is not context:
+            self._task = SensingTask(self, context)
+        return self._task
+
+
+class MPIJobSensor(TrainingJobSensor):
+    kind = "mpi"
+
+
+class ChainerJobSensor(TrainingJobSensor):
+    kind = "chainer"
+
+
+class MXNetJobSensor(TrainingJobSensor):
+    kind = "mxnet"

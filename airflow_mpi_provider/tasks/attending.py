@@ -1,0 +1,104 @@
+"""What the task of an operator and that of a sensor have in common."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from airflow.sdk import Asset
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.hooks import xcom
+from airflow_mpi_provider.hooks.connection import cluster_config
+from airflow_mpi_provider.hooks.task_log import task_audience
+from airflow_mpi_provider.hooks.task_state import task_state
+from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
+from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.tasks.loop import SideLoop
+
+T = TypeVar("T")
+
+
+class InvalidJobError(exceptions.InvalidJobError, AirflowFailException):
+    """The form of the error for which Airflow skips its retries."""
+
+
+@contextlib.contextmanager
+def invalid_is_final() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.InvalidJobError as error:
+        raise InvalidJobError(str(error), error.job) from None
+
+
+class Attending:
+    def __init__(self, operator: Any, context: Any) -> None:
+        self.operator, self.context, self.ti = operator, context, context["ti"]
+        self.log = operator.log
+        self.loop = SideLoop()
+        ti = self.ti
+        index = -1 if ti.map_index is None else ti.map_index
+        self.key = TaskKey(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
+        self.reader = f"{self.key.label}-{ti.try_number}"
+        """Each try has a log of its own, which gets all that the cluster still has."""
+
+    def audience(self, *, get_logs: bool) -> Audience:
+        async def publish(status: Status) -> None:
+            self.loop.later(lambda: self.show(status))
+
+        return task_audience(self.log, get_logs=get_logs, reader=self.reader, publish=publish)
+
+    def show(self, status: Status) -> None:
+        self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))
+
+    def push_for_page(self, key: str, value: Any) -> None:
+        try:
+            self.ti.xcom_push(key, value)
+        except Exception as error:
+            self.log.warning("The job's page is not being updated: %s", error)
+
+    def on_cluster(
+        self,
+        conn_id: str | None,
+        work: Callable[[KubernetesBackend], Awaitable[T]],
+        *,
+        patient: bool = False,
+        knows_deadline: bool = False,
+        loop: SideLoop | None = None,
+    ) -> T:
+        config = cluster_config(conn_id)
+
+        async def connected() -> T:
+            async with KubernetesBackend.open(config, patient=patient) as backend:
+                return await work(backend)
+
+        return (loop or self.loop).run(connected(), knows_deadline=knows_deadline)
+
+    def will_return(self) -> bool:
+        """Whether a later try of this task will look for the job again."""
+        if self.loop.killed and (state := task_state(self.ti)) not in ("running", "unknown"):
+            return state in ("deferred", "up_for_retry")
+        return bool(self.ti.try_number <= self.ti.max_tries)
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """Hand on what a success yields.
+
+        :raises TrainingJobError: for anything else.
+        """
+        self.loop.check()
+        self.show(outcome)
+        if error := outcome.error():
+            raise error
+        self.hand_on(outcome.summary())
+        return outcome
+
+    def hand_on(self, summary: dict[str, Any]) -> None:
+        if self.operator.do_xcom_push:
+            for key in ("result", "metrics"):
+                self.ti.xcom_push(key, summary[key])
+        for outlet in self.operator.outlets:
+            if isinstance(outlet, Asset):
+                extra = self.context["outlet_events"][outlet].extra
+                extra.update({key: summary[key] for key in ("name", "namespace", "result", "metrics")})

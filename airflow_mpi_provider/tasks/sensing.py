@@ -1,0 +1,93 @@
+"""A sensor's task: follow a job that something else started."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Annotated, Any, NoReturn
+
+from airflow.sdk.exceptions import TaskDeferred
+from pydantic import ValidationError
+
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
+from airflow_mpi_provider.lifecycle.outcome import Outcome
+from airflow_mpi_provider.runner.follow import Address, follow, locate
+from airflow_mpi_provider.runner.settle import settle, stop
+from airflow_mpi_provider.spec.conduct import Conduct
+from airflow_mpi_provider.spec.tracking import CleanPodPolicy
+from airflow_mpi_provider.spec.values import any_case, spelled
+from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
+from airflow_mpi_provider.tasks.loop import SideLoop
+from airflow_mpi_provider.triggers.events import read_event
+from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
+
+
+class SensorConduct(Conduct):
+    clean_pod_policy: Annotated[CleanPodPolicy, any_case("All", "Running", "None")] | None = None
+
+
+class SensingTask(Attending):
+    @cached_property
+    def _conduct(self) -> SensorConduct:
+        names = ("kubernetes_conn_id", "get_logs", "delete_on_kill", "clean_pod_policy")
+        try:
+            return SensorConduct.model_validate({name: getattr(self.operator, name) for name in names})
+        except ValidationError as error:
+            raise InvalidJobError("; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())) from None
+
+    @cached_property
+    def _address(self) -> Address:
+        return Address.of(
+            self.operator.job, self.operator.kind, dag_id=self.key.dag_id, run_id=self.key.run_id
+        )
+
+    def poke(self) -> dict[str, Any] | None:
+        """What the sensor returns, once the job has succeeded."""
+        with self._guarded():
+            job = spelled(self.operator.job)
+            if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
+                # The task that returned this has seen the job through, and its object may be gone.
+                self.hand_on(job)
+                return job
+            audience = self.audience(get_logs=self._conduct.get_logs)
+            work = partial(follow, address=self._address, audience=audience, once=True)
+            outcome = self.on_cluster(self._conduct.kubernetes_conn_id, work)
+            return outcome and self._conclude(outcome)
+
+    def defer(self) -> NoReturn:
+        conduct = self._conduct
+        trigger = JobSensorTrigger(
+            job=self._address.model_dump_json(),
+            kubernetes_conn_id=conduct.kubernetes_conn_id,
+            get_logs=conduct.get_logs,
+            delete_on_kill=conduct.delete_on_kill,
+            reader=self.reader,
+        )
+        limits = (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)
+        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=min(filter(None, limits)))
+
+    def resume(self, event: Any) -> dict[str, Any]:
+        with self._guarded():
+            return self._conclude(read_event(event))
+
+    def kill(self) -> None:
+        """The sensor may be asleep between pokes, so the job is stopped from here."""
+        self.loop.kill()
+        if self._conduct.delete_on_kill and not self.will_return():
+            with contextlib.suppress(ClusterError):
+                self.on_cluster(self._conduct.kubernetes_conn_id, self._stop, loop=SideLoop())
+
+    async def _stop(self, backend: KubernetesBackend) -> None:
+        if ref := await locate(backend, self._address):
+            await stop(backend, ref)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        self.loop.check()
+        with invalid_is_final():
+            yield
+
+    def _conclude(self, outcome: Outcome) -> dict[str, Any]:
+        work = partial(settle, outcome=outcome, policy=self._conduct.clean_pod_policy)
+        return self.finish(self.on_cluster(self._conduct.kubernetes_conn_id, work, patient=True)).summary()

@@ -1,0 +1,212 @@
+"""An operator's task: identify, start, wait or defer, and report."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from airflow.sdk import conf
+from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralTimeout, TaskDeferred
+from airflow.sdk.execution_time.context import context_to_airflow_vars
+
+from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
+from airflow_mpi_provider.hooks import xcom
+from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
+from airflow_mpi_provider.lifecycle.snapshot import JobRef
+from airflow_mpi_provider.lifecycle.verdict import State
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.runner.run import run
+from airflow_mpi_provider.runner.settle import settle, stop_all
+from airflow_mpi_provider.runner.start import start
+from airflow_mpi_provider.spec.conduct import Conduct, parse_task
+from airflow_mpi_provider.spec.jobs import JobSpec
+from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
+from airflow_mpi_provider.tasks.identity import Identity, Place
+from airflow_mpi_provider.tasks.loop import SideLoop, TaskKilledError
+from airflow_mpi_provider.triggers.events import read_event
+from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
+
+_TRIGGER_MARGIN = 120.0
+"""Seconds past the deadline after which the scheduler ends a deferral that no triggerer has ended."""
+_TIMEOUTS = (JobTimeoutError, AirflowTaskTimeout, TaskDeferralTimeout)
+
+
+class TrainingTask(Attending):
+    _identity: Identity | None = None
+    _at_large = False
+    """Whether a job of this task may be live."""
+
+    @cached_property
+    def _parameters(self) -> tuple[JobSpec, Conduct]:
+        settings = {
+            "backend": conf.get("mpi", "backend", fallback="auto"),
+            "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
+        }
+        folder = Path(self.operator.dag.fileloc).parent
+        return parse_task(self.operator.kind, self.operator.job_parameters(self.context), folder, settings)
+
+    @property
+    def _deadline(self) -> float | None:
+        limit = self.operator.execution_timeout
+        return (self.ti.start_date + limit).timestamp() if limit else None
+
+    def execute(self) -> Outcome:
+        with self.guarded():
+            spec, conduct = self._parameters
+            identity = Identity.claim(self.context, conduct.kubernetes_conn_id, spec.namespace, spec.digest())
+            self._identity = identity
+            if identity.abandoned:
+                self._stop_abandoned(identity, conduct)
+            if identity.success:
+                self.log.info("Job %s has succeeded in an earlier try.", identity.success.job.name)
+                return self._conclude(identity.success)
+            if not conduct.wait:
+                submitted = Status.submitted(self._start())
+                self.show(submitted)
+                return submitted
+            if conduct.deferrable and spec.backend != "local":
+                self._defer(self._start())
+            return self._block()
+
+    def resume(self, event: Any) -> Outcome:
+        with self.guarded():
+            outcome = read_event(event)
+            if outcome.will_restart:
+                self.show(outcome)
+                self._defer(self._start(after=outcome))
+            return self._conclude(outcome)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever ends the task early, its job runs on only if someone will come back for it."""
+        self._identity = Identity.load(self.context)
+        self._at_large = self._identity is not None
+        try:
+            with invalid_is_final():
+                yield
+        except TaskDeferred:
+            raise
+        except BaseException as error:
+            if self._at_large and self._identity and self._must_stop(error):
+                self.log.info("Stopping the job, since no later try will come back for it.")
+                self._stop(self._identity.place, loop=SideLoop())
+            raise
+
+    def _must_stop(self, error: BaseException) -> bool:
+        if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
+            return True
+        if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
+            return False
+        return not self.will_return()
+
+    def _deletes_on_kill(self) -> bool:
+        with contextlib.suppress(InvalidJobError):
+            return self._parameters[1].delete_on_kill
+        return True
+
+    def _stop(self, place: Place, *, vacate: bool = False, loop: SideLoop | None = None) -> bool:
+        work = partial(stop_all, job_id=place.job_id, namespace=place.namespace, vacate=vacate)
+        try:
+            self.on_cluster(place.kubernetes_conn_id, work, loop=loop)
+        except ClusterError as error:
+            self.log.warning(
+                "A job with id %s may still run; `airflow-mpi ls` shows it. %s", place.job_id, error
+            )
+            return False
+        return True
+
+    def _stop_abandoned(self, identity: Identity, conduct: Conduct) -> None:
+        # Local jobs are never left behind, and with delete_on_kill=False the others are meant to be.
+        stopping = conduct.delete_on_kill and self._parameters[0].backend != "local"
+        left = tuple(place for place in identity.abandoned if stopping and not self._stop(place, vacate=True))
+        self._identity = identity.saved(self.context, abandoned=left[-5:])
+
+    def _attempt(self) -> Attempt:
+        if self._identity is None:
+            raise TrainingJobError("The task's state store no longer says which job is its own.")
+        return Attempt(
+            job_id=self._identity.place.job_id,
+            supervised=self._parameters[1].wait,
+            task=self.key,
+            context=context_to_airflow_vars(self.context, in_env_var_format=True),
+        )
+
+    def _started(self, ref: JobRef, plan: Plan) -> None:
+        self.loop.later(lambda: self.push_for_page(xcom.MANIFEST, xcom.manifest_value(plan)))
+
+    def _start(self, after: Outcome | None = None) -> JobRef:
+        spec, conduct = self._parameters
+        attempt, audience = self._attempt(), self.audience(get_logs=conduct.get_logs)
+
+        async def work(backend: Backend) -> JobRef:
+            self._at_large = True
+            ref, plan = await start(backend, spec, attempt, audience, after=after)
+            self._started(ref, plan)
+            return ref
+
+        return self.on_cluster(conduct.kubernetes_conn_id, work, patient=self._at_large)
+
+    def _block(self) -> Outcome:
+        spec, conduct = self._parameters
+        work = partial(
+            run,
+            spec=spec,
+            attempt=self._attempt(),
+            audience=self.audience(get_logs=conduct.get_logs),
+            deadline=self._deadline,
+            started=self._started,
+            ended=lambda outcome: self.loop.later(lambda: self._keep_proof(outcome)),
+        )
+
+        async def locally() -> Outcome:
+            from airflow_mpi_provider.backends.local.backend import LocalBackend
+
+            async with LocalBackend.open() as backend:
+                return await work(backend)
+
+        if spec.backend == "local":
+            self._at_large = False
+            outcome = self.loop.run(locally(), knows_deadline=True)
+        else:
+            known, self._at_large = self._at_large, True
+            outcome = self.on_cluster(conduct.kubernetes_conn_id, work, patient=known, knows_deadline=True)
+        self._at_large = False
+        return self.finish(outcome)
+
+    def _keep_proof(self, outcome: Outcome) -> None:
+        if outcome.state is State.SUCCEEDED and self._identity and self._identity.success is None:
+            proof = outcome.model_copy(update={"history": {}, "pods": ()})
+            self._identity = self._identity.saved(self.context, success=proof)
+
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        """Clean up after an outcome that another process saw."""
+        self._keep_proof(outcome)
+        if outcome.job.backend != "local":
+            place = self._identity.place if self._identity else self._parameters[1]
+            try:
+                outcome = self.on_cluster(
+                    place.kubernetes_conn_id, partial(settle, outcome=outcome), patient=True
+                )
+            except ClusterError as error:
+                self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)
+        self._at_large = False
+        return self.finish(outcome)
+
+    def _defer(self, ref: JobRef) -> NoReturn:
+        conduct, deadline = self._parameters[1], self._deadline
+        trigger = TrainingJobTrigger(
+            job=ref.model_dump_json(),
+            kubernetes_conn_id=conduct.kubernetes_conn_id,
+            get_logs=conduct.get_logs,
+            delete_on_kill=conduct.delete_on_kill,
+            deadline=deadline,
+            reader=self.reader,
+        )
+        timeout = timedelta(seconds=max(0, deadline - time.time()) + _TRIGGER_MARGIN) if deadline else None
+        self.loop.check()
+        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)

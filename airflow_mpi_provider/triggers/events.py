@@ -1,0 +1,39 @@
+"""What a trigger tells its task. Events are stored, so later releases must keep reading them."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider.lifecycle.outcome import Outcome
+
+VERSION = 1
+
+
+def outcome_event(outcome: Outcome) -> dict[str, Any]:
+    # As text, so that Airflow's serializer reads no meaning into what the job printed.
+    return {"version": VERSION, "outcome": outcome.model_dump_json()}
+
+
+def error_event(error: exceptions.TrainingJobError) -> dict[str, Any]:
+    name = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == exceptions.__name__)
+    return {"version": VERSION, "error": name, "message": str(error)}
+
+
+def read_event(event: Any) -> Outcome:
+    """The outcome that the event proves.
+
+    :raises TrainingJobError: the trigger's own error, or one that says that the event proves nothing.
+    """
+    if isinstance(event, dict) and event.get("version") == VERSION:
+        if "error" in event:
+            known = {cls.__name__: cls for cls in exceptions.TrainingJobError.__subclasses__()}
+            raise known.get(event["error"], exceptions.TrainingJobError)(str(event.get("message")))
+        try:
+            outcome = Outcome.model_validate_json(event.get("outcome", ""))
+        except ValidationError:
+            pass
+        else:
+            if outcome.state.terminal:
+                return outcome
+    raise exceptions.TrainingJobError(f"The trigger's event does not say how the job ended: {event!r:.300}")
