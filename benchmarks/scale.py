@@ -1,0 +1,119 @@
+"""Ten times the jobs, ten times the workers, and a namespace full of other people's pods."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.resources import JOBS
+from airflow_mpi_provider.backends.kubernetes.submit import submit
+from benchmarks import fleet
+from benchmarks.stage import Stage, note
+from benchmarks.table import Row, figure, quotient
+from benchmarks.triggerer import Sample, triggerer
+
+OBJECT_LIMIT = 1024 * 1024
+"""The API server's limit for a ConfigMap or Secret. Other objects may have half as much again."""
+_ABOUT_TENFOLD = 12
+_NOISE = 1.25
+"""Two runs of the same thing differ by up to this factor."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu: float
+    megabytes: float
+    requests: int
+
+    @classmethod
+    def between(cls, before: Sample, after: Sample) -> "Cost":
+        added = (after.peak - before.memory) / 1e6
+        return cls(after.at - before.at, after.cpu - before.cpu, added, after.requests - before.requests)
+
+    def __str__(self) -> str:
+        return f"{figure(self.seconds)} s, {figure(self.cpu)} s CPU, {figure(self.megabytes)} MB"
+
+
+async def take_up(stage: Stage, jobs: Sequence[fleet.OurJob], phase: str) -> Cost:
+    """What it costs a new triggerer until every trigger has seen its job run."""
+    async with triggerer(stage) as subject:
+        before = await subject.warm_up()
+        await subject.profile()
+        await subject.start(jobs)
+        await subject.profile(phase)
+        return Cost.between(before, await subject.sample())
+
+
+async def unrelated(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Row]:
+    """The pods arrive while one triggerer waits, and are there when another starts."""
+    count = stage.settings.size(10_000)
+    async with triggerer(stage) as subject:
+        before = await subject.warm_up()
+        await subject.start(jobs)
+        started = await subject.sample()
+        await fleet.unrelated_pods(stage, jobs[0].ref.namespace, count)
+        arrived = Cost.between(started, await subject.sample())
+    note(f"While the unrelated pods arrived: {arrived}, {arrived.requests} requests.")
+    without, among = Cost.between(before, started), await take_up(stage, jobs, "unrelated")
+    cpu, memory = quotient(among.cpu, without.cpu), quotient(among.megabytes, without.megabytes)
+    yield Row(
+        f"Taking up {len(jobs):,} jobs among {count:,} unrelated pods",
+        f"{among}, {among.requests} requests",
+        f"{without}, {without.requests} requests without them",
+        f"{figure(cpu)} CPU, {figure(memory)} memory",
+        "no effect",
+        max(cpu, memory) <= _NOISE and among.requests <= without.requests,
+    )
+
+
+async def many(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Row]:
+    tenth = await take_up(stage, jobs, "tenth")
+    more = await fleet.our_jobs(stage, jobs[0].ref.namespace, 9 * len(jobs))
+    note("The jobs exist.")
+    whole = await take_up(stage, [*jobs, *more], "many")
+    times = {"time": whole.seconds / tenth.seconds, "CPU": whole.cpu / tenth.cpu}
+    times["memory"] = quotient(whole.megabytes, tenth.megabytes)
+    yield _tenfold(
+        f"Taking up {10 * len(jobs):,} jobs in one process", whole, f"{tenth} for {len(jobs):,}", times
+    )
+
+
+async def wide(stage: Stage) -> AsyncIterator[Row]:
+    workers = stage.settings.size(1000)
+    tenth, _ = await _follow_wide(stage, max(1, workers // 10))
+    whole, largest = await _follow_wide(stage, workers)
+    # The time from start to end is the server's, which the benchmark keeps busy with the pods' statuses.
+    times = {"CPU": whole.cpu / tenth.cpu, "memory": quotient(whole.megabytes, max(tenth.megabytes, 1))}
+    yield _tenfold(f"One job of {workers:,} workers, start to end", whole, f"{tenth} for a tenth", times)
+    yield Row(
+        "The same: largest rendered object",
+        f"{figure(largest / 1000)} kB",
+        goal=f"< {figure(OBJECT_LIMIT / 1000)} kB",
+        met=largest < OBJECT_LIMIT,
+    )
+
+
+async def _follow_wide(stage: Stage, workers: int) -> tuple[Cost, int]:
+    namespace = await stage.namespace("wide")
+    plan = fleet.native_plan(fleet.job_spec(workers), namespace)
+    ref = await submit(stage.admin, Discovery(stage.admin), plan)
+    jobs = sorted(await stage.admin.items(JOBS, namespace), key=lambda job: job["metadata"]["uid"] != ref.uid)
+    async with triggerer(stage) as subject:
+        before = await subject.warm_up()
+        await subject.profile()
+        await subject.add([fleet.OurJob(ref, "", "")])
+        await asyncio.sleep(0.5)  # So that it sees the pods come one by one, the costly way.
+        job = await fleet.run_pods(stage.admin, jobs)
+        await subject.all_running()
+        await subject.delays(await subject.end([job], 0))
+        await subject.profile("wide")
+        cost = Cost.between(before, await subject.sample())
+    return cost, max(len(json.dumps(manifest)) for manifest in plan.manifests)
+
+
+def _tenfold(measure: str, whole: Cost, other: str, times: dict[str, float]) -> Row:
+    ratios = ", ".join(f"{figure(value)} {name}" for name, value in times.items())
+    goal = f"about 10 (≤ {_ABOUT_TENFOLD})"
+    return Row(measure, str(whole), other, ratios, goal, max(times.values()) <= _ABOUT_TENFOLD)

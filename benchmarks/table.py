@@ -1,0 +1,35 @@
+"""The benchmark's result: one row for each goal, printed as Markdown."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+HEADER = "| Measure | Ours | Compared with | Ratio | Goal | Met |\n|---|---|---|---|---|---|"
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    ours: str
+    other: str = ""
+    ratio: str = ""
+    goal: str = ""
+    met: bool | None = None
+    """None where there is no goal, or nothing was measured."""
+
+    def __str__(self) -> str:
+        verdict = {True: "yes", False: "**no**", None: ""}[self.met]
+        return f"| {' | '.join((self.measure, self.ours, self.other, self.ratio, self.goal, verdict))} |"
+
+
+def quotient(dividend: float, divisor: float) -> float:
+    return dividend / divisor if divisor > 0 else math.inf
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 else "0"
+
+
+def p95(values: Sequence[float]) -> float:
+    return sorted(values)[math.ceil(0.95 * len(values)) - 1]
