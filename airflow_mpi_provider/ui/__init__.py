@@ -1,0 +1,1 @@
+"""The pages in Airflow's UI. They read what tasks left in XCom, and never reach a cluster."""

@@ -1,0 +1,71 @@
+"""Reads jobs from Airflow's XCom table. Values are parsed as plain JSON and never deserialized."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.models.taskinstance import TaskInstance
+from airflow.models.xcom import XComModel
+from airflow.utils.state import State
+from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy.orm import Session
+
+from airflow_mpi_provider.hooks.xcom import MANIFEST, STATUS
+from airflow_mpi_provider.lifecycle.outcome import Status
+from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.ui.entry import Entry
+
+_TASK = (XComModel.dag_id, XComModel.task_id, XComModel.run_id, XComModel.map_index)
+_WATCHED = or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished))
+_ENTRIES = (
+    select(*_TASK, XComModel.value, _WATCHED.label("watched"))
+    .join(XComModel.task)
+    .where(XComModel.key == STATUS)
+)
+
+
+def entry(session: Session, task: TaskKey) -> Entry | None:
+    row = session.execute(_ENTRIES.where(*_of(task))).first()
+    return None if row is None else _entry(row)
+
+
+def manifest(session: Session, task: TaskKey) -> str | None:
+    value = _plain(session.scalar(select(XComModel.value).where(XComModel.key == MANIFEST, *_of(task))))
+    return str(value["yaml"]) if isinstance(value, dict) and "yaml" in value else None
+
+
+def dags_with_jobs(session: Session) -> Sequence[str]:
+    return session.scalars(select(XComModel.dag_id).where(XComModel.key == STATUS).distinct()).all()
+
+
+def entries(
+    session: Session, dag_ids: Sequence[str], search: str, active: bool, *, offset: int, limit: int
+) -> list[Entry]:
+    """The jobs of these DAGs, newest run first."""
+    query = _ENTRIES.where(XComModel.dag_id.in_(dag_ids))
+    for word in search.split():
+        query = query.where(or_(*(column.icontains(word, autoescape=True) for column in _TASK[:3])))
+    if active:
+        query = query.where(_WATCHED)
+    query = query.order_by(XComModel.dag_run_id.desc(), XComModel.task_id, XComModel.map_index)
+    return [_entry(row) for row in session.execute(query.offset(offset).limit(limit))]
+
+
+def _of(task: TaskKey) -> list[ColumnElement[bool]]:
+    return [column == getattr(task, column.key) for column in _TASK]
+
+
+def _entry(row: Any) -> Entry:
+    try:
+        status = Status.model_validate(_plain(row.value))
+    except ValueError:
+        status = None
+    return Entry(TaskKey.model_validate(row, from_attributes=True), bool(row.watched), status)
+
+
+def _plain(value: object) -> object:
+    """Airflow stores an XCom as JSON, or as JSON text within JSON, depending on who set it."""
+    try:
+        return _plain(json.loads(value)) if isinstance(value, str) else value
+    except ValueError:
+        return None

@@ -1,0 +1,82 @@
+"""Where things go in the timeline and the curves, in percent of the drawing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from airflow_mpi_provider.lifecycle.outcome import Status, Step
+
+_SHARE_OF_AN_INSTANT = 0.01
+"""Every stretch gets this much of the whole on top of its own, so that the shortest can be seen."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    step: Step
+    seconds: float | None
+    """None for the job's end."""
+    left: float
+    width: float
+
+
+def timeline(status: Status) -> list[Stretch]:
+    steps = status.timeline
+    if not steps:
+        return []
+    ends = [*(step.at for step in steps[1:]), steps[-1].at if status.state.terminal else status.updated_at]
+    lengths = [max(0, end - step.at) for step, end in zip(steps, ends, strict=True)]
+    padding = _SHARE_OF_AN_INSTANT * sum(lengths) or 1
+    scale = 100 / (sum(lengths) + padding * len(steps))
+    stretches, left = [], 0.0
+    for step, length in zip(steps, lengths, strict=True):
+        width = (length + padding) * scale
+        stretches.append(Stretch(step, None if step.state.terminal else length, left, width))
+        left += width
+    return stretches
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    x: float
+    y: float
+    seconds: float
+    """Since the first point."""
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    points: list[Point]
+    low: float
+    high: float
+    restarts: list[float]
+    """The x of each restart that the curve spans."""
+
+    @property
+    def line(self) -> str:
+        return " ".join(f"{point.x:.2f},{point.y:.2f}" for point in self.points)
+
+
+def curves(status: Status) -> dict[str, Curve]:
+    """For each metric that has at least two points."""
+    steps = status.timeline
+    restarts = [step.at for before, step in pairwise(steps) if before.state.terminal]
+    return {
+        name: _curve(series, restarts) for name, series in sorted(status.history.items()) if len(series) > 1
+    }
+
+
+def _curve(series: Sequence[tuple[float, float]], restarts: Sequence[float]) -> Curve:
+    start, end = series[0][0], series[-1][0]
+    low, high = min(value for _, value in series), max(value for _, value in series)
+    points = [
+        Point(_percent(at, start, end), 100 - _percent(value, low, high), at - start, value)
+        for at, value in series
+    ]
+    return Curve(points, low, high, [_percent(at, start, end) for at in restarts if start < at < end])
+
+
+def _percent(value: float, low: float, high: float) -> float:
+    # Halves, because the distance between two floats can be too large for a float.
+    span = high / 2 - low / 2
+    return (value / 2 - low / 2) / span * 100 if span else 50

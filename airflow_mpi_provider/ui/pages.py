@@ -1,0 +1,70 @@
+"""Entries to HTML. The templates escape every value, so a job's text stays text."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from urllib.parse import urlencode
+
+import jinja2
+
+from airflow_mpi_provider import __version__
+from airflow_mpi_provider.ui import figures
+from airflow_mpi_provider.ui.entry import Entry
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    entries: list[Entry]
+    search: str = ""
+    active: bool = False
+    page: int = 1
+    more: bool = False
+
+    def link(self, page: int) -> str:
+        return "jobs?" + urlencode({"search": self.search, "active": self.active, "page": page})
+
+
+def job(entry: Entry | None, manifest: str | None, now: float) -> str:
+    status = entry.at(now) if entry else None
+    return _templates.get_template("job.html").render(entry=entry, status=status, manifest=manifest)
+
+
+def jobs(listing: Listing, now: float) -> str:
+    return _templates.get_template("jobs.html").render(listing=listing, now=now)
+
+
+def _duration(seconds: float) -> str:
+    if 0 < seconds < 1:
+        return f"{seconds:.2g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    if type(value) is int:
+        return f"{value:,}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("airflow_mpi_provider.ui"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals.update(version=__version__, timeline=figures.timeline, curves=figures.curves)
+_templates.filters.update(
+    duration=_duration,
+    value=_value,
+    moment=lambda at: datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"),
+    json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+)
