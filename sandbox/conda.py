@@ -19,17 +19,23 @@ PACKAGES = (
 
 def install() -> None:
     """Install the programs unless they are there already."""
-    fill_once(CONDA, PACKAGES, lambda prefix: asyncio.run(_install(prefix)))
+    install_into(CONDA, PACKAGES)
+    if not KUBECTL.exists():
+        KUBECTL.parent.mkdir(exist_ok=True)
+        KUBECTL.unlink(missing_ok=True)
+        KUBECTL.symlink_to(Path("..", CONDA.name, "bin", "kubectl"))
 
 
-async def _install(prefix: Path) -> None:
+def install_into(prefix: Path, packages: tuple[str, ...]) -> None:
+    """Make ``prefix`` an environment with these packages, unless it is one already."""
+    fill_once(prefix, packages, lambda _: asyncio.run(_install(prefix, packages)))
+
+
+async def _install(prefix: Path, packages: tuple[str, ...]) -> None:
     records = await rattler.solve(
         ["conda-forge"],
-        PACKAGES,
+        packages,
         gateway=rattler.Gateway(cache_dir=CACHE / "repodata"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     await rattler.install(records, prefix, cache_dir=CACHE / "conda", show_progress=False)
-    KUBECTL.parent.mkdir(exist_ok=True)
-    KUBECTL.unlink(missing_ok=True)
-    KUBECTL.symlink_to(Path("..", prefix.name, "bin", "kubectl"))

@@ -34,8 +34,13 @@ def load(images: Sequence[Image]) -> None:
     names = {image.name for image in missing}
     if outdated := [reference for reference in present if _short_name(reference) in names]:
         _ctr("images", "remove", *outdated)
-    _ctr("images", "import", bundle)
+    import_archive(bundle)
     bundle.unlink()
+
+
+def import_archive(path: Path) -> None:
+    """Import the images of an archive in the format of ``docker save``."""
+    _ctr("images", "import", path)
 
 
 def _write_docker_archive(images: Sequence[Image], path: Path) -> None:
