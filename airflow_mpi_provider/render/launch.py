@@ -16,6 +16,12 @@ _UNPRIVILEGED_PORT = 2222
 _HOST_PORTS = range(20_000, 30_000)
 """Below the ranges of node ports and of outgoing connections."""
 _MAX_HOSTFILE_BYTES = 900 * 1024
+# Hydra tags output, and Intel's keeps the lead's variables to itself, only when told on the command line.
+_USUAL_OPTIONS = {
+    "OpenMPI": ("--allow-run-as-root",),
+    "MPICH": ("-prepend-rank",),
+    "Intel": ("-prepend-rank", "-genvnone"),
+}
 _FOLDER_OPTIONS = {"-wdir", "--wdir", "-wd", "--wd", "-gwdir"}
 
 
@@ -56,6 +62,8 @@ def wire(
         "container": workers[0].main["name"] if workers else "",
         "calls_back": implementation != "OpenMPI",
         "rank_words": "" if spec.launch_line else len(spec.program) or "",
+        # Open MPI 5 has no variable for this.
+        "tag_option": "--tag-output" if implementation == "OpenMPI" and not _shapes_output(spec) else "",
         "own_folder": _FOLDER_OPTIONS.isdisjoint(spec.mpirun_args),
         "keep_workers": spec.clean_pod_policy == "None"
         or bool(through and through.restarts_workers)
@@ -79,15 +87,12 @@ def _mpirun(spec: LaunchedSpec, implementation: str) -> tuple[str, ...]:
     if not spec.program:
         return ()
     count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
-    # Hydra has no variable that makes it tag the ranks' output.
-    usual = "--allow-run-as-root" if implementation == "OpenMPI" else "-prepend-rank"
-    return (
-        "mpirun",
-        *count,
-        *(() if usual in spec.mpirun_args else (usual,)),
-        *spec.mpirun_args,
-        *spec.program,
-    )
+    usual = [option for option in _USUAL_OPTIONS[implementation] if option not in spec.mpirun_args]
+    return ("mpirun", *count, *usual, *spec.mpirun_args, *spec.program)
+
+
+def _shapes_output(spec: LaunchedSpec) -> bool:
+    return any(word.lstrip("-") in ("output", "tag-output") for word in spec.mpirun_args)
 
 
 def _default_port(frame: Frame, workers: Sequence[Pods]) -> int:

@@ -18,7 +18,6 @@ def mpi_variables(implementation: str, hostfile: str, slots: int, *, by_ssh: boo
             "I_MPI_PERHOST": str(slots),
             "I_MPI_HYDRA_BOOTSTRAP": "ssh",
             "I_MPI_HYDRA_BOOTSTRAP_EXEC": SSH,
-            "I_MPI_HYDRA_ENV": "none",
         }
     # Open MPI 4 reads OMPI_MCA_*, and 5 reads PRTE_MCA_*.
     variables = {

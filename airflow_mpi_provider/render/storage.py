@@ -19,7 +19,7 @@ _CODE_TARGET = "/run/airflow-mpi-code"
 _CODE_SOURCE = "/etc/airflow-mpi-code"
 
 
-def attach(frame: Frame, pods: Pods) -> None:
+def attach_given(frame: Frame, pods: Pods) -> None:
     pod = pods.group.pod
     if pod.volumes:
         pods.spec["volumes"] = merged(pods.spec.get("volumes"), deepcopy(pod.volumes))
@@ -28,12 +28,16 @@ def attach(frame: Frame, pods: Pods) -> None:
         pods.main["volumeMounts"] = merged(pods.main.get("volumeMounts"), mounts, "mountPath")
     for path, mount in pods.group.mounts.items():
         pods.mount(_volume_for(pods, mount), path, **_options(mount))
-    # Under gpu_topology the scheduler's plug-in supplies it.
-    if pod.shm_size or not (pod.gpu_topology or pods.has_mount_within(_SHARED_MEMORY)):
-        size = {"sizeLimit": pod.shm_size} if pod.shm_size else {}
-        pods.add_volume("airflow-mpi-shm", {"emptyDir": {"medium": "Memory", **size}})
-        pods.mount("airflow-mpi-shm", _SHARED_MEMORY)
+    if pod.shm_size:
+        _attach_shared_memory(pods, {"sizeLimit": pod.shm_size})
     _attach_files(frame, pods)
+
+
+def attach_ours(frame: Frame, pods: Pods) -> None:
+    """Our scripts, what they fetch, and a ``/dev/shm`` that only the pod's memory bounds."""
+    # Arena's gpu_topology, whose meaning this keeps, goes without.
+    if not (pods.group.pod.gpu_topology or pods.has_mount_within(_SHARED_MEMORY)):
+        _attach_shared_memory(pods, {})
     wrapper.attach(frame, pods)
     if frame.spec.code:
         _attach_code(frame, pods, frame.spec.code)
@@ -72,6 +76,11 @@ def _volume_for(pods: Pods, mount: Mount) -> str:
     )
     pods.add_volume(name, source)
     return name
+
+
+def _attach_shared_memory(pods: Pods, options: Manifest) -> None:
+    pods.add_volume("airflow-mpi-shm", {"emptyDir": {"medium": "Memory", **options}})
+    pods.mount("airflow-mpi-shm", _SHARED_MEMORY)
 
 
 def _attach_files(frame: Frame, pods: Pods) -> None:

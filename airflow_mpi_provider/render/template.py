@@ -17,8 +17,27 @@ _TOPOLOGY_GPU = "aliyun.com/gpu"
 
 def pod_template(frame: Frame, group: Group) -> Pods:
     """The group's pods with everything but their command, which stays as ``pod.template`` has it."""
+    pods, attempt = with_options(frame, group), frame.attempt
+    if _ISTIO not in pods.labels | pods.annotations:
+        pods.labels[_ISTIO] = pods.annotations[_ISTIO] = "false"
+    if "serviceAccountName" not in pods.spec and "serviceAccount" not in pods.spec:
+        pods.spec.setdefault("automountServiceAccountToken", False)
+    pods.spec["restartPolicy"] = "Never"
+    _keep_cluster_dns(pods)
+    pods.default_env(attempt.context)
+    pods.set_env({"AIRFLOW_MPI_JOB_ID": attempt.job_id, "AIRFLOW_MPI_RESTART": str(attempt.restarts)})
+    storage.attach_ours(frame, pods)
+    return pods
+
+
+def with_options(frame: Frame, group: Group) -> Pods:
+    """``pod.template`` with what tracking needs and what the parameters say, and no default of ours."""
     template = deepcopy(group.pod.template or {})
-    template["metadata"] = _metadata(frame, group, template.get("metadata", {}))
+    own = template.get("metadata", {})
+    template["metadata"] = own | {
+        "labels": unqueued(own.get("labels", {}) | group.labels) | frame.labels | {tracking.ROLE: group.role},
+        "annotations": own.get("annotations", {}) | group.annotations,
+    }
     template.setdefault("spec", {})
     pods = Pods(group, template)
     pods.spec["containers"] = _main_first(frame, pods)
@@ -26,16 +45,8 @@ def pod_template(frame: Frame, group: Group) -> Pods:
     _pod_fields(pods)
     _container_fields(frame, pods)
     _devices(frame, pods)
-    storage.attach(frame, pods)
+    storage.attach_given(frame, pods)
     return pods
-
-
-def _metadata(frame: Frame, group: Group, own: Manifest) -> Manifest:
-    labels = unqueued(own.get("labels", {}) | group.labels) | frame.labels | {tracking.ROLE: group.role}
-    annotations = own.get("annotations", {}) | group.annotations
-    if _ISTIO not in labels | annotations:
-        labels[_ISTIO] = annotations[_ISTIO] = "false"
-    return {"labels": labels, "annotations": annotations}
 
 
 def _main_first(frame: Frame, pods: Pods) -> list[Manifest]:
@@ -76,15 +87,17 @@ def _pod_fields(pods: Pods) -> None:
     if pod.image_pull_secrets:
         secrets = [{"name": name} for name in pod.image_pull_secrets]
         spec["imagePullSecrets"] = merged(spec.get("imagePullSecrets"), secrets)
-    if spec.get("hostNetwork") and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
-        spec["dnsPolicy"] = "ClusterFirstWithHostNet"
-    if "serviceAccountName" not in spec and "serviceAccount" not in spec:
-        spec.setdefault("automountServiceAccountToken", False)
-    spec["restartPolicy"] = "Never"
+    if pod.gpu_topology or pod.host_network:
+        _keep_cluster_dns(pods)
+
+
+def _keep_cluster_dns(pods: Pods) -> None:
+    if pods.spec.get("hostNetwork") and pods.spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
+        pods.spec["dnsPolicy"] = "ClusterFirstWithHostNet"
 
 
 def _container_fields(frame: Frame, pods: Pods) -> None:
-    group, main, attempt = pods.group, pods.main, frame.attempt
+    group, main = pods.group, pods.main
     main |= _given(
         image=group.image, workingDir=frame.spec.working_dir, imagePullPolicy=group.pod.image_pull_policy
     )
@@ -98,9 +111,8 @@ def _container_fields(frame: Frame, pods: Pods) -> None:
             # A request from the template could exceed the limit that is given here.
             kept = {name: amount for name, amount in resources.pop(side, {}).items() if name not in amounts}
             resources |= {side: kept | given} if kept or given else {}
-    pods.set_env({name: each.source or each.value or "" for name, each in group.env_vars.items()})
-    pods.default_env(attempt.context)
-    pods.set_env({"AIRFLOW_MPI_JOB_ID": attempt.job_id, "AIRFLOW_MPI_RESTART": str(attempt.restarts)})
+    if group.env_vars:
+        pods.set_env({name: each.source or each.value or "" for name, each in group.env_vars.items()})
 
 
 def _devices(frame: Frame, pods: Pods) -> None:
