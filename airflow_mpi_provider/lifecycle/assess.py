@@ -27,9 +27,9 @@ def assess(snapshot: Snapshot, now: float, clocks: Clocks | None = None) -> Verd
 
 def _suspended(pod: Pod, snapshot: Snapshot) -> bool:
     """Whether the pod was deleted by a suspension that is over, which says nothing about the job."""
-    resumed_at = snapshot.root and snapshot.root.resumed_at
-    if resumed_at is None or pod.deleted_at is None:
+    root = snapshot.root
+    if root is None or root.resumed_at is None or pod.deleted_at is None:
         return False
     if snapshot.ref.backend == "native" and pod.role != snapshot.ref.facts.lead:
         return False  # Suspending the root Job leaves the other Jobs alone.
-    return pod.deleted_at <= resumed_at or pod.created_at < resumed_at
+    return pod.deleted_at <= root.resumed_at or root.predates_resumption(pod)

@@ -64,7 +64,9 @@ def was_cut_short(pod: Pod) -> bool:
         return not pod.finished
     # Our scripts never exit with 0 when told to stop, which settles a tie.
     tie_is_clean = pod.wrapped and pod.main.exit_code == 0
-    return pod.deleted_at < pod.main.finished_at or (pod.deleted_at == pod.main.finished_at and not tie_is_clean)
+    return pod.deleted_at < pod.main.finished_at or (
+        pod.deleted_at == pod.main.finished_at and not tie_is_clean
+    )
 
 
 def reported(snapshot: Snapshot) -> Verdict | None:

@@ -8,6 +8,7 @@ from airflow_mpi_provider.lifecycle.outcome import Cursor
 MAX_LINE_BYTES = 48 * 1024
 """Longer lines are cut. A ``::result::`` line of the greatest size fits, with a prefix."""
 _CUT = b" [line cut]"
+_SECOND = len("2026-01-01T00:00:00")
 _TIMESTAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d\d)")
 
 Line = tuple[bytes, str]
@@ -60,14 +61,17 @@ class LogLines:
         timestamp, _, text = raw.partition(b" ")
         if not _TIMESTAMP.fullmatch(timestamp):
             return None  # The kubelet's own complaint, which it sends in place of a log.
+        # Standard output and error are stamped separately, so a line can be older than the one before it.
+        # A new stream starts at a whole second, and repeats such a line if it lies in that second.
+        same_second = timestamp[:_SECOND] == self._timestamp[:_SECOND]
         if self._repeats:
             if timestamp <= self._timestamp:
-                self._repeats -= timestamp == self._timestamp
+                self._repeats -= timestamp == self._timestamp or (same_second and self._repeats < self._count)
                 return None
             self._repeats, self.gap = 0, (self._timestamp.decode(), timestamp.decode())
         if timestamp > self._timestamp:
             self._timestamp, self._count = timestamp, 1
-        elif timestamp == self._timestamp:
+        elif same_second:
             self._count += 1
         if b"\r" in text:
             text = text.rstrip(b"\r").rpartition(b"\r")[2]

@@ -39,13 +39,14 @@ class Reports:
         if marker is None:
             return
         text = line[marker.end() :]
-        if len(text.encode()) > MAX_LINE_BYTES:
-            raise ValueError(f"it is longer than {MAX_LINE_BYTES // 1024} KiB")
+        _check_size(text)
         try:
             value = _storable(json.loads(text), 0)
         except (json.JSONDecodeError, RecursionError):
             raise ValueError(f"what follows {marker.group()} is not JSON") from None
         if marker.group(1) == "result":
+            # Numbers such as 1e15 grow when they are written again.
+            _check_size(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
             self.result = value
         elif isinstance(value, dict):
             self._measure(value, round(at, 3))
@@ -66,6 +67,11 @@ class Reports:
             raise ValueError(
                 f"{refused[0]!r} is past the limit of {MAX_METRICS} metrics of {MAX_METRIC_BYTES} bytes each"
             )
+
+
+def _check_size(text: str) -> None:
+    if len(text.encode()) > MAX_LINE_BYTES:
+        raise ValueError(f"it is longer than {MAX_LINE_BYTES // 1024} KiB")
 
 
 def _extend(points: list[Point], point: Point) -> None:

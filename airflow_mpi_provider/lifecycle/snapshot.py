@@ -10,6 +10,7 @@ from airflow_mpi_provider.spec.kinds import KINDS, Kind, KindName
 from airflow_mpi_provider.spec.tracking import Record, Stored
 
 BackendName = Literal["kubeflow", "native", "local"]
+_STAMP_DELAY = 2.0
 
 
 class JobRef(Stored):
@@ -133,6 +134,10 @@ class JobObject:
     @property
     def resumed_at(self) -> float | None:
         return next((c.at for c in self.conditions if c.type == "Suspended" and not c.holds), None)
+
+    def predates_resumption(self, pod: Pod) -> bool:
+        """A controller creates the new pods first and stamps the resumption afterwards, hence the slack."""
+        return pod.created_at + _STAMP_DELAY < (self.resumed_at or 0)
 
     def vanished(self, now: float) -> "JobObject":
         return replace(self, deleting=True)

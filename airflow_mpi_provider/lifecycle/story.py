@@ -14,7 +14,7 @@ class Story:
     def __init__(self, snapshot: Snapshot) -> None:
         saved = snapshot.root and snapshot.root.progress
         self.earlier = Progress.model_validate_json(saved) if saved else None
-        status = self.earlier and self.earlier.status
+        status = self.earlier.status if self.earlier else None
         self.reports = Reports(status)
         self.banked_seconds = self.earlier.banked_seconds if self.earlier else snapshot.record.run_seconds
         self._running_since = self.earlier.running_since if self.earlier else None
@@ -58,7 +58,9 @@ class Story:
         self._timeline.append(step.model_copy(update={"at": max(step.at, last.at if last else 0)}))
         del self._timeline[1 : -MAX_STEPS + 1]
 
-    def status(self, snapshot: Snapshot, verdict: Verdict, now: float, report: Report | None = None) -> Status:
+    def status(
+        self, snapshot: Snapshot, verdict: Verdict, now: float, report: Report | None = None
+    ) -> Status:
         record = snapshot.record
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))

@@ -28,11 +28,11 @@ _NOTICES = tuple(
         rf"= PID \d{{1,10}} RUNNING AT {_HOST} = EXIT CODE: {_CODE}"
         rf"(?: = CLEANING UP.{{1,300}}?EXIT STRING: [\w ]{{1,40}}\(signal {_SIGNAL})?",
         # Intel MPI
-        rf"= RANK {_RANK} PID \d{{1,10}} RUNNING AT {_HOST} = (?:KILLED BY SIGNAL: {_SIGNAL}|EXIT STATUS: {_CODE})",
+        rf"= RANK {_RANK} PID \d{{1,10}} RUNNING AT {_HOST} "
+        rf"= (?:KILLED BY SIGNAL: {_SIGNAL}|EXIT STATUS: {_CODE})",
     )
 )
-_RANK_EXIT = re.compile(rf"rank-exit rank={_RANK} host={_HOST} code={_CODE}", re.ASCII)
-_RANK_HOST = re.compile(rf"rank-\w{{1,10}} rank={_RANK} host={_HOST}", re.ASCII)
+_RANK_EXIT = re.compile(rf"rank-exit {_RANK} {_HOST} {_CODE}", re.ASCII)
 _LAST_LINES = 500
 _LONGEST_NOTICE_LINE = 600
 
@@ -65,7 +65,7 @@ def find_endings(transcript: Transcript) -> list[Ending]:
 
 def find_hosts(transcript: Transcript) -> dict[int, str]:
     """Where each rank ran, as far as the ranks said so."""
-    matches = (_RANK_HOST.match(line.text) for line in transcript.controls)
+    matches = (_RANK_EXIT.match(line.text) for line in transcript.controls)
     return {int(match["rank"]): match["host"] for match in matches if match}
 
 

@@ -50,7 +50,7 @@ class _Finding:
 
 def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> Report:
     """Explain a terminal verdict that is not a success. ``output`` holds the last lines of pods, by name."""
-    if verdict.cause is Cause.PROGRAM and (pod := verdict.pod or _lead(snapshot)):
+    if verdict.cause is Cause.PROGRAM and (pod := verdict.pod or snapshot.lead):
         finding = _program_failure(snapshot, verdict, pod, read_transcript(output.get(pod.name, ())))
     else:
         hang = _hang(snapshot, verdict, output) if verdict.cause in _HANGS else None
@@ -189,7 +189,7 @@ def _cluster_failure(snapshot: Snapshot, verdict: Verdict, output: Output) -> _F
     elif pod and pod.node and f"node {pod.node}" not in headline:
         headline += f" (node {pod.node})"
 
-    speaker = pod if pod and output.get(pod.name) else _lead(snapshot)
+    speaker = pod if pod and output.get(pod.name) else snapshot.lead
     lines = read_transcript(output.get(speaker.name, ())).lines if speaker else []
     known = symptoms.recognise(symptoms.CLUSTER, [verdict.reason])
     if not known and verdict.started_at is None and verdict.cause is not Cause.DELETED:
@@ -232,10 +232,6 @@ def _events(snapshot: Snapshot, blamed: Pod | None) -> list[Event]:
     for event in sorted(snapshot.events, key=lambda event: (event.name != name, -event.at)):
         distinct.setdefault((event.reason, event.message.replace(event.name, "")), event)
     return list(distinct.values())
-
-
-def _lead(snapshot: Snapshot) -> Pod | None:
-    return max(snapshot.with_role(snapshot.ref.facts.lead), key=lambda pod: pod.created_at, default=None)
 
 
 def _place(culprit: Culprit) -> str:

@@ -70,7 +70,8 @@ PROGRAM = (
         "Tell the cluster's operators, and keep the job off that node with `pod.affinity`.",
     ),
     Symptom(
-        r"driver version is insufficient|NVIDIA driver on your system is too old|no kernel image is available",
+        r"driver version is insufficient|NVIDIA driver on your system is too old"
+        r"|no kernel image is available",
         "the image's CUDA does not suit the node's driver or GPU",
         "Use an image built for a CUDA version and a GPU model that these nodes support.",
     ),
@@ -83,7 +84,7 @@ PROGRAM = (
     Symptom(
         r"invalid device ordinal|Duplicate GPU detected",
         "ranks and GPUs do not match",
-        "Run one rank per GPU (`slots_per_worker`), and select the GPU by the local rank, not the global one.",
+        "Run one rank per GPU (`slots_per_worker`), and select the GPU by the local rank.",
     ),
     Symptom(
         r"insufficient shared memory|out of shared memory|creating shared memory segment",
@@ -93,13 +94,13 @@ PROGRAM = (
     Symptom(
         r"collective operation timeout",
         "an NCCL collective timed out",
-        "Check that every rank makes the same collective calls in the same order, and that none is much slower.",
+        "Check that all ranks make the same collective calls in the same order, and that none lags.",
     ),
     Symptom(
         r"NCCL error|NCCL failure|nccl[A-Z][A-Za-z]{1,20}(?:Error|Usage| failed)|NCCL_ERROR_",
         "NCCL failed",
-        "Set NCCL_DEBUG=INFO in `env_vars` for the details. Between pods, check NCCL_SOCKET_IFNAME, `pod.rdma` "
-        "and any NetworkPolicy.",
+        "Set NCCL_DEBUG=INFO in `env_vars` for the details. Between pods, check NCCL_SOCKET_IFNAME, "
+        "`pod.rdma` and any NetworkPolicy.",
     ),
     Symptom(
         r"CUDA error|CUDA_ERROR_|cudaError[A-Z]|CUDNN_STATUS_|CUBLAS_STATUS_",
@@ -139,12 +140,22 @@ _MISSING = r"(?:: (?:command )?not found|: No such file or directory|\W{1,3} exe
 
 LAUNCH = (
     Symptom(
-        rf"sshd{_MISSING}|no sshd",
-        "the image has no sshd",
-        "Install OpenSSH's server and client in the image (Debian: openssh-server). It needs no configuration.",
+        r"airflow-mpi: setup ended with exit code",
+        "`setup` did not run to its end",
+        "`setup` runs in every pod, stops at the first command that fails, and must not call `exit`.",
     ),
     Symptom(
-        rf"\bssh{_MISSING}|plm_rsh_agent: ",
+        r"is not in the image's /etc/passwd",
+        "OpenSSH does not know the pod's user",
+        "Add the user to the image, or run as one that it has (`pod.security_context`).",
+    ),
+    Symptom(
+        rf"sshd{_MISSING}|no sshd",
+        "the image has no sshd",
+        "Install OpenSSH's server and client in the image (Debian: openssh-server). No set-up is needed.",
+    ),
+    Symptom(
+        rf"\bssh{_MISSING}|plm_rsh_agent: |no ssh in the image",
         "the image has no ssh client",
         "Install OpenSSH's client in the image (Debian: openssh-client).",
     ),
@@ -177,8 +188,8 @@ LAUNCH = (
     Symptom(
         r"Permission denied \(publickey|Host key verification failed|No user exists for uid",
         "the SSH login to a worker failed",
-        "Run launcher and workers as the same user, with a passwd entry and a shell. With an sshd of your own, "
-        "check `ssh.home`.",
+        "Run launcher and workers as the same user, with a passwd entry and a shell. With an sshd of your "
+        "own, check `ssh.home`.",
     ),
     Symptom(
         r"ssh: connect to host|kex_exchange_identification",
@@ -187,9 +198,9 @@ LAUNCH = (
     ),
     Symptom(
         r"(?:ORTE|PRTE) (?:has lost communication|was unable to reliably start|does not know how to route)"
-        r"|daemon has unexpectedly failed|Launch proxy failed",
+        r"|daemon has unexpectedly failed|Launch proxy failed|airflow-mpi: lost worker",
         "mpirun lost contact with a worker",
-        "Check that launcher and workers have the same MPI version, and that all ports are open between them.",
+        "Check that launcher and workers have the same MPI version, and all ports open between them.",
     ),
     Symptom(
         r"unable to find the specified executable|could not access\s(?:or execute )|execvp error on file"
@@ -264,7 +275,7 @@ CLUSTER = (
     Symptom(
         r"didn't match Pod's node affinity|didn't match pod (?:anti-)?affinity|untolerated taint",
         "no node suits the pod",
-        "Compare `pod.node_selector`, `pod.affinity` and `pod.tolerations` with the nodes' labels and taints.",
+        "Compare `pod.node_selector`, `pod.affinity` and `pod.tolerations` with the nodes.",
     ),
     Symptom(
         r"Multi-Attach error",
@@ -285,12 +296,12 @@ CLUSTER = (
 """Looked for in what the cluster says about a job that did not get to run, or was taken away."""
 
 CAUSE_ADVICE = {
-    Cause.DISRUPTION: "Save checkpoints under AIRFLOW_MPI_JOB_ID, so that a restart resumes. `max_restarts` sets "
-    "how many restarts there are.",
+    Cause.DISRUPTION: "Save checkpoints under AIRFLOW_MPI_JOB_ID, so that a restart resumes. "
+    "`max_restarts` sets how many restarts there are.",
     Cause.QUEUED_TIMEOUT: "Check the queue's quota and that it exists, or raise `time_limits.queued`.",
     Cause.START_TIMEOUT: "If the job only needs longer to start, raise `time_limits.start`.",
     Cause.RUN_TIMEOUT: "If the job only needs longer, raise `time_limits.run`.",
-    Cause.STALL_TIMEOUT: "Check that every rank makes the same collective calls. If the program is only quiet, "
-    "print progress or raise `time_limits.stall`.",
+    Cause.STALL_TIMEOUT: "Check that every rank makes the same collective calls. If the program is only "
+    "quiet, print progress or raise `time_limits.stall`.",
     Cause.DEADLINE: "If the job only needs longer, raise the task's `execution_timeout`.",
 }

@@ -7,7 +7,9 @@ from airflow_mpi_provider.lifecycle.diagnosis.transcript import Line
 
 _OPENING = re.compile(r'Traceback \(most recent call last\):$|^  File "[^"]{1,500}", line \d{1,9}$')
 _EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]{0,80}\.){0,12}_?[A-Za-z]\w{0,80}(?::(?: |$)|$)")
-_EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Timeout|Warning)\w{0,20}(?::|$)")
+_EXCEPTION_NAME = re.compile(
+    r"(?:Error|Exception|Interrupt|Exit|Iteration|Timeout|Warning)\w{0,20}(?::|$)|\.[a-z]{0,9}error:"
+)
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _GROUP_MARGIN = "  | "
 
