@@ -49,3 +49,19 @@ def _namespaced_rules(kube, token):
     )
     # Everyone may ask about themselves.
     return [rule for rule in reply.json()["status"]["resourceRules"] if "self" not in rule["resources"][0]]
+
+
+def restrict(kube):
+    """Enforce Pod Security ``restricted`` in the namespace of ``kube``."""
+    label = {"pod-security.kubernetes.io/enforce": "restricted"}
+    kube.patch("namespaces", kube.namespace, {"metadata": {"labels": label}})
+
+    def refuses_root():
+        pod = {"metadata": {"name": "root"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
+        try:
+            kube.create({"apiVersion": "v1", "kind": "Pod"} | pod, dry_run=True)
+        except KubeError as error:
+            return "violates PodSecurity" in str(error)
+        return False
+
+    wait_for(refuses_root, "Pod Security to take effect")

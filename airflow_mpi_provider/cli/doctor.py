@@ -1,0 +1,158 @@
+"""``airflow-mpi doctor``: whether jobs can run on a cluster, and what to change where they cannot."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from airflow_mpi_provider.backends.kubernetes import decode, permissions
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.kubernetes.client import ApiError
+from airflow_mpi_provider.backends.kubernetes.resources import Resource
+from airflow_mpi_provider.cli.image_trial import try_image
+from airflow_mpi_provider.lifecycle import waiting
+from airflow_mpi_provider.render.job import render
+from airflow_mpi_provider.render.plan import Plan, Target
+from airflow_mpi_provider.spec.kinds import KINDS, Kind
+from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+
+_SCHEDULERS = {
+    "kueue.x-k8s.io": "Kueue",
+    "scheduling.volcano.sh": "Volcano",
+    "scheduling.x-k8s.io": "scheduler-plugins",
+}
+_FOR_OPTIONS = {
+    "tensorboard": Resource("apps/v1", "deployments"),
+    "network_policy": Resource("networking.k8s.io/v1", "networkpolicies"),
+}
+_NO_NODE = {"airflow-mpi/doctor": "no-such-node"}
+
+
+@dataclass
+class _Findings:
+    out: TextIO
+    problems: int = 0
+
+    def add(self, mark: str, text: str) -> None:
+        print(f"{mark:8}{text}".replace("\n", "\n" + " " * 8), file=self.out, flush=True)
+
+    def ok(self, text: str) -> None:
+        self.add("ok", text)
+
+    def note(self, text: str) -> None:
+        self.add("note", text)
+
+    def problem(self, text: str) -> None:
+        self.problems += 1
+        self.add("PROBLEM", text)
+
+
+async def doctor(
+    backend: KubernetesBackend, namespace: str | None, image: str | None, out: TextIO, choice: str = "auto"
+) -> int:
+    """Check what the back end ``choice`` needs, which for ``auto`` is both. Returns 1 if anything is wrong.
+
+    :raises InvalidJobError: if the namespace or the image is misspelt.
+    :raises ClusterError: if the cluster cannot be reached.
+    """
+    sample = {"name": "doctor", "namespace": namespace, "image": "none" if image is None else image}
+    parse_job("mpi", sample | {"command": ["true"]}, Path())
+    findings, namespace = _Findings(out), await backend.namespace(namespace)
+
+    version = await backend.client.request("GET", "/version", "read its version")
+    host = (await backend.client.credentials()).host
+    findings.ok(f"Connected to Kubernetes {version['gitVersion']} at {host}; the namespace is {namespace}.")
+    schedulers = [name for group, name in _SCHEDULERS.items() if await backend.discovery.versions(group)]
+    findings.note(f"Queues and gang schedulers: {', '.join(schedulers) or 'none'}.")
+
+    if choice != "kubeflow":
+        await _check_permissions(backend, _probe(KINDS["mpi"], Target("native", namespace)), findings)
+    if choice != "native":
+        await _check_kubeflow(backend, namespace, findings, required=choice == "kubeflow")
+    for option, resource in _FOR_OPTIONS.items():
+        if missing := await backend.discovery.missing([("create", resource), ("get", resource)], namespace):
+            findings.note(f"Jobs with `{option}` also need to {permissions.spelled(missing)}.")
+
+    if image and findings.problems:
+        findings.note(f"Image {image} was not tried, since the problems above come first.")
+    elif image:
+        findings.note(f"Running a job with two workers of image {image}.")
+        worked, text = await try_image(backend, {**sample, "namespace": namespace, "backend": choice})
+        (findings.ok if worked else findings.problem)(text)
+    return 1 if findings.problems else 0
+
+
+async def _check_kubeflow(
+    backend: KubernetesBackend, namespace: str, findings: _Findings, *, required: bool
+) -> None:
+    served = {kind: resource for kind in KINDS.values() if (resource := await backend.discovery.best(kind))}
+    if absent := [kind.api_kind for kind in KINDS.values() if kind not in served]:
+        report = findings.problem if required and not served else findings.note
+        report(f'Not served: {", ".join(absent)}. Such jobs run with backend="auto" or "native".')
+    probes = []
+    for kind, resource in served.items():
+        findings.ok(f"The cluster serves {kind.api_kind} {resource.api_version}.")
+        plan = _probe(kind, Target("kubeflow", namespace, resource.api_version.partition("/")[2]))
+        if await _check_permissions(backend, plan, findings):
+            probes.append(plan)
+    await asyncio.gather(*(_check_controller(backend, plan, findings) for plan in probes))
+
+
+def _probe(kind: Kind, target: Target) -> Plan:
+    """A job that needs what any job of its kind does, and whose pods no node would take."""
+    params = {"name": "doctor", "image": "none", "command": ["true"], "pod": {"node_selector": _NO_NODE}}
+    # A file makes the job need a Secret, even where it has no SSH keys.
+    spec = parse_job(kind.name, params | {"files": {"/doctor": {"text": "probe"}}}, Path())
+    return render(spec, Attempt(job_id=new_job_id()), target)
+
+
+async def _check_permissions(backend: KubernetesBackend, plan: Plan, findings: _Findings) -> bool:
+    root, *children = [await backend.discovery.resource_of(manifest) for manifest in plan.manifests]
+    namespace, kind = plan.root["metadata"]["namespace"], plan.root["kind"]
+    missing = await backend.discovery.missing(permissions.needed(root, children), namespace)
+    subject, role = ("native jobs", "native") if kind == "Job" else (kind, "kubeflow")
+    if missing:
+        findings.problem(
+            f"Missing permissions for {subject}: {permissions.spelled(missing)}.\n"
+            f"deploy/rbac/{role}.yaml grants them. To check only one back end, use --backend."
+        )
+    else:
+        findings.ok(f"All permissions for {subject} are granted.")
+    return not missing
+
+
+async def _check_controller(backend: KubernetesBackend, plan: Plan, findings: _Findings) -> None:
+    kind = plan.root["kind"]
+    try:
+        answered = await _is_answered(backend, plan)
+    except ApiError as error:
+        if error.status in (0, 401):
+            raise
+        findings.problem(f"The cluster refused a trial {kind}. {error}")
+        return
+    if answered:
+        findings.ok(f"A controller for {kind} is running.")
+    else:
+        findings.problem(
+            f"No controller took up a trial {kind} in {waiting.CONTROLLER_SILENCE:.0f} s.\n"
+            'Start one that watches this namespace, or use backend="native".'
+        )
+
+
+async def _is_answered(backend: KubernetesBackend, plan: Plan) -> bool:
+    """Whether the probe is given a status. A controller may run anywhere, so its pod is no evidence."""
+    if "runPolicy" in plan.root["spec"]:
+        plan.root["spec"]["runPolicy"]["suspend"] = True
+    resource = await backend.discovery.resource_of(plan.root)
+    ref = decode.job_ref(await backend.client.create(resource, plan.root), resource)
+    until = time.monotonic() + waiting.CONTROLLER_SILENCE
+    try:
+        while time.monotonic() < until:
+            if "status" in (await backend.client.get(resource, ref.namespace, ref.name) or ()):
+                return True
+            await asyncio.sleep(0.5)
+        return False
+    finally:
+        await backend.delete(ref)
