@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.render import chainer, mpi, mxnet, scheduling, storage, tensorboard
 from airflow_mpi_provider.render.frame import Frame
+from airflow_mpi_provider.render.manifest import as_written, rebuilt
+from airflow_mpi_provider.render.manifest.obstacles import obstacles
 from airflow_mpi_provider.render.network_policy import network_policy
 from airflow_mpi_provider.render.plan import Plan, Target
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.render.template import pod_template
 from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.kinds import KINDS
+from airflow_mpi_provider.spec.manifest.specs import ManifestSpec
 from airflow_mpi_provider.spec.tracking import Attempt
 
 _OBSTACLES = {"mpi": mpi.obstacle, "chainer": chainer.obstacle, "mxnet": mxnet.obstacle}
@@ -19,6 +22,16 @@ _OBJECTS = {"mpi": mpi.objects, "chainer": chainer.objects, "mxnet": mxnet.objec
 
 def inexpressible(spec: JobSpec, target: Target) -> str | None:
     """Why the target cannot run this job, and what to do about it; None if it can."""
+    if not isinstance(spec, ManifestSpec):
+        return _obstacle(spec, target)
+    target = as_written.aimed(spec, target)
+    if as_written.suits(spec, target):
+        return as_written.obstacle(spec, target)
+    spec = rebuilt.as_parameters(spec, target)
+    return " ".join(filter(None, (_obstacle(spec, target), *obstacles(spec, target)))) or None
+
+
+def _obstacle(spec: JobSpec, target: Target) -> str | None:
     versions = KINDS[spec.kind].versions
     version = target.api_version or versions[0]
     if target.backend == "native":
@@ -33,7 +46,13 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     if obstacle := inexpressible(spec, target):
         subject = "The native back end" if target.backend == "native" else KINDS[spec.kind].api_kind
         raise InvalidJobError(f"{subject} cannot express this job: {obstacle}")
-    frame = Frame(spec, attempt, target, job_name(spec, attempt, target))
+    name = job_name(spec, attempt, target)
+    if isinstance(spec, ManifestSpec):
+        target = as_written.aimed(spec, target)
+        if as_written.suits(spec, target):
+            return as_written.plan(spec, attempt, target, name)
+        return rebuilt.plan(spec, attempt, target, name, assemble)
+    frame = Frame(spec, attempt, target, name)
     return assemble(frame, [pod_template(frame, group) for group in frame.groups])
 
 

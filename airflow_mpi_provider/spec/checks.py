@@ -11,7 +11,7 @@ from airflow_mpi_provider.spec.shipped import MAX_SHIPPED_BYTES, TOO_LARGE
 
 MAX_PODS = 10_000
 _ROLES = ("launcher", "worker", "master", "worker_sets", "scheduler", "server")
-_SIZES = ("workers", "servers", "slots_per_worker", "resources_per_worker", *_ROLES)
+SIZES = ("workers", "servers", "slots_per_worker", "resources_per_worker", *_ROLES)
 
 
 class Problem(NamedTuple):
@@ -21,7 +21,19 @@ class Problem(NamedTuple):
     """Parameters without which this may be no problem at all."""
 
 
+NO_MXNET_RETRIES = Problem("backoff_limit", "MXNet cannot take back a failed role; use the task's retries")
+
+
 def problems(spec: JobSpec) -> Iterator[Problem]:
+    yield from common_problems(spec)
+    if isinstance(spec, LaunchedSpec):
+        yield from _launching(spec)
+    if isinstance(spec, MXNetSpec):
+        yield from _mxnet(spec)
+
+
+def common_problems(spec: JobSpec) -> Iterator[Problem]:
+    """Those that hold for a manifest too."""
     groups = spec.groups()
     pods = sum(group.replicas for group in groups)
     if pods > MAX_PODS:
@@ -37,10 +49,8 @@ def problems(spec: JobSpec) -> Iterator[Problem]:
         if any(path in group.mounts for group in groups):
             yield Problem(f"files.{path}", "a mount has the same path; move one of them")
     yield from _scheduling(spec, pods)
-    if isinstance(spec, LaunchedSpec):
-        yield from _launching(spec)
     if isinstance(spec, MXNetSpec):
-        yield from _mxnet(spec)
+        yield from _overrides(spec)
 
 
 def _template_has_image(group: Group) -> bool:
@@ -56,7 +66,7 @@ def _scheduling(spec: JobSpec, pods: int) -> Iterator[Problem]:
     if scheduling.min_available and not scheduling.gang:
         yield Problem("scheduling.min_available", 'needs a "gang" scheduler')
     if (scheduling.min_available or 0) > pods:
-        yield Problem("scheduling.min_available", f"must not exceed the job's {pods} pods", _SIZES)
+        yield Problem("scheduling.min_available", f"must not exceed the job's {pods} pods", SIZES)
 
 
 def _launching(spec: LaunchedSpec) -> Iterator[Problem]:
@@ -76,7 +86,7 @@ def _launching(spec: LaunchedSpec) -> Iterator[Problem]:
         yield Problem(
             f"{lead}.command" if spec.launch_line else "mpirun_args",
             f"asks for {ranks} ranks, but the job has {spec.slots} slot(s); add workers or lower -np",
-            _SIZES,
+            SIZES,
         )
 
 
@@ -84,8 +94,11 @@ def _mxnet(spec: MXNetSpec) -> Iterator[Problem]:
     if idle := dict.fromkeys(group.role for group in spec.groups() if not group.program):
         yield Problem("command", f"is required, since {' and '.join(idle)} have none", ("command", *_ROLES))
     if spec.backoff_limit:
-        yield Problem("backoff_limit", "MXNet cannot take back a failed role; use the task's retries instead")
+        yield NO_MXNET_RETRIES
+
+
+def _overrides(spec: MXNetSpec) -> Iterator[Problem]:
     for name, role, count in (("server", spec.server, spec.servers), ("worker", spec.worker, spec.workers)):
         for index in role.overrides if role else ():
             if index >= count:
-                yield Problem(f"{name}.overrides.{index}", f"indices run from 0 to {count - 1}", _SIZES)
+                yield Problem(f"{name}.overrides.{index}", f"indices run from 0 to {count - 1}", SIZES)

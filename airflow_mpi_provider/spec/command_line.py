@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 _LAUNCHER = re.compile(r"(mpirun|mpiexec|orterun|prterun|horovodrun|deepspeed)(\.\w+)?")
 _RANK_OPTIONS = ("-np", "--np", "-n", "--n", "--num-proc")
+_PAST_OPTIONS = re.compile(r"\./.*|.*(\.py|\.sh|;)|(.*/)?python[\d.]*|&&|\|\|?")
 # With these, the job's slots no longer bound the number of ranks.
 _OWN_PLACEMENT = re.compile(r"(?i:oversubscribe)|^(-H|-f|--?hosts?|--?hostfile|--?machinefile|--?ppn)(=|$)")
 
@@ -52,19 +53,30 @@ def refuse_launcher(command: str | tuple[str, ...]) -> str | tuple[str, ...]:
     return command
 
 
+def launch_part(command: str | Sequence[str]) -> list[str]:
+    """The words from the launcher on, where a line starts with one or a script names exactly one."""
+    line = [word for word in words(command) if word.strip()]
+    starts = [index for index, word in enumerate(line) if _launches([word])]
+    return line[starts[0] :] if len(starts) == 1 or _launches(line) else []
+
+
 def literal_ranks(command: str | Sequence[str]) -> int | None:
     """The number of ranks that a launcher's line spells out, if it does."""
-    line = words(command)
-    if _launches(line):
+    if line := launch_part(command):
         for option, value in zip(line, (*line[1:], ""), strict=True):
             name, equals, attached = option.partition("=")
             if name in _RANK_OPTIONS:
                 value = attached if equals else value
                 return int(value) if value.isdecimal() else None
-            if option.endswith((".py", ".sh")) or re.fullmatch(r"(.*/)?python[\d.]*", option):
+            if _PAST_OPTIONS.fullmatch(option):
                 break  # What follows belongs to the program.
     return None
 
 
 def places_ranks_itself(command: str | Sequence[str]) -> bool:
     return any(_OWN_PLACEMENT.search(word) for word in words(command))
+
+
+def is_elastic(command: str | Sequence[str]) -> bool:
+    """Whether the launcher looks for workers itself, and carries on without those that it loses."""
+    return any(word.partition("=")[0] == "--host-discovery-script" for word in words(command))

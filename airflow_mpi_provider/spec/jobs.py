@@ -62,7 +62,7 @@ def _words(value: Any) -> Any:
 
 
 _Limit = Annotated[Seconds, AfterValidator(_positive)]
-_SetName = Annotated[DnsLabel, matching(".*", 14, "a shorter name, since it becomes part of host names")]
+SetName = Annotated[DnsLabel, matching(".*", 14, "a shorter name, since it becomes part of host names")]
 
 
 class TimeLimits(Value):
@@ -120,6 +120,7 @@ class JobSpec(Value):
     backoff_limit: Whole = 0
     scheduling: Scheduling | None = None
     tensorboard: TensorBoard | None = None
+    network_policy: bool = False
     backend: Annotated[BackendChoice, any_case("auto", "kubeflow", "native", "local")] = "auto"
 
     def groups(self) -> tuple[Group, ...]:
@@ -220,7 +221,7 @@ class MPISpec(LaunchedSpec):
 class ChainerSpec(LaunchedSpec):
     kind: Literal["chainer"] = "chainer"
     master: Master | None = None
-    worker_sets: Annotated[dict[_SetName, WorkerSet], Spelled] = {}
+    worker_sets: Annotated[dict[SetName, WorkerSet], Spelled] = {}
 
     @property
     def lead(self) -> ProgramRole | None:

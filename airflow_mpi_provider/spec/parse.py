@@ -1,6 +1,6 @@
 """From rendered parameters to a spec, or to one error that lists everything wrong with them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,40 +31,52 @@ def parse_job(kind: str | None, params: Mapping[str, Any], base_dir: Path) -> Jo
     if "manifest" in own:
         from airflow_mpi_provider.spec.manifest.parse import parse_manifest  # It builds on this module.
 
-        return parse_manifest(_given(merge(defaults, own)), base_dir)
+        return parse_manifest(own, base_dir, defaults)
     kind = str(kind or own.get("kind", "")).strip().lower()
     if kind not in SPECS:
         raise invalid([Problem("kind", f"must be one of {', '.join(SPECS)}")])
     model = SPECS[kind]
-    # One set of defaults may serve tasks of several kinds.
+    return validated(model, given(merge(fitting(defaults, model), own)) | {"kind": kind}, base_dir)
+
+
+def fitting(defaults: dict[str, Any], model: type[JobSpec]) -> dict[str, Any]:
+    """Without the parameters of other kinds: one set of defaults may serve tasks of several."""
     foreign = {name for other in SPECS.values() for name in other.model_fields} - set(model.model_fields)
-    defaults = {name: value for name, value in defaults.items() if name not in foreign}
-    return validated(model, _given(merge(defaults, own)) | {"kind": kind}, base_dir)
+    return {name: value for name, value in defaults.items() if name not in foreign}
 
 
-def _given(params: dict[str, Any]) -> dict[str, Any]:
+def given(params: dict[str, Any]) -> dict[str, Any]:
     """None means "not set", except as the policy of that name."""
-    given = {name: value for name, value in params.items() if value is not None or name == "clean_pod_policy"}
-    if isinstance(files := spelled(given.get("files")), dict):
-        given["files"] = {path: file for path, file in files.items() if file is not None}
-    return given
+    kept = {name: value for name, value in params.items() if value is not None or name == "clean_pod_policy"}
+    if isinstance(files := spelled(kept.get("files")), dict):
+        kept["files"] = {path: file for path, file in files.items() if file is not None}
+    return kept
 
 
-def validated(model: type[S], params: dict[str, Any], base_dir: Path) -> S:
+def validated(
+    model: type[S],
+    params: dict[str, Any],
+    base_dir: Path,
+    check: Callable[[S], Iterable[Problem]] = problems,
+) -> S:
     context = {"base_dir": base_dir}
     found: list[Problem] = []
     broken: set[str | int] = set()
     try:
         spec = model.model_validate(params, context=context)
     except ValidationError as error:
-        found = [Problem(_path(each["loc"], params), each["msg"]) for each in error.errors()]
+        found = located(error, params)
         broken = {each["loc"][0] for each in error.errors()}
         # The sound parameters may have problems among themselves, which should not wait for the next try.
         spec = model.model_validate({k: v for k, v in params.items() if k not in broken}, context=context)
-    found += [problem for problem in problems(spec) if broken.isdisjoint(problem.depends_on)]
+    found += [problem for problem in check(spec) if broken.isdisjoint(problem.depends_on)]
     if found:
         raise invalid(found)
     return spec
+
+
+def located(error: ValidationError, data: Any) -> list[Problem]:
+    return [Problem(_path(each["loc"], data), each["msg"]) for each in error.errors()]
 
 
 def _path(location: tuple[str | int, ...], params: Any) -> str:

@@ -46,12 +46,6 @@ class Variable(Value):
     key: Filled | None = None
     value_from: Raw | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _text_or_source(cls, data: Any) -> Any:
-        source = isinstance(data, dict) and {"secret", "config_map", "key", "value_from"} & set(data)
-        return data if source or isinstance(data, cls) else {"value": as_text(data)}
-
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.value is None:
@@ -66,6 +60,12 @@ class Variable(Value):
         if name := self.secret or self.config_map:
             return {"secretKeyRef" if self.secret else "configMapKeyRef": {"name": name, "key": self.key}}
         return self.value_from
+
+
+def _text_or_source(data: Any) -> Any:
+    """Text stays text even where it spells a source: it may come from whoever triggered the run."""
+    source = isinstance(data, dict) and {"secret", "config_map", "key", "value_from"} & set(data)
+    return data if source or isinstance(data, Variable) else {"value": as_text(data)}
 
 
 class Mount(Value):
@@ -132,8 +132,11 @@ _VariableName = Annotated[
 _SecretName = Annotated[ObjectName, BeforeValidator(lambda v: v.get("name") if isinstance(v, dict) else v)]
 
 # In the mappings that merge by key, None removes what an earlier level has set.
+_Variable = Annotated[
+    Variable, BeforeValidator(_text_or_source, json_schema_input_type=Variable | str | float | bool)
+]
 Variables = Annotated[
-    dict[_VariableName, Variable | None], BeforeValidator(lambda v: env_mapping(spelled(v)))
+    dict[_VariableName, _Variable | None], BeforeValidator(lambda v: env_mapping(spelled(v)))
 ]
 Mounts = Annotated[dict[PodPath, Mount | None], Spelled]
 Labels = Annotated[dict[MetadataKey, LabelValue | None], Spelled]

@@ -149,10 +149,10 @@ def _not_ours(key: str) -> str:
     return key
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -181,5 +181,5 @@ LabelValue = Annotated[
     Text,
     matching(f"(?a)({_WORD})?", 63, "letters, digits and inner -, _ and . (an annotation takes any text)"),
 ]
-Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: _without_nulls(spelled(value)))]
+Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: without_nulls(spelled(value)))]
 """Part of a Kubernetes manifest, which the API server validates."""

@@ -91,7 +91,7 @@ REFUSED = {
     "latin-1": (b"image: gr\xf6\xdfe\n", "UTF-8"),
     "cycle": ("a: &a [*a]\n", r"alias \*a"),
     "deep-json": ("[" * 100_000, "nested too deeply"),
-    "deep-yaml": ("a: " + "[" * 100_000, "nested too deeply"),
+    "deep-yaml": ("a: " + "[" * 200 + "]" * 200, "nested too deeply"),
     "large": ("#" * (5 * 2**20 + 1), "larger than 5 MB"),
     "aliases": (_laughs("[{}]"), "aliases expand"),
     "merges": (_laughs("{{<<: [{}]}}"), "aliases expand"),

@@ -1,0 +1,1 @@
+"""An existing MPIJob, ChainerJob or MXJob as a spec, with parameters on top."""

@@ -1,0 +1,60 @@
+"""What existing manifests become passes the API server's strict validation."""
+
+import pytest
+
+from airflow_mpi_provider.render.job import inexpressible, render
+from airflow_mpi_provider.render.plan import Target
+from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from tests.support.manifests import RUNNABLE, chainer_job, config_map, mpi_job, mx_job, role, service
+
+RESTARTING = {"restartPolicy": "OnFailure"}
+OURS = [
+    [mpi_job(), config_map(a="1"), service({"training.kubeflow.org/job-name": "old"})],
+    mpi_job(launcher=role(args=["--epochs", "3"]) | RESTARTING, worker=role(replicas=2) | RESTARTING),
+    mpi_job(runLauncherAsWorker=True, sshAuthMountPath="/home/me/.ssh", runPolicy={"backoffLimit": 2}),
+    mpi_job("v1", worker=role(replicas=2, command=["sleep", "1d"]), cleanPodPolicy="All"),
+    mpi_job("v1alpha2", activeDeadlineSeconds=60, mpiDistribution="OpenMPI"),
+    chainer_job(idle=role("chainer", 2, args=["sleep", "1d"]), opaque=role("chainer")),
+    mx_job("v1beta1", cleanPodPolicy="All"),
+    mx_job(roles={"Worker": role("mxnet")}),
+]
+PARAMETERS = {
+    "env_vars": {"A": "1"},
+    "files": {"/app/a.txt": {"text": "a"}},
+    "mounts": {"/data": {"pvc": "data"}},
+    "pod": {"tolerations": "all", "shm_size": "1Gi"},
+    "tensorboard": {"log_dir": "/data/logs"},
+    "time_limits": {"run": "1h"},
+    "network_policy": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("server", "backend", "mpi_version"),
+    [
+        ("api_server", "native", None),
+        ("api_server", "kubeflow", "v2beta1"),
+        ("api_server_v1", "kubeflow", "v1"),
+    ],
+    indirect=["server"],
+)
+def test_every_object_is_valid(kube, tmp_path, backend, mpi_version):
+    kinds = set()
+    for manifest in (*OURS, *RUNNABLE):
+        for params in ({}, PARAMETERS):
+            spec = parse_job(None, {"manifest": manifest} | params, tmp_path)
+            target = Target(backend, kube.namespace, mpi_version if spec.kind == "mpi" else None)
+            # Only v1 has less to offer than the manifests use.
+            if mpi_version == "v1" and spec.manifest.version == "v2beta1" and inexpressible(spec, target):
+                continue
+            for each in render(spec, Attempt(job_id=new_job_id()), target).manifests:
+                kinds.add(kube.create(each, dry_run=True)["kind"])
+    assert kinds >= ({"Job"} if backend == "native" else {"MPIJob", "ChainerJob", "MXJob"})
+
+
+def test_a_misspelt_field_in_a_template_is_refused_and_not_pruned(kube, run_job):
+    finished = run_job(mpi_job(worker=role(replicas=1, imagePulPolicy="Never")))
+    assert finished.code == 2
+    assert "imagePulPolicy" in finished.log
+    assert kube.names("jobs") == []
