@@ -1,11 +1,12 @@
 """Jobs whose ranks mpirun starts: the lead's command line, the hostfile, and the way to the workers."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from airflow_mpi_provider.render import ssh, wrapper
 from airflow_mpi_provider.render.frame import Frame
-from airflow_mpi_provider.render.mpi_variables import mpi_variables
+from airflow_mpi_provider.render.mpi_variables import NO_WORKER_IS_LOCAL, mpi_variables
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods, merged
 from airflow_mpi_provider.spec.command_line import argv, literal_ranks
@@ -48,6 +49,8 @@ def wire(
         pods.set_env(variables)
     slots = max(pods.group.slots for pods in all_pods)
     lead.default_env(mpi_variables(implementation, hostfile, slots, by_ssh=through is None))
+    if lead.spec.get("hostNetwork"):
+        lead.default_env(NO_WORKER_IS_LOCAL)
 
     sshd = argv(options.command, (), spec.shell)
     for pods in workers:
@@ -56,12 +59,13 @@ def wire(
     own_sshd = any("args" in pods.main for pods in workers)
     port = options.port or (None if own_sshd else _default_port(frame, workers))
     settings: wrapper.Settings = {
-        "lead": f"{frame.name}-{frame.kind.lead}[-a-z0-9]*" if workers else ".*",
+        "lead": f"{frame.name}-{frame.kind.lead}[-a-z0-9]*",
         "port": port or "",
         "kubectl": through.kubectl if through else "",
         "container": workers[0].main["name"] if workers else "",
         "calls_back": implementation != "OpenMPI",
-        "rank_words": "" if spec.launch_line else len(spec.program) or "",
+        "program": shlex.join(spec.program),
+        "program_words": len(spec.program),
         # Open MPI 5 has no variable for this.
         "tag_option": "--tag-output" if implementation == "OpenMPI" and not _shapes_output(spec) else "",
         "own_folder": _FOLDER_OPTIONS.isdisjoint(spec.mpirun_args),
@@ -83,7 +87,7 @@ def wire(
 
 
 def _mpirun(spec: LaunchedSpec, implementation: str) -> tuple[str, ...]:
-    """lead.sh puts rank.sh before the program, so that the manifest shows the line as one would type it."""
+    """lead.sh puts rank.sh in place of the program, so that the manifest shows the line as one would type it."""
     if not spec.program:
         return ()
     count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
@@ -133,10 +137,8 @@ def _hostfile(frame: Frame, all_pods: Sequence[Pods], implementation: str) -> st
         text = "".join(f"{host}{separator}{slots}\n" for host, slots in hosts)
     if not lead.group.slots:
         return text
-    if not workers:
-        return f"localhost{separator}{lead.group.slots}\n"
-    # mpirun knows itself by its host name, or on the node's network by its address.
-    myself = f"{frame.root_name}.{frame.domain}" if lead.spec.get("hostNetwork") else frame.root_name
+    # On the node's network, the pod has the node's host name.
+    myself = frame.root_name if workers and not lead.spec.get("hostNetwork") else "localhost"
     return f"{myself}{separator}{lead.group.slots}\n{text}"
 
 

@@ -32,7 +32,7 @@ git)
     use_login
     git init --quiet
     git remote add origin "$2"
-    if git fetch --quiet --depth 1 origin "$3" 2>/dev/null; then
+    if git fetch --quiet --depth 1 origin "$3" 2>/dev/null || git fetch --quiet origin "$3" 2>/dev/null; then
         git checkout --quiet FETCH_HEAD
     else
         # An abbreviated commit can only be found in the whole history.

@@ -11,16 +11,16 @@ save_environment
 record_top
 open_events
 
-# The last arguments are what each rank runs, and rank.sh goes before them.
-if [ -n "$am_rank_words" ] && [ ! -e "$am_run/doomed" ]; then
+# The last arguments are what each rank runs. mpirun would drop an empty one and split at a colon, so it is
+# given rank.sh instead, which has them from the settings.
+if [ -n "$am_program" ] && [ ! -e "$am_run/doomed" ]; then
     shift
-    set -- mpirun ${am_tag_option:+"$am_tag_option"} "$@"
-    before=$(($# - am_rank_words))
+    options=$(($# - am_program_words))
     for word; do
         shift
-        [ $((before -= 1)) != -1 ] || set -- "$@" "$am_home/rank.sh"
-        set -- "$@" "$word"
+        [ $((options -= 1)) -lt 0 ] || set -- "$@" "$word"
     done
+    set -- mpirun ${am_tag_option:+"$am_tag_option"} "$@" "$am_home/rank.sh"
 fi
 
 hold() {
@@ -107,7 +107,8 @@ finished() { [ "$phase" = leaving ] && [ "$connected" = 0 ] && [ -n "$silent" ];
 
 mkdir "$am_run/to" "$am_run/ready" "$am_run/drained" "$am_run/bye" "$am_run/trying" "$am_run/why"
 read -r myself </proc/sys/kernel/hostname
-hosts=$(sed -e 's/[ :].*//' -e "/^$am_lead\$/d" -e "/^$am_lead\\./d" "${AIRFLOW_MPI_HOSTFILE:-/dev/null}")
+hosts=$(sed -e 's/[ :].*//' -e '/^localhost$/d' -e "/^$am_lead\$/d" -e "/^$am_lead\\./d" \
+    "${AIRFLOW_MPI_HOSTFILE:-/dev/null}")
 expected=0
 for host in $hosts; do expected=$((expected + 1)); done
 if [ "$expected" != 0 ]; then

@@ -1,10 +1,15 @@
 #!/bin/sh
-# rank.sh PROGRAM...: runs one rank, and says so if it fails.
+# Runs one rank of the job's program, and says where, and if it fails.
 . /etc/airflow-mpi/common.sh
+eval "set -- $am_program"
 PATH=${PATH#"$am_home/bin:"}
 # MPI starts a rank in the lead's folder, which another image may not share.
 if [ -n "$am_own_folder" ] && [ -e "$am_run/environment" ]; then cd "$(. "$am_run/environment" && pwd)"; fi
 [ ! -s "$am_run/odd" ] || eval "set -- env $(cat "$am_run/odd") \"\$@\""
+
+read -r am_host </proc/sys/kernel/hostname
+am_who="${OMPI_COMM_WORLD_RANK:-$PMI_RANK} $am_host"
+echo "${am_control}rank-start $am_who" >&2
 
 # mpirun tags and interleaves whatever pieces it reads, so a rank should write whole lines.
 am_lines=
@@ -30,12 +35,13 @@ fi
 while [ -e "$am_run/stopping" ]; do sleep 1; done
 
 [ "$am_code" != 0 ] || exit 0
-read -r am_host </proc/sys/kernel/hostname
-echo "${am_control}rank-exit ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} $am_host $am_code" >&2
+echo "${am_control}rank-exit $am_who $am_code" >&2
 # Hydra lets the other ranks wait for ever for one that failed before it introduced itself.
 if [ -n "${PMI_FD-}" ]; then
-    # dash knows only descriptors of one digit.
-    "$(command -v bash || echo sh)" -c "echo cmd=init pmi_version=1 pmi_subversion=1 >&$PMI_FD" 2>/dev/null
+    # Our last lines must get there first. dash knows only descriptors of one digit.
+    nap 0.3
+    "$(command -v bash || echo sh)" -c "exec <&$PMI_FD >&$PMI_FD
+        echo cmd=init pmi_version=1 pmi_subversion=1 && read -r reply && echo cmd=abort exitcode=$am_code" 2>/dev/null
 fi
 # Die of the same signal as the program, so that mpirun reports it. 145 to 151 would not end this shell.
 if [ "$am_code" -gt 128 ] && [ "$am_code" -lt 144 ]; then

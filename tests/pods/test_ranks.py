@@ -1,0 +1,186 @@
+"""What ranks see and how they are started, under each MPI."""
+
+import re
+
+import pytest
+
+from tests.support.kube import wait_for
+
+AWKWARD = [
+    "two  words",
+    "",
+    'it\'s "quoted" `id` \\ ; | & > *',
+    "$HOME ${PATH} $(HOME) $$ $$(HOME)",
+    "line one\nline two",
+    "päivää 世界",
+    "-np",
+    ":",
+]
+
+# Rank 0 reports, for every rank, the value of the expression in REPORT.
+REPORTER = """
+import json, os, socket, sys
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+print("hello", "from", world.rank)
+reports = world.gather(eval(os.environ["REPORT"]))
+if world.rank == 0:
+    print("::result::" + json.dumps(reports))
+"""
+
+IMPLEMENTATIONS = [
+    pytest.param("OpenMPI", "demo", id="openmpi4"),
+    pytest.param("MPICH", "mpich", id="mpich"),
+    pytest.param("OpenMPI", "openmpi5", id="openmpi5", marks=pytest.mark.matrix),
+    pytest.param("Intel", "intel", id="intel", marks=pytest.mark.matrix),
+]
+
+RESTRICTED = {
+    "security_context": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    "container_security_context": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+}
+
+
+def reporting(expression, **params):
+    return params | {
+        "files": {"/app/report.py": {"text": REPORTER}},
+        "command": ["python", "-m", "mpi4py", "/app/report.py"],
+        "env_vars": params.get("env_vars", {}) | {"REPORT": expression},
+    }
+
+
+@pytest.fixture
+def mpi(request, implementation, image):
+    if image in ("openmpi5", "intel"):
+        request.getfixturevalue("extra_images")
+    return {"mpi_implementation": implementation, "image": f"airflow-mpi-{image}:dev"}
+
+
+@pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS)
+def test_every_rank_sees_exact_text_and_its_own_container(run_job, backend, mpi):
+    variables = {f"TEXT_{number}": text for number, text in enumerate(AWKWARD)} | {"dotted.name": "kept"}
+    job = reporting(
+        "[socket.gethostname(), os.getcwd(), sys.argv[1:], dict(os.environ)]",
+        args=AWKWARD,
+        env_vars=variables,
+        working_dir="/tmp",
+        setup='export FROM_SETUP="$WHOSE set up"',
+        workers=2,
+        slots_per_worker=2,
+        launcher={"env_vars": {"WHOSE": "launcher", "LAUNCHER_ONLY": "yes"}},
+        worker={"env_vars": {"WHOSE": "worker"}},
+    )
+
+    run = run_job(job | mpi, backend)
+
+    assert run.code == 0
+    hosts = [host for host, *_ in run.value["result"]]
+    assert [host[-8:] for host in hosts] == ["worker-0", "worker-0", "worker-1", "worker-1"]
+    for rank, (_, folder, arguments, seen) in enumerate(run.value["result"]):
+        assert (folder, arguments) == ("/tmp", AWKWARD)
+        assert {name: seen.get(name) for name in variables} == variables
+        assert (seen["WHOSE"], seen["FROM_SETUP"]) == ("worker", "worker set up")
+        assert not {"LAUNCHER_ONLY", "NVIDIA_VISIBLE_DEVICES"} & set(seen)
+        assert (seen["AIRFLOW_MPI_NP"], seen["AIRFLOW_MPI_RESTART"]) == ("4", "0")
+        assert seen["AIRFLOW_MPI_JOB_ID"][:10] in run.value["name"]
+        assert re.search(rf"\b{rank}\].*hello from {rank}$", run.log, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS[1:])
+def test_a_rank_that_fails_before_mpi_starts_ends_the_job(run_job, mpi):
+    script = '[ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" != 1 ] || exit 7; python -c "from mpi4py import MPI"'
+
+    run = run_job({"command": script, "workers": 2} | mpi)
+
+    assert run.code == 1
+    assert re.search(r"[Rr]ank 1\b.*worker-1.*\b7\b", run.log)
+
+
+def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, kube, tmp_path):
+    enforce = {"pod-security.kubernetes.io/enforce": "restricted"}
+    kube.patch("namespaces", kube.namespace, {"metadata": {"labels": enforce}})
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/note").write_text("unpacked")
+    job = reporting(
+        "[os.getuid(), open('code/note').read(), os.environ['SSH_CONNECTION'].split()[-1]]",
+        image="airflow-mpi-nonroot:dev",
+        pod=RESTRICTED,
+        code={"path": "project"},
+        working_dir="/home/mpiuser",
+        ssh={"port": 2345, "home": "/home/mpiuser/.ssh"},
+        workers=2,
+    )
+
+    assert run_job(job, backend).value["result"] == [[1000, "unpacked", "2345"]] * 2
+
+
+def test_a_hand_written_line_reaches_the_users_own_sshd(run_job, backend):
+    sshd = (
+        "ssh-keygen -q -t ed25519 -N '' -f /tmp/key && "
+        "exec /usr/sbin/sshd -De -f /dev/null -h /tmp/key -p 2200 -o StrictModes=no"
+    )
+    line = (
+        "read first rest </etc/mpi/hostfile; "
+        'echo "by ssh: $(ssh "$first" \'echo $WHOSE\')"; '
+        "mpirun -np $AIRFLOW_MPI_NP sh -c 'echo by mpirun: $WHOSE'; "
+        "echo discovered: $(/etc/mpi/discover_hosts.sh | wc -l)"
+    )
+    job = {
+        "launcher": {"command": line},
+        "worker": {"env_vars": {"WHOSE": "worker"}},
+        "ssh": {"command": sshd, "port": 2200},
+        "workers": 2,
+    }
+
+    run = run_job(job, backend)
+
+    assert run.code == 0
+    assert "by ssh: worker" in run.log
+    assert run.log.count("by mpirun: worker") == 2
+    # The controller's own list follows the pods with some delay.
+    assert backend == "kubeflow" or "discovered: 2" in run.log
+
+
+SAVER = """
+import os, signal, sys, time
+from mpi4py import MPI
+rank = MPI.COMM_WORLD.rank
+
+def save(*_):
+    time.sleep(2 + 2 * rank)
+    open(f"/saved/{rank}", "w").close()
+    os._exit(0)
+
+signal.signal(signal.SIGTERM, save)
+MPI.COMM_WORLD.barrier()
+print("training", rank)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("role", "implementation", "image"),
+    [
+        ("worker", "OpenMPI", "demo"),
+        pytest.param("launcher", "OpenMPI", "demo", marks=pytest.mark.matrix),
+        pytest.param("worker", "MPICH", "mpich", marks=pytest.mark.matrix),
+    ],
+)
+def test_on_eviction_every_rank_gets_sigterm_and_time_to_save(start_job, backend, kube, tmp_path, role, mpi):
+    saved = tmp_path / "saved"
+    saved.mkdir()
+    job = {
+        "command": ["python", "-c", SAVER],
+        "workers": 2,
+        "mounts": {"/saved": {"host_path": str(saved)}},
+        "pod": {"termination_grace_period": 60},
+        "max_restarts": 0,
+    }
+    running = start_job(job | mpi, backend)
+    running.wait_for_log("training 0")
+
+    kube.evict(min(pod["metadata"]["name"] for pod in kube.pods(role)))
+
+    run = running.wait()
+    assert (run.code, run.value["state"]) == (1, "Disrupted")
+    wait_for(lambda: sorted(file.name for file in saved.iterdir()) == ["0", "1"], "both ranks to save", 70)
