@@ -35,7 +35,7 @@ class Waitable(Protocol):
         """The class path and arguments of the trigger that waits for it."""
 
     async def end(self, admin: Client) -> None:
-        """Write what the cluster writes when the job succeeds."""
+        """Write the one status from which its trigger learns that it has succeeded."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,6 @@ class OurJob:
     async def end(self, admin: Client) -> None:
         ended = {"exitCode": 0, "reason": "Completed", "startedAt": self.started_at, "finishedAt": _now()}
         await _set_pod_state(admin, self.ref.namespace, self.launcher, "Succeeded", {"terminated": ended})
-        await _complete(admin, self.ref.namespace, self.name)
 
 
 @dataclass(frozen=True)

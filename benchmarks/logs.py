@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_mpi_provider.spec import tracking
@@ -17,30 +18,30 @@ from sandbox.proxy_log import ScriptedLog
 _LINE = "epoch 12 step 34567 loss 0.123456 accuracy 0.987654 learning rate 0.000125 samples a second 12345.6"
 _LINE_BYTES = len(_LINE) + 1
 _LINES_PER_STAMP = 100
+_CHAT_PERIOD = 10
 
 
+@dataclass(frozen=True)
 class Quiet:
     """Triggers that follow their jobs' silent logs. They cost little, so other rows run meanwhile."""
 
-    def __init__(self, subject: Triggerer, count: int, base: Sample, first: Sample, seconds: float) -> None:
-        self._subject, self._count, self._base, self._first, self._seconds = (
-            subject,
-            count,
-            base,
-            first,
-            seconds,
-        )
+    subject: Triggerer
+    jobs: Sequence[fleet.OurJob]
+    base: Sample
+    first: Sample
+    seconds: float
 
     async def rows(self) -> list[Row]:
-        count, first = self._count, self._first
-        await asyncio.sleep(first.at + self._seconds - time.monotonic())
-        last = await self._subject.sample()
-        if (streams := self._subject.proxy.open_streams("/log")) != count:
+        count, first = len(self.jobs), self.first
+        await asyncio.sleep(first.at + self.seconds - time.monotonic())
+        last = await self.subject.sample()
+        if (streams := self.subject.proxy.open_streams("/log")) != count:
             raise RuntimeError(f"Only {streams} of {count} log streams are still open.")
         seconds = last.at - first.at
         rate = (last.requests - first.requests) / count * 300 / seconds
         note(f"The quiet logs were followed for {seconds:.0f} s.")
-        memory = (last.memory - self._base.memory) / count / 1000
+        memory = (last.memory - self.base.memory) / count / 1000
+        chatty = await self._chatter()
         return [
             Row(
                 f"API requests per job in 5 minutes, {count:,} quiet logs followed",
@@ -53,7 +54,24 @@ class Quiet:
                 f"{figure(60 * (last.cpu - first.cpu) / seconds)} s, {figure(memory)} kB",
             ),
             stall(f"Longest event-loop gap, opening {count:,} logs", [first]),
+            chatty,
         ]
+
+    async def _chatter(self) -> Row:
+        subject, rounds = self.subject, max(1, round(self.seconds / 5 / _CHAT_PERIOD))
+        await subject.profile()
+        first = await subject.sample()
+        for number, job in enumerate([*self.jobs] * rounds, 1):
+            subject.logs[job.launcher].write(_LINE)
+            await asyncio.sleep(first.at + number * _CHAT_PERIOD / len(self.jobs) - time.monotonic())
+        last = await subject.sample()
+        await subject.profile("chatter")
+        minutes = (last.at - first.at) / 60
+        requests, cpu = (last.requests - first.requests) / minutes, (last.cpu - first.cpu) / minutes
+        return Row(
+            f"Requests and CPU a minute, {len(self.jobs):,} jobs printing a line every {_CHAT_PERIOD} s",
+            f"{figure(requests)}, {figure(cpu)} s",
+        )
 
 
 @asynccontextmanager
@@ -64,8 +82,12 @@ async def quiet(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Qui
             subject.logs[job.launcher].write(tracking.BEGIN, _LINE)
         await subject.profile()
         await subject.start(jobs, get_logs=True)
+        # The jobs are quiet only once the triggers have saved how far they have read.
+        async with asyncio.timeout(300):
+            while len(subject.proxy.seen("PATCH")) < len(jobs):
+                await asyncio.sleep(1)
         await subject.profile("open-logs")
-        yield Quiet(subject, len(jobs), base, await subject.sample(), stage.settings.period(300, at_least=10))
+        yield Quiet(subject, jobs, base, await subject.sample(), stage.settings.period(300, at_least=10))
 
 
 async def flood(stage: Stage) -> AsyncIterator[Row]:

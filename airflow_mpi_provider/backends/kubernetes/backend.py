@@ -131,9 +131,7 @@ class KubernetesBackend:
         params |= {name: value for name, value in options.items() if isinstance(value, str)}
         path, action = POD_LOGS.path(ref.namespace, pod.name), describe("get", POD_LOGS, ref.namespace)
         try:
-            async with self.client.open(
-                "GET", path, action, params, silence=follow and LOG_SILENCE
-            ) as response:
+            async with self.client.stream(path, action, params, silence=follow and LOG_SILENCE) as response:
                 yield b""
                 async for chunk in response.content.iter_chunked(_LOG_CHUNK):
                     yield chunk

@@ -9,11 +9,12 @@ import json
 import random
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
+import msgspec
 import tenacity
 
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig, Credentials, log_in
@@ -21,6 +22,7 @@ from airflow_mpi_provider.backends.kubernetes.resources import Resource
 from airflow_mpi_provider.exceptions import ClusterError
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 PATIENCE = 300.0
 """Seconds for which a request is repeated through an outage of a cluster that is known to exist."""
@@ -29,6 +31,8 @@ _REFUSALS = 4
 """How often 403 is repeated, over some five seconds: a restarting API server briefly refuses everyone."""
 REQUEST_TIMEOUT = 30.0
 _CONCURRENCY = 16
+_OPENING_SECONDS = 1.0
+"""How long a stream that does not open may keep others from trying."""
 _PAGE = 200
 _VERBS = {"GET": "get", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 
@@ -46,6 +50,16 @@ class ApiError(ClusterError):
         return self.status in (0, 401, 408, 429) or self.status >= 500
 
 
+class Page(msgspec.Struct):
+    """Part of a list. Its items stay text, so that a reader need never hold more than one in full."""
+
+    metadata: Json
+    items: list[msgspec.Raw] | None = None
+
+
+_decode_page = msgspec.json.Decoder(Page).decode
+
+
 def backoff(failures: int, error: BaseException | None = None) -> float:
     """Seconds to wait after that many failures in a row, spread so that clients do not return as one."""
     asked = error.retry_after if isinstance(error, ApiError) else 0
@@ -60,10 +74,11 @@ class Client:
         self._credentials: Credentials | None = None
         self._logging_in = asyncio.Lock()
         self._turn = asyncio.Semaphore(_CONCURRENCY)
+        self._opening = asyncio.Semaphore(_CONCURRENCY // 2)
         self._skew = 0.0
         connector = aiohttp.TCPConnector(limit=0, socket_factory=self._socket)
         self._session = aiohttp.ClientSession(
-            connector=connector, headers={"User-Agent": "airflow-mpi-provider"}, trust_env=True
+            connector=connector, headers={"User-Agent": "airflow-mpi-provider"}
         )
 
     async def close(self) -> None:
@@ -84,16 +99,18 @@ class Client:
             return await self.call("GET", resource, namespace, name)
         return None
 
-    async def pages(self, resource: Resource, namespace: str | None, **params: str) -> AsyncIterator[Json]:
+    async def pages(self, resource: Resource, namespace: str | None, **params: str) -> AsyncIterator[Page]:
+        path, action = resource.path(namespace), describe("list", resource, namespace)
         more = {"limit": str(_PAGE)}
         while more:
-            page = await self.call("GET", resource, namespace, params=params | more)
+            page = await self._ask("GET", path, action, params | more, None, _decode_page)
             yield page
-            token = page["metadata"].get("continue")
+            token = page.metadata.get("continue")
             more = more | {"continue": token} if token else {}
 
     async def items(self, resource: Resource, namespace: str | None, **params: str) -> list[Json]:
-        return [item async for page in self.pages(resource, namespace, **params) for item in page["items"]]
+        pages = self.pages(resource, namespace, **params)
+        return [msgspec.json.decode(item) async for page in pages for item in page.items or ()]
 
     async def create(self, resource: Resource, manifest: Json) -> Json:
         namespace = manifest.get("metadata", {}).get("namespace")
@@ -141,6 +158,18 @@ class Client:
         body: Json | None = None,
     ) -> Json:
         """One request, repeated while its failure may pass."""
+        reply: Json = await self._ask(method, path, action, params, body, msgspec.json.decode)
+        return reply
+
+    async def _ask(
+        self,
+        method: str,
+        path: str,
+        action: str,
+        params: Mapping[str, str] | None,
+        body: Json | None,
+        decode: Callable[[bytes], T],
+    ) -> T:
         refusals = 0
 
         def worth_repeating(state: tenacity.RetryCallState) -> bool:
@@ -162,8 +191,25 @@ class Client:
         async for attempt in retrying:
             with attempt:
                 async with self._turn, self.open(method, path, action, params, body) as response:
-                    reply: Json = json.loads(await response.read())
+                    reply = decode(await response.read())
         return reply
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, path: str, action: str, params: Mapping[str, str], *, silence: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Like `open`, but few at a time: a thousand TLS handshakes at once would stall the event loop."""
+        await self._opening.acquire()
+        opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        opened.add_done_callback(lambda _: self._opening.release())
+        overdue = asyncio.get_running_loop().call_later(_OPENING_SECONDS, opened.cancel)
+        try:
+            async with self.open("GET", path, action, params, silence=silence) as response:
+                opened.cancel()
+                yield response
+        finally:
+            opened.cancel()
+            overdue.cancel()
 
     @contextlib.asynccontextmanager
     async def open(
@@ -205,7 +251,7 @@ class Client:
                 self.reached = True
                 self._set_clock(response)
                 yield response
-        except (aiohttp.ClientError, OSError, json.JSONDecodeError) as error:
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             # A response error's text includes the request, and so the token.
             detail = type(error).__name__ if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(

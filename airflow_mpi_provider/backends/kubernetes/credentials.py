@@ -42,6 +42,7 @@ class Credentials:
 def log_in(config: ClusterConfig) -> Credentials:
     """Read the configuration afresh, running its exec plugin if it has one. This blocks."""
     from kubernetes.client import Configuration  # Slow to import, so kept off the event loop.
+    from kubernetes.client.rest import should_bypass_proxies
 
     settings = Configuration()
     # The loader writes inline keys to files, which are needed only until the TLS context has read them.
@@ -63,7 +64,7 @@ def log_in(config: ClusterConfig) -> Credentials:
         namespace=config.namespace or namespace or "default",
         tls=tls,
         server_name=settings.tls_server_name,
-        proxy=settings.proxy,
+        proxy=None if should_bypass_proxies(settings.host, settings.no_proxy or "") else settings.proxy,
         authorization=token and token.strip(),
     )
 

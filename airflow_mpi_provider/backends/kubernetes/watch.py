@@ -2,12 +2,14 @@
 
 import asyncio
 import contextvars
-import json
 import logging
 import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, Self, TypeVar
+
+import msgspec
 
 from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, backoff, describe
 from airflow_mpi_provider.backends.kubernetes.resources import Resource
@@ -15,6 +17,9 @@ from airflow_mpi_provider.exceptions import ClusterError
 
 WATCH_SECONDS = 45
 """The server is asked to end each watch after this long, so a connection that stays silent is a dead one."""
+
+_WAKE_AT_ONCE = 2
+"""Jobs woken in one pass of the event loop, which all of a triggerer's triggers share."""
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +60,7 @@ class Watch(Generic[T]):
         # What was last seen of deleted objects, for as long as someone listens: an evicted pod is soon gone.
         self._vanished: dict[str, dict[str, T]] = {}
         self._listeners: dict[str, list[Callable[[], None]]] = {}
+        self._due: OrderedDict[str, None] = OrderedDict()
         # An empty context, or Airflow would file the watch's log lines under the first trigger to need it.
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
@@ -96,16 +102,17 @@ class Watch(Generic[T]):
         query = self._query
         listed: dict[str, dict[str, T]] = {}
         async for page in self._client.pages(query.resource, query.namespace, **query.params):
-            for raw in page["items"]:
+            for item in page.items or ():
+                raw = msgspec.json.decode(item)
                 if filed := self._file(raw):
                     listed.setdefault(filed[0], {})[raw["metadata"]["uid"]] = filed[1]
-            version: str = page["metadata"]["resourceVersion"]
+            version: str = page.metadata["resourceVersion"]
         for job in self._listeners:
             for uid, value in self._objects.get(job, {}).items():
                 if uid not in listed.get(job, {}):
                     self._bury(job, uid, value)
         self._objects, self.synced = listed, True
-        self._notify_all()
+        self._notify(self._listeners)
         return version
 
     async def _follow(self, version: str) -> str:
@@ -128,7 +135,7 @@ class Watch(Generic[T]):
                 async for chunk in response.content.iter_any():
                     *lines, rest = (rest + chunk).split(b"\n")
                     for line in lines:
-                        reached = self._apply(json.loads(line))
+                        reached = self._apply(msgspec.json.decode(line))
                     await asyncio.sleep(0)
         except ApiError as error:
             # Going back to an older version would replay changes, so the next try must start from here.
@@ -153,8 +160,7 @@ class Watch(Generic[T]):
                 if conditions != getattr(objects.get(uid), "conditions", ()):
                     self.status_written_at = self._client.now()
                 objects[uid] = value
-            for changed in self._listeners.get(job, ()):
-                changed()
+            self._notify([job])
         version: str = raw["metadata"]["resourceVersion"]
         return version
 
@@ -178,9 +184,17 @@ class Watch(Generic[T]):
         changed = bool(error or self.error)
         self.error = error
         if changed:
-            self._notify_all()
+            self._notify(self._listeners)
 
-    def _notify_all(self) -> None:
-        for listeners in self._listeners.values():
-            for changed in listeners:
+    def _notify(self, jobs: Iterable[str]) -> None:
+        idle = not self._due
+        self._due.update((job, None) for job in jobs if job in self._listeners)
+        if idle and self._due:
+            asyncio.get_running_loop().call_soon(self._wake_some)
+
+    def _wake_some(self) -> None:
+        for _ in range(min(_WAKE_AT_ONCE, len(self._due))):
+            for changed in self._listeners.get(self._due.popitem(last=False)[0], ()):
                 changed()
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._wake_some)
