@@ -4,5 +4,7 @@ pytest_plugins = [
     "tests.support.session",
     "tests.support.servers",
     "tests.support.jobs",
+    "tests.support.runs",
     "tests.support.airflow",
+    "tests.support.airflow_stage",
 ]

@@ -22,7 +22,7 @@ from airflow_mpi_provider.spec.values import Seconds
 async def ls(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
         jobs, now = await survey(backend, await _scope(backend, arguments)), backend.now()
-    tasks = [job.record and job.record.task for _, job in jobs]
+    tasks = [job.record.task if job.record else None for _, job in jobs]
     if arguments.json:
         entries = [
             status.summary() | {"reason": status.reason, "task": task and task.model_dump()}

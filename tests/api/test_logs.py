@@ -1,0 +1,149 @@
+"""Each line once and in order, from a stand-in for the kubelet behind a proxy that breaks streams."""
+
+import json
+import time
+
+import psutil
+import pytest
+
+from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.spec.tracking import BEGIN
+from sandbox.proxy import LOG
+from tests.support.jobs import Running
+from tests.support.kube import wait_for
+from tests.support.stage import Stage
+
+
+@pytest.fixture
+def log(proxy):
+    return proxy.script_log()
+
+
+@pytest.fixture
+def stage(runner, kube, log):
+    return Stage(kube, runner.start()).run()
+
+
+def test_lines_of_one_timestamp_come_once_however_the_stream_breaks(runner, stage, proxy, log):
+    moment, lines = time.time(), [f"line {number // 2}" for number in range(60)]
+    log.write(BEGIN, at=moment)
+    watching = runner.supervise(stage.ref)
+    for part in range(3):
+        wait_for(lambda: proxy.open_streams(LOG))
+        proxy.cut_streams(LOG, mid_line=part % 2 == 0)
+        log.write(*lines[part * 20 : part * 20 + 20], at=moment)
+        wait_for(lambda: len(watching.lines) >= part * 20 + 20)  # noqa: B023
+    stage.finish()
+    watching.result()
+    assert (watching.lines, watching.warned) == (lines, [])
+
+
+def test_a_gap_that_rotation_left_is_reported(runner, stage, proxy, log):
+    log.write(BEGIN, "first")
+    watching = runner.supervise(stage.ref).wait_for("first")
+    with proxy.reset(path=LOG):
+        proxy.cut_streams(LOG)
+        log.write("lost")
+        log.rotate()
+        log.write("last")
+    watching.wait_for("last")
+    assert watching.lines == ["first", "last"]
+    assert "the cluster no longer has them" in watching.warned[0]
+
+
+def test_a_missing_beginning_is_reported_and_the_repeated_result_is_read(runner, stage, log):
+    log.write(BEGIN, '::result::{"loss": 0.5}')
+    log.rotate()
+    log.write("epoch 900", f'{tracking.CONTROL}result::{{"loss": 0.5}}')
+    stage.finish()
+    watching = runner.supervise(stage.ref)
+    assert watching.result().result == {"loss": 0.5}
+    assert watching.lines == ["epoch 900"]
+    assert "first lines" in watching.warned[0]
+
+
+def test_a_successor_continues_the_log_and_keeps_the_metrics(runner, stage, log):
+    log.write(BEGIN, '::metric::{"loss": 2, "lr": 0.1}')
+    first = runner.supervise(stage.ref).wait_for("::metric::")
+    wait_for(lambda: "lr" in stage.root["metadata"]["annotations"].get(tracking.PROGRESS, ""))
+    first.interrupt()
+    log.write('::metric::{"loss": 1}')
+    stage.finish()
+
+    second = runner.supervise(stage.ref)
+    outcome = second.result()
+    assert second.lines == ['::metric::{"loss": 1}']
+    assert outcome.metrics == {"loss": 1, "lr": 0.1}
+    assert [value for _, value in outcome.history["loss"]] == [2, 1]
+    other = runner.supervise(stage.ref, reader="another try")
+    assert (other.result().history, len(other.lines)) == (outcome.history, 2)
+
+
+def test_odd_bytes_progress_bars_and_a_huge_line_are_readable(runner, stage, log):
+    log.write(BEGIN, b"caf\xe9", "10%\r50%\r100%", "x" * 5_000_000, "end")
+    stage.finish()
+    watching = runner.supervise(stage.ref)
+    watching.result()
+    assert [line[:4] for line in watching.lines] == ["caf\ufffd", "100%", "xxxx", "end"]
+    assert len(watching.lines[2]) < 50_000
+
+
+def test_reports_are_read_without_get_logs_and_a_malformed_one_is_a_warning(runner, stage, proxy, log):
+    log.write(BEGIN, '[1,0]<stdout>:::metric::{"loss": 3}', "::result::{oops", '::result::"{{ ds }}"')
+    watching = runner.supervise(stage.ref, get_logs=False).wait_for("Running")
+    assert proxy.seen(path=LOG) == []
+    stage.finish()
+    outcome = watching.result()
+    assert (outcome.state, outcome.result, outcome.metrics) == ("Succeeded", "{{ ds }}", {"loss": 3})
+    assert "not JSON" in watching.warned[0]
+
+
+@pytest.mark.parametrize("get_logs", [True, False])
+def test_stall_counts_from_the_last_line_and_pauses_while_the_log_is_unreachable(
+    runner, kube, proxy, log, get_logs
+):
+    stage = Stage(kube, runner.start(time_limits={"stall": "10m"})).run(ago=3600)
+    log.write(BEGIN, at=time.time() - 3600)
+    log.write("still here", at=time.time() - 900)
+    with proxy.answer(500, path=LOG) as unreachable:
+        watching = runner.supervise(stage.ref, get_logs=get_logs)
+        wait_for(lambda: unreachable.hits >= 3)
+        assert not watching.done
+    outcome = watching.result()
+    assert outcome.cause == "stall-timeout"
+    assert outcome.report.output == ("still here",)
+
+    log.write("awake")
+    assert runner.supervise(stage.ref, once=True, get_logs=get_logs).result().state == "Running"
+
+
+def test_200_mb_of_output_take_bounded_memory(stage, log, route, tmp_path):
+    log.write(BEGIN, "ready")
+    following = Running(["logs", "--follow", stage.ref.name], route, tmp_path / "logs")
+    try:
+        output, process = tmp_path / "logs.out", psutil.Process(following.process.pid)
+        wait_for(lambda: output.stat().st_size)
+        before = peak = process.memory_info().rss
+        log.write("x" * 999, repeat=200_000)
+        while output.stat().st_size < 200_000_006:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+        assert output.stat().st_size == 200_000_006
+        assert peak - before < 50 * 2**20
+    finally:
+        following.process.kill()
+        following.process.wait()
+        output.unlink()
+
+
+def test_what_is_stored_on_the_job_stays_within_the_size_of_annotations(runner, stage, log):
+    log.write(BEGIN, f"::result::{json.dumps('é' * 5000)}")
+    for step in range(300):
+        log.write(
+            f"::metric::{json.dumps({f'metric-{n}': step / 7 for n in range(100)})}", at=time.time() + step
+        )
+    stage.finish(code=1)
+    outcome = runner.settle(runner.supervise(stage.ref).result())
+    assert len(outcome.metrics) == 100
+    assert max(map(len, outcome.history.values())) <= 128
+    assert tracking.OUTCOME in stage.root["metadata"]["annotations"]

@@ -1,0 +1,58 @@
+"""Evictions restart the whole job, within a budget that bugs do not use."""
+
+import pytest
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider.spec import tracking
+
+# It exits with 0 when told to stop, as a program that saves a checkpoint does.
+PROGRAM = """
+echo "restart $AIRFLOW_MPI_RESTART of job $AIRFLOW_MPI_JOB_ID"
+echo "::metric::{\\"seen_$AIRFLOW_MPI_RESTART\\": 1}"
+[ "$AIRFLOW_MPI_RESTART" != "$LAST" ] || exit 0
+trap 'exit 0' TERM
+sleep 600 & wait
+"""
+
+
+def take(kube, role, how):
+    name = kube.wait_for_pods(role=role)[0]["metadata"]["name"]
+    kube.evict(name) if how == "evict" else kube.delete("pods", name)
+    return name
+
+
+def test_evicted_workers_and_launchers_restart_the_job_until_it_succeeds(runner, kube, backend):
+    running = runner.run(command=PROGRAM, env_vars={"LAST": 2}, backend=backend)
+    for restart, role in enumerate(("worker", "launcher")):
+        running.wait_for(f"restart {restart} of job {runner.attempt.job_id}")
+        taken = take(kube, role, "evict")
+        running.wait_for(f"restart {restart + 1} of 3 follows")
+        assert any(taken in line and "evicted" in line for line in running.said)
+
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts) == ("Succeeded", 2)
+    assert outcome.metrics == {"seen_0": 1, "seen_1": 1, "seen_2": 1}
+    assert [step.restart for step in outcome.timeline if step.state == "Disrupted"] == [0, 1]
+    assert kube.names("jobs" if backend == "native" else "mpijobs", tracking.KIND) == [outcome.job.name]
+    assert kube.pods() == []
+
+
+@pytest.mark.parametrize("role", ["worker", pytest.param("launcher", marks=pytest.mark.matrix)])
+def test_a_deleted_pod_with_no_restart_left_is_a_disruption_and_nothing_runs_on(runner, kube, backend, role):
+    running = runner.run(command=PROGRAM, max_restarts=0, clean_pod_policy="None", backend=backend)
+    running.wait_for("restart 0 of job")
+    take(kube, role, "delete")
+    error = running.result().error()
+    assert isinstance(error, exceptions.JobDisruptedError)
+    assert "no restart is left" in str(error)
+    assert kube.pods(phase="Running") == kube.pods(phase="Pending") == []
+
+
+def test_a_bug_uses_no_restart_and_the_retry_stops_what_the_policy_left(runner, kube, backend):
+    params = {"command": "echo oops; exit 1", "clean_pod_policy": "None", "backend": backend}
+    failure = runner.run(**params).result()
+    assert (failure.state, failure.restarts, failure.will_restart) == ("Failed", 0, False)
+    assert kube.pods("worker", "Running")
+
+    assert runner.start(**params).uid != failure.job.uid
+    assert kube.list("pods", f"{tracking.JOB}={failure.job.name}", "status.phase=Running") == []

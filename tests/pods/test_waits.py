@@ -1,0 +1,61 @@
+"""Every wait shows its reason, and what cannot succeed fails."""
+
+import pytest
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider.spec import tracking
+
+OBSTACLES = {
+    "pvc": ({"mounts": {"/data": {"pvc": "absent"}}}, 'persistentvolumeclaim "absent" not found'),
+    "secret": ({"env_vars": {"KEY": {"secret": "absent", "key": "k"}}}, 'secret "absent" not found'),
+    "priority class": ({"pod": {"priority_class_name": "absent"}}, "no PriorityClass with name absent"),
+    "gpus": ({"resources_per_worker": {"example.org/gpu": 8}}, "Insufficient example.org/gpu"),
+    "quota": ({}, "exceeded quota"),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_an_obstacle_is_logged_and_is_in_the_error_when_start_passes(runner, kube, backend, obstacle):
+    params, words = OBSTACLES[obstacle]
+    if obstacle == "quota":
+        kube.add("ResourceQuota", "none", spec={"hard": {"pods": "0"}})
+        kube.wait_for(lambda: kube.get("resourcequotas", "none")["status"].get("used"))
+    ref = runner.start(backend=backend, **params)
+    runner.supervise(ref).wait_for(words).interrupt()
+
+    # The limit is shortened only now, so that a slow machine cannot reach it before the cluster has spoken.
+    plural = "jobs" if backend == "native" else "mpijobs"
+    record = kube.get(plural, ref.name)["metadata"]["annotations"][tracking.RECORD]
+    shortened = tracking.Record.model_validate_json(record).model_copy(
+        update={"limits": tracking.Limits(start=1)}
+    )
+    kube.patch(
+        plural, ref.name, {"metadata": {"annotations": {tracking.RECORD: shortened.model_dump_json()}}}
+    )
+    error = runner.settle(runner.supervise(ref).result()).error()
+    assert isinstance(error, exceptions.JobTimeoutError)
+    assert words in str(error).splitlines()[0]
+    assert kube.get(plural, ref.name) is None
+    kube.wait_for_no_pods()
+
+
+def test_an_invalid_image_name_fails_at_once(runner, kube, backend):
+    error = runner.run(image="Not:An:Image", backend=backend).result().error()
+    assert isinstance(error, exceptions.InvalidJobError)
+    assert "InvalidImageName" in str(error)
+    kube.wait_for_no_pods()
+
+
+def test_the_main_container_decides_and_a_sidecar_that_never_exits_is_stopped(runner, kube, backend):
+    sidecar = {"name": "sidecar", "image": "airflow-mpi-demo:dev", "command": ["sleep", "3600"]}
+    pod = {"template": {"spec": {"containers": [sidecar]}}, "termination_grace_period": 1}
+    assert runner.run(pod=pod, backend=backend, clean_pod_policy="Running").result().state == "Succeeded"
+    assert kube.pods(phase="Running") == []
+
+
+def test_a_silent_rank_is_stopped_by_stall_whatever_the_policy(runner, kube, backend):
+    params = {"command": "sleep 600", "time_limits": {"stall": 5}, "clean_pod_policy": "None"}
+    error = runner.run(backend=backend, **params).result().error()
+    assert isinstance(error, exceptions.JobTimeoutError)
+    assert "time_limits.stall" in str(error)
+    assert kube.pods(phase="Running") == []
