@@ -120,7 +120,7 @@ class Airflow:
 
     def kill(self, *names: str) -> None:
         """End components as a lost machine does. The scheduler's running tasks die with it."""
-        for name in names:
+        for name in self._processes.keys() & names:
             # Frozen first, so that none sees another die or starts a new child.
             self.signal(name, signal.SIGSTOP)
             self.signal(name, signal.SIGKILL)

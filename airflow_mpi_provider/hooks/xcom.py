@@ -15,7 +15,9 @@ _MAX_MANIFEST = 48 * 1024
 
 def manifest_value(plan: Plan) -> dict[str, Any]:
     """The job's objects as YAML, without the contents of Secrets or anything that Airflow masks."""
-    text = yaml.dump_all([_masked(manifest) for manifest in shown(plan)], yaml.CSafeDumper, sort_keys=False)
+    text = yaml.dump_all(
+        [_masked(manifest) for manifest in shown(plan)], Dumper=yaml.CSafeDumper, sort_keys=False
+    )
     return {
         "version": 1,
         "yaml": text if len(text) <= _MAX_MANIFEST else f"{text[:_MAX_MANIFEST]}\n# cut here\n",

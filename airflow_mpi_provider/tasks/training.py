@@ -101,6 +101,7 @@ class TrainingTask(Attending):
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
             return True
         if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
+            self.log.info("The job runs on, since delete_on_kill is off.")
             return False
         return not self.will_return()
 

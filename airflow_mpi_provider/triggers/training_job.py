@@ -100,23 +100,30 @@ class TrainingJobTrigger(BaseTrigger):
                 self.log.warning("The job's page is not being updated: %s", error)
 
     async def on_kill(self) -> None:
-        if self.delete_on_kill and not self._fired:
-            # Airflow cancels this method after a second, and again on every pass of the loop.
-            stopping = asyncio.create_task(self._stop_if_abandoned())
-            _STOPPING.add(stopping)
-            stopping.add_done_callback(_STOPPING.discard)
-            await asyncio.shield(stopping)
+        ref = self._known_job()
+        if self._fired or ref is None:
+            return
+        if not self.delete_on_kill:
+            self.log.info("Job %s runs on, since delete_on_kill is off.", ref.name)
+            return
+        # Airflow cancels this method after a second, and again on every pass of the loop.
+        stopping = asyncio.create_task(self._stop_if_abandoned(ref))
+        _STOPPING.add(stopping)
+        stopping.add_done_callback(_STOPPING.discard)
+        await asyncio.shield(stopping)
 
-    async def _stop_if_abandoned(self) -> None:
-        ref, ti = self._known_job(), self.task_instance
-        if ref is None:
-            return
+    async def _stop_if_abandoned(self, ref: JobRef) -> None:
         # A triggerer that has stalled and lost the trigger to another calls on_kill too.
-        if ti is not None and await asyncio.to_thread(task_state, ti) in ("deferred", "unknown"):
+        state = await asyncio.to_thread(task_state, self.task_instance) if self.task_instance else None
+        if state in ("deferred", "unknown"):
+            self.log.info("Job %s runs on, since the task's state is %s.", ref.name, state)
             return
-        config = self._config or await acluster_config(self.kubernetes_conn_id)
-        async with KubernetesBackend.open(config, alone=False, patient=True) as backend:
-            await stop(backend, ref)
+        try:
+            config = self._config or await acluster_config(self.kubernetes_conn_id)
+            async with KubernetesBackend.open(config, alone=False, patient=True) as backend:
+                await stop(backend, ref)
+        except ClusterError as error:
+            self.log.warning("Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error)
 
 
 class JobSensorTrigger(TrainingJobTrigger):

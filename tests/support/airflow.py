@@ -30,7 +30,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def airflow(tmp_path_factory):
     """A running Airflow with an empty DAG folder. A test that stops a component starts it again."""
-    with Airflow(tmp_path_factory.mktemp("airflow")) as running:
+    # By default a task that died with its scheduler is noticed after five minutes.
+    settings = {"scheduler.task_instance_heartbeat_timeout": 75}
+    with Airflow(tmp_path_factory.mktemp("airflow"), settings=settings) as running:
         yield running
 
 

@@ -1,0 +1,86 @@
+"""Airflow's own components stop, stall and die while jobs run."""
+
+import json
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(autouse=True)
+def mended(airflow):
+    yield
+    airflow.signal("triggerer", signal.SIGCONT)
+    airflow.kill("triggerer.2")
+    airflow.start("scheduler", "triggerer")
+
+
+def begin_all(*plays):
+    tasks = [stage.submit(**parameters) for stage, parameters in plays]
+    for task in tasks:
+        task.wait_for_log("the program began")
+    return tasks
+
+
+def stall_triggerer(airflow):
+    # Holding SQLite's one write lock, so that the triggerer is not frozen with it.
+    with closing(sqlite3.connect(airflow.folder / "airflow.db", timeout=120)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        airflow.signal("triggerer", signal.SIGSTOP)
+
+
+def test_jobs_outlive_airflow_being_down_a_triggerer_restart_and_a_handover(airflow, new_stage):
+    blocking, deferred, lasting = new_stage(), new_stage(), new_stage()
+    blocking_task, deferred_task, lasting_task = begin_all(
+        (blocking, {"retries": 1}), (deferred, {"deferrable": True}), (lasting, {"deferrable": True})
+    )
+    lasting.tell("""echo '::metric::{"before": 1}'; echo '::result::"early"'; echo line 1""")
+    lasting_task.wait_for_log("line 1")
+    job, pods = lasting.job()["metadata"], lasting.live_pods()
+
+    # Airflow is down when two launchers end: their workers stop all the same.
+    airflow.kill("scheduler")
+    airflow.stop("triggerer")
+    lasting.tell("""echo '::metric::{"during": 2}'; echo line 2""")
+    for stage in (blocking, deferred):
+        stage.tell("""echo '::result::"unwatched"'; exit 0""")
+    for stage in (blocking, deferred):
+        stage.wait_until(lambda stage=stage: not stage.live_pods(), "the workers to stop")
+    # To the next triggerer the job is far older than its start limit, as one is that has run for hours.
+    record = lasting.annotation("record")
+    record["limits"]["start"] = 1
+    annotations = {"airflow-mpi/record": json.dumps(record)}
+    lasting.kube.patch(lasting.plural, job["name"], {"metadata": {"annotations": annotations}})
+
+    airflow.start("scheduler", "triggerer")
+    deferred_task.wait("success")
+    lasting_task.wait_for_log("line 2")
+    assert lasting.live_pods() == pods
+    started_at = lasting_task.xcom("mpi_status")["started_at"]
+
+    # The triggerer stalls, loses the trigger to another, wakes up and calls on_kill.
+    first = lasting_task.info()["triggerer_job"]["id"]
+    stall_triggerer(airflow)
+    airflow.start("triggerer.2")
+    lasting.tell("""echo '::metric::{"after": 3}'; echo line 3""")
+    lasting_task.wait_for_log("line 3")
+    assert lasting_task.info()["triggerer_job"]["id"] != first
+    airflow.signal("triggerer", signal.SIGCONT)
+    lasting_task.wait_for_log("runs on, since the task's state is deferred")
+    assert (lasting.job()["metadata"]["uid"], lasting.live_pods()) == (job["uid"], pods)
+
+    lasting.tell("exit 0")
+    lasting_task.wait("success")
+    assert lasting_task.xcom("result") == "early"
+    assert lasting_task.xcom("metrics") == {"before": 1, "during": 2, "after": 3}
+    assert lasting_task.xcom("mpi_status")["started_at"] == started_at
+
+    # The job succeeded while Airflow was down: the retry takes that success.
+    blocking_task.wait("success", try_number=2)
+    assert blocking_task.xcom("result") == deferred_task.xcom("result") == "unwatched"
+    for stage in (blocking, deferred, lasting):
+        assert len(stage.starts()) == 1
+        stage.kube.wait_for_no_pods()
