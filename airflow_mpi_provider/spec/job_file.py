@@ -7,6 +7,8 @@ from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.spec.documents import read_documents
 from airflow_mpi_provider.spec.kinds import KINDS
 
+VERSION = 1
+"""Of the format. A file without the key ``version`` has version 1, in every release."""
 _FORMS = f"A job file holds `kind: {' | '.join(KINDS)}` and the job's parameters, or a Kubeflow manifest."
 _API_KINDS = [kind.api_kind for kind in KINDS.values()]
 
@@ -28,9 +30,10 @@ def load_job_file(path: Path) -> dict[str, Any]:
         )
     if not isinstance(documents[0], dict):
         raise InvalidJobError(f"{path} does not hold a mapping. {_FORMS}")
-    return {
-        key: value for key, value in documents[0].items() if not key.startswith("x-") and key != "$schema"
-    }
+    params = {key: value for key, value in documents[0].items() if not key.startswith(("x-", "$schema"))}
+    if str(version := params.pop("version", VERSION)) != str(VERSION):
+        raise InvalidJobError(f"{path} has version {version!r:.40}; this release reads version {VERSION}.")
+    return params
 
 
 def _is_manifest(document: Any) -> bool:

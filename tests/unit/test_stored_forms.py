@@ -1,0 +1,80 @@
+"""What a release has stored opens whole in every later one. The samples are never edited, only added to."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
+from airflow_mpi_provider.hooks import xcom
+from airflow_mpi_provider.lifecycle.outcome import Progress, Status
+from airflow_mpi_provider.render.job import render
+from airflow_mpi_provider.render.plan import Target
+from airflow_mpi_provider.runner.follow import Address
+from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.spec.conduct import parse_task
+from airflow_mpi_provider.spec.job_file import load_job_file
+from airflow_mpi_provider.tasks import identity
+from airflow_mpi_provider.triggers.events import read_event
+
+STORED = Path(__file__).with_name("stored")
+V1 = json.loads((STORED / "forms-v1.json").read_text())
+
+
+def stored_plan():
+    spec, _ = parse_task(None, load_job_file(STORED / "job-v1.yaml"), STORED)
+    attempt = tracking.Attempt(job_id=V1["record"]["job_id"], number=1, task=V1["record"]["task"])
+    return render(spec, attempt, Target("native", "training"))
+
+
+@pytest.mark.parametrize(
+    ("model", "sample"),
+    [
+        (tracking.Record, V1["record"]),
+        (Status, V1["status"]),
+        (Progress, V1["progress"] | {"status": V1["status"]}),
+        (identity.Identity, V1["identity"] | {"success": V1["status"]}),
+        (Address, V1["address"]),
+    ],
+)
+def test_a_sample_opens_whole_also_with_keys_of_a_later_release(model, sample):
+    opened = model.model_validate_json(json.dumps(sample | {"added_later": True}))
+    assert opened.model_dump(mode="json", exclude_unset=True) == sample
+
+
+def test_a_job_file_gives_the_same_name_labels_and_hash_so_that_running_jobs_are_adopted():
+    metadata = stored_plan().root["metadata"]
+    assert metadata["name"] == V1["status"]["job"]["name"]
+    assert metadata["labels"] == V1["labels"]
+    assert json.loads(metadata["annotations"]["airflow-mpi/record"])["spec_hash"] == V1["record"]["spec_hash"]
+
+
+def test_a_job_file_of_a_later_version_is_refused(tmp_path):
+    (tmp_path / "job.yaml").write_text("version: 2\nkind: mpi\n")
+    with pytest.raises(InvalidJobError, match="this release reads version 1"):
+        load_job_file(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "job"), [("TrainingJobTrigger", V1["status"]["job"]), ("JobSensorTrigger", V1["address"])]
+)
+def test_a_serialized_trigger_opens_whole(name, job):
+    module, arguments = "airflow_mpi_provider.triggers.training_job", V1["trigger"] | {"job": json.dumps(job)}
+    path, again = getattr(import_module(module), name)(**arguments).serialize()
+    assert path == f"{module}.{name}"
+    assert again.items() >= arguments.items()
+
+
+def test_events_open_and_give_the_same_return_value():
+    assert read_event({"version": 1, "outcome": json.dumps(V1["status"])}).summary() == V1["return_value"]
+    with pytest.raises(ClusterError, match="Cannot reach the cluster"):
+        read_event(V1["error_event"])
+
+
+def test_the_keys_under_which_things_are_stored_stay():
+    assert (xcom.STATUS, xcom.MANIFEST, identity.KEY) == ("mpi_status", "mpi_manifest", "airflow-mpi")
+    manifest = xcom.manifest_value(stored_plan())
+    assert (manifest["version"], set(manifest)) == (1, {"version", "yaml"})
+    for name in ("progress", "outcome", "incomplete", "wrapped", "role", "expires", "shared"):
+        assert getattr(tracking, name.upper()) == f"airflow-mpi/{name}"
