@@ -79,8 +79,13 @@ async def why(arguments: Namespace) -> int:
 async def delete(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
         refs = [await _named(backend, name, arguments) for name in arguments.names]
-        if foreign := [ref.name for ref in refs if not ref.ours]:
-            raise InvalidJobError(f"Job {foreign[0]} was not made by airflow-mpi, so nothing was deleted.")
+        for name, ref in zip(arguments.names, refs, strict=True):
+            if not ref.ours:
+                raise InvalidJobError(f"Job {name} was not made by airflow-mpi, so nothing was deleted.")
+            if ref.name != name:
+                raise InvalidJobError(
+                    f"There is no job {name}; did you mean {ref.name}? Nothing was deleted."
+                )
         await _delete(backend, refs, arguments)
     return 0
 

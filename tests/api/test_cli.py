@@ -73,6 +73,7 @@ def test_delete_refuses_all_names_if_one_is_not_ours(cli, job, theirs, kube):
     name = job(None)
     assert cli("delete", name, "theirs").code == 2
     assert cli("delete", name, "nothing").code == 2
+    assert f"did you mean {name}?" in cli("delete", name.replace("-0-", "-7-")).log
     assert cli("delete", name, "--dry-run").out.startswith("Would delete")
     assert kube.get("jobs", name)
     assert cli("delete", name).code == 0
