@@ -1,4 +1,4 @@
-"""``pack_image.py NAME ARCHIVE`` saves the container that it runs in as an image, as ``docker save`` would."""
+"""``pack_image.py NAME ARCHIVE`` saves the container that it runs in as an image, in Docker's format."""
 
 import hashlib
 import json
@@ -13,7 +13,14 @@ def main(name: str, archive: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # --one-file-system leaves out /proc, /sys, /dev and the volumes.
-        pack = ["tar", "--create", "--one-file-system", "--numeric-owner", "--exclude=./tmp/*", "--exclude=./sys"]
+        pack = [
+            "tar",
+            "--create",
+            "--one-file-system",
+            "--numeric-owner",
+            "--exclude=./tmp/*",
+            "--exclude=./sys",
+        ]
         subprocess.run([*pack, "--file", folder / "layer.tar", "--directory=/", "."], check=True)
         with (folder / "layer.tar").open("rb") as layer:
             digest = hashlib.file_digest(layer, "sha256").hexdigest()
@@ -29,7 +36,11 @@ def main(name: str, archive: Path) -> None:
         (folder / "manifest.json").write_text(json.dumps(manifest))
         # A running k3s watches the folder, and must not find half an archive.
         partial = archive.with_suffix(".partial")
-        subprocess.run(["tar", "--create", "--file", partial, *(each.name for each in folder.iterdir())], cwd=folder, check=True)
+        subprocess.run(
+            ["tar", "--create", "--file", partial, *(each.name for each in folder.iterdir())],
+            cwd=folder,
+            check=True,
+        )
         partial.replace(archive)
 
 
