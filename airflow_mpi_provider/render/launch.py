@@ -1,5 +1,6 @@
 """Jobs whose ranks mpirun starts: the lead's command line, the hostfile, and the way to the workers."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _USUAL_OPTIONS = {
     "MPICH": ("-prepend-rank",),
     "Intel": ("-prepend-rank", "-genvnone"),
 }
+_PORT_OPTION = re.compile(r"(?:sshd|plm_rsh_args)\b[^;&|\n]{0,500}?(?<![\w-])(?:-p ?|Port[= ])(\d{1,5})\b")
 _FOLDER_OPTIONS = {"-wdir", "--wdir", "-wd", "--wd", "-gwdir"}
 
 
@@ -57,7 +59,7 @@ def wire(
         wrapper.wrap(pods, "worker", sshd)
     wrapped = wrapper.wrap(lead, "lead", line)
     own_sshd = any("args" in pods.main for pods in workers)
-    port = options.port or (None if own_sshd else _default_port(frame, workers))
+    port = options.port or (_spelled_port(all_pods) if own_sshd else _default_port(frame, workers))
     settings: wrapper.Settings = {
         "lead": f"{frame.name}-{frame.kind.lead}[-a-z0-9]*",
         "port": port or "",
@@ -87,7 +89,7 @@ def wire(
 
 
 def _mpirun(spec: LaunchedSpec, implementation: str) -> tuple[str, ...]:
-    """lead.sh puts rank.sh in place of the program, so that the manifest shows the line as one would type it."""
+    """lead.sh swaps the program for rank.sh, so the manifest can show the line as one would type it."""
     if not spec.program:
         return ()
     count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
@@ -97,6 +99,14 @@ def _mpirun(spec: LaunchedSpec, implementation: str) -> tuple[str, ...]:
 
 def _shapes_output(spec: LaunchedSpec) -> bool:
     return any(word.lstrip("-") in ("output", "tag-output") for word in spec.mpirun_args)
+
+
+def _spelled_port(all_pods: Sequence[Pods]) -> int | None:
+    """The port that the user's own sshd is given on its command line, or that mpirun is told to call."""
+    for pods in reversed(all_pods):
+        if match := _PORT_OPTION.search(" ".join(pods.main.get("args", ()))):
+            return int(match[1])
+    return None
 
 
 def _default_port(frame: Frame, workers: Sequence[Pods]) -> int:

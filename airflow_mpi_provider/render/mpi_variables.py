@@ -3,7 +3,7 @@
 from airflow_mpi_provider.render.wrapper import SSH
 
 NO_WORKER_IS_LOCAL = {"OMPI_MCA_if_base_do_not_resolve": "1", "HYDRA_LAUNCHER_AUTOFORK": "0"}
-"""On a node's network, mpirun would take a worker with its own address for itself, and start the ranks there."""
+"""On a node's network, mpirun would mistake a worker at its own address for itself, and run its ranks."""
 
 
 def mpi_variables(implementation: str, hostfile: str, slots: int, *, by_ssh: bool) -> dict[str, str]:

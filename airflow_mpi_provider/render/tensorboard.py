@@ -10,7 +10,7 @@ from airflow_mpi_provider.spec import tracking
 
 _PORT = 6006
 _SELECTOR = "airflow-mpi/tensorboard"
-_NODE_FOLDER = "/var/tmp/airflow-mpi"
+_NODE_FOLDER = "/var/lib/airflow-mpi/logs"
 _INHERITED = (
     *("nodeName", "nodeSelector", "tolerations", "imagePullSecrets", "securityContext"),
     *("serviceAccountName", "automountServiceAccountToken"),
@@ -73,7 +73,7 @@ def objects(frame: Frame, all_pods: Sequence[Pods]) -> list[Manifest]:
 def _holder(pods: Pods, folder: str) -> Manifest | None:
     """The mount on which the folder lies, if another pod can see the same files there."""
     mounts: list[Manifest] = [
-        each for each in pods.main["volumeMounts"] if is_within(folder, each["mountPath"])
+        each for each in pods.main.get("volumeMounts", ()) if is_within(folder, each["mountPath"])
     ]
     mount = max(mounts, key=lambda each: len(each["mountPath"]), default=None)
     lasting = {each["name"] for each in pods.spec["volumes"] if not {"emptyDir", "ephemeral"} & set(each)}

@@ -52,7 +52,9 @@ for file in /data/sub/on-claim /part/on-claim /node/on-node /secret/token /setti
     code/src/model.txt /scratch/from-init; do
     echo "$file=$(cat "$file");"
 done
-for name in FROM_SECRET FROM_MAP ALL_level FROM_DEFAULTS FROM_TEMPLATE; do echo "$name=$(printenv $name);"; done
+for name in FROM_SECRET FROM_MAP ALL_level FROM_DEFAULTS FROM_TEMPLATE; do
+    echo "$name=$(printenv $name);"
+done
 test -e /etc/passwd && echo "siblings=visible;"
 touch /part/new 2>/dev/null || echo "part=read-only;"
 test -e /var/run/secrets/kubernetes.io || echo "token=absent;"

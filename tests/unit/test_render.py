@@ -281,6 +281,21 @@ def test_parameters_lie_over_the_template_and_leave_it_unchanged():
     assert spec.digest() == digest
 
 
+@pytest.mark.parametrize(
+    ("sshd", "mpirun_args", "ports"),
+    [
+        ("mkdir -p 1; sshd -De -p 2200", [], ["2200"]),
+        (["/usr/sbin/sshd", "-D", "-o", "Port=2201"], [], ["2201"]),
+        ("sshd -Df /my/config", ["-mca", "plm_rsh_args", "-p 2202"], ["2202"]),
+        ("sshd -D; mkdir -p 1", [], []),
+    ],
+)
+def test_the_users_own_sshd_is_called_on_the_port_that_the_job_spells(sshd, mpirun_args, ports):
+    plan = plan_of(MPI | {"ssh": {"command": sshd}, "mpirun_args": mpirun_args})
+
+    assert re.findall(r"Port (\d+)", one(plan, "ConfigMap")["data"]["ssh_config"]) == ports
+
+
 def test_mxnet_pods_know_their_place():
     plan = plan_of(MXNET | {"servers": 2})
 
