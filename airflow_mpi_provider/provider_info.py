@@ -22,7 +22,6 @@ def get_provider_info() -> dict[str, Any]:
         "hooks": _modules("hooks.training_job"),
         "triggers": _modules("triggers.training_job"),
         "task-decorators": [{"name": "mpi", "class-name": f"{_PACKAGE}.decorators.mpi.mpi_task"}],
-        "plugins": [{"name": "mpi", "plugin-class": f"{_PACKAGE}.ui.plugin.MPIPlugin"}],
         "config": {
             "mpi": {
                 "description": "Defaults for the operators of airflow-mpi-provider.",

@@ -88,9 +88,6 @@ def _abort(last_words: str, code: object) -> NoReturn:
     try:
         sys.stdout.flush()
         os.write(2, last_words.encode(errors="replace"))
-        if "PMI_FD" in os.environ:
-            # MPICH's mpirun overlooks the end of a rank that has not yet introduced itself.
-            os.write(int(os.environ["PMI_FD"]), b"cmd=init pmi_version=1 pmi_subversion=1\n")
     finally:
         os._exit(code if isinstance(code, int) and 0 < code < 256 else 1)
 

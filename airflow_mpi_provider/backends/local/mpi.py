@@ -15,7 +15,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 def search_path() -> str:
     """The worker's PATH, behind the programs of its Python: an environment need not have been activated."""
-    folders = (sysconfig.get_path("scripts"), str(Path(sys.executable).parent), *os.get_exec_path())
+    folders = (str(Path(sys.executable).parent), sysconfig.get_path("scripts"), *os.get_exec_path())
     return os.pathsep.join(dict.fromkeys(filter(None, folders)))
 
 

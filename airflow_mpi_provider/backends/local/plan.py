@@ -23,7 +23,7 @@ from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.jobs import JobSpec, LaunchedSpec, MXNetSpec
 from airflow_mpi_provider.spec.kinds import KindName
 from airflow_mpi_provider.spec.parse import invalid
-from airflow_mpi_provider.spec.tracking import CONTROL, Attempt, Record
+from airflow_mpi_provider.spec.tracking import CONTROL, RECORD, Attempt, Record
 
 API_VERSION = "airflow-mpi/local"
 MAX_PROCESSES = 256
@@ -93,7 +93,7 @@ def plan_locally(spec: JobSpec, attempt: Attempt, say: Say) -> LocalPlan:
     described = {
         "apiVersion": API_VERSION,
         "kind": "LocalJob",
-        "metadata": {"name": planner.name},
+        "metadata": {"name": planner.name, "annotations": {RECORD: record.model_dump_json()}},
         "spec": {
             "workingDir": str(planner.scratch.working_dir),
             "processes": [{"name": process.name, "command": list(process.argv)} for process in processes],

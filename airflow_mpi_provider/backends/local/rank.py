@@ -3,6 +3,7 @@
 mpirun starts this with an isolated interpreter, so it imports nothing but the standard library.
 """
 
+import contextlib
 import json
 import os
 import resource
@@ -30,6 +31,10 @@ def main(path: str) -> int:
         code = 127 if missing else 126
     if code:
         os.write(2, f"{job['control']}rank-exit {who} {code if code > 0 else 128 - code}\n".encode())
+        if "PMI_FD" in os.environ:
+            # Hydra lets the others wait for ever for a rank that failed before it introduced itself.
+            with contextlib.suppress(OSError):
+                os.write(int(os.environ["PMI_FD"]), b"cmd=init pmi_version=1 pmi_subversion=1\n")
     if code < 0:
         # Die of the same signal as the program, so that mpirun reports it.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

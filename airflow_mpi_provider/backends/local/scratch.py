@@ -70,7 +70,9 @@ class Scratch:
         # Both names mean the worker's Python. A link to it would lose the virtual environment.
         python = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'
         for name in ("python", "python3"):
-            _write(self.bin / name, python.encode(), executable=True)
+            beside = Path(sys.executable).with_name(name)
+            if not (beside.exists() and beside.samefile(sys.executable)):
+                _write(self.bin / name, python.encode(), executable=True)
         if self._borrowed and self.working_dir.is_relative_to(self.root):
             # Last, so that nothing is written through one of these links.
             for sibling in Path(self._working_dir).iterdir():

@@ -1,0 +1,47 @@
+"""The operator behind ``@task.mpi``."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk.bases.decorator import DecoratedOperator
+
+from airflow_mpi_provider.decorators.call import COMMAND, call_files, from_context
+from airflow_mpi_provider.operators.mpi import MPIJobOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_mpi_provider.lifecycle.outcome import Outcome
+    from airflow_mpi_provider.tasks.training import TrainingTask
+
+
+class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
+    """Runs a function on every rank, and returns rank 0's value. See docs/python.md."""
+
+    custom_operator_name = "@task.mpi"
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *MPIJobOperator.template_fields)
+
+    def __init__(self, **kwargs: Any) -> None:
+        if given := [name for name in ("command", "args") if kwargs.get(name) is not None]:
+            raise TypeError(f"@task.mpi runs the function, so it takes no {given[0]}; use MPIJobOperator")
+        super().__init__(**kwargs)
+
+    def job_parameters(self, context: "Context") -> dict[str, Any]:
+        from airflow_mpi_provider.spec.values import spelled
+
+        function, args, kwargs = self.python_callable, list(self.op_args), dict(self.op_kwargs)
+        call = call_files(function, args, kwargs | from_context(function, args, kwargs, context))
+        given = super().job_parameters(context)
+        files = spelled(given.get("files") or {})
+        # Anything but a mapping is left for validation to refuse.
+        files = {**files, **call} if isinstance(files, Mapping) else files
+        return given | {"command": COMMAND, "args": (), "files": files}
+
+    def task_value(self, outcome: "Outcome") -> Any:
+        return outcome.result
+
+    def _attend(self, context: "Context") -> "TrainingTask":
+        from airflow_mpi_provider.decorators.task import FunctionTask
+
+        self._task = FunctionTask(self, context)
+        return self._task
