@@ -51,8 +51,11 @@ def wire(
         pods.set_env(variables)
     slots = max(pods.group.slots for pods in all_pods)
     lead.default_env(mpi_variables(implementation, hostfile, slots, by_ssh=through is None))
-    if lead.spec.get("hostNetwork"):
+    hydra = implementation != "OpenMPI"
+    if on_node := lead.spec.get("hostNetwork"):
         lead.default_env(NO_WORKER_IS_LOCAL)
+        # Hydra's proxies would call back the node's name, which pods need not be able to resolve.
+        lead.set_env({"AIRFLOW_MPI_ADDRESS": {"fieldRef": {"fieldPath": "status.podIP"}}} if hydra else {})
 
     sshd = argv(options.command, (), spec.shell)
     for pods in workers:
@@ -65,11 +68,11 @@ def wire(
         "port": port or "",
         "kubectl": through.kubectl if through else "",
         "container": workers[0].main["name"] if workers else "",
-        "calls_back": implementation != "OpenMPI",
+        "calls_back": hydra and not on_node,
         "program": shlex.join(spec.program),
         "program_words": len(spec.program),
         # Open MPI 5 has no variable for this.
-        "tag_option": "--tag-output" if implementation == "OpenMPI" and not _shapes_output(spec) else "",
+        "tag_option": "--tag-output" if not hydra and not _shapes_output(spec) else "",
         "own_folder": _FOLDER_OPTIONS.isdisjoint(spec.mpirun_args),
         "keep_workers": spec.clean_pod_policy == "None"
         or bool(through and through.restarts_workers)

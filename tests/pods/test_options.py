@@ -180,29 +180,50 @@ server.serve_forever()
 """
 
 
-@pytest.mark.matrix
-def test_git_logs_in_with_a_secret(run_job, kube, folder, repository):
-    repository("update-server-info")
-    kube.add("Secret", "git-login", stringData={"username": "robot", "password": "it's s3cret"})
+def serve(kube, folder, command, ready):
+    """Start a pod that has the folder as /repository, and return its address."""
     server = {
         "name": "git",
-        "image": IMAGE,
-        "command": ["python", "-c", GUARDED_GIT],
+        "image": FRAMEWORKS,
+        "command": command,
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
         "volumeMounts": [{"name": "repository", "mountPath": "/repository"}],
     }
     volumes = [{"name": "repository", "hostPath": {"path": str(folder)}}]
-    kube.add(
-        "Pod", "git", spec={"containers": [server], "volumes": volumes, "terminationGracePeriodSeconds": 0}
-    )
+    spec = {"containers": [server], "volumes": volumes, "terminationGracePeriodSeconds": 0}
+    kube.add("Pod", "git", spec=spec)
     address = kube.wait_for_pods()[0]["status"]["podIP"]
-    wait_for(lambda: "serving" in kube.log("git"), "the git server")
+    wait_for(lambda: ready in kube.log("git"), "the git server")
+    return address
+
+
+@pytest.mark.matrix
+def test_git_logs_in_with_a_password(run_job, kube, folder, repository):
+    repository("update-server-info")
+    kube.add("Secret", "git-login", stringData={"username": "robot", "password": "it's s3cret"})
+    address = serve(kube, folder, ["python", "-c", GUARDED_GIT], "serving")
     code = {"git": f"http://{address}:8000/", "secret": "git-login"}
 
     run = run_job(on_one_pod(image=FRAMEWORKS, command='echo "at $(cat code/version)."', code=code))
 
     assert "at v2." in run.log
     assert "s3cret" not in run.log
+
+
+@pytest.mark.matrix
+def test_git_logs_in_with_a_key(run_job, kube, folder, repository):
+    sshd = (
+        "cd /repository && ssh-keygen -q -t ed25519 -N '' -f key && exec /usr/sbin/sshd -De -f /dev/null "
+        "-h $PWD/key -o AuthorizedKeysFile=$PWD/key.pub -o StrictModes=no -o ListenAddress=$POD_IP"
+    )
+    address = serve(kube, folder, ["sh", "-c", sshd], "listening")
+    key, public = ((folder / name).read_text().strip() for name in ("key", "key.pub"))
+    kube.add("Secret", "git-login", stringData={"ssh-privatekey": key, "known_hosts": f"{address} {public}"})
+    code = {"git": f"root@{address}:/repository", "secret": "git-login"}
+
+    run = run_job(on_one_pod(image=FRAMEWORKS, command='echo "at $(cat code/version)."', code=code))
+
+    assert "at v2." in run.log
 
 
 def test_code_comes_from_rsync(run_job, folder):

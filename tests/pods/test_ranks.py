@@ -109,6 +109,8 @@ def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, k
         working_dir="/home/mpiuser",
         ssh={"port": 2345, "home": "/home/mpiuser/.ssh"},
         workers=2,
+        # Horovod's usual options, and a tree in which one worker starts the next, as in a large job.
+        mpirun_args="-bind-to none -map-by slot -x PATH -mca pml ob1 -mca btl ^openib -mca routed_radix 1",
     )
 
     assert run_job(job, backend).value["result"] == [[1000, "unpacked", "2345"]] * 2
@@ -121,7 +123,7 @@ def test_a_hand_written_line_reaches_the_users_own_sshd(run_job, backend):
     )
     line = (
         "read first rest </etc/mpi/hostfile; "
-        'echo "by ssh: $(ssh "$first" \'echo $WHOSE\')"; '
+        'echo "by ssh: $(ssh "${first%%.*}" \'echo $WHOSE\')"; '
         "mpirun -np $AIRFLOW_MPI_NP sh -c 'echo by mpirun: $WHOSE'; "
         "echo discovered: $(/etc/mpi/discover_hosts.sh | wc -l)"
     )

@@ -20,7 +20,8 @@ if [ -n "$am_program" ] && [ ! -e "$am_run/doomed" ]; then
         shift
         [ $((options -= 1)) -lt 0 ] || set -- "$@" "$word"
     done
-    set -- mpirun ${am_tag_option:+"$am_tag_option"} "$@" "$am_home/rank.sh"
+    set -- mpirun ${am_tag_option:+"$am_tag_option"} ${AIRFLOW_MPI_ADDRESS:+-localhost "$AIRFLOW_MPI_ADDRESS"} \
+        "$@" "$am_home/rank.sh"
 fi
 
 hold() {
