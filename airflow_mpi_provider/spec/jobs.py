@@ -13,11 +13,9 @@ from airflow_mpi_provider.spec.command_line import argv, literal_ranks, refuse_l
 from airflow_mpi_provider.spec.groups import Group, by_key
 from airflow_mpi_provider.spec.kinds import KindName
 from airflow_mpi_provider.spec.pod import (
-    Annotations,
     Arguments,
     Command,
     IndexedRole,
-    Labels,
     Master,
     Mounts,
     PodOptions,
@@ -30,10 +28,12 @@ from airflow_mpi_provider.spec.resources import Resources
 from airflow_mpi_provider.spec.shipped import Code, File
 from airflow_mpi_provider.spec.tracking import CleanPodPolicy, Limits
 from airflow_mpi_provider.spec.values import (
+    Annotations,
     Count,
     DnsLabel,
     Filled,
     Image,
+    Labels,
     LabelValue,
     ObjectName,
     PodPath,
@@ -89,7 +89,7 @@ class TensorBoard(Value):
 
 
 class Ssh(Value):
-    port: Annotated[Count, Field(le=65535)] | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
     home: PodPath | None = None
     command: Command | None = None
 

@@ -7,12 +7,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from airflow_mpi_provider.spec.plain import env_mapping
 from airflow_mpi_provider.spec.resources import Quantity, Resources
+from airflow_mpi_provider.spec.template import Named, Template, VolumeMount, shaped_as
 from airflow_mpi_provider.spec.values import (
+    Annotations,
     Count,
     Filled,
     Image,
+    Labels,
     LabelValue,
-    MetadataKey,
     ObjectName,
     PodPath,
     QualifiedName,
@@ -124,6 +126,8 @@ def _command(value: Any) -> Any:
 
 
 _Listed = BeforeValidator(_listed)
+_Toleration = Annotated[Raw, BeforeValidator(_toleration, json_schema_input_type=dict[str, Any] | str)]
+_Tolerations = Annotated[tuple[_Toleration, ...], _Listed]
 _VariableName = Annotated[
     Text,
     matching(r"(?a)[-._a-zA-Z][-.\w]*", 253, "letters, digits and _, not starting with a digit"),
@@ -139,9 +143,7 @@ Variables = Annotated[
     dict[_VariableName, _Variable | None], BeforeValidator(lambda v: env_mapping(spelled(v)))
 ]
 Mounts = Annotated[dict[PodPath, Mount | None], Spelled]
-Labels = Annotated[dict[MetadataKey, LabelValue | None], Spelled]
-Annotations = Annotated[dict[MetadataKey, Text | None], Spelled]
-Command = Annotated[str | tuple[str, ...], BeforeValidator(_command)]
+Command = Annotated[str | tuple[str, ...], BeforeValidator(_command, json_schema_input_type=str | list[Text])]
 Arguments = Annotated[tuple[Text, ...], Spelled]
 
 
@@ -151,7 +153,7 @@ class PodOptions(Value):
     node_name: ObjectName | None = None
     node_selector: Annotated[dict[QualifiedName, LabelValue], Spelled] | None = None
     affinity: Raw | None = None
-    tolerations: Annotated[tuple[Annotated[Raw, BeforeValidator(_toleration)], ...], _Listed] | None = None
+    tolerations: _Tolerations | None = None
     priority_class_name: ObjectName | None = None
     service_account_name: ObjectName | None = None
     security_context: Raw | None = None
@@ -163,14 +165,16 @@ class PodOptions(Value):
     ) = None
     image_pull_secrets: Annotated[tuple[_SecretName, ...], _Listed] | None = None
     env_from: Annotated[tuple[Raw, ...], _Listed] | None = None
-    volumes: Annotated[tuple[Raw, ...], _Listed] | None = None
-    volume_mounts: Annotated[tuple[Raw, ...], _Listed] | None = None
+    volumes: Annotated[tuple[Annotated[Raw, shaped_as(Named)], ...], _Listed] | None = None
+    volume_mounts: Annotated[tuple[Annotated[Raw, shaped_as(VolumeMount)], ...], _Listed] | None = None
     host_network: bool | None = None
     shm_size: Quantity | None = None
-    rdma: Annotated[QualifiedName | None, BeforeValidator(_rdma, json_schema_input_type=bool | str)] = None
+    rdma: Annotated[
+        QualifiedName | None, BeforeValidator(_rdma, json_schema_input_type=bool | str | None)
+    ] = None
     """The resource name of the RDMA device; ``true`` stands for ``rdma/hca``."""
     gpu_topology: bool | None = None
-    template: Raw | None = None
+    template: Annotated[Raw, shaped_as(Template)] | None = None
 
 
 class Role(PodOptions):

@@ -161,8 +161,8 @@ _WORD = r"[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?"
 Spelled = BeforeValidator(spelled)
 Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=str | float | bool)]
 Filled = Annotated[Text, matching(r"(?s).*\S.*", 100_000, "text that is not empty")]
-Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**31)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
+Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
 Seconds = Annotated[float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)]
 PodPath = Annotated[Text, AfterValidator(_pod_path)]
 Image = Annotated[Text, matching(r"\S+", 1000, "an image reference without spaces")]
@@ -181,5 +181,7 @@ LabelValue = Annotated[
     Text,
     matching(f"(?a)({_WORD})?", 63, "letters, digits and inner -, _ and . (an annotation takes any text)"),
 ]
+Labels = Annotated[dict[MetadataKey, LabelValue | None], Spelled]
+Annotations = Annotated[dict[MetadataKey, Text | None], Spelled]
 Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: without_nulls(spelled(value)))]
 """Part of a Kubernetes manifest, which the API server validates."""

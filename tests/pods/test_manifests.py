@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 from tests.support.manifests import chainer_job, config_map, mpi_job, mx_job, role, service
 
@@ -114,8 +115,16 @@ def test_a_served_manifest_runs_as_written(kube, run_job, need_controller):
     assert not [name for name in kube.names("configmaps") if name.endswith("-scripts")]
 
 
+@pytest.mark.matrix
 def test_an_unserved_version_is_converted(run_job, need_controller):
     other = {"v1": "v2beta1", "v2beta1": "v1"}[need_controller("mpi")]
     finished = run_job(mpi_job(other, launcher=role("starter", 1, command=["mpirun", *PROGRAM])), "auto")
     assert len(set(seen(finished, "host"))) == 2
     assert finished.value["backend"] == "kubeflow"
+
+
+def test_the_example_dag(dag_test):
+    """Its manifest is of version v1, so where mpi-operator runs, this is a conversion."""
+    tested = dag_test(CHECKOUT / "dags/existing_manifest.py")
+    assert tested.state == "success", tested
+    assert tested.value["result"] == {"slope": 3, "ranks": 3, "run": tested.run_id}

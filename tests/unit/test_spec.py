@@ -222,6 +222,13 @@ class TestRefusals:
                 "worker.resources",
                 "exceed",
             ),
+            ({"pod": {"template": {"containers": []}}}, "pod.template.containers", "unknown key"),
+            (
+                {"pod": {"template": {"spec": {"containers": [{"env": {}}]}}}},
+                "pod.template.spec.containers[0].env",
+                "list",
+            ),
+            ({"pod": {"volumes": [{"emptyDir": {}}]}}, "pod.volumes[0].name", "is required"),
             ({"time_limits": {"run": "soon"}}, "time_limits.run", '"2h"'),
             ({"time_limits": {"run": 0}}, "time_limits.run", "None sets no limit"),
             ({"files": {"/a": {"path": "absent"}}}, "files./a", "no file at /nowhere/absent"),

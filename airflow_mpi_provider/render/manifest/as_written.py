@@ -1,4 +1,4 @@
-"""A manifest for its own controller. It gains what tracking needs and what parameters say, and nothing else."""
+"""A manifest for its own controller. It gains only what tracking needs and what parameters say."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -60,6 +60,9 @@ def plan(spec: ManifestSpec, attempt: Attempt, target: Target, name: str) -> Pla
     all_pods = [with_options(frame, prepared(spec, group, name)) for group in frame.groups]
     beside = shared.objects(origin, target.namespace, all_pods)
     scheduling.prioritise(spec, all_pods)
+    for pods in all_pods if spec.tensorboard else ():
+        pods.spec.setdefault("volumes", [])
+        pods.main.setdefault("volumeMounts", [])
     guard = [network_policy(name, target.namespace, frame.labels)] if spec.network_policy else []
     children = (*storage.secrets(frame), *guard, *tensorboard.objects(frame, all_pods))
     fields = deepcopy(origin.spec)

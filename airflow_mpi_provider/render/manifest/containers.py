@@ -31,7 +31,7 @@ def prepared(spec: ManifestSpec, group: Group, root_name: str) -> Group:
 
 
 def hands_over(container: Manifest) -> bool:
-    """Whether the image's ENTRYPOINT, if it has one, must be of the sort that ends by running its arguments."""
+    """Whether the image's ENTRYPOINT, if it has one, must be one that ends by running its arguments."""
     if container.get("command") or not container.get("args"):
         return False
     first = container["args"][0]

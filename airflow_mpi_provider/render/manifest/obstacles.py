@@ -11,6 +11,7 @@ from airflow_mpi_provider.spec.manifest.references import texts
 from airflow_mpi_provider.spec.manifest.specs import ManifestSpec
 
 _POLICY = "manifest.spec.runPolicy"
+_REMEDY = "Give it a command."
 _CONTROLLERS = ("kubeflow.org/mpi-operator", "kubeflow.org/training-operator")
 _CONTROLLER_FILES = ("/etc/mpi/kubexec.sh", "/opt/kube/kubectl", "/kubeflow/chainer-operator/")
 
@@ -24,7 +25,7 @@ def obstacles(spec: ManifestSpec, target: Target) -> Iterator[str]:
     if by_ssh(target):
         for path, text in texts(origin.spec, "manifest.spec"):
             if file := next((file for file in _CONTROLLER_FILES if file in text), None):
-                yield f"{path} uses {file}, which only its controller supplies. Remove that: mpirun is set up."
+                yield f"{path} uses {file}, which only its controller supplies. Remove that."
     elif origin.spec.get("runLauncherAsWorker"):
         yield "version v1 has no manifest.spec.runLauncherAsWorker."
     yield from _containers(spec, target)
@@ -41,12 +42,12 @@ def _containers(spec: ManifestSpec, target: Target) -> Iterator[str]:
         place = f"the container {source.main['name']} in {source.path}"
         if start is Start.UNTOUCHED and (spec.setup or split or target.backend == "kubeflow"):
             purpose = "setup" if spec.setup else "overrides" if split else "our script"
-            yield f"{place} relies on its image's ENTRYPOINT, which leaves no room for {purpose}. Give it a command."
+            yield f"{place} relies on its image's ENTRYPOINT, so there is no room for {purpose}. {_REMEDY}"
         if start is Start.HOOKED and "postStart" in source.main.get("lifecycle", {}):
-            yield f"{place} has a postStart hook and no command, so nothing can start sshd. Give it a command."
-        if spec.manifest.version == "v2beta1" and group.role == "worker" and not by_ssh(target):
-            if start is not Start.OURS or source.probed_port:
-                yield f"{place} runs or probes an sshd, and version v1 gives that no keys."
+            yield f"{place} has a postStart hook and no command, so nothing can start sshd. {_REMEDY}"
+        loses_ssh = spec.manifest.version == "v2beta1" and group.role == "worker" and not by_ssh(target)
+        if loses_ssh and (start is not Start.OURS or source.probed_port):
+            yield f"{place} runs or probes an sshd, and version v1 gives that no keys."
         if spec.kind == "mxnet" and source.restart not in (None, "Never"):
             yield f"{source.path}.restartPolicy restarts one role, which only its controller does. Use Never."
 

@@ -37,7 +37,7 @@ def start_of(spec: ManifestSpec, group: Group, target: Target) -> starting.Start
 
 
 def as_parameters(spec: ManifestSpec, target: Target) -> ManifestSpec:
-    """The spec with the fields that only a controller reads turned into the parameters of the same meaning."""
+    """The spec with parameters that mean the same as the fields that only a controller reads."""
     changes: dict[str, Any] = {"scheduling": _scheduling(spec, target)}
     if spec.kind == "mxnet":
         changes["backoff_limit"] = 0  # It counts restarts in place, which only the controller makes.

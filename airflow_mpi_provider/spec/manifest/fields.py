@@ -1,16 +1,14 @@
-"""The fields of each kind of manifest. A controller would ignore an unknown one, or wait for ever on a bad one."""
+"""The fields of each kind of manifest. A controller ignores an unknown one, and stalls on a bad one."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
 from airflow_mpi_provider.spec.jobs import SetName
-from airflow_mpi_provider.spec.pod import Annotations, Labels
-from airflow_mpi_provider.spec.resources import Quantity
+from airflow_mpi_provider.spec.template import Container, Metadata, PodSpec, Template
 from airflow_mpi_provider.spec.values import (
     Count,
     DnsLabel,
-    Image,
     PodPath,
     Raw,
     Text,
@@ -20,76 +18,15 @@ from airflow_mpi_provider.spec.values import (
 )
 
 
-def _argument_list(value: Any) -> Any:
-    if isinstance(value, str):
-        raise ValueError(
-            'must be a list, not a string: write ["mpirun", "-n", "2", …], or ["sh", "-c", "the line"]'
-        )
-    return value
-
-
-_Words = Annotated[list[Text], BeforeValidator(_argument_list)]
-
-
-class _Open(Value):
-    """The parts of a pod template that we read. The API server checks the rest."""
-
-    model_config = ConfigDict(extra="allow")
-
-
-class _Named(_Open):
-    name: Text
-
-
-class _Variable(_Named):
-    value: Text = ""
-
-
-class _VolumeMount(_Named):
-    mountPath: Text
-
-
-class _Port(_Open):
-    containerPort: Count
-
-
-class _Resources(Value):
-    requests: dict[str, Quantity] = {}
-    limits: dict[str, Quantity] = {}
-    claims: list[Raw] = []
-
-
-class _Container(_Open):
+class _Container(Container):
     name: DnsLabel
-    image: Image | None = None
-    command: _Words = []
-    args: _Words = []
-    env: list[_Variable] = []
-    envFrom: list[Raw] = []
-    ports: list[_Port] = []
-    volumeMounts: list[_VolumeMount] = []
-    resources: _Resources | None = None
-    securityContext: Raw = {}
-    lifecycle: Raw = {}
 
 
-class _PodSpec(_Open):
-    containers: Annotated[list[_Container], Field(min_length=1)]
-    initContainers: list[_Container] = []
-    volumes: list[_Named] = []
+class _PodSpec(PodSpec):
+    containers: Annotated[list[_Container], Field(min_length=1)]  # type: ignore[assignment]
 
 
-class _Metadata(Value):
-    name: Text = ""
-    generateName: Text = ""
-    namespace: DnsLabel | None = None
-    labels: Labels = {}
-    annotations: Annotations = {}
-    creationTimestamp: Any = None
-
-
-class _Template(Value):
-    metadata: _Metadata | None = None
+class _Template(Template):
     spec: _PodSpec
 
 
@@ -185,7 +122,7 @@ class _Chainer(Value):
 class Envelope(Value):
     apiVersion: str
     kind: str
-    metadata: _Metadata
+    metadata: Metadata
     spec: Raw
 
 

@@ -71,9 +71,9 @@ def _respell(kind: str, spec: Object) -> Iterator[Problem]:
         spec[key] = {str(name).title(): role for name, role in roles.items()}
         if len(spec[key]) < len(roles):
             yield Problem(f"manifest.spec.{key}", "names one role twice, in different letter cases")
-    if isinstance(policy := spec.get("runPolicy", {}), dict):
-        if flat := {name: spec.pop(name) for name in RunPolicy.model_fields if name in spec}:
-            spec["runPolicy"] = flat | policy
+    flat = {name: spec.pop(name) for name in RunPolicy.model_fields if name in spec}
+    if flat and isinstance(policy := spec.get("runPolicy", {}), dict):
+        spec["runPolicy"] = flat | policy
 
 
 def _launching_workers(spec: Object) -> Iterator[Problem]:

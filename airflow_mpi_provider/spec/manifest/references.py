@@ -9,7 +9,7 @@ from airflow_mpi_provider.spec.manifest.objects import Object, title
 from airflow_mpi_provider.spec.manifest.origin import Origin
 
 MANIFEST = "airflow-mpi/manifest"
-"""A label with the manifest's own name, on the pods of all its runs. Set only if a shared object selects by it."""
+"""A label with the manifest's name, on the pods of all its runs, if a shared object selects by it."""
 
 _NAME_LABELS = (
     *("training.kubeflow.org/job-name", "chainerjob.kubeflow.org/name"),

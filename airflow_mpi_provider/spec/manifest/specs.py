@@ -24,7 +24,7 @@ class ManifestSpec(JobSpec):
         return replace(source, fields=source.fields | {"template": group.pod.template})
 
     def words(self, group: Group) -> tuple[Words | None, Words | None]:
-        """The ``command`` and ``args`` that parameters put in place of the container's. None keeps its own."""
+        """The ``command`` and ``args`` that parameters put in place of the container's, if any."""
         command, args = None, None
         for role in self._roles(group):
             if isinstance(role, ProgramRole):
