@@ -30,7 +30,9 @@ def timeline(status: Status) -> list[Stretch]:
     stretches, left = [], 0.0
     for step, length in zip(steps, lengths, strict=True):
         width = (length + padding) * scale
-        stretches.append(Stretch(step, None if step.state.terminal else length, left, width))
+        stretches.append(
+            Stretch(step, None if step is steps[-1] and step.state.terminal else length, left, width)
+        )
         left += width
     return stretches
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import dropwhile, islice
 from urllib.parse import urlencode
 
 import jinja2
@@ -39,11 +40,8 @@ def _duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    if days:
-        return f"{days} d {hours} h"
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+    parts = dropwhile(lambda part: not part[0], [(days, "d"), (hours, "h"), (minutes, "min"), (rest, "s")])
+    return " ".join(f"{count} {unit}" for count, unit in islice(parts, 2) if count) or "0 s"
 
 
 def _value(value: object) -> str:

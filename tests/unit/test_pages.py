@@ -57,9 +57,17 @@ def test_gpu_hours_grow_only_while_a_watched_job_runs(watched, state, gpu_hours)
 
 def test_the_timeline_is_to_scale_and_hides_no_step():
     stretches = figures.timeline(status())
-    assert [each.seconds for each in stretches] == [600, 1800, None, 3600]
+    assert [each.seconds for each in stretches] == [600, 1800, 0, 3600]
     assert [round(each.width) for each in stretches] == [11, 30, 1, 59]
     assert stretches[-1].left + stretches[-1].width == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "shown"), [(0, "0 s"), (0.25, "0.25 s"), (59.6, "1 min"), (3725, "1 h 2 min"), (86459, "1 d")]
+)
+def test_a_duration_has_at_most_two_units(seconds, shown):
+    html = pages.job(Entry(TASK, False, status(run_seconds=seconds)), None, 0)
+    assert f"<dt>Run time</dt><dd>{shown}</dd>" in html
 
 
 def test_a_curve_is_drawn_over_time_with_its_restarts():
