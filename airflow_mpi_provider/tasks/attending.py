@@ -79,7 +79,8 @@ class Attending:
     def will_return(self) -> bool:
         """Whether a later try of this task will look for the job again."""
         if self.loop.killed and (state := task_state(self.ti)) not in ("running", "unknown"):
-            return state in ("deferred", "up_for_retry")
+            # A worker that Airflow had given up for dead may hear of it only when the retry is under way.
+            return state in ("deferred", "up_for_retry", "scheduled", "queued")
         return bool(self.ti.try_number <= self.ti.max_tries)
 
     def finish(self, outcome: Outcome) -> Outcome:

@@ -68,10 +68,6 @@ class TrainingJobTrigger(BaseTrigger):
             self._config = await acluster_config(self.kubernetes_conn_id)
             async with KubernetesBackend.open(self._config, alone=False, patient=True) as backend:
                 outcome = await self._wait(backend, audience)
-                if outcome.state is not State.SUCCEEDED:
-                    # Its pods may be live, and the task may have long to wait for a worker. That tries again.
-                    with contextlib.suppress(ClusterError):
-                        outcome = await settle(backend, outcome, hurry=True)
             event = outcome_event(outcome)
         except TrainingJobError as error:
             event = error_event(error)
@@ -79,9 +75,13 @@ class TrainingJobTrigger(BaseTrigger):
         yield TriggerEvent(event)
 
     async def _wait(self, backend: KubernetesBackend, audience: Audience) -> Outcome:
-        return await supervise(
-            backend, JobRef.model_validate_json(self.job), audience, deadline=self.deadline
-        )
+        ref = JobRef.model_validate_json(self.job)
+        outcome = await supervise(backend, ref, audience, deadline=self.deadline)
+        if outcome.state is not State.SUCCEEDED:
+            # Its pods may be live, and the task may have long to wait for a worker. That tries again.
+            with contextlib.suppress(ClusterError):
+                return await settle(backend, outcome, hurry=True)
+        return outcome
 
     def _known_job(self) -> JobRef | None:
         return JobRef.model_validate_json(self.job)
@@ -115,7 +115,7 @@ class TrainingJobTrigger(BaseTrigger):
     async def _stop_if_abandoned(self, ref: JobRef) -> None:
         # A triggerer that has stalled and lost the trigger to another calls on_kill too.
         state = await asyncio.to_thread(task_state, self.task_instance) if self.task_instance else None
-        if state in ("deferred", "unknown"):
+        if state in ("deferred", "up_for_retry", "unknown"):
             self.log.info("Job %s runs on, since the task's state is %s.", ref.name, state)
             return
         try:

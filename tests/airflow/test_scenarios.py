@@ -215,6 +215,18 @@ def test_a_job_deleted_while_it_runs_fails_the_task_saying_so(stage, deferrable)
     assert len(stage.starts()) == 1
 
 
+def test_a_trigger_that_crashes_with_no_retry_left_has_its_job_deleted(stage):
+    spoil = "from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger as T; "
+    spoil += "T.serialize = lambda self: (f'{T.__module__}.{T.__name__}', {'job': 'not JSON'})"
+    task = stage.submit(deferrable=True, more=spoil)
+
+    task.wait("failed")
+
+    assert "Created job" in task.log()
+    assert "TaskDeferralError" in task.log()
+    stage.wait_for_nothing_left()
+
+
 def test_several_connections_in_one_triggerer_keep_their_credentials_and_no_secret_is_stored(stage):
     """A failing task and a sensor reach one job through two servers, each with a token of its own."""
     tokens = [f"token-{secrets.token_hex(8)}" for _ in range(2)]

@@ -56,7 +56,7 @@ class Stage:
         self.airflow.api.add_connection(conn_id or self.name, extra | {"namespace": self.name})
 
     def submit(self, more="", connection=None, **parameters):
-        """Run a DAG whose task ``train`` has these parameters, and return it. ``more`` is a line of the DAG."""
+        """Run a DAG with such a task, named ``train``, and return that. ``more`` is a line of the DAG."""
         self.connect(**connection or {})
         usual = {
             "task_id": "train",
