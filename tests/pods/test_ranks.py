@@ -50,7 +50,15 @@ def reporting(expression, **params):
 
 
 @pytest.fixture
+def by_ssh(request, backend):
+    if backend == "kubeflow" and request.getfixturevalue("need_controller")("mpi") == "v1":
+        pytest.skip("MPIJob v1 has no SSH, and runs only Open MPI.")
+
+
+@pytest.fixture
 def mpi(request, implementation, image):
+    if implementation != "OpenMPI" and "backend" in request.fixturenames:
+        request.getfixturevalue("by_ssh")
     if image in ("openmpi5", "intel"):
         request.getfixturevalue("extra_images")
     return {"mpi_implementation": implementation, "image": f"airflow-mpi-{image}:dev"}
@@ -96,7 +104,7 @@ def test_a_rank_that_fails_before_mpi_starts_ends_the_job(run_job, mpi):
     assert re.search(r"[Rr]ank 1\b.*worker-1.*\b7\b", run.log)
 
 
-def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, kube, tmp_path):
+def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, by_ssh, kube, tmp_path):
     enforce = {"pod-security.kubernetes.io/enforce": "restricted"}
     kube.patch("namespaces", kube.namespace, {"metadata": {"labels": enforce}})
     (tmp_path / "project").mkdir()
@@ -116,7 +124,7 @@ def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, k
     assert run_job(job, backend).value["result"] == [[1000, "unpacked", "2345"]] * 2
 
 
-def test_a_hand_written_line_reaches_the_users_own_sshd(run_job, backend):
+def test_a_hand_written_line_reaches_the_users_own_sshd(run_job, backend, by_ssh):
     sshd = (
         "ssh-keygen -q -t ed25519 -N '' -f /tmp/key && "
         "exec /usr/sbin/sshd -De -f /dev/null -h /tmp/key -p 2200 -o StrictModes=no"
