@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
 
 
 def standalone_source(function: Callable[..., Any]) -> str:
@@ -39,8 +39,10 @@ def standalone_source(function: Callable[..., Any]) -> str:
 
     # Removing the indentation would change multi-line strings, so an indented function gets a block instead.
     header = ["if True:\n"] if lines[0][0].isspace() else []
-    tree = ast.parse("".join(header + lines))
-    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    definition = _first_definition("".join(header + lines))
+    if definition is None or definition.name != name:
+        # The source is found by line number. Another try loads the file again, so this error allows one.
+        raise TrainingJobError(f"{name} is no longer where it was in its file, which changed after loading.")
     source = "".join(header + lines[definition.lineno - 1 - len(header) :])
 
     if outside := sorted(set(function.__code__.co_freevars) - {name}) or _undefined(source, name, function):
@@ -50,6 +52,13 @@ def standalone_source(function: Callable[..., Any]) -> str:
             'code={"path": …}.'
         )
     return source
+
+
+def _first_definition(source: str) -> ast.FunctionDef | None:
+    try:
+        return next((node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)), None)
+    except SyntaxError:
+        return None
 
 
 def _undefined(source: str, name: str, function: Callable[..., Any]) -> list[str]:

@@ -1,8 +1,10 @@
 """What ``@task.mpi`` sends to the ranks, and what it refuses to."""
 
+import ast
 import functools
 import json
 import os
+import runpy
 import subprocess
 import sys
 from datetime import date
@@ -14,7 +16,7 @@ import pytest
 
 from airflow_mpi_provider.decorators import on_rank
 from airflow_mpi_provider.decorators.call import COMMAND, MAX_ARGUMENT_BYTES, call_files, from_context
-from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
 from airflow_mpi_provider.lifecycle.reports import Reports
 
 RATE = 0.1
@@ -173,6 +175,16 @@ def test_a_function_that_cannot_stand_alone_is_refused(function, complaint):
         call_files(function, [], {})
 
 
+def test_a_file_that_changed_after_loading_does_not_send_another_function(tmp_path):
+    (file := tmp_path / "dag.py").write_text("def train():\n    return 1\n")
+    train = runpy.run_path(str(file))["train"]
+    file.write_text(f"def other():\n    return 2\n{file.read_text()}")
+
+    with pytest.raises(TrainingJobError, match="changed after loading") as caught:
+        call_files(train, [], {})
+    assert not isinstance(caught.value, InvalidJobError)
+
+
 def test_the_context_fills_only_parameters_that_name_it():
     def train(run_id, ds, *, params, **others):
         pass
@@ -183,6 +195,4 @@ def test_the_context_fills_only_parameters_that_name_it():
 
 
 def test_the_rank_s_program_keeps_to_python_3_7_syntax():
-    import ast
-
     assert ast.parse(Path(on_rank.__file__).read_text(), feature_version=(3, 7)).body

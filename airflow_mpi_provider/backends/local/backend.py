@@ -46,7 +46,7 @@ class LocalBackend:
         assert isinstance(plan, LocalPlan), "only this back end's own plans can run here"
         uid = plan.scratch.folder.name
         if uid not in self._jobs:
-            self._jobs[uid] = await LocalJob.start(plan)
+            self._jobs[uid] = LocalJob.start(plan)
         return self._jobs[uid].ref
 
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:

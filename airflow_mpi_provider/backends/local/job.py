@@ -1,10 +1,12 @@
 """One job on this machine: its keeper process, and what that reports, in the terms of a cluster."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -18,7 +20,7 @@ from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, JobObj
 
 
 class LocalJob:
-    def __init__(self, plan: LocalPlan, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, plan: LocalPlan, process: subprocess.Popen[bytes]) -> None:
         now, host, self.scratch = time.time(), socket.gethostname(), plan.scratch
         uid = self.scratch.folder.name
         self.ref = JobRef(
@@ -41,7 +43,7 @@ class LocalJob:
         self._listener = asyncio.create_task(self._listen())
 
     @classmethod
-    async def start(cls, plan: LocalPlan) -> "LocalJob":
+    def start(cls, plan: LocalPlan) -> "LocalJob":
         scratch = plan.scratch
         orders = [
             {
@@ -55,10 +57,12 @@ class LocalJob:
         ]
         try:
             scratch.create(plan.files | {scratch.folder / keeper.ORDERS: json.dumps(orders, default=str)})
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", keeper.__file__, scratch.folder, str(os.getpid())),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
+            # asyncio's own subprocesses are killed when their loop goes, and the keeper must outlive it.
+            process = subprocess.Popen(
+                (sys.executable, "-P", keeper.__file__, scratch.folder, str(os.getpid())),
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
                 # Out of reach of whatever ends the worker's process group, and of Ctrl-C.
                 start_new_session=True,
             )
@@ -85,8 +89,9 @@ class LocalJob:
     async def stop(self) -> None:
         """Return once no process is left. The logs stay."""
         assert self._keeper.stdin
-        if not self._listener.done() and not self._keeper.stdin.is_closing():
-            self._keeper.stdin.write(b"stop\n")
+        if not self._keeper.stdin.closed:
+            with contextlib.suppress(BrokenPipeError):
+                self._keeper.stdin.write(b"stop\n")
         await asyncio.shield(self._listener)
 
     async def delete(self) -> None:
@@ -96,13 +101,17 @@ class LocalJob:
         self.root = None
         self.update()
         await asyncio.shield(self._listener)
-        await self._keeper.wait()
+        await asyncio.to_thread(self._keeper.wait)
         shutil.rmtree(self.scratch.folder, ignore_errors=True)  # A keeper that was killed could not.
 
     async def _listen(self) -> None:
-        assert self._keeper.stdout
-        async for line in self._keeper.stdout:
-            self._note(**json.loads(line))
+        reports = asyncio.StreamReader()
+        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reports), self._keeper.stdout
+        )
+        with contextlib.closing(pipe):
+            async for line in reports:
+                self._note(**json.loads(line))
         if lost := [name for name, pod in self.pods.items() if not pod.finished]:
             await asyncio.to_thread(keeper.end_family, self._keeper.pid)
             for name in lost:

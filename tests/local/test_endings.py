@@ -1,0 +1,118 @@
+"""However a local job ends, it says why and leaves no process behind."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.support.kube import wait_for
+
+ONE_RANK_FAILS = """
+import os
+from mpi4py import MPI
+MPI.COMM_WORLD.barrier()
+if MPI.COMM_WORLD.rank == 1:
+    {}
+MPI.COMM_WORLD.barrier()
+"""
+
+# Each rank ignores SIGTERM, and starts a daemon that does too.
+STUBBORN = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        pytest.param(
+            {"command": ["python", "-m", "mpi4py", "-c", ONE_RANK_FAILS.format("raise KeyError('shard')")]},
+            ("Rank 1 in pod ", "KeyError: 'shard'"),
+            id="exception",
+        ),
+        pytest.param(
+            {"command": ["python", "-c", ONE_RANK_FAILS.format("os.kill(os.getpid(), 9)")]},
+            ("Rank 1 in pod ", "signal 9", "memory"),
+            id="killed",
+        ),
+        pytest.param({"command": ["no-such-program"]}, ("127", "no-such-program"), id="missing program"),
+        pytest.param({"command": "true", "setup": "exit 0"}, ("setup ended",), id="setup leaves early"),
+        pytest.param(
+            {"kind": "mxnet", "command": "sleep 600", "worker": {"overrides": {"1": {"command": "exit 3"}}}},
+            ("worker-1", "exit code 3"),
+            id="mxnet worker",
+        ),
+        pytest.param(
+            {"command": "sleep 600", "time_limits": {"stall": 1}}, ("time_limits.stall",), id="stall"
+        ),
+    ],
+)
+def test_a_failure_says_why_in_one_line(run_job, job, expected):
+    finished = run_job({"workers": 2} | job, "local")
+
+    assert finished.code == 1, finished
+    assert any(all(part in line for part in expected) for line in finished.log.splitlines()), finished
+
+
+def test_a_time_limit_warns_the_ranks_before_it_ends_them(run_job, tmp_path):
+    program = f"trap 'touch {tmp_path}/warned; exit' TERM; while :; do echo working; sleep 0.2; done"
+    finished = run_job({"command": program, "time_limits": {"run": 5}}, "local")
+
+    assert finished.code == 1, finished
+    assert "time_limits.run" in finished.log
+    assert (tmp_path / "warned").exists()
+
+
+def _alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def stubborn(start_job, tmp_path):
+    """A running job, its keeper, and all of its processes."""
+    running = start_job({"workers": 2, "command": ["python", "-c", STUBBORN, str(tmp_path)]}, "local")
+    wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 4, "two ranks and their daemons")
+    (keeper,) = psutil.Process(running.process.pid).children()
+    ranks = {psutil.Process(int(file.stem)) for file in tmp_path.glob("*.pid")}
+    processes = {keeper, *keeper.children(recursive=True), *ranks}
+    yield running, keeper, processes
+    for process in filter(_alive, processes):
+        process.kill()
+
+
+def test_ctrl_c_ends_every_process_before_the_command_returns(stubborn):
+    running, _, processes = stubborn
+    running.process.send_signal(signal.SIGINT)
+
+    assert running.wait().code != 0
+    assert not list(filter(_alive, processes))
+
+
+def test_a_worker_killed_with_sigkill_leaves_nothing(stubborn, scratch):
+    running, _, processes = stubborn
+    running.process.kill()
+
+    wait_for(lambda: not any(map(_alive, processes)), "the job's processes to end")
+    assert not list(scratch.iterdir())
+
+
+def test_a_job_whose_keeper_is_killed_fails_and_is_ended(stubborn):
+    running, keeper, processes = stubborn
+    # A daemon that has left the session can be found only by the keeper that adopted it.
+    daemons = {child for child in keeper.children() if STUBBORN in child.cmdline()}
+    keeper.kill()
+    finished = running.wait()
+
+    assert finished.code == 1, finished
+    assert "ended unexpectedly" in finished.log
+    assert not list(filter(_alive, processes - daemons))

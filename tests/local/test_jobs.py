@@ -1,0 +1,158 @@
+"""What a job sees and returns on ``backend="local"``, with real MPI."""
+
+import os
+
+import pytest
+
+SELF_PORTRAIT = """
+import json, os, sys
+from mpi4py import MPI
+
+sys.path.append("code")
+from helpers import answer
+
+world = MPI.COMM_WORLD
+seen = {"argv": sys.argv[1:], "env": dict(os.environ), "sum": world.allreduce(world.rank), "answer": answer}
+seen["settings"] = open(os.environ["SETTINGS"]).read()
+ranks = world.gather(seen)
+if world.rank == 0:
+    print("::metric::" + json.dumps({"loss": 0.5}))
+    print("::metric::not json")
+    print("::result::" + json.dumps(ranks))
+"""
+TRICKY = "$HOME $(id) `id` 'a' \"b\" \\ ; * é\nsecond line"
+
+
+def test_ranks_get_the_job_and_nothing_of_the_worker(run_job, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKER_SECRET", "hunter2")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/helpers.py").write_text("answer = 42")
+    finished = run_job(
+        {
+            "workers": 2,
+            "slots_per_worker": 2,
+            "command": ["python", "/no-such-folder/main.py"],
+            "args": [TRICKY, "/etc/passwd"],
+            "files": {"/no-such-folder/main.py": {"text": SELF_PORTRAIT}, "/etc/own.ini": {"text": "mine"}},
+            "code": {"path": "lib"},
+            "setup": "export MODE=$MODE-set-up",
+            "env_vars": {
+                "TRICKY": TRICKY,
+                "odd.name": "kept",
+                "MODE": "plain",
+                "SETTINGS": "/etc/own.ini",
+                "TOKEN": {"secret": "tokens", "key": "hub"},
+            },
+            "launcher": {"env_vars": {"ONLY_LAUNCHER": "1"}},
+            "worker": {"env_vars": {"ONLY_WORKER": "1"}, "node_selector": {"gpu": "a100"}},
+            "mounts": {"/data": {"pvc": "imagenet"}},
+        },
+        "local",
+    )
+
+    assert finished.code == 0, finished
+    value = finished.value
+    assert (value["state"], value["backend"], value["metrics"]) == ("Succeeded", "local", {"loss": 0.5})
+    assert len(value["result"]) == 4
+    for rank in value["result"]:
+        env = rank.pop("env")
+        assert rank == {"argv": [TRICKY, "/etc/passwd"], "sum": 6, "answer": 42, "settings": "mine"}
+        wanted = {"TRICKY": TRICKY, "odd.name": "kept", "MODE": "plain-set-up", "ONLY_WORKER": "1"}
+        assert env.items() >= (wanted | {"AIRFLOW_MPI_NP": "4", "AIRFLOW_MPI_RESTART": "0"}).items()
+        assert env.keys().isdisjoint(
+            {"WORKER_SECRET", "AIRFLOW_HOME", "KUBECONFIG", "ONLY_LAUNCHER", "TOKEN"}
+        )
+    assert "cluster-only settings: image, mounts, worker.node_selector, env_vars.TOKEN." in finished.log
+    assert "not JSON" in finished.log
+    assert not os.path.lexists("/no-such-folder")
+    assert not os.path.lexists("/etc/own.ini")
+
+
+def test_a_launcher_line_written_for_the_cluster_runs(run_job, tmp_path):
+    (tmp_path / "here.txt").write_text("already here")
+    line = (
+        "mpirun --hostfile /etc/mpi/hostfile -np $AIRFLOW_MPI_NP sh -c 'echo $WORD $(cat here.txt sent.txt)'"
+    )
+    finished = run_job(
+        {
+            "workers": 3,
+            "launcher": {"command": line},
+            "worker": {"env_vars": {"WORD": "hello"}},
+            "working_dir": str(tmp_path),
+            "files": {f"{tmp_path}/sent.txt": {"text": ", and sent"}},
+        },
+        "local",
+    )
+
+    assert finished.code == 0, finished
+    assert finished.log.count("hello already here, and sent") == 3
+    assert not (tmp_path / "sent.txt").exists()
+
+
+def test_chainer_ranks_get_their_own_set_s_variables(run_job):
+    finished = run_job(
+        {
+            "kind": "chainer",
+            "command": """echo "::metric::{\\"$OMPI_COMM_WORLD_RANK\\": \\"$SET\\"}" """,
+            "master": {"env_vars": {"SET": "master"}},
+            "worker_sets": {"a": {"replicas": 2, "env_vars": {"SET": "a"}}, "b": {"slots": 1}},
+        },
+        "local",
+    )
+
+    assert finished.code == 0, finished
+    assert finished.value["metrics"] == {"0": "master", "1": "a", "2": "a", "3": ""}
+
+
+MXNET_ROLE = """
+import json, os, socket, time
+env = os.environ
+address = (env["DMLC_PS_ROOT_URI"], int(env["DMLC_PS_ROOT_PORT"]))
+if env["DMLC_ROLE"] == "scheduler":
+    with socket.create_server(address) as server:
+        peers = int(env["DMLC_NUM_WORKER"]) + int(env["DMLC_NUM_SERVER"])
+        print("::result::" + json.dumps(sorted(server.accept()[0].recv(99).decode() for _ in range(peers))))
+else:
+    while (peer := socket.socket()).connect_ex(address):
+        time.sleep(0.05)
+    peer.sendall((env["DMLC_ROLE"] + env.get("MARK", "")).encode())
+    time.sleep(600 if env["DMLC_ROLE"] == "server" else 0)
+"""
+
+
+def test_mxnet_roles_find_their_scheduler_and_a_server_need_not_end(run_job):
+    finished = run_job(
+        {
+            "kind": "mxnet",
+            "workers": 2,
+            "command": ["python", "-c", MXNET_ROLE],
+            "worker": {"overrides": {"1": {"env_vars": {"MARK": "!"}}}},
+        },
+        "local",
+    )
+
+    assert finished.code == 0, finished
+    assert finished.value["result"] == ["server", "worker", "worker!"]
+
+
+@pytest.mark.parametrize(
+    ("job", "complaint"),
+    [
+        ({"workers": 1000}, "at most 256 processes, and this job needs 1,000"),
+        ({"code": {"git": "https://git.example/model.git"}}, "fetches nothing"),
+        ({"wait": False}, "wait"),
+    ],
+)
+def test_what_cannot_run_here_is_refused(run_job, job, complaint):
+    finished = run_job({"command": "true"} | job, "local")
+
+    assert finished.code == 2, finished
+    assert complaint in finished.log
+
+
+def test_a_machine_without_mpi_is_told_what_to_install(run_job, monkeypatch, tmp_path):
+    monkeypatch.setattr("airflow_mpi_provider.backends.local.mpi.search_path", lambda: str(tmp_path))
+    finished = run_job({"command": "true"}, "local")
+
+    assert finished.code == 2, finished
+    assert "airflow-mpi-provider[local]" in finished.log
