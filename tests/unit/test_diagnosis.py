@@ -12,6 +12,7 @@ from airflow_mpi_provider.lifecycle.clocks import Clocks
 from airflow_mpi_provider.lifecycle.diagnosis import diagnose
 from airflow_mpi_provider.lifecycle.snapshot import Condition, Event
 from airflow_mpi_provider.spec.tracking import CONTROL, Limits
+from sandbox.layout import CHECKOUT
 from tests.support.snapshots import LAUNCHER, NAME, T0, WORKERS, evicted, exited, job, pending, running
 
 W0, W1 = WORKERS
@@ -246,9 +247,10 @@ def test_an_mxnet_role_is_explained_from_its_own_output():
 
 def test_a_stall_is_traced_to_the_rank_that_raised():
     stalled = job(LAUNCHER, *WORKERS, limits=Limits(stall=60))
-    report = explain(stalled, tagged(1, *traceback("ValueError: bad shard")), silent_since=T0)
+    output = tagged(1, f"{CONTROL}rank-start 1 {W1.name}", *traceback("ValueError: bad shard"))
+    report = explain(stalled, output, silent_since=T0)
     assert report.headline == (
-        "Rank 1 raised ValueError: bad shard, and the job did not end: "
+        f"Rank 1 {IN_W1} raised ValueError: bad shard, and the job did not end: "
         "it printed nothing for 0:01:00 (time_limits.stall)"
     )
     assert "python -m mpi4py" in report.advice[0]
@@ -298,6 +300,7 @@ def test_the_text_has_the_headline_then_output_events_and_advice():
         f"Events:\n  Unhealthy (Pod {W1.name}): {W1.name} is slow",
         f"What to try:\n  {report.advice[0]}",
     ]
+    assert report.text() in (CHECKOUT / "docs/failures.md").read_text()
 
 
 FRAGMENTS = [line for lines in (*KILLED.values(), *RAISED.values(), hydra(9)) for line in lines]

@@ -33,6 +33,7 @@ _NOTICES = tuple(
     )
 )
 _RANK_EXIT = re.compile(rf"rank-exit {_RANK} {_HOST} {_CODE}", re.ASCII)
+_RANK_HOST = re.compile(rf"rank-(?:start|exit) {_RANK} {_HOST}", re.ASCII)
 _LAST_LINES = 500
 _LONGEST_NOTICE_LINE = 600
 
@@ -65,7 +66,7 @@ def find_endings(transcript: Transcript) -> list[Ending]:
 
 def find_hosts(transcript: Transcript) -> dict[int, str]:
     """Where each rank ran, as far as the ranks said so."""
-    matches = (_RANK_EXIT.match(line.text) for line in transcript.controls)
+    matches = (_RANK_HOST.match(line.text) for line in transcript.controls)
     return {int(match["rank"]): match["host"] for match in matches if match}
 
 

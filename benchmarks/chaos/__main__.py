@@ -1,0 +1,111 @@
+"""``python -m benchmarks.chaos --jobs N --seed S``: exits with 0 only if all three counts are 0."""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import sandbox
+from benchmarks.chaos.arena import Arena, open_arena
+from benchmarks.chaos.judge import Evidence, second_runs, wrong_verdict
+from benchmarks.chaos.plan import Fault, Job, plan
+from benchmarks.chaos.trial import Trial
+
+_TERMINATION = 90.0
+"""Seconds that deleted pods get to go, after the last task has ended."""
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _try_all(arena: Arena, jobs: list[Job], pool: ThreadPoolExecutor) -> list[Evidence]:
+    done: list[Evidence] = []
+    for future in as_completed([pool.submit(lambda job: Trial(arena, job).run(), job) for job in jobs]):
+        done.append(each := future.result())
+        _say(
+            f"{time.strftime('%X')} {len(done)}/{len(jobs)} {each.job}: {each.state}, "
+            f"tries {each.tries}, runs {len(each.executions)}{'' if each.struck else ', missed'}"
+        )
+        if wrong := wrong_verdict(each):
+            _say(f"  WRONG VERDICT: {wrong}")
+        for again in second_runs(each):
+            _say(f"  SECOND RUN: {again}")
+    return done
+
+
+def _leftover_pods(arena: Arena) -> int:
+    deadline = time.monotonic() + _TERMINATION
+    while (pods := arena.kube.pods()) and time.monotonic() < deadline:
+        time.sleep(1)
+    for pod in pods:
+        _say(f"  LEFTOVER POD: {pod['metadata']['name']} is {pod['status']['phase']}")
+    return len(pods)
+
+
+def _summarise(done: list[Evidence], leftovers: int) -> bool:
+    struck = Counter(each.job.fault for each in done if each.struck)
+    counts = {
+        "Wrong verdicts": sum(wrong_verdict(each) is not None for each in done),
+        "Unrequested second runs": sum(1 for each in done for _ in second_runs(each)),
+        "Leftover pods": leftovers,
+    }
+    rows = {
+        "Jobs": len(done),
+        "Jobs that were deferred": sum(each.job.deferred for each in done),
+        "Jobs on a Kubeflow controller": sum(each.job.backend == "kubeflow" for each in done),
+        "Jobs whose program fails": sum(each.job.exit_code != 0 for each in done),
+        **{f"Fault: {fault}": struck[fault] for fault in Fault},
+        "Faults that came too late": len(done) - struck.total(),
+        "Airflow retries": sum(each.tries - 1 for each in done),
+        "Program runs": sum(len(each.executions) for each in done),
+        **counts,
+    }
+    _say("\n| | Count |\n|---|---|\n" + "".join(f"| {name} | {count} |\n" for name, count in rows.items()))
+    return not any(counts.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--at-once", type=int, default=8, help="how many jobs are in flight")
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        choices=("native", "kubeflow"),
+        default=["native"],
+        help="drawn at random for each job; kubeflow needs an MPIJob controller in the sandbox",
+    )
+    options = parser.parse_args()
+    if min(options.jobs, options.at_once) < 1:
+        parser.error("--jobs and --at-once must be at least 1")
+    if not sandbox.is_running():
+        parser.error("the sandbox is not running; start it with `make sandbox`")
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    folder, began = Path(tempfile.mkdtemp(prefix="airflow-mpi-chaos-")), time.monotonic()
+    _say(f"Seed {options.seed}. Marks and Airflow's logs are in {folder}, which stays unless all is well.")
+    pool = ThreadPoolExecutor(options.at_once)
+    with open_arena(folder, options.at_once) as arena:
+        try:
+            done = _try_all(arena, plan(options.jobs, options.seed, options.backends), pool)
+        finally:
+            # A trial that is still running could start a component after Airflow has been stopped.
+            arena.closing.set()
+            pool.shutdown(cancel_futures=True)
+        all_well = _summarise(done, _leftover_pods(arena))
+    _say(f"It took {(time.monotonic() - began) / 60:.0f} min on {os.cpu_count()} cores.")
+    if all_well:
+        shutil.rmtree(folder)
+    return int(not all_well)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

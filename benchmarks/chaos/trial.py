@@ -1,0 +1,110 @@
+"""One job: start it, strike at the planned moment, let it end, and collect the evidence."""
+
+import time
+from collections.abc import Callable
+
+from benchmarks.chaos.arena import Arena
+from benchmarks.chaos.judge import Evidence, Execution, executions, same_attempt
+from benchmarks.chaos.plan import EVICTIONS, WORKER_FAULTS, Job, Moment
+from sandbox.airflow_api import FINISHED
+
+PATIENCE = 900.0
+"""Seconds after which a task that has not ended counts as a wrong verdict."""
+_ASK_AIRFLOW_EVERY = 4.0
+
+
+class Trial:
+    def __init__(self, arena: Arena, job: Job) -> None:
+        self._arena, self._job = arena, job
+        self._folder = arena.folder / "marks" / job.name
+        self._folder.mkdir(parents=True)
+        (self._folder / "marks").touch()
+        conf = {
+            "folder": str(self._folder),
+            "backend": job.backend,
+            "workers": job.workers,
+            "code": job.exit_code,
+            "on_sigterm": job.exit_code_on_sigterm,
+            "max_restarts": job.max_restarts,
+        }
+        dag_id = "chaos_deferred" if job.deferred else "chaos_blocking"
+        self._task = arena.airflow.api.trigger(dag_id, conf, job.name).task("train")
+        self._asked_at = time.monotonic()
+        self._deadline = self._asked_at + PATIENCE
+        self._finished = self._struck = False
+        self._evicted: str | None = None
+
+    def run(self) -> Evidence:
+        moment = self._job.moment
+        if moment is Moment.SUBMITTED and self._until(self._submitted):
+            self._strike()
+        if self._until(self._executions) and moment is Moment.RUNNING:
+            self._strike()
+        # An evicted run must not get to its end, so only its successor is let go.
+        if self._until(self._spared):
+            time.sleep(self._job.linger_seconds)
+        (self._folder / "go").touch()
+        if moment is Moment.ENDED and self._until(lambda: self._executions()[-1].ended):
+            self._strike()
+        self._until(lambda: False)
+        return self._evidence()
+
+    def _until(self, condition: Callable[[], object]) -> bool:
+        """Wait for the condition. False means that the task ended, or patience ran out, first."""
+        while not self._finished and (now := time.monotonic()) < self._deadline:
+            if condition():
+                return True
+            if now > self._asked_at + _ASK_AIRFLOW_EVERY:
+                self._asked_at, self._finished = now, self._task.state() in FINISHED
+            if self._arena.closing.wait(0.4):
+                break
+        return False
+
+    def _submitted(self) -> object:
+        plural = "jobs" if self._job.backend == "native" else "mpijobs"
+        return self._arena.kube.names(plural, f"chaos={self._job.name}")
+
+    def _executions(self) -> list[Execution]:
+        return executions((self._folder / "marks").read_text())
+
+    def _spared(self) -> bool:
+        return any(not same_attempt(self._evicted or "", each.host) for each in self._executions())
+
+    def _strike(self) -> None:
+        job = self._job
+        if job.fault in EVICTIONS or job.fault in WORKER_FAULTS:
+            self._until(lambda: self._hit() or self._too_late())
+        else:
+            self._arena.break_service(job)
+            self._struck = True
+
+    def _hit(self) -> bool:
+        if self._job.fault in EVICTIONS:
+            self._evicted = self._arena.evict(self._job)
+            self._struck = self._evicted is not None
+        else:
+            self._struck = self._arena.signal_worker(self._job, self._task)
+            time.sleep(0 if self._struck else 0.5)
+        return self._struck
+
+    def _too_late(self) -> bool:
+        """Whether the target will not come by waiting."""
+        if self._job.fault in EVICTIONS:
+            return self._job.moment is Moment.ENDED
+        return self._job.moment is Moment.SUBMITTED and self._task.state() == "deferred"
+
+    def _evidence(self) -> Evidence:
+        info = self._task.info()
+        value = self._task.xcom() if info["state"] == "success" else None
+        records = self._task.records(info["try_number"]) if info["state"] == "failed" else []
+        errors = [record["error_detail"][0] for record in records if record.get("error_detail")]
+        return Evidence(
+            job=self._job,
+            executions=self._executions(),
+            state=info["state"],
+            tries=info["try_number"],
+            struck=self._struck,
+            evicted=self._evicted,
+            result=value and value["result"],
+            error=f"{errors[-1]['exc_type']}: {errors[-1]['exc_value']}".splitlines()[0] if errors else "",
+        )
