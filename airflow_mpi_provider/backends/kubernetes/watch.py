@@ -20,6 +20,7 @@ WATCH_SECONDS = 45
 
 _WAKE_AT_ONCE = 2
 """Jobs woken in one pass of the event loop, which all of a triggerer's triggers share."""
+_DECODE_AT_ONCE = 50
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,9 @@ class Watch(Generic[T]):
         query = self._query
         listed: dict[str, dict[str, T]] = {}
         async for page in self._client.pages(query.resource, query.namespace, **query.params):
-            for item in page.items or ():
+            for number, item in enumerate(page.items or (), 1):
+                if number % _DECODE_AT_ONCE == 0:
+                    await asyncio.sleep(0)
                 raw = msgspec.json.decode(item)
                 if filed := self._file(raw):
                     listed.setdefault(filed[0], {})[raw["metadata"]["uid"]] = filed[1]

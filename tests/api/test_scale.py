@@ -1,0 +1,145 @@
+"""What must hold as jobs, pods and submissions multiply. Speed is for `make bench` to judge."""
+
+import asyncio
+import json
+from contextlib import aclosing
+from itertools import pairwise
+
+import pytest
+
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.kubernetes.client import Client
+from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+from airflow_mpi_provider.lifecycle.verdict import State
+from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.start import start
+from airflow_mpi_provider.runner.supervise import supervise
+from benchmarks import fleet
+from benchmarks.scale import OBJECT_LIMIT
+from benchmarks.stage import for_each
+from sandbox.proxy import LOG, WATCH, Proxy
+
+
+def config(kubeconfig):
+    return ClusterConfig(kube_config_path=str(kubeconfig))
+
+
+@pytest.fixture
+async def admin(server):
+    client = Client(config(server.kubeconfig))
+    yield client
+    await client.close()
+
+
+async def running_jobs(admin, namespace, count):
+    return await for_each(range(count), lambda _: fleet.our_job(admin, namespace, workers=1))
+
+
+async def requests_until_all_run(proxy, admin, jobs):
+    """Wait for the jobs as a triggerer does, and end them. Return the requests made before the first end."""
+    running = asyncio.Queue()
+    audience = Audience(publish=running.put, reader="1")
+
+    async def wait(job):
+        async with KubernetesBackend.open(config(proxy.kubeconfig), alone=False) as backend:
+            return await supervise(backend, job.ref, audience)
+
+    proxy.requests.clear()
+    async with asyncio.TaskGroup() as group:
+        waits = [group.create_task(wait(job)) for job in jobs]
+        assert {(await running.get()).state for _ in jobs} == {State.RUNNING}
+        while len(proxy.seen("GET", WATCH)) < 3:
+            await asyncio.sleep(0.05)
+        waiting = list(proxy.requests)
+        await fleet.end_evenly(admin, jobs, 0)
+    assert [each.result().state for each in waits] == [State.SUCCEEDED] * len(jobs)
+    return waiting
+
+
+def besides_watches(requests):
+    """Watches are renewed by the clock, so their number depends on the machine's speed."""
+    return sorted((each.method, each.path) for each in requests if not each.matches("GET", WATCH))
+
+
+async def test_requests_stay_flat_as_jobs_grow_and_an_end_costs_one(admin, proxy, namespace):
+    proxy.script_log()
+    few = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 2))
+    many = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 40))
+
+    assert len(besides_watches(few)) == 3
+    assert besides_watches(many) == besides_watches(few)
+    assert len(proxy.seen("GET", LOG)) == 40
+    assert len(besides_watches(proxy.requests)) == 3 + 40
+    assert len(proxy.seen("GET", WATCH)) < 40
+
+
+async def test_unrelated_pods_are_not_fetched(admin, proxy, kube):
+    proxy.script_log()
+    kube.add("Pod", "unrelated", spec={"containers": [{"name": "web", "image": "web"}]})
+    await requests_until_all_run(proxy, admin, await running_jobs(admin, kube.namespace, 1))
+
+    asked = proxy.seen("GET", r"/pods\?")
+    assert any(each.matches("GET", WATCH) for each in asked)
+    for request in asked:
+        query = dict(pair.split("=", 1) for pair in request.path.partition("?")[2].split("&"))
+        names = kube.names("pods", query.get("labelSelector", ""))
+        assert len(names) == 2
+        assert "unrelated" not in names
+
+
+async def test_a_log_that_does_not_open_holds_up_no_other(admin, proxy, namespace):
+    stuck, healthy = await running_jobs(admin, namespace, 2)
+    proxy.script_log().write("hello")
+    proxy.hang(path=f"{stuck.launcher}{LOG}")
+    async with KubernetesBackend.open(config(proxy.kubeconfig), alone=False) as backend:
+
+        async def read(job, lead):
+            async with aclosing(backend.log(job.ref, lead, follow=job is stuck)) as chunks:
+                return b"".join([chunk async for chunk in chunks])
+
+        stuck_lead, healthy_lead = [(await backend.read(job.ref)).lead for job in (stuck, healthy)]
+        hanging = [asyncio.create_task(read(stuck, stuck_lead)) for _ in range(20)]
+        await asyncio.sleep(0)
+        assert (await read(healthy, healthy_lead)).endswith(b" hello\n")
+        assert [task.cancel() for task in hanging] == [True] * 20
+        await asyncio.wait(hanging)
+
+
+async def test_a_burst_of_submissions_waits_as_each_429_asks(server, kube, tmp_path):
+    # A namespace each, so that a request's path tells whose it is.
+    namespaces = [f"{kube.namespace}-{number:02}" for number in range(20)]
+    with Proxy(server.kubeconfig, tmp_path) as proxy:
+        for namespace in namespaces:
+            server.add("Namespace", namespace)
+            proxy.answer(429, retry_after=1, method="POST", path=f"/{namespace}/", times=2)
+
+        async def submit(namespace):
+            spec = fleet.job_spec(1, namespace=namespace, backend="native")
+            async with KubernetesBackend.open(config(proxy.kubeconfig), alone=False) as backend:
+                return (await start(backend, spec, fleet.new_attempt(), Audience()))[0]
+
+        refs = await asyncio.gather(*map(submit, namespaces))
+
+    for ref in refs:
+        tries = proxy.seen("POST", f"/{ref.namespace}/")[:3]
+        assert all(later.at - earlier.at >= 1 for earlier, later in pairwise(tries))
+        assert server.within(ref.namespace).names("jobs", "airflow-mpi/kind") == [ref.name]
+
+
+def test_a_job_of_10001_pods_is_refused_before_any_request(run_job, proxy):
+    finished = run_job({"command": ["true"], "workers": 10_000})
+
+    assert finished.code == 2
+    assert "10,001 pods, and the limit is 10,000" in finished.log
+    assert proxy.requests == []
+
+
+@pytest.mark.parametrize("workers", [1000, 9999])
+@pytest.mark.parametrize("chosen", ["native", "kubeflow"])
+async def test_the_server_accepts_a_very_wide_job(kubeconfig, kube, chosen, workers):
+    spec = fleet.job_spec(workers, backend=chosen, name="a-prefix-of-full-size")
+    async with KubernetesBackend.open(config(kubeconfig)) as backend:
+        ref, plan = await start(backend, spec, fleet.new_attempt(), Audience())
+
+    assert max(len(json.dumps(manifest)) for manifest in plan.manifests) < OBJECT_LIMIT
+    assert kube.get("jobs" if chosen == "native" else "mpijobs", ref.name)
