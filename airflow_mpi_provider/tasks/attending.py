@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 from airflow.sdk import Asset
@@ -9,6 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.hooks import xcom
 from airflow_mpi_provider.hooks.connection import cluster_config
 from airflow_mpi_provider.hooks.task_log import task_audience
@@ -17,6 +19,7 @@ from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.runner.audience import Audience
 from airflow_mpi_provider.spec.tracking import TaskKey
 from airflow_mpi_provider.tasks.loop import SideLoop
+from airflow_mpi_provider.tasks.parting import done_despite_kill
 
 T = TypeVar("T")
 
@@ -33,11 +36,19 @@ def invalid_is_final() -> Iterator[None]:
         raise InvalidJobError(str(error), error.job) from None
 
 
+async def _connected(
+    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, patient: bool = False
+) -> T:
+    async with KubernetesBackend.open(config, patient=patient) as backend:
+        return await work(backend)
+
+
 class Attending:
     def __init__(self, operator: Any, context: Any) -> None:
         self.operator, self.context, self.ti = operator, context, context["ti"]
         self.log = operator.log
         self.loop = SideLoop()
+        self._config = cache(cluster_config)
         ti = self.ti
         index = -1 if ti.map_index is None else ti.map_index
         self.key = TaskKey(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
@@ -66,15 +77,16 @@ class Attending:
         *,
         patient: bool = False,
         knows_deadline: bool = False,
-        loop: SideLoop | None = None,
     ) -> T:
-        config = cluster_config(conn_id)
+        return self.loop.run(
+            _connected(self._config(conn_id), work, patient=patient), knows_deadline=knows_deadline
+        )
 
-        async def connected() -> T:
-            async with KubernetesBackend.open(config, patient=patient) as backend:
-                return await work(backend)
-
-        return (loop or self.loop).run(connected(), knows_deadline=knows_deadline)
+    def on_leaving(self, conn_id: str | None, work: Callable[[KubernetesBackend], Awaitable[None]]) -> None:
+        """Like `on_cluster`, for what must be done even though the task has been killed."""
+        config = self._config(conn_id)
+        if not (self.loop.killed and done_despite_kill(lambda: _connected(config, work))):
+            SideLoop().run(_connected(config, work))
 
     def will_return(self) -> bool:
         """Whether a later try of this task will look for the job again."""

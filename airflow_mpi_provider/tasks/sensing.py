@@ -18,7 +18,6 @@ from airflow_mpi_provider.spec.conduct import Conduct
 from airflow_mpi_provider.spec.tracking import CleanPodPolicy
 from airflow_mpi_provider.spec.values import any_case, spelled
 from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
-from airflow_mpi_provider.tasks.loop import SideLoop
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
 
@@ -76,7 +75,7 @@ class SensingTask(Attending):
         self.loop.kill()
         if self._conduct.delete_on_kill and not self.will_return():
             with contextlib.suppress(ClusterError):
-                self.on_cluster(self._conduct.kubernetes_conn_id, self._stop, loop=SideLoop())
+                self.on_leaving(self._conduct.kubernetes_conn_id, self._stop)
 
     async def _stop(self, backend: KubernetesBackend) -> None:
         if ref := await locate(backend, self._address):

@@ -27,7 +27,7 @@ from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.tracking import Attempt
 from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
 from airflow_mpi_provider.tasks.identity import Identity, Place
-from airflow_mpi_provider.tasks.loop import SideLoop, TaskKilledError
+from airflow_mpi_provider.tasks.loop import TaskKilledError
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
 
@@ -78,6 +78,8 @@ class TrainingTask(Attending):
             outcome = read_event(event)
             if outcome.will_restart:
                 self.show(outcome)
+                # Airflow overwrites a triggerer's part of the log when the same try defers to it again.
+                self.log.warning("%s", outcome.error())
                 self._defer(self._start(after=outcome))
             return self._conclude(outcome)
 
@@ -94,7 +96,7 @@ class TrainingTask(Attending):
         except BaseException as error:
             if self._at_large and self._identity and self._must_stop(error):
                 self.log.info("Stopping the job, since no later try will come back for it.")
-                self._stop(self._identity.place, loop=SideLoop())
+                self._stop(self._identity.place, leaving=True)
             raise
 
     def _must_stop(self, error: BaseException) -> bool:
@@ -110,10 +112,10 @@ class TrainingTask(Attending):
             return self._parameters[1].delete_on_kill
         return True
 
-    def _stop(self, place: Place, *, vacate: bool = False, loop: SideLoop | None = None) -> bool:
+    def _stop(self, place: Place, *, vacate: bool = False, leaving: bool = False) -> bool:
         work = partial(stop_all, job_id=place.job_id, namespace=place.namespace, vacate=vacate)
         try:
-            self.on_cluster(place.kubernetes_conn_id, work, loop=loop)
+            (self.on_leaving if leaving else self.on_cluster)(place.kubernetes_conn_id, work)
         except ClusterError as error:
             self.log.warning(
                 "A job with id %s may still run; `airflow-mpi ls` shows it. %s", place.job_id, error

@@ -2,16 +2,18 @@
 
 import json
 import signal
-import sqlite3
-from contextlib import closing
+import time
 
 import pytest
+
+from sandbox.airflow_api import poll
+from tests.support.airflow import query
 
 pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(autouse=True)
-def mended(airflow):
+def mended(cluster, airflow):
     yield
     airflow.signal("triggerer", signal.SIGCONT)
     airflow.kill("triggerer.2")
@@ -26,10 +28,16 @@ def begin_all(*plays):
 
 
 def stall_triggerer(airflow):
-    # Holding SQLite's one write lock, so that the triggerer is not frozen with it.
-    with closing(sqlite3.connect(airflow.folder / "airflow.db", timeout=120)) as database:
-        database.execute("BEGIN IMMEDIATE")
+    """Freeze it between two transactions: with a row locked, no other could take over."""
+
+    def frozen_cleanly():
+        airflow.signal("triggerer", signal.SIGCONT)
+        time.sleep(0.3)
         airflow.signal("triggerer", signal.SIGSTOP)
+        time.sleep(3)
+        return not query(airflow, "SELECT 1 FROM pg_stat_activity WHERE xact_start < now() - interval '2 s'")
+
+    poll(frozen_cleanly, "a moment to freeze the triggerer")
 
 
 def test_jobs_outlive_airflow_being_down_a_triggerer_restart_and_a_handover(airflow, new_stage):

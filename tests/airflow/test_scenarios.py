@@ -4,16 +4,18 @@ import base64
 import json
 import secrets
 import signal
-import sqlite3
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
+import yaml
 from cryptography.fernet import Fernet
 
 from sandbox.proxy import Proxy
+from tests.support.airflow import query
 from tests.support.jobs import IMAGE
 
+pytestmark = pytest.mark.timeout(900)
 matrix = pytest.mark.matrix
 BLOCKING, DEFERRED = pytest.param(False, id="blocking"), pytest.param(True, id="deferred")
 MATRIX_BLOCKING = pytest.param(False, id="blocking", marks=matrix)
@@ -114,7 +116,15 @@ def test_clearing_a_live_task_deletes_its_job_and_starts_a_new_one(stage, deferr
 
 @pytest.mark.parametrize("deferrable", [BLOCKING, DEFERRED])
 def test_marking_a_task_failed_deletes_its_job_though_a_retry_is_left(stage, deferrable):
-    task = stage.begin(deferrable=deferrable, retries=1)
+    """Logging in takes longer than the five seconds that Airflow gives a killed task."""
+    config = yaml.safe_load(stage.kubeconfig.read_text())
+    (account,) = config["users"]
+    version = "client.authentication.k8s.io/v1"
+    answer = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": account["user"]})
+    account["user"] = {
+        "exec": {"apiVersion": version, "command": "sh", "args": ["-c", f"sleep 6; echo '{answer}'"]}
+    }
+    task = stage.begin(deferrable=deferrable, retries=1, connection={"kube_config": json.dumps(config)})
 
     task.mark("failed")
 
@@ -279,11 +289,9 @@ def everything_stored(stage):
     """Airflow's logs and database, with the triggers decrypted, and the cluster's objects bar Secrets."""
     airflow = stage.airflow
     fernet = Fernet(airflow.environment["AIRFLOW__CORE__FERNET_KEY"])
-    with closing(sqlite3.connect(airflow.folder / "airflow.db", timeout=60)) as database:
-        texts = [
-            fernet.decrypt(kwargs).decode() for (kwargs,) in database.execute("SELECT kwargs FROM trigger")
-        ]
-        texts += database.iterdump()
+    texts = [fernet.decrypt(kwargs).decode() for (kwargs,) in query(airflow, "SELECT kwargs FROM trigger")]
+    for (table,) in query(airflow, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
+        texts += [row for (row,) in query(airflow, f'SELECT whole::text FROM "{table}" AS whole')]
     logs = [*airflow.folder.glob("*.log"), *airflow.folder.glob(f"logs/dag_id={stage.name}/**/*.log")]
     texts += [log.read_text(errors="replace") for log in logs]
     plurals = {stage.plural, "jobs", "pods", "configmaps", "events"}

@@ -69,7 +69,7 @@ def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
     assert (submitted["state"], submitted["result"]) == ("Starting", None)
     assert (sensed["name"], sensed["state"], sensed["result"]) == (submitted["name"], "Succeeded", 42)
     assert tested.xcom("sense", "result") == 42
-    assert tested.log.splitlines().count("trained") == 1
+    assert sum(line.endswith("trained") for line in tested.log.splitlines()) == 1
     assert ("Pausing task as DEFERRED" in tested.log) == (mode == "defer")
     assert ("Rescheduling task" in tested.log) == (mode == "reschedule")
     kube.wait_for_no_pods()
@@ -108,7 +108,7 @@ def test_the_hook_submits_looks_waits_lists_and_deletes(dag_test, kube, tmp_path
             mounts={"/gate": {"host_path": str(tmp_path)}},
             backend="native",
         )
-        kube.wait_for(lambda: "first" in hook.logs(job), "the job's first line")
+        kube.wait_for(lambda: "first" in "".join(hook.logs(job)), "the job's first line")
         assert hook.status(job)["state"] == "Running"
         with pytest.raises(JobTimeoutError, match="left running"):
             hook.wait(job, timeout=1)

@@ -9,12 +9,14 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psycopg2
 import pytest
 import structlog
 
 from sandbox.airflow import Airflow
 from sandbox.airflow_home import copy_database
 from sandbox.layout import CHECKOUT
+from tests.support.postgres import postgres
 
 EXAMPLES = CHECKOUT / "dags"
 
@@ -32,8 +34,20 @@ def airflow(tmp_path_factory):
     """A running Airflow with an empty DAG folder. A test that stops a component starts it again."""
     # By default a task that died with its scheduler is noticed after five minutes.
     settings = {"scheduler.task_instance_heartbeat_timeout": 75}
-    with Airflow(tmp_path_factory.mktemp("airflow"), settings=settings) as running:
+    folder = tmp_path_factory.mktemp("airflow")
+    with (
+        postgres(folder / "postgres") as url,
+        Airflow(folder, settings=settings, database_url=url) as running,
+    ):
         yield running
+
+
+def query(airflow, statement, *values):
+    """The rows that the real Airflow's database answers with."""
+    url = airflow.environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"].replace("+psycopg2", "")
+    with closing(psycopg2.connect(url)) as connection, connection.cursor() as cursor:
+        cursor.execute(statement, values)
+        return cursor.fetchall()
 
 
 @dataclass

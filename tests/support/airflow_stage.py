@@ -142,7 +142,7 @@ def examples(airflow):
 
 
 @pytest.fixture(params=BACKENDS)
-def new_stage(request, airflow, cluster, tmp_path_factory):
+def new_stage(request, cluster, airflow, tmp_path_factory):
     """``new_stage()`` makes a stage for a test that disturbs Airflow itself, and so must run alone."""
     if request.param == "kubeflow":
         request.getfixturevalue("need_controller")("mpi")
@@ -153,7 +153,7 @@ def new_stage(request, airflow, cluster, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def _scenarios(request, airflow, examples, cluster, tmp_path_factory):
+def _scenarios(request, cluster, airflow, examples, tmp_path_factory):
     items = [
         item
         for item in request.session.items
