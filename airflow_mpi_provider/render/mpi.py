@@ -49,10 +49,21 @@ def objects(frame: Frame, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Mani
         fields["mpiImplementation"] = spec.mpi_implementation
         if home := (spec.ssh or Ssh()).home:
             fields["sshAuthMountPath"] = home
+        for pods in workers:
+            _share_hostfile(frame, pods)
         if launcher.group.slots:
             fields["runLauncherAsWorker"] = True
     fields["mpiReplicaSpecs"] = kubeflow.replica_specs((launcher, *workers))
     return kubeflow.job(frame, fields), children
+
+
+def _share_hostfile(frame: Frame, pods: Pods) -> None:
+    """mpi-operator mounts it on the launcher alone, but ranks are told of it too."""
+    folder, _, file = launch.HOSTFILE.rpartition("/")
+    if not pods.has_mount_within(folder):
+        source = {"name": f"{frame.name}-config", "items": [{"key": file, "path": file}]}
+        pods.add_volume("airflow-mpi-hostfile", {"configMap": source})
+        pods.mount("airflow-mpi-hostfile", folder)
 
 
 def _has_gpus(pods: Pods) -> bool:

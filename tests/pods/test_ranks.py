@@ -110,7 +110,8 @@ def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, b
     (tmp_path / "project").mkdir()
     (tmp_path / "project/note").write_text("unpacked")
     job = reporting(
-        "[os.getuid(), open('code/note').read(), os.environ['SSH_CONNECTION'].split()[-1]]",
+        "[os.getuid(), open('code/note').read(), os.environ['SSH_CONNECTION'].split()[-1],"
+        " len(open(os.environ['AIRFLOW_MPI_HOSTFILE']).readlines())]",
         image="airflow-mpi-nonroot:dev",
         pod=RESTRICTED,
         code={"path": "project"},
@@ -121,7 +122,7 @@ def test_a_non_root_image_runs_under_the_restricted_standard(run_job, backend, b
         mpirun_args="-bind-to none -map-by slot -x PATH -mca pml ob1 -mca btl ^openib -mca routed_radix 1",
     )
 
-    assert run_job(job, backend).value["result"] == [[1000, "unpacked", "2345"]] * 2
+    assert run_job(job, backend).value["result"] == [[1000, "unpacked", "2345", 2]] * 2
 
 
 def test_a_hand_written_line_reaches_the_users_own_sshd(run_job, backend, by_ssh):
