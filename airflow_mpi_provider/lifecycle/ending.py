@@ -159,6 +159,9 @@ def _after(moment: float, verdict: Verdict, now: float) -> Verdict:
 def _worker_left(snapshot: Snapshot, vital: list[Pod], now: float) -> Verdict | None:
     """A worker whose own command returned, which would leave the launcher waiting for ever."""
     left = [pod for pod in vital if pod.role in snapshot.ref.facts.idle and pod.main.exit_code == 0]
+    if lead := snapshot.lead:
+        # These only followed the launcher, whose own end a busy or dead node can be minutes late to report.
+        left = [pod for pod in left if pod.main.message != tracking.RELEASED or _end(pod) < lead.created_at]
     if not left:
         return None
     pod = min(left, key=_end)

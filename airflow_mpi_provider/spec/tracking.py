@@ -44,6 +44,8 @@ TERMINATED = "terminated"  # this pod was told to stop
 WORKER_TERMINATED = "worker-terminated"  # followed by the host name of a worker that was told to stop
 WORKER_LOST = "worker-lost"  # followed by the host name of a worker that went without a word
 RUN_TIMEOUT = "run-timeout"  # time_limits.run passed
+# A worker's termination message, when it ended because its lead had.
+RELEASED = "released"
 
 _ID_DIGITS = 10
 NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{_ID_DIGITS}}}-\d+(?=-|$)")

@@ -23,6 +23,7 @@ _SETTINGS = {
     # By default, a task that died with its scheduler is noticed after five minutes.
     "scheduler.task_instance_heartbeat_timeout": 90,
     "scheduler.scheduler_idle_sleep_time": 2,
+    "workers.min_heartbeat_interval": 15,
 }
 # Workers are forked from the scheduler, so each is spared these imports.
 _LOCAL_SETTINGS = "import aiohttp, kubernetes.client, kubernetes.config\n\n__all__ = []\n"

@@ -10,7 +10,7 @@ from sandbox.airflow_api import FINISHED
 
 PATIENCE = 900.0
 """Seconds after which a task that has not ended counts as a wrong verdict."""
-_ASK_AIRFLOW_EVERY = 4.0
+_ASK_AIRFLOW_EVERY = 6.0
 
 
 class Trial:
@@ -84,7 +84,7 @@ class Trial:
             self._struck = self._evicted is not None
         else:
             self._struck = self._arena.signal_worker(self._job, self._task)
-            time.sleep(0 if self._struck else 0.5)
+            time.sleep(0 if self._struck else 1)
         return self._struck
 
     def _too_late(self) -> bool:

@@ -211,6 +211,12 @@ def test_a_worker_without_sshd_is_explained_even_when_its_log_is_gone():
     assert report.headline.startswith(f"The worker {IN_W1} failed with exit code 1: the image has no sshd")
 
 
+def test_a_worker_that_left_early_is_not_said_to_have_failed_with_0():
+    assert (
+        f"worker {W1.name} ended before the program did" in explain(job(LAUNCHER, exited(W1, 0, 9))).headline
+    )
+
+
 def test_a_worker_that_the_kernel_killed_for_memory():
     ended = {"exitCode": 137, "reason": "OOMKilled", "finishedAt": "2027-01-15T08:00:52Z"}
     starved = decode.pod(

@@ -171,6 +171,12 @@ def test_a_doubt_is_settled_at_the_time_that_it_names(case):
     assert assess(UNDECIDED[case], due).state.terminal
 
 
+@pytest.mark.parametrize("launcher", [LAUNCHER, pending("launcher"), replace(LAUNCHER, node_lost_at=T0 + 40)])
+def test_released_workers_are_not_blamed_while_the_launchers_status_is_late(launcher):
+    snapshot = job(launcher, *(exited(pod, 0, 50, "released") for pod in WORKERS))
+    assert not at(300, snapshot).state.terminal
+
+
 def test_a_job_that_vanishes_has_failed():
     before = job(LAUNCHER, *WORKERS)
     gone = replace(before, root=None, pods=())

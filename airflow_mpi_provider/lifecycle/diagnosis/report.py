@@ -84,7 +84,7 @@ def _program_failure(snapshot: Snapshot, verdict: Verdict, pod: Pod, transcript:
     code = container.exit_code
     raised = first_raised(find_raised(transcript.lines)) if signal_behind(code) != SIGKILL else None
     culprit = Culprit(pod=pod, code=code, signal=signal_behind(code), raised=raised)
-    if code is None and not raised:
+    if not code and not raised:
         return _cluster_failure(snapshot, verdict, {pod.name: _shown(transcript.lines)})
     subject = f"The {pod.role}" if container is pod.main else f"Container {container.name}"
     return _explained(subject, culprit, transcript, container)

@@ -41,6 +41,7 @@ while :; do
         session=
         [ -z "$told" ] || break
         if [ -z "$am_keep_workers" ] && { [ "$event" = done ] || [ "$tries" -gt "$am_backoff_limit" ]; }; then
+            last_words released
             exit 0
         fi ;;
     term)
