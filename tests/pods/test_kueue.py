@@ -1,0 +1,124 @@
+"""Jobs under a real Kueue, whenever one runs in the sandbox."""
+
+import re
+
+import pytest
+import yaml
+
+from airflow_mpi_provider.render.job import render
+from airflow_mpi_provider.render.plan import Target
+from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from sandbox.layout import CHECKOUT
+from tests.support.kube import wait_for
+
+QUEUE = "team"
+# Kueue counts requests, and the node is small.
+JOB = {"workers": 2, "resources_per_worker": {"requests": {"cpu": "5m"}}, "scheduling": {"kueue": QUEUE}}
+QUOTA = "10m"
+
+
+@pytest.fixture
+def queue(kube):
+    """A queue for this namespace alone, with room for one job. Yields the name of a high priority class."""
+    if not kube.serves("clusterqueues"):
+        pytest.skip("Kueue does not run in the sandbox.")
+    name = kube.namespace
+    flavor = {"name": name, "resources": [{"name": "cpu", "nominalQuota": QUOTA}]}
+    spec = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}},
+        "preemption": {"withinClusterQueue": "LowerPriority"},
+        "resourceGroups": [{"coveredResources": ["cpu"], "flavors": [flavor]}],
+    }
+    try:
+        kube.add("ResourceFlavor", name)
+        kube.add("WorkloadPriorityClass", name, value=1000)
+        kube.add("ClusterQueue", name, spec=spec)
+        kube.add("LocalQueue", QUEUE, spec={"clusterQueue": name})
+        yield name
+    finally:
+        for plural in ("clusterqueues", "workloadpriorityclasses", "resourceflavors"):
+            kube.delete(plural, name)
+
+
+@pytest.fixture
+def with_mpi_operator(need_controller):
+    if need_controller("mpi") != "v2beta1":
+        pytest.skip("Kueue manages MPIJob v2beta1 only.")
+
+
+def test_a_second_job_queues_and_a_preempted_one_resumes(with_mpi_operator, queue, kube, start_job, tmp_path):
+    signals = tmp_path / "signals"
+    signals.mkdir()
+    program = 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/$NAME ]; do sleep 0.5; done'
+
+    def start(name, **more):
+        own = {"name": name, "env_vars": {"NAME": name}, "mounts": {"/signals": {"host_path": str(signals)}}}
+        return start_job(JOB | own | {"command": program} | more, "kubeflow")
+
+    def starts(running):
+        return [line.partition("up as ")[2] for line in running.log.splitlines() if "up as " in line]
+
+    first = start("first", max_restarts=0)
+    wait_for(lambda: len(starts(first)) == 2, "both ranks of the first job")
+
+    second = start("second")
+    second.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
+    assert all(name.startswith("first-") for name in kube.names("pods"))
+
+    urgent = start("urgent", scheduling={"kueue": QUEUE, "priority_class": queue})
+    urgent.wait_for_log("up as ")
+    first.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
+    assert not starts(second)
+
+    for name in ("urgent", "first", "second"):
+        (signals / name).touch()
+    ends = [running.wait() for running in (urgent, first, second)]
+
+    assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 3, ends
+    assert len(starts(first)) == 4
+    assert len(set(starts(first))) == 1, "The checkpoint key must survive the preemption."
+    assert len(kube.names("mpijobs")) == 3
+    kube.wait_for_no_pods()
+    wait_for(
+        lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "the quota to be free"
+    )
+
+
+def test_a_job_that_never_fits_ends_at_its_limit_and_leaves_the_queue(
+    with_mpi_operator, queue, kube, run_job
+):
+    end = run_job(JOB | {"workers": 3, "command": ["true"], "time_limits": {"queued": 5}}, "kubeflow")
+
+    assert end.code == 1
+    assert "time_limits.queued" in end.log
+    assert not kube.pods()
+    wait_for(
+        lambda: not kube.get("clusterqueues", queue)["status"]["pendingWorkloads"], "the queue to be empty"
+    )
+
+
+@pytest.mark.matrix
+def test_a_native_job_of_one_pod_waits_for_its_queue(queue, kube, start_job):
+    kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "Hold"}})
+    running = start_job(
+        {key: JOB[key] for key in JOB if key != "workers"} | {"kind": "chainer", "command": ["true"]}
+    )
+    running.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
+    assert not kube.pods()
+
+    kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "None"}})
+
+    assert running.wait().code == 0
+
+
+def test_the_manuals_jobs_are_valid():
+    examples = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/scheduling.md").read_text(), re.DOTALL)
+    attempt, target = Attempt(job_id=new_job_id()), Target("kubeflow", "training")
+
+    queued, gang = [
+        render(parse_job(None, yaml.safe_load(text), CHECKOUT), attempt, target) for text in examples
+    ]
+
+    assert queued.root["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] == "urgent"
+    assert gang.root["spec"]["runPolicy"]["schedulingPolicy"]["minAvailable"] == 9
