@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -20,6 +21,9 @@ def exit_code(error: TrainingJobError) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Manifests and logs are UTF-8, whatever the locale can spell.
+        sys.stdout.reconfigure(encoding="utf-8")
     module, function = arguments.handler.split(":")
     try:
         code: int = asyncio.run(getattr(import_module(f"{__package__}.{module}"), function)(arguments))

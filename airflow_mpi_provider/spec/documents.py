@@ -16,6 +16,11 @@ _MAX_DEPTH = 100
 _NODE_BYTES = 4
 """What a value takes in JSON beyond its text: quotes and separators."""
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_HINTS = {
+    rb"(?m)^ *\t": "Indent with spaces, not tabs.",
+    rb"\xc2\xa0": "It has non-breaking spaces, as text copied from a web page does; replace them.",
+    rb"(?m)^```": "Remove the lines with ```.",
+}
 _TAG = "tag:yaml.org,2002:"
 # Values under these keys keep their spelling: as numbers, 1.10 would reach the program as 1.1 and 007 as 7.
 _TEXT_KEYS = frozenset(
@@ -80,8 +85,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
     begun = error.context_mark
     context = f" {error.context} (line {begun.line + 1})" if error.context and begun else ""
-    tabs = " Indent with spaces, not tabs." if re.search(rb"(?m)^ *\t", data) else ""
-    return f"{place}{error.problem}{context}.{tabs}"
+    hints = "".join(f" {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, data))
+    return f"{place}{error.problem}{context}.{hints}"
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

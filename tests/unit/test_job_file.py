@@ -84,6 +84,7 @@ REFUSED = {
     "duplicate": ("kind: mpi\nworkers: 1\nworkers: 2\n", "line 3: the key 'workers' is given twice"),
     "json-duplicate": ('{"workers": 1, "workers": 2}', "the key 'workers' is given twice"),
     "tab": ("pod:\n\tshm_size: 1Gi\n", "line 2, .* not tabs"),
+    "web-page": ("kind:\xa0mpi\nworkers: 2\n", "non-breaking spaces"),
     "unclosed": ("kind: mpi\nargs: [a\nworkers: 2\n", r"flow sequence \(line 2\)"),
     "jinja": ("workers: {{ params.n }}\n", "line 1: .* quotes"),
     "tag": ("image: !!python/name:os.getcwd\n", "line 1: the tag"),

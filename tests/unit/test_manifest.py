@@ -413,6 +413,7 @@ class TestRefusals:
             (mx_job(roles={"Worker": role("other")}), "one must be named mxnet"),
             (mx_job(roles={"Worker": role("mxnet", 2)}), "Scheduler: is required"),
             ([mpi_job(), config_map() | {"kind": "Namespace"}], "belongs to the whole cluster"),
+            ([mpi_job(), config_map("Settings")], "ConfigMap/Settings: is not a valid name"),
             ([mpi_job(), config_map(), config_map()], "ConfigMap/settings: is given twice"),
         ],
     )

@@ -1,5 +1,6 @@
 """The ``manifest`` parameter as Kubernetes objects: the job, and those that stand beside it."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ Object = dict[str, Any]
 
 KIND_NAMES = {kind.api_kind: kind.name for kind in KINDS.values()}
 _SUPPORTED = "an MPIJob, ChainerJob or MXJob"
+_OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?")
 _SET_BY_THE_SERVER = (
     *("uid", "resourceVersion", "generation", "selfLink", "managedFields", "ownerReferences", "finalizers"),
     *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
@@ -109,3 +111,5 @@ def _cannot_stand_beside(item: Object) -> Iterator[Problem]:
         yield Problem(title(item), "belongs to the whole cluster, so it cannot go with a job; apply it apart")
     elif not isinstance(item["metadata"].get("name"), str):
         yield Problem(f"{kind}.metadata.name", "is required, since the object is shared between runs")
+    elif not item["apiVersion"].startswith("rbac.") and not _OBJECT_NAME.fullmatch(item["metadata"]["name"]):
+        yield Problem(title(item), "is not a valid name; use lower-case letters, digits, - and .")
