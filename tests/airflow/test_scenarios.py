@@ -9,7 +9,6 @@ from datetime import timedelta
 
 import pytest
 import yaml
-from cryptography.fernet import Fernet
 
 from sandbox.proxy import Proxy
 from tests.support.airflow import query
@@ -196,7 +195,9 @@ def test_a_job_that_succeeds_and_is_deleted_before_the_task_resumes_is_a_success
     task = stage.begin(deferrable=True, pool=stage.name, more=f"train.outlets = [Asset({stage.name!r})]")
 
     def resize(slots):
-        api.request("PATCH", f"pools/{stage.name}", {"slots": slots}, update_mask="slots")
+        api.request(
+            "PATCH", f"pools/{stage.name}", {"pool": stage.name, "slots": slots, "include_deferred": False}
+        )
 
     resize(0)
     stage.tell("""echo '::metric::{"loss": 0.5}'; echo '::result::{"model": "m1"}'; exit 0""")
@@ -262,7 +263,8 @@ def test_several_connections_in_one_triggerer_keep_their_credentials_and_no_secr
         stage.wait_until(lambda: proxies[1].open_streams("watch="), "the sensor's trigger")
         hidden = [*tokens, value, *private_key_lines(stage.kube)]
         stored = everything_stored(stage)
-        assert stored.count(stage.job()["metadata"]["name"]) > 5
+        triggers = query(stage.airflow, "SELECT kwargs FROM trigger")
+        assert any(stage.name in kwargs for (kwargs,) in triggers), "Encrypted, they would prove nothing."
 
         stage.tell('echo "the word has ${#WORD} letters"; exit 3')
         task.wait("failed")
@@ -280,16 +282,15 @@ def test_several_connections_in_one_triggerer_keep_their_credentials_and_no_secr
 def private_key_lines(kube):
     """A line of each private key in the namespace that is past the header all keys share, and its base64."""
     encoded = [value for secret in kube.list("secrets") for value in secret.get("data", {}).values()]
-    keys = {value: text for value in encoded if "PRIVATE KEY" in (text := base64.b64decode(value).decode())}
+    keys = {value: text.decode() for value in encoded if b"PRIVATE KEY" in (text := base64.b64decode(value))}
     assert keys
     return [*keys, *(text.splitlines()[3] for text in keys.values())]
 
 
 def everything_stored(stage):
-    """Airflow's logs and database, with the triggers decrypted, and the cluster's objects bar Secrets."""
+    """Airflow's logs and database, and the cluster's objects bar Secrets."""
     airflow = stage.airflow
-    fernet = Fernet(airflow.environment["AIRFLOW__CORE__FERNET_KEY"])
-    texts = [fernet.decrypt(kwargs).decode() for (kwargs,) in query(airflow, "SELECT kwargs FROM trigger")]
+    texts = []
     for (table,) in query(airflow, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
         texts += [row for (row,) in query(airflow, f'SELECT whole::text FROM "{table}" AS whole')]
     logs = [*airflow.folder.glob("*.log"), *airflow.folder.glob(f"logs/dag_id={stage.name}/**/*.log")]
