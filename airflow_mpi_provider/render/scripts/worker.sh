@@ -29,6 +29,14 @@ if [ $# != 0 ]; then
     } &
 fi
 
+# mpirun may end before its ssh does, and that would report a broken connection in the log of a good job.
+let_sessions_close() {
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        grep -qs '^sshd.*@notty' /proc/[0-9]*/cmdline || return 0
+        nap 0.1
+    done
+}
+
 session= tries=0 alone=0 told= left=
 while :; do
     read -r event subject <&3 || continue
@@ -41,6 +49,7 @@ while :; do
         session=
         [ -z "$told" ] || break
         if [ -z "$am_keep_workers" ] && { [ "$event" = done ] || [ "$tries" -gt "$am_backoff_limit" ]; }; then
+            let_sessions_close
             last_words released
             exit 0
         fi ;;
