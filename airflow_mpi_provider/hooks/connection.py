@@ -1,5 +1,6 @@
 """From Airflow's ``kubernetes`` connection to the way to a cluster."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +31,9 @@ async def acluster_config(conn_id: str | None) -> ClusterConfig:
         connection = await BaseHook.aget_connection(conn_id)
     except AirflowNotFoundException:
         return _missing(conn_id)
+    if not hasattr(connection, "aextra_dejson"):
+        # Airflow 3.3.0. Reading the extras asks the supervisor to mask them, which would block the loop.
+        return _config(conn_id, await asyncio.to_thread(lambda: connection.extra_dejson))
     return _config(conn_id, await connection.aextra_dejson())
 
 
