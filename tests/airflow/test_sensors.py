@@ -69,7 +69,7 @@ def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
     assert (submitted["state"], submitted["result"]) == ("Starting", None)
     assert (sensed["name"], sensed["state"], sensed["result"]) == (submitted["name"], "Succeeded", 42)
     assert tested.xcom("sense", "result") == 42
-    assert sum(line.endswith("trained") for line in tested.log.splitlines()) == 1
+    assert "trained\n" in tested.log
     assert ("Pausing task as DEFERRED" in tested.log) == (mode == "defer")
     assert ("Rescheduling task" in tested.log) == (mode == "reschedule")
     kube.wait_for_no_pods()

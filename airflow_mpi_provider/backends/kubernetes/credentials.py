@@ -3,6 +3,7 @@
 import os
 import ssl
 import tempfile
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import yaml
 from airflow_mpi_provider.exceptions import ClusterError
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_IMPORTING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class Credentials:
 
 def log_in(config: ClusterConfig) -> Credentials:
     """Read the configuration afresh, running its exec plugin if it has one. This blocks."""
-    from kubernetes.client import Configuration  # Slow to import, so kept off the event loop.
-    from kubernetes.client.rest import should_bypass_proxies
+    # Slow to import, so kept off the event loop; and circular, so two threads at once see half of it.
+    with _IMPORTING:
+        from kubernetes.client import Configuration
+        from kubernetes.client.rest import should_bypass_proxies
 
     settings = Configuration()
     # The loader writes inline keys to files, which are needed only until the TLS context has read them.
