@@ -192,7 +192,7 @@ def _cluster_failure(snapshot: Snapshot, verdict: Verdict, output: Output) -> _F
     speaker = pod if pod and output.get(pod.name) else snapshot.lead
     lines = read_transcript(output.get(speaker.name, ())).lines if speaker else []
     known = symptoms.recognise(symptoms.CLUSTER, [verdict.reason])
-    if not known and verdict.started_at is None and verdict.cause is not Cause.DELETED:
+    if not known and verdict.started_at is None and verdict.cause not in (Cause.DELETED, Cause.DISRUPTION):
         known = symptoms.recognise(symptoms.CLUSTER, _complaints(snapshot)) or symptoms.recognise(
             symptoms.LAUNCH, [line.text for line in lines[-_EVIDENCE_LINES:]]
         )
