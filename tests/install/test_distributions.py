@@ -22,7 +22,7 @@ OLDEST = ("apache-airflow==3.3.0", "apache-airflow-providers-cncf-kubernetes==12
 def install(python, folder, *arguments):
     """Return the ``bin`` folder of a new environment, in which ``pip install`` has run."""
     run(python, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", *arguments, cwd=folder)
+    run(folder / "bin/pip", "install", "--no-compile", *arguments, cwd=folder)
     where = "import airflow_mpi_provider as package; print(package.__file__)"
     assert Path(run(folder / "bin/python", "-c", where, cwd=folder).strip()).is_relative_to(folder)
     return folder / "bin"
@@ -76,6 +76,8 @@ def test_a_new_environment_runs_the_demo(
     source, python, pins, distributions, kube, kubeconfig, run_demo, tmp_path, monkeypatch
 ):
     """The git URL installs the last commit, not the working tree."""
+    # Compiling only what is imported takes a fraction of the time.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     target = distributions.get(source, f"git+{CHECKOUT.as_uri()}")
     programs = install(from_conda(f"python={python}") / "python", tmp_path / "venv", target, *pins)
     run(programs / "pip", "check")
