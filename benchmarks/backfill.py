@@ -15,10 +15,11 @@ from airflow_mpi_provider.spec import tracking
 from benchmarks.stage import NAMESPACES, Settings, Stage, existing_stage, note
 from sandbox.airflow import Airflow
 from sandbox.airflow_api import FINISHED, Run, poll
+from tests.support.postgres import postgres
 
 _DAG = "backfill"
 _FIRST_DAY = date(2025, 1, 1)
-_AT_ONCE = 10
+_AT_ONCE = 20
 _SECONDS_PER_RUN = 60
 _RESOURCES = (JOBS, PODS, *(Resource("v1", plural) for plural in ("services", "secrets", "configmaps")))
 
@@ -33,7 +34,8 @@ async def run(settings: Settings) -> bool:
         try:
             with stage.proxy() as proxy:
                 connection = {"kube_config_path": str(proxy.kubeconfig), "namespace": namespace}
-                runs, seconds = await asyncio.to_thread(_backfill, settings, connection, days)
+                with postgres(settings.folder / "postgres") as database:
+                    runs, seconds = await asyncio.to_thread(_backfill, settings, database, connection, days)
                 created = len(proxy.seen("POST", "/services"))
             left = await _left_behind(stage, namespace)
         finally:
@@ -53,11 +55,14 @@ async def run(settings: Settings) -> bool:
     return set(counts.values()) == {len(days)} and not left
 
 
-def _backfill(settings: Settings, connection: dict[str, str], days: list[str]) -> tuple[list[Any], float]:
+def _backfill(
+    settings: Settings, database: str, connection: dict[str, str], days: list[str]
+) -> tuple[list[Any], float]:
     airflow = Airflow(
         settings.new_folder("airflow"),
         connections={"kubernetes_default": connection},
-        settings={"core.parallelism": 4},
+        settings={"core.parallelism": 6},
+        database_url=database,
     )
     shutil.copy(Path(__file__).with_name("backfill_dag.py"), airflow.dags)
     with airflow:
@@ -74,7 +79,7 @@ def _backfill(settings: Settings, connection: dict[str, str], days: list[str]) -
             seconds = time.monotonic() - began
             if (found and states.keys() <= set(FINISHED)) or seconds > 300 + _SECONDS_PER_RUN * len(days):
                 return [_facts(airflow, each) for each in found], seconds
-            time.sleep(10)
+            time.sleep(15)
 
 
 def _runs(airflow: Airflow, expected: int) -> list[Any]:
