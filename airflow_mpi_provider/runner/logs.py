@@ -75,15 +75,24 @@ class PodLog:
             except LogGoneError:
                 break
             except ClusterError as error:
-                if last and failures == _READ_TRIES - 1:
+                if last and (failures == _READ_TRIES - 1 or not await self._cluster_answers()):
                     self._owner.audience.warn(
                         f"The end of the log of {self.pod.name} cannot be read. {error}"
                     )
+                    break
                 await asyncio.sleep(0.25 * 2**failures)
             else:
                 self._take(self.lines.close() if last else [])
                 return True
         return False
+
+    async def _cluster_answers(self) -> bool:
+        """Wait out an outage: the result is worth it, which it is not when only one node is silent."""
+        try:
+            await self._owner.backend.read(self._owner.ref)
+        except ClusterError:
+            return False
+        return True
 
     async def _read(self, *, follow: bool) -> None:
         owner, ended, unfinished = self._owner, self.pod.main.state == "terminated", 0

@@ -25,10 +25,15 @@ def _say(text: str) -> None:
     print(text, flush=True)
 
 
-def _try_all(arena: Arena, jobs: list[Job], pool: ThreadPoolExecutor) -> list[Evidence]:
+def _try_all(arena: Arena, jobs: list[Job], pool: ThreadPoolExecutor, last_start: float) -> list[Evidence]:
+    def attempt(job: Job) -> Evidence | None:
+        return Trial(arena, job).run() if time.monotonic() < last_start else None
+
     done: list[Evidence] = []
-    for future in as_completed([pool.submit(lambda job: Trial(arena, job).run(), job) for job in jobs]):
-        done.append(each := future.result())
+    for future in as_completed([pool.submit(attempt, job) for job in jobs]):
+        if (each := future.result()) is None:
+            continue
+        done.append(each)
         _say(
             f"{time.strftime('%X')} {len(done)}/{len(jobs)} {each.job}: {each.state}, "
             f"tries {each.tries}, runs {len(each.executions)}{'' if each.struck else ', missed'}"
@@ -68,13 +73,14 @@ def _summarise(done: list[Evidence], leftovers: int) -> bool:
         **counts,
     }
     _say("\n| | Count |\n|---|---|\n" + "".join(f"| {name} | {count} |\n" for name, count in rows.items()))
-    return not any(counts.values())
+    return bool(done) and not any(counts.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--minutes", type=float, default=180, help="start no job after this long")
     parser.add_argument("--at-once", type=int, default=8, help="how many jobs are in flight")
     parser.add_argument(
         "--backends",
@@ -95,7 +101,8 @@ def main() -> int:
     pool = ThreadPoolExecutor(options.at_once)
     with open_arena(folder, options.at_once) as arena:
         try:
-            done = _try_all(arena, plan(options.jobs, options.seed, options.backends), pool)
+            jobs = plan(options.jobs, options.seed, options.backends)
+            done = _try_all(arena, jobs, pool, began + options.minutes * 60)
         finally:
             # A trial that is still running could start a component after Airflow has been stopped.
             arena.closing.set()

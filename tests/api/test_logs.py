@@ -62,6 +62,26 @@ def test_a_missing_beginning_is_reported_and_the_repeated_result_is_read(runner,
     assert "first lines" in watching.warned[0]
 
 
+def test_the_result_is_read_when_the_watch_on_pods_lags_behind_the_jobs_success(runner, kube, proxy, log):
+    stage = Stage(kube, runner.start())
+    stage.create_pods()
+    watching = runner.supervise(stage.ref).wait_for("pulling images")
+    wait_for(lambda: proxy.silence_streams("/pods"))
+    log.write(BEGIN, "::result::7")
+    stage.finish()
+    assert watching.result().result == 7
+
+
+def test_the_result_is_read_after_an_outage_that_begins_as_the_job_ends(runner, stage, proxy, log):
+    log.write(BEGIN, "first")
+    watching = runner.supervise(stage.ref).wait_for("first")
+    proxy.reset(seconds=20)
+    proxy.cut_streams(LOG)
+    log.write("::result::7")
+    stage.finish()
+    assert watching.result().result == 7
+
+
 def test_a_successor_continues_the_log_and_keeps_the_metrics(runner, stage, log):
     log.write(BEGIN, '::metric::{"loss": 2, "lr": 0.1}')
     first = runner.supervise(stage.ref).wait_for("::metric::")
