@@ -7,7 +7,7 @@ import time
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.backends.kubernetes import watch
+from airflow_mpi_provider.backends.kubernetes import client, watch
 from airflow_mpi_provider.spec.tracking import BEGIN
 from sandbox.proxy import WATCH
 from tests.support import rbac
@@ -71,6 +71,13 @@ def test_a_silent_connection_is_noticed_and_reopened(runner, kube, proxy, log, m
     proxy.silence_streams()
     finish(stage, log)
     assert_nothing_was_missed(watching)
+
+
+def test_a_request_that_keeps_failing_says_so_once(runner, proxy, caplog, monkeypatch):
+    monkeypatch.setattr(client, "FIRST_CONTACT_PATIENCE", 0)
+    proxy.answer(503, method="POST", path="/jobs", times=3)
+    runner.start()
+    assert caplog.text.count("answered 503 when asked to create jobs.batch") == 1
 
 
 def test_a_submission_waits_as_long_as_429_asks(runner, proxy):

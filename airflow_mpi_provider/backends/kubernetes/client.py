@@ -6,6 +6,7 @@ Objects are plain dicts. The generated client's models cost more to build than a
 import asyncio
 import contextlib
 import json
+import logging
 import random
 import socket
 import time
@@ -36,6 +37,8 @@ _OPENING_SECONDS = 1.0
 _PAGE = 200
 _VERBS = {"GET": "get", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 
+log = logging.getLogger(__name__)
+
 
 class ApiError(ClusterError):
     """A request that failed; ``status`` is 0 if no answer came."""
@@ -64,6 +67,10 @@ def backoff(failures: int, error: BaseException | None = None) -> float:
     """Seconds to wait after that many failures in a row, spread so that clients do not return as one."""
     asked = error.retry_after if isinstance(error, ApiError) else 0
     return asked + min(5.0, 0.2 * 2.0 ** min(failures, 8)) * random.uniform(0.5, 1)
+
+
+def _failure(state: tenacity.RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None
 
 
 class Client:
@@ -170,11 +177,17 @@ class Client:
         body: Json | None,
         decode: Callable[[bytes], T],
     ) -> T:
-        refusals = 0
+        refusals, mentioned = 0, False
+
+        def mention(state: tenacity.RetryCallState) -> None:
+            nonlocal mentioned
+            if not mentioned and (state.seconds_since_start or 0) > FIRST_CONTACT_PATIENCE:
+                mentioned = True
+                log.warning("%s Trying again for up to %d minutes.", _failure(state), PATIENCE // 60)
 
         def worth_repeating(state: tenacity.RetryCallState) -> bool:
             nonlocal refusals
-            error = state.outcome and state.outcome.exception()
+            error = _failure(state)
             if not isinstance(error, ApiError):
                 return False
             if error.status == 403:
@@ -185,7 +198,8 @@ class Client:
 
         retrying = tenacity.AsyncRetrying(
             retry=worth_repeating,
-            wait=lambda state: backoff(state.attempt_number, state.outcome and state.outcome.exception()),
+            wait=lambda state: backoff(state.attempt_number, _failure(state)),
+            before_sleep=mention,
             reraise=True,
         )
         async for attempt in retrying:
