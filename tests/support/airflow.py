@@ -4,9 +4,11 @@ import json
 import logging
 import os
 import secrets
+import signal
 import sqlite3
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psycopg2
@@ -94,8 +96,10 @@ def airflow_database():
 
 
 @pytest.fixture
-def bare_dag_test(airflow_database):
+def bare_dag_test(airflow_database, request):
     """``dag_test`` with no cluster, for the local back end and for what must fail before any request."""
+    # Each task leaves its own handler behind, with which pytest could no longer be stopped.
+    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)))
 
     def run(subject, conf=None, **dag_options):
         dag = _as_dag(subject, dag_options)
