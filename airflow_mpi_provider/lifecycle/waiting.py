@@ -106,6 +106,8 @@ def _obstacle(snapshot: Snapshot, events: list[Event]) -> str:
         return f"init container {running.name} is running"
     if any(not pod.node for pod in pending):
         return "waiting for its pods to be scheduled"
+    if snapshot.ref.backend == "local":
+        return "starting its processes"
     return "pulling images and starting containers"
 
 
