@@ -7,8 +7,9 @@ import platform
 import resource
 import sys
 import tempfile
+import traceback
 from collections.abc import AsyncIterator, Collection
-from contextlib import AsyncExitStack
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -28,55 +29,51 @@ ROWS = {
 }
 
 
-async def _rows(settings: Settings, wanted: Collection[str]) -> AsyncIterator[Row]:
-    if "imports" in wanted:
-        async for row in imports.measure(settings):
-            yield row
-    if "first-output" in wanted:
-        async for row in first_output.measure(settings):
-            yield row
-    if set(wanted) - {"imports", "first-output"}:
-        async with bare_stage(settings) as stage:
-            async for row in _api_rows(stage, wanted):
-                yield row
+class _Table:
+    def __init__(self, wanted: Collection[str]) -> None:
+        self.wanted = set(wanted)
+        self.missed = self.broken = False
+
+    async def add(self, name: str, rows: AsyncIterator[Row]) -> None:
+        """Print these rows if they are wanted. One broken measurement must not cost all that follow."""
+        if name not in self.wanted:
+            return
+        note(f"Measuring {ROWS[name]}.")
+        try:
+            async for row in rows:
+                print(row, flush=True)
+                self.missed |= row.met is False
+        except Exception as error:
+            traceback.print_exc()
+            print(Row(ROWS[name], f"not measured: {type(error).__name__}"), flush=True)
+            self.broken = True
 
 
-async def _api_rows(stage: Stage, wanted: Collection[str]) -> AsyncIterator[Row]:
-    jobs = []
-    if {"quiet", "unrelated", "many"} & set(wanted):
-        namespace = await stage.namespace("fleet")
-        jobs = await fleet.our_jobs(stage, namespace, stage.settings.size(1000))
-    measures = {
-        "waiting": waiting.measure(stage),
-        "flood": logs.flood(stage),
-        "wide": scale.wide(stage),
-        "unrelated": scale.unrelated(stage, jobs),
-    }
-    async with AsyncExitStack() as stack:
-        quiet = await stack.enter_async_context(logs.quiet(stage, jobs)) if "quiet" in wanted else None
-        for name in filter(wanted.__contains__, measures):
-            note(f"Measuring {ROWS[name]}.")
-            async for row in measures[name]:
-                yield row
-        for row in await quiet.rows() if quiet else ():
-            yield row
-    # Last, because it adds to the quiet jobs' namespace and leaves the server heavy.
-    if "many" in wanted:
-        note(f"Measuring {ROWS['many']}.")
-        async for row in scale.many(stage, jobs):
-            yield row
-
-
-async def _table(settings: Settings, wanted: Collection[str]) -> bool:
+async def _measure(settings: Settings, table: _Table) -> None:
     packages = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes")
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n\n{HEADER}", flush=True)
-    all_met = True
-    async for row in _rows(settings, wanted):
-        print(row, flush=True)
-        all_met &= row.met is not False
+    await table.add("imports", imports.measure(settings))
+    await table.add("first-output", first_output.measure(settings))
+    if table.wanted - {"imports", "first-output"}:
+        async with bare_stage(settings) as stage:
+            await _measure_on(stage, table)
     note("Done.")
-    return all_met
+
+
+async def _measure_on(stage: Stage, table: _Table) -> None:
+    jobs = []
+    if {"quiet", "unrelated"} & table.wanted:
+        jobs = await fleet.our_jobs(stage, await stage.namespace("fleet"), stage.settings.size(1000))
+    async with logs.quiet(stage, jobs) if "quiet" in table.wanted else nullcontext() as quiet:
+        await table.add("waiting", waiting.measure(stage))
+        await table.add("flood", logs.flood(stage))
+        await table.add("wide", scale.wide(stage))
+        await table.add("unrelated", scale.unrelated(stage, jobs))
+        if quiet:
+            await table.add("quiet", quiet.rows())
+    # Last, because it leaves the server heavy.
+    await table.add("many", scale.many(stage))
 
 
 def main() -> int:
@@ -109,8 +106,9 @@ def main() -> int:
         settings = Settings(Path(folder), options.scale, options.profiles and options.profiles.resolve())
         if options.rows == ["backfill"]:
             return int(not asyncio.run(backfill.run(settings)))
-        all_met = asyncio.run(_table(settings, options.rows or ROWS))
-    return int(options.strict and not all_met)
+        table = _Table(options.rows or ROWS)
+        asyncio.run(_measure(settings, table))
+    return int(table.broken or (options.strict and table.missed))
 
 
 if __name__ == "__main__":

@@ -51,6 +51,10 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
 async def _rounds(stage: Stage, namespace: str) -> dict[str, list[float]]:
     """The ways take turns, so that a slow minute hits them all."""
     times: dict[str, list[float]] = {"native": [], "kubectl": [], "kubeflow": []}
+    # Without it the first job's pods are refused, and their controller backs off.
+    async with asyncio.timeout(180):
+        while not await stage.admin.get(Resource("v1", "serviceaccounts"), namespace, "default"):
+            await asyncio.sleep(0.25)
     for _ in range(stage.settings.size(5)):
         for way in list(times):
             backend = "native" if way == "kubectl" else way

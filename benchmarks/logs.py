@@ -31,7 +31,7 @@ class Quiet:
     first: Sample
     seconds: float
 
-    async def rows(self) -> list[Row]:
+    async def rows(self) -> AsyncIterator[Row]:
         count, first = len(self.jobs), self.first
         await asyncio.sleep(first.at + self.seconds - time.monotonic())
         last = await self.subject.sample()
@@ -41,21 +41,12 @@ class Quiet:
         rate = (last.requests - first.requests) / count * 300 / seconds
         note(f"The quiet logs were followed for {seconds:.0f} s.")
         memory = (last.memory - self.base.memory) / count / 1000
-        chatty = await self._chatter()
-        return [
-            Row(
-                f"API requests per job in 5 minutes, {count:,} quiet logs followed",
-                figure(rate),
-                goal="≤ 1",
-                met=rate <= 1,
-            ),
-            Row(
-                "The same: CPU a minute, added memory per job",
-                f"{figure(60 * (last.cpu - first.cpu) / seconds)} s, {figure(memory)} kB",
-            ),
-            stall(f"Longest event-loop gap, opening {count:,} logs", [first]),
-            chatty,
-        ]
+        measure = f"API requests per job in 5 minutes, {count:,} quiet logs followed"
+        yield Row(measure, figure(rate), goal="≤ 1", met=rate <= 1)
+        costs = f"{figure(60 * (last.cpu - first.cpu) / seconds)} s, {figure(memory)} kB"
+        yield Row("The same: CPU a minute, added memory per job", costs)
+        yield stall(f"Longest event-loop gap, opening {count:,} logs", [first])
+        yield await self._chatter()
 
     async def _chatter(self) -> Row:
         subject, rounds = self.subject, max(1, round(self.seconds / 5 / _CHAT_PERIOD))

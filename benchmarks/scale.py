@@ -68,7 +68,8 @@ async def unrelated(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator
     )
 
 
-async def many(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Row]:
+async def many(stage: Stage) -> AsyncIterator[Row]:
+    jobs = await fleet.our_jobs(stage, await stage.namespace("many"), stage.settings.size(1000))
     tenth = await take_up(stage, jobs, "tenth")
     more = await fleet.our_jobs(stage, jobs[0].ref.namespace, 9 * len(jobs))
     note("The jobs exist.")
