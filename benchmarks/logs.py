@@ -19,6 +19,8 @@ _LINE = "epoch 12 step 34567 loss 0.123456 accuracy 0.987654 learning rate 0.000
 _LINE_BYTES = len(_LINE) + 1
 _LINES_PER_STAMP = 100
 _CHAT_PERIOD = 10
+_SAVE_DELAY = 7
+"""A little more than a new trigger waits before it saves its place in the log."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,9 @@ async def quiet(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Qui
         await subject.profile()
         await subject.start(jobs, get_logs=True)
         # The jobs are quiet only once the triggers have saved how far they have read.
-        async with asyncio.timeout(300):
-            while len(subject.proxy.seen("PATCH")) < len(jobs):
-                await asyncio.sleep(1)
+        saves = None
+        while saves != (saves := len(subject.proxy.seen("PATCH"))):
+            await asyncio.sleep(_SAVE_DELAY)
         await subject.profile("open-logs")
         yield Quiet(subject, jobs, base, await subject.sample(), stage.settings.period(300, at_least=10))
 
