@@ -29,9 +29,10 @@ def objects(frame: Frame, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Mani
     assert isinstance(spec, MPISpec)
     v1 = not frame.native and frame.version == "v1"
     children = launch.wire(frame, all_pods, _V1_EXEC if v1 else None, own_hostfile=frame.native)
-    if frame.native:
+    if frame.native or v1:
         for pods in all_pods:
             pods.set_env({"K_MPI_JOB_ROLE": pods.group.role})
+    if frame.native:
         if not launcher.group.slots and not _has_gpus(launcher):
             # CUDA images ask for all of the node's GPUs, and get them unless the pod has some of its own.
             launcher.default_env({"NVIDIA_VISIBLE_DEVICES": "", "NVIDIA_DRIVER_CAPABILITIES": ""})
