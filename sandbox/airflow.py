@@ -106,7 +106,10 @@ class Airflow:
                     stderr=log,
                 )
         if "api-server" in names:
-            poll(self._answers, f"Airflow, whose logs are in {self.folder}")
+            try:
+                poll(self._answers, "Airflow's API server")
+            except SandboxError as error:
+                raise SandboxError(f"{error}\n{log_tail(self.log_file('api-server'))}") from None
 
     def stop(self, name: str, seconds: float = 60) -> None:
         """Shut a component down as a redeployment does: SIGTERM, and SIGKILL for whatever outstays it."""
