@@ -76,10 +76,9 @@ def _python_version() -> str:
 
 
 def _install_wheels(base: Path, downloads: Path, root: Path) -> None:
-    _python(
-        *(base, downloads / wheels.INSTALLER / "pip", "install", "--root", root),
-        *("--no-index", "--no-deps", "--ignore-installed", "--no-compile", *downloads.glob("*.whl")),
-    )
+    pip = downloads / wheels.INSTALLER / "pip"
+    options = ("--no-index", "--no-deps", "--ignore-installed", "--no-compile")
+    _python(base, pip, "install", "--root", root, *options, *downloads.glob("*.whl"))
 
 
 def _python(base: Path, *arguments: str | Path) -> None:

@@ -35,7 +35,7 @@ class TrainingJobHook(BaseHook):
     """
 
     def __init__(self, kubernetes_conn_id: str = DEFAULT_CONNECTION) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.kubernetes_conn_id = kubernetes_conn_id
 
     def submit(self, job: Mapping[str, Any] | None = None, /, **params: Any) -> dict[str, Any]:

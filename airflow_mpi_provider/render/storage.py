@@ -101,7 +101,7 @@ def _attach_code(frame: Frame, pods: Pods, code: Code) -> None:
     method = "git" if code.git else "rsync" if code.rsync else "tar"
     command = ["sh", f"{wrapper.HOME}/code.sh", method, source, code.ref or "HEAD"]
     fetcher = pods.helper("code", command, code.image)
-    mounts = [{"name": "airflow-mpi-code", "mountPath": _CODE_TARGET}]
+    mounts: list[Manifest] = [{"name": "airflow-mpi-code", "mountPath": _CODE_TARGET}]
     if secret := code.secret or (code.path and f"{frame.name}-{_FILES}"):
         pods.add_volume("airflow-mpi-code-source", {"secret": {"secretName": secret}})
         mounts.append({"name": "airflow-mpi-code-source", "mountPath": _CODE_SOURCE, "readOnly": True})

@@ -45,9 +45,10 @@ def objects(frame: Frame, all_pods: Sequence[Pods]) -> list[Manifest]:
         "--bind_all",
         f"--port={_PORT}",
     ]
-    container = writer.helper("tensorboard", command, board.image) | {"ports": [{"containerPort": _PORT}]}
+    container = writer.helper("tensorboard", command, board.image)
+    container["ports"] = [{"containerPort": _PORT}]
     # Remote storage may need a credentials file from any of the mounts.
-    mounts = container["volumeMounts"] if remote else [_holder(writer, folder)]
+    mounts = container["volumeMounts"] if remote else list(filter(None, [_holder(writer, folder)]))
     names = {mount["name"] for mount in mounts}
     volumes = [volume for volume in writer.spec["volumes"] if volume["name"] in names]
     pod = {key: writer.spec[key] for key in _INHERITED if key in writer.spec} | {

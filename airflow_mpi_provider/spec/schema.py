@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
@@ -43,7 +44,7 @@ def _listed(types: str | list[str]) -> list[str]:
 
 
 def job_file_schema() -> dict[str, Any]:
-    models = (*SPECS.values(), Conduct)
+    models: tuple[type[BaseModel], ...] = (*SPECS.values(), Conduct)
     _, generated = models_json_schema([(each, "validation") for each in models], schema_generator=_ForEditors)
     definitions = generated["$defs"]
     shared = definitions.pop(Conduct.__name__)["properties"] | {

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from airflow.sdk import NEVER_EXPIRE
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
 
 from airflow_mpi_provider.lifecycle.outcome import Outcome
 from airflow_mpi_provider.spec.tracking import Stored, new_job_id

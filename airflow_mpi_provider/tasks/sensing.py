@@ -52,7 +52,7 @@ class SensingTask(Attending):
             audience = self.audience(get_logs=self._conduct.get_logs)
             work = partial(follow, address=self._address, audience=audience, once=True)
             outcome = self.on_cluster(self._conduct.kubernetes_conn_id, work)
-            return outcome and self._conclude(outcome)
+            return self._conclude(outcome) if outcome else None
 
     def defer(self) -> NoReturn:
         conduct = self._conduct

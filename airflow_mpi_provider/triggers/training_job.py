@@ -63,7 +63,7 @@ class TrainingJobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if not _loading().done():
             await asyncio.shield(asyncio.wrap_future(_loading()))
-        yield TriggerEvent(await self._wait.event())
+        yield TriggerEvent(await self._wait.event())  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
         await self._wait.abandon()

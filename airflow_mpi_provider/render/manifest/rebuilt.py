@@ -57,7 +57,7 @@ def _probed_port(spec: ManifestSpec, target: Target) -> int | None:
 
 def _scheduling(spec: ManifestSpec, target: Target) -> Scheduling:
     origin = spec.manifest
-    found = {"kueue": spec.labels.get(QUEUE, origin.job["metadata"].get("labels", {}).get(QUEUE))}
+    found: Manifest = {"kueue": spec.labels.get(QUEUE, origin.job["metadata"].get("labels", {}).get(QUEUE))}
     given = (spec.scheduling or Scheduling()).model_dump(exclude_none=True)
     if target.backend == "native" and (policy := origin.run_policy.get("schedulingPolicy")):
         annotations = origin.job["metadata"].get("annotations", {})

@@ -84,7 +84,7 @@ class Origin(Value):
     @property
     def run_policy(self) -> Object:
         """A ChainerJob keeps its deadline and retries on its master."""
-        policy: Object = self.spec.get("runPolicy", self.spec.get("master", {}))
+        policy: Object = self.spec.get("runPolicy" if "runPolicy" in self.spec else "master", {})
         return policy
 
     @property

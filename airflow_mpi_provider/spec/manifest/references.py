@@ -25,7 +25,7 @@ def fixed_host_names(origin: Origin) -> Iterator[Problem]:
     )
     places = [("manifest.spec", origin.spec)]
     places += [
-        (f"{title(item)}.data", item.get("data")) for item in origin.beside if item["kind"] != "Secret"
+        (f"{title(item)}.data", item.get("data", {})) for item in origin.beside if item["kind"] != "Secret"
     ]
     remedy = (
         "DMLC_PS_ROOT_URI or MX_CONFIG" if origin.kind.name == "mxnet" else "the hostfile that mpirun gets"

@@ -61,8 +61,9 @@ class ManifestSpec(JobSpec):
         source = self._source(group)
         replicas = replace(source, fields=deepcopy(source.fields))
         main, roles = replicas.main, list(filter(None, self._roles(group)))
-        for level in (self, *roles):
-            _remove_unset(replicas, level)
+        _remove_unset(replicas, self)
+        for role in roles:
+            _remove_unset(replicas, role)
         resources = group.resources
         if resources.limits or resources.requests or any("resources" in r.model_fields_set for r in roles):
             main.pop("resources", None)
