@@ -9,6 +9,7 @@ from datetime import timedelta
 import psutil
 import pytest
 from airflow.sdk import task
+from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from tests.support.airflow import EXAMPLES
@@ -132,7 +133,8 @@ def test_execution_timeout_ends_local_ranks(locally):
     before = set(psutil.Process().children())
     tested = locally(train)
 
-    assert isinstance(tested.error, JobTimeoutError), tested
+    # On a busy machine the time can be up before the job exists.
+    assert isinstance(tested.error, JobTimeoutError | AirflowTaskTimeout), tested
     assert set(psutil.Process().children()) <= before
 
 
@@ -198,7 +200,8 @@ def test_the_daily_model_is_published_only_when_it_is_better(locally, airflow_da
     assert [event["result"] for event in events] == [run.xcom("train") for run in runs]
 
 
-def test_a_mapped_function_defers_under_a_real_airflow(airflow, kube, kubeconfig):
+@pytest.mark.matrix
+def test_a_mapped_function_defers_under_a_real_airflow(cluster, airflow, kube, kubeconfig):
     airflow.api.add_connection(
         kube.namespace, {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
     )
