@@ -77,7 +77,8 @@ def stem(name: str) -> str:
 
 
 def new_job_id() -> str:
-    return secrets.token_hex(16)
+    # Open MPI 4 reads the first number in a host name into 32 bits, so no name may have ten digits in a row.
+    return secrets.choice("abcdef") + secrets.token_hex(16)[1:]
 
 
 class TaskKey(Stored):
@@ -115,6 +116,7 @@ class Attempt(Stored):
         """The root object's name: a DNS-1035 label, whatever the prefix or the task is called."""
         wanted = prefix or (self.task.task_id if self.task else "")
         words = re.sub(r"[^a-z0-9]+", "-", wanted.lower()).strip("-")
+        words = re.sub(r"(\d{8})(?=\d\d)", r"\1-", words)  # See new_job_id.
         stem = (words if words[:1].isalpha() else f"job-{words}")[:MAX_PREFIX].rstrip("-")
         return f"{stem}-{self.job_id[:_ID_DIGITS]}-{self.number}"
 
