@@ -62,6 +62,7 @@ class ScriptedLog:
                 position += len(batch)
                 if chunk := b"".join(stamp * stamped + line for stamp, line in batch if stamp >= since):
                     yield chunk
+                await asyncio.sleep(0)  # Or a reader that has left goes unnoticed until the log's end.
             if closed or not follow:
                 return
             await changed.wait()
