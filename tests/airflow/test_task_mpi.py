@@ -19,7 +19,7 @@ TRICKY = "{{ ds }} $(id) 'é' ::metric::{}"
 
 
 @pytest.fixture
-def locally(bare_dag_test, monkeypatch):
+def locally(bare_dag_test, monkeypatch, loopback_only):
     monkeypatch.setenv("AIRFLOW__MPI__BACKEND", "local")
     return bare_dag_test
 

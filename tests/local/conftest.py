@@ -11,7 +11,7 @@ def route(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path_factory, monkeypatch):
+def scratch(tmp_path_factory, monkeypatch, loopback_only):
     """Where jobs put their folders. Every test ends by checking that they took them away."""
     folder = tmp_path_factory.mktemp("scratch")
     monkeypatch.setenv("TMPDIR", str(folder))
