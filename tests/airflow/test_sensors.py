@@ -64,7 +64,7 @@ def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
 
     tested = dag_test(tasks)
 
-    assert tested.states == {"submit": "success", "sense": "success"}
+    assert tested.states == {"submit": "success", "sense": "success"}, tested.errors
     submitted, sensed = tested.xcom("submit"), tested.xcom("sense")
     assert (submitted["state"], submitted["result"]) == ("Starting", None)
     assert (sensed["name"], sensed["state"], sensed["result"]) == (submitted["name"], "Succeeded", 42)
