@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 3 --dist loadgroup
+PYTEST := $(BIN)/pytest -n 4 --dist loadgroup
 
 .PHONY: install sandbox sandbox-down demo lint test test-all bench lock
 
