@@ -3,11 +3,12 @@
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.backends.kubernetes import client, watch
+from airflow_mpi_provider.backends.kubernetes import client, credentials, watch
 from airflow_mpi_provider.spec.tracking import BEGIN
 from sandbox.proxy import WATCH
 from tests.support import rbac
@@ -108,6 +109,12 @@ def test_a_token_that_expires_mid_job_is_refreshed(runner, kube, proxy, log, tmp
     assert_nothing_was_missed(watching)
     assert proxy.requests[-1].token.endswith("second-marker")
     assert "marker" not in watching.log
+
+
+def test_logins_at_the_same_moment_do_not_disturb_each_other(kubeconfig):
+    config = credentials.ClusterConfig(kube_config_path=str(kubeconfig))
+    with ThreadPoolExecutor(8) as threads:
+        assert len({login.host for login in threads.map(credentials.log_in, [config] * 80)}) == 1
 
 
 def test_a_refused_token_is_one_message_without_the_token(runner, proxy, tmp_path):

@@ -1,9 +1,11 @@
 """How to reach a cluster, and who we are there."""
 
+import contextlib
 import os
 import ssl
 import tempfile
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import yaml
 from airflow_mpi_provider.exceptions import ClusterError
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_IMPORTING = threading.Lock()
+_IMPORTING, _LOADING = threading.Lock(), threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def log_in(config: ClusterConfig) -> Credentials:
 
     settings = Configuration()
     # The loader writes inline keys to files, which are needed only until the TLS context has read them.
-    with tempfile.TemporaryDirectory() as scratch:
+    with _one_at_a_time(), tempfile.TemporaryDirectory() as scratch:
         try:
             namespace = _load(config, settings, scratch)
             tls = _tls(settings, verify=settings.verify_ssl and not config.disable_verify_ssl)
@@ -71,6 +73,20 @@ def log_in(config: ClusterConfig) -> Credentials:
         proxy=None if should_bypass_proxies(settings.host, settings.no_proxy or "") else settings.proxy,
         authorization=token and token.strip(),
     )
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """The loader shares its files between equal keys, so one login could delete another's.
+
+    An exec plugin that hangs must not keep every other connection out, so the wait is bounded.
+    """
+    held = _LOADING.acquire(timeout=20)
+    try:
+        yield
+    finally:
+        if held:
+            _LOADING.release()
 
 
 def _load(config: ClusterConfig, settings: Any, scratch: str) -> str | None:
