@@ -116,3 +116,11 @@ def test_a_job_whose_keeper_is_killed_fails_and_is_ended(stubborn):
     assert finished.code == 1, finished
     assert "ended unexpectedly" in finished.log
     assert not list(filter(_alive, processes - daemons))
+
+
+def test_an_mpirun_that_hangs_after_a_rank_has_failed_is_stopped(run_job):
+    stuck = "echo ::airflow-mpi::rank-exit 1 here 3; sleep 600"
+    finished = run_job({"launcher": {"command": stuck}}, "local")
+    assert finished.code == 1
+    assert "Rank 1" in finished.log
+    assert "exit code 3" in finished.log

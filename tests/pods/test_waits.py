@@ -53,6 +53,14 @@ def test_the_main_container_decides_and_a_sidecar_that_never_exits_is_stopped(ru
     assert kube.pods(phase="Running") == []
 
 
+def test_an_mpirun_that_hangs_after_a_rank_has_failed_is_stopped(runner, kube):
+    stuck = {"/usr/local/bin/mpirun": {"text": '#!/bin/sh\n/usr/bin/mpirun "$@"\nsleep 600\n'}}
+    outcome = runner.run(command="exit 3", files=stuck).result()
+    assert (outcome.state, outcome.report.rank) == ("Failed", 0)
+    assert "exit code 3" in outcome.report.headline
+    assert kube.pods() == []
+
+
 def test_a_silent_rank_is_stopped_by_stall_whatever_the_policy(runner, kube, backend):
     params = {"command": "sleep 600", "time_limits": {"stall": 5}, "clean_pod_policy": "None"}
     error = runner.run(backend=backend, **params).result().error()

@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import json
+import math
 import os
 import select
 import selectors
@@ -26,6 +27,9 @@ import psutil
 ORDERS = "orders.json"
 GRACE = 3.0
 """Seconds between SIGTERM and SIGKILL. Airflow gives a task that it kills five in all."""
+ABORTING = 8.0
+"""Seconds in which mpirun must end after a rank has failed. Open MPI 5's may hang if one was starting."""
+_RANK_FAILED = b"::airflow-mpi::rank-exit "
 _CHUNK = 64 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -72,6 +76,7 @@ class _Program:
         self.name = order["name"]
         self._log = Path(order["log"]).open("ab", buffering=0)  # noqa: SIM115
         self._stamp, self._mid_line = b"", False
+        self.due = math.inf
         self.output, writer = os.pipe()
         os.set_blocking(self.output, False)
         try:
@@ -93,6 +98,8 @@ class _Program:
             chunk = os.read(self.output, _CHUNK)
         except BlockingIOError:
             return None
+        if _RANK_FAILED in chunk:
+            self.due = min(self.due, time.monotonic() + ABORTING)
         if chunk:
             # Readers take a timestamp that goes back for a repeated line.
             self._stamp = max(self._stamp, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z ").encode())
@@ -126,7 +133,7 @@ def _keep(orders: list[dict[str, Any]], selector: selectors.BaseSelector, parent
     ender = None
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         while running:
-            stop = os.getppid() != parent
+            stop = os.getppid() != parent or any(time.monotonic() > each.due for each in running.values())
             for key, _ in selector.select(timeout=1):
                 if isinstance(key.data, _Program):
                     if key.data.copy() is False:

@@ -23,7 +23,7 @@ echo "ready $host"
 
 while read -r order <&4; do
     case $order in
-    terminated) echo "terminated $host" ;;
+    failed | terminated) echo "$order $host" ;;
     stop) { drain_ranks; echo "drained $host"; } & ;;
     done | bye)
         echo "bye $host"

@@ -2,7 +2,7 @@
 #
 # One session to each worker (hold.sh) lasts as long as this script.
 #   We say:      stop (terminate your ranks), done (no retry follows), bye.
-#   Workers say: ready, terminated (its pod was told to stop), drained (its ranks have ended), bye.
+#   Workers say: ready, failed (a rank has), terminated (its pod was told to stop), drained (no rank is left), bye.
 . /etc/airflow-mpi/common.sh
 export PATH="$am_home/bin:$PATH"
 # A controller's own agent comes later in the container's environment than ours.
@@ -98,7 +98,12 @@ advance() {
         fi ;;
     running)
         # The first tick may come at once, so one more is allowed.
-        [ -z "$am_run_limit" ] || [ "$left" -ge 0 ] || interrupt run-timeout "time_limits.run has passed" ;;
+        [ -z "$am_run_limit" ] || [ "$left" -ge 0 ] || interrupt run-timeout "time_limits.run has passed"
+        # Open MPI 5 may hang while it aborts a job whose other ranks were still starting.
+        if [ "$phase" = running ] && [ -n "$failed_at" ] && [ $((seconds - failed_at)) -ge 30 ]; then
+            say "stopping mpirun, which has not ended 30 seconds after a rank failed"
+            stop_program
+        fi ;;
     draining) if [ "$left" -le 0 ] || { [ -n "$drained_here" ] && [ "$busy" -le 0 ]; }; then stop_program; fi ;;
     stopping) [ "$left" -gt 0 ] || leave ;;
     esac
@@ -120,7 +125,7 @@ for host in $hosts; do hold "$host" & done
 
 # An elastic program looks for workers itself.
 if [ -n "$am_elastic" ] && [ "$expected" != 0 ]; then needed=1; else needed=$expected; fi
-ready=0 connected=0 busy=0 seconds=0 code=143 interrupted= drained_here= silent=1
+ready=0 connected=0 busy=0 seconds=0 code=143 failed_at= interrupted= drained_here= silent=1
 enter waiting 0
 advance "$@"
 until finished; do
@@ -142,6 +147,7 @@ until finished; do
         elif [ "$phase" != leaving ] || [ "$code" != 0 ]; then
             interrupt "worker-terminated ${subject%%.*}" "worker ${subject%%.*} was told to stop"
         fi ;;
+    failed) [ -n "$am_elastic$failed_at" ] || failed_at=$seconds ;;
     bye) : >"$am_run/bye/$subject" ;;
     drained | closed)
         [ -e "$am_run/drained/$subject" ] || busy=$((busy - 1))

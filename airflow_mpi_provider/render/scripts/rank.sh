@@ -36,6 +36,7 @@ while [ -e "$am_run/stopping" ]; do sleep 1; done
 
 [ "$am_code" != 0 ] || exit 0
 echo "${am_control}rank-exit $am_who $am_code" >&2
+tell "$am_run/events" failed
 # Hydra lets the other ranks wait for ever for one that failed before it introduced itself.
 if [ -n "${PMI_FD-}" ]; then
     # Our last lines must get there first. dash knows only descriptors of one digit.

@@ -53,6 +53,7 @@ while :; do
             last_words released
             exit 0
         fi ;;
+    failed) tell "$session" failed ;;
     term)
         # Staying until the lead has finished keeps mpirun from killing the ranks on other workers.
         [ -z "$told" ] || continue
