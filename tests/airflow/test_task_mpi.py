@@ -222,4 +222,4 @@ with DAG({dag_id!r}):
     run.wait()
     mapped = run.task("train", 0)
 
-    assert (mapped.state, mapped.xcom("return_value")) == ("success", {"rate": 0.5}), mapped.log()
+    assert (mapped.state(), mapped.xcom("return_value")) == ("success", {"rate": 0.5}), mapped.log()
