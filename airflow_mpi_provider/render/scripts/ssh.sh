@@ -20,6 +20,11 @@ if [ "${1-}" = --check ]; then
     exit
 fi
 
+# ssh makes its output non-blocking, for everyone who shares it. mpirun would then drop the end of the job's
+# output whenever the pipe is full. A pipe that is opened anew has flags of its own.
+if [ -p /dev/stdout ] && [ -w /dev/stdout ]; then exec >/dev/stdout; fi
+if [ -p /dev/stderr ] && [ -w /dev/stderr ]; then exec 2>/dev/stderr; fi
+
 # Options may stand before and after the host.
 host= options= command= value=
 for word; do
