@@ -1,4 +1,4 @@
-"""Kubernetes, etcd and CoreDNS from conda-forge, with no conda on the machine."""
+"""Kubernetes, etcd, CoreDNS and other programs from conda-forge, with no conda on the machine."""
 
 import asyncio
 from pathlib import Path
@@ -28,14 +28,21 @@ def install() -> None:
 
 def install_into(prefix: Path, packages: tuple[str, ...]) -> None:
     """Make ``prefix`` an environment with these packages, unless it is one already."""
-    fill_once(prefix, packages, lambda _: asyncio.run(_install(prefix, packages)))
+    fill_once(prefix, packages, lambda _: asyncio.run(_install(prefix, packages, prefix)))
 
 
-async def _install(prefix: Path, packages: tuple[str, ...]) -> None:
+def unpack(packages: tuple[str, ...], root: Path, prefix: str) -> None:
+    """Put the packages into an image's ``root``, for use at ``prefix`` in its containers."""
+    asyncio.run(_install(root / prefix.lstrip("/"), packages, Path(prefix)))
+
+
+async def _install(folder: Path, packages: tuple[str, ...], prefix: Path) -> None:
     records = await rattler.solve(
         ["conda-forge"],
         packages,
         gateway=rattler.Gateway(cache_dir=CACHE / "repodata"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    await rattler.install(records, prefix, cache_dir=CACHE / "conda", show_progress=False)
+    await rattler.install(
+        records, folder, cache_dir=CACHE / "conda", show_progress=False, alternative_target_prefix=prefix
+    )

@@ -6,9 +6,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from sandbox import debian, wheels
+from sandbox import conda, debian, wheels
 from sandbox.layout import LAYERS
-from sandbox.recipes import Layer
+from sandbox.recipes import CONDA_PREFIX, Layer
 from sandbox.system import SYSTEM_PATH, fill_once, run
 
 # Without bytecode in the image, every container would compile each module that it imports.
@@ -56,6 +56,8 @@ def _gather_files(layer: Layer, root: Path) -> None:
     if layer.debian:
         inherited = debian.with_dependencies(layer.base.debian) if layer.base else set()
         debian.unpack(debian.with_dependencies([*inherited, *layer.debian]) - inherited, root)
+    if layer.conda:
+        conda.unpack(layer.conda, root, CONDA_PREFIX)
     for path, text in layer.files:
         _make_room(root, path).write_text(text)
     for path, target in layer.links:

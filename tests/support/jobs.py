@@ -82,10 +82,13 @@ def cli(route, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(route))
 
     def run(*arguments):
-        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as log:
-            code = main([str(each) for each in arguments])
-        # pytest shows this if the test fails.
-        print(log.getvalue()[-20_000:], out.getvalue()[-5_000:])
+        out, log = io.StringIO(), io.StringIO()
+        try:
+            with redirect_stdout(out), redirect_stderr(log):
+                code = main([str(each) for each in arguments])
+        finally:
+            # pytest shows this if the test fails or times out.
+            print(log.getvalue()[-20_000:], out.getvalue()[-5_000:])
         return Finished(code, out.getvalue(), log.getvalue())
 
     return run
