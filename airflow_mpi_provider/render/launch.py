@@ -10,7 +10,7 @@ from airflow_mpi_provider.render.frame import Frame
 from airflow_mpi_provider.render.mpi_variables import NO_WORKER_IS_LOCAL, mpi_variables
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods, merged
-from airflow_mpi_provider.spec.command_line import argv, literal_ranks
+from airflow_mpi_provider.spec.command_line import argv, literal_ranks, with_hydra_tags
 from airflow_mpi_provider.spec.jobs import LaunchedSpec, MPISpec, Ssh
 
 HOSTFILE = "/etc/mpi/hostfile"
@@ -18,12 +18,8 @@ _UNPRIVILEGED_PORT = 2222
 _HOST_PORTS = range(20_000, 30_000)
 """Below the ranges of node ports and of outgoing connections."""
 _MAX_HOSTFILE_BYTES = 900 * 1024
-# Hydra tags output, and Intel's keeps the lead's variables to itself, only when told on the command line.
-_USUAL_OPTIONS = {
-    "OpenMPI": ("--allow-run-as-root",),
-    "MPICH": ("-prepend-rank",),
-    "Intel": ("-prepend-rank", "-genvnone"),
-}
+# Intel's mpirun keeps the lead's variables to itself only when told on the command line.
+_USUAL_OPTIONS = {"OpenMPI": ("--allow-run-as-root",), "MPICH": (), "Intel": ("-genvnone",)}
 _PORT_OPTION = re.compile(r"(?:sshd|plm_rsh_args)\b[^;&|\n]{0,500}?(?<![\w-])(?:-p ?|Port[= ])(\d{1,5})\b")
 _FOLDER_OPTIONS = {"-wdir", "--wdir", "-wd", "--wd", "-gwdir"}
 
@@ -97,11 +93,12 @@ def _mpirun(spec: LaunchedSpec, implementation: str) -> tuple[str, ...]:
         return ()
     count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
     usual = [option for option in _USUAL_OPTIONS[implementation] if option not in spec.mpirun_args]
-    return ("mpirun", *count, *usual, *spec.mpirun_args, *spec.program)
+    options = spec.mpirun_args if implementation == "OpenMPI" else with_hydra_tags(spec.mpirun_args)
+    return ("mpirun", *count, *usual, *options, *spec.program)
 
 
 def _shapes_output(spec: LaunchedSpec) -> bool:
-    return any(word.lstrip("-") in ("output", "tag-output") for word in spec.mpirun_args)
+    return any(word.lstrip("-") in ("output", "tag-output", "orte_tag_output") for word in spec.mpirun_args)
 
 
 def _spelled_port(all_pods: Sequence[Pods]) -> int | None:

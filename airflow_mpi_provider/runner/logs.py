@@ -11,6 +11,7 @@ from airflow_mpi_provider.backends.base import Backend, LogGoneError
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.log_lines import Line, LogLines, unix_time
 from airflow_mpi_provider.lifecycle.outcome import Cursor
+from airflow_mpi_provider.lifecycle.rank_tags import TAG, Pieces
 from airflow_mpi_provider.lifecycle.reports import Reports
 from airflow_mpi_provider.lifecycle.snapshot import JobRef, Pod, Snapshot
 from airflow_mpi_provider.runner.audience import Audience
@@ -22,8 +23,7 @@ _REMEMBERED_LINES = 40
 _REMEMBERED_RANKS = 2048
 _MAX_WARNINGS = 10
 _READ_TRIES = 6
-_RANK_TAG = re.compile(r"\[[^][ ]+,\d+\]<std(?:out|err)>:")
-_BARE_TAG = re.compile(rf"(?:{_RANK_TAG.pattern}|\[\d+\])?\s*")
+_BARE_TAG = re.compile(rf"(?:{TAG.pattern}|\[\d+\])?\s*")
 
 
 class PodLog:
@@ -38,6 +38,7 @@ class PodLog:
         """For the report, in case the pod is gone by then."""
         self.rank_places: list[str] = []
         self._owner = owner
+        self._pieces = Pieces()
         self._begun = cursor is not None
         self._follower: asyncio.Task[None] | None = None
         self._chunk_at = 0.0
@@ -121,8 +122,8 @@ class PodLog:
             self._report_gap(lines[0][1])
         self._begun, self.heard_at = True, max(self.heard_at, unix_time(lines[-1][0]))
         for timestamp, text in lines:
-            if "::" in text:
-                owner.read_report(text, timestamp)
+            if "::" in text or self._pieces.begun:
+                owner.read_report(self._pieces.join(text), timestamp)
                 before, marker, control = text.partition(CONTROL)
                 if control.startswith("rank-start") and len(self.rank_places) < _REMEMBERED_RANKS:
                     self.rank_places.append(f"{marker}{control:.300}")
@@ -196,9 +197,6 @@ class JobLogs:
     def read_report(self, text: str, timestamp: bytes) -> None:
         if "::metric::" not in text and "::result::" not in text:
             return
-        # Open MPI forwards a long line in pieces, and tags each.
-        if tag := _RANK_TAG.match(text):
-            text = text.replace(tag.group(), "")
         try:
             self._reports.read(text, unix_time(timestamp))
         except ValueError as error:

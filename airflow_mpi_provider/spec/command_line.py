@@ -80,3 +80,12 @@ def places_ranks_itself(command: str | Sequence[str]) -> bool:
 def is_elastic(command: str | Sequence[str]) -> bool:
     """Whether the launcher looks for workers itself, and carries on without those that it loses."""
     return any(word.partition("=")[0] == "--host-discovery-script" for word in words(command))
+
+
+def with_hydra_tags(options: Sequence[str]) -> tuple[str, ...]:
+    """These options of MPICH's or Intel's mpirun, and a rank tag unless they choose one.
+
+    Tags also land inside long lines, and the "[0] " of ``-prepend-rank`` could not be told from the text.
+    """
+    tags = ("-prepend-pattern", "[%r]<output>:") if {"-l", "-prepend-pattern"}.isdisjoint(options) else ()
+    return (*tags, *(word for word in options if word != "-prepend-rank"))

@@ -28,6 +28,17 @@ if world.rank == 0:
     print("::result::" + json.dumps(reports))
 """
 
+LONG_REPORTS = """
+import json, os
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "0":
+    for _ in range(5):
+        print("::metric::" + json.dumps({f"m{number}": "[1] " * 50 for number in range(90)}))
+        print("::result::" + json.dumps("see [0] and [1] " * 1900))
+else:
+    for step in range(2000):
+        print("another rank is at step:", step)
+"""
+
 IMPLEMENTATIONS = [
     pytest.param("OpenMPI", "demo", id="openmpi4"),
     pytest.param("MPICH", "mpich", id="mpich"),
@@ -92,6 +103,35 @@ def test_every_rank_sees_exact_text_and_its_own_container(run_job, backend, mpi)
         assert (seen["AIRFLOW_MPI_NP"], seen["AIRFLOW_MPI_RESTART"]) == ("4", "0")
         assert seen["AIRFLOW_MPI_JOB_ID"][:10] in run.value["name"]
         assert re.search(rf"\b{rank}\].*hello from {rank}$", run.log, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS)
+def test_long_reports_arrive_whole_while_another_rank_chatters(run_job, mpi):
+    files = {"/app/long.py": {"text": LONG_REPORTS}}
+
+    run = run_job({"files": files, "command": ["python", "/app/long.py"], "slots_per_worker": 2} | mpi)
+
+    assert run.value["result"] == "see [0] and [1] " * 1900
+    assert run.value["metrics"] == {f"m{number}": "[1] " * 50 for number in range(90)}
+    assert "malformed" not in run.log
+
+
+def test_without_tags_open_mpi_4_keeps_a_burst_of_short_lines(run_job):
+    run = run_job({"command": "seq 5000; echo ::result::1", "mpirun_args": ["--mca", "orte_tag_output", "0"]})
+
+    assert re.findall(r"^\d+$", run.log, re.MULTILINE) == [str(number) for number in range(1, 5001)]
+    assert run.value["result"] == 1
+
+
+def test_ssh_leaves_the_launchers_output_blocking_so_that_mpirun_drops_none(run_job):
+    script = """
+        ssh "$(cut -d ' ' -f 1 "$AIRFLOW_MPI_HOSTFILE")" 'echo >&2; touch /tmp/here; sleep 60' &
+        until ssh "$(cut -d ' ' -f 1 "$AIRFLOW_MPI_HOSTFILE")" test -e /tmp/here >/dev/null 2>&1; do :; done
+        python -c 'import os; print(f"::result::{int(os.get_blocking(1) and os.get_blocking(2))}")'
+        kill $!
+    """
+
+    assert run_job({"launcher": {"command": script}}).value["result"] == 1
 
 
 @pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS[1:])

@@ -4,11 +4,13 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.spec.command_line import with_hydra_tags
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -38,10 +40,9 @@ class Mpi:
         open_mpi = "hydra" not in program.name and program.with_name("ompi_info").exists()
         return cls(mpirun, "OpenMPI" if open_mpi else "MPICH")
 
-    @property
-    def tagging(self) -> str:
-        """The option that puts the rank before each line."""
-        return "--tag-output" if self.implementation == "OpenMPI" else "-prepend-rank"
+    def tagging(self, options: Sequence[str]) -> tuple[str, ...]:
+        """These options of mpirun, and the one that puts the rank before each line."""
+        return ("--tag-output", *options) if self.implementation == "OpenMPI" else with_hydra_tags(options)
 
     def hostfile(self, slots: int) -> str:
         return f"localhost slots={slots}\n" if self.implementation == "OpenMPI" else f"localhost:{slots}\n"

@@ -176,7 +176,7 @@ class _Planner:
             self.files[orders] = json.dumps({"control": CONTROL, "roles": roles})
             count = () if literal_ranks(("mpirun", *mpirun_args)) else ("-np", str(spec.ranks))
             rank = (sys.executable, "-I", "-S", str(Path(__file__).with_name("rank.py")), str(orders))
-            line = (mpi.mpirun, *count, mpi.tagging, *self._words(mpirun_args), *rank)
+            line = (mpi.mpirun, *count, *mpi.tagging(self._words(mpirun_args)), *rank)
         return Process(f"{self.name}-{lead.role}", lead.role, 0, self._after_setup(line), env)
 
     def roles(self, spec: MXNetSpec) -> Iterator[Process]:

@@ -9,9 +9,9 @@ from airflow_mpi_provider.spec.tracking import CONTROL
 
 _TAG = re.compile(
     r"""
-      \[(?:[\w@.-]{1,100},)?(\d{1,7})\]<std(?:out|err|diag)>:   # Open MPI and horovodrun
-    | \[rank\ ?(\d{1,7})\]:?                                    # PyTorch
-    | \[(\d{1,7})\](?=\ |$)                                     # MPICH and Intel MPI
+      \[(?:[\w@.-]{1,100},)?(\d{1,7})\]<(?:std(?:out|err|diag)|output)>:   # Open MPI, horovodrun, ours
+    | \[rank\ ?(\d{1,7})\]:?                                               # PyTorch
+    | \[(\d{1,7})\](?=\ |$)                                                # Hydra's -prepend-rank
     """,
     re.VERBOSE | re.ASCII,
 )

@@ -9,7 +9,7 @@ function whole(line,    at) {
 
 $0 == "::airflow-mpi::end" { exit }
 
-!waiting && !index(substr($0, index($0, "]<std") + 5), "]<std") {
+!waiting && !index(substr($0, index($0, "]<") + 2), "]<") {
     whole($0)
     next
 }
@@ -17,7 +17,7 @@ $0 == "::airflow-mpi::end" { exit }
 {
     rest = $0
     tag = ""
-    while (match(rest, /\[[^][ ]+,[0-9]+\]<std(out|err)>:/)) {
+    while (match(rest, /\[([^][ ]+,)?[0-9]+\]<(stdout|stderr|output)>:/)) {
         if (tag != "") {
             if (!(tag in begun)) waiting++
             if (length(begun[tag]) < 1048576) begun[tag] = begun[tag] substr(rest, 1, RSTART - 1)

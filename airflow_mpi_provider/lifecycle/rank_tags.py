@@ -1,0 +1,30 @@
+"""Putting a rank's report together again.
+
+mpirun forwards whatever piece of output it has read, behind the rank's tag. So a long line arrives in pieces,
+and one line of the log may hold pieces from several ranks. Only its last piece ends a line.
+"""
+
+import re
+
+from airflow_mpi_provider.lifecycle.log_lines import MAX_LINE_BYTES
+from airflow_mpi_provider.spec.tracking import CONTROL
+
+TAG = re.compile(r"\[(?:[^][ ]{1,100},)?\d{1,7}\]<(?:stdout|stderr|output)>:")
+_MAX_BEGUN = 64
+
+
+class Pieces:
+    def __init__(self) -> None:
+        self.begun: dict[str, str] = {}
+        """By tag, the start of a line that may be a report."""
+
+    def join(self, text: str) -> str:
+        """The line that this line of the log ends, without tags."""
+        tags, (before, *pieces) = TAG.findall(text), TAG.split(text)
+        # Our scripts repeat a result that they have put together already.
+        if not tags or text.startswith(CONTROL):
+            return text
+        for tag, piece in zip(tags[:-1], pieces, strict=False):
+            if tag in self.begun or (":" in piece and len(self.begun) < _MAX_BEGUN):
+                self.begun[tag] = (self.begun.get(tag, "") + piece)[:MAX_LINE_BYTES]
+        return before + self.begun.pop(tags[-1], "") + pieces[-1]

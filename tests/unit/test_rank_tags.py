@@ -1,0 +1,48 @@
+"""Lines that mpirun forwarded in pieces, as the reader and the launcher's script put them together."""
+
+import json
+import random
+import subprocess
+from importlib.resources import files
+
+import pytest
+
+from airflow_mpi_provider.lifecycle.rank_tags import Pieces
+from airflow_mpi_provider.spec.command_line import with_hydra_tags
+
+TAGS = pytest.mark.parametrize("tag", ["[1,{}]<stdout>:", "[{}]<output>:"])
+RESULT = "::result::" + json.dumps({"text": "see [0] and [1] " * 20, "lists": [[0], [1]]})
+
+
+def forwarded(tag, seed):
+    """Rank 0's result and two other ranks' lines, cut anywhere and interleaved."""
+    dice = random.Random(seed)
+    unsent = {0: [RESULT + "\n"], 1: ["step: 1\n"] * 9, 2: ["no colon\n"] * 9}
+    log = ""
+    while ranks := [rank for rank, lines in unsent.items() if lines]:
+        rank = dice.choice(ranks)
+        line, size = unsent[rank].pop(), dice.randint(1, 60 if rank == 0 else 12)
+        log += tag.format(rank) + line[:size]
+        unsent[rank] += [line[size:]] if line[size:] else []
+    return log
+
+
+@TAGS
+def test_the_reader_gets_the_report_whole(tag):
+    for seed in range(200):
+        pieces = Pieces()
+        lines = [pieces.join(line) for line in forwarded(tag, seed).splitlines()]
+        assert ([line for line in lines if "::" in line], pieces.begun) == ([RESULT], {}), seed
+
+
+@TAGS
+def test_the_launcher_repeats_the_result_whole(tag):
+    awk = ["awk", "-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
+    for seed in range(20):
+        found = subprocess.run(awk, input=forwarded(tag, seed), capture_output=True, text=True, check=True)
+        assert found.stdout.strip() == f"::airflow-mpi{RESULT}", seed
+
+
+def test_hydra_gets_one_kind_of_tag():
+    assert with_hydra_tags(["-prepend-rank", "-v"]) == ("-prepend-pattern", "[%r]<output>:", "-v")
+    assert with_hydra_tags(["-prepend-pattern", "%r "]) == ("-prepend-pattern", "%r ")
