@@ -52,6 +52,8 @@ def mount_keys(pods: Pods, secret_name: str, home: str | None) -> None:
 def client_config(frame: Frame, port: int | None, *, own_sshd: bool) -> str:
     """``own_sshd`` has a host key that we cannot know, and by default a port that only its image knows."""
     pinned = [f"HostKeyAlias {_HOST_ALIAS}", f"UserKnownHostsFile {_KEYS}/known_hosts", "CheckHostIP no"]
+    # OpenSSH 9's first choice is slow to compute, and the lead connects to every worker twice.
+    pinned.append("KexAlgorithms ecdh-sha2-nistp256,curve25519-sha256@libssh.org")
     lines = [
         f"IdentityFile {RUN}/key",
         "IdentitiesOnly yes",
