@@ -43,7 +43,7 @@ async def run(settings: Settings) -> bool:
     counts = {
         "runs, one for each day": len({each["day"] for each in runs} & set(days)),
         "succeeded at their first try": sum(each["succeeded"] for each in runs),
-        "were deferred to the triggerer": sum(each["deferred"] for each in runs),
+        "were deferred, and have their job's output in their log": sum(each["deferred"] for each in runs),
         "different jobs": len({each["job"] for each in runs} - {None}),
         "jobs submitted in all": created,
         "jobs printed their own run's day": sum(each["result"] == each["day"] for each in runs),
@@ -96,12 +96,14 @@ def _runs(airflow: Airflow, expected: int) -> list[Any]:
 def _facts(airflow: Airflow, dag_run: dict[str, Any]) -> dict[str, Any]:
     task = Run(airflow.api, _DAG, dag_run["dag_run_id"]).task("train")
     value, log = task.xcom() or {}, task.log()
-    if dag_run["state"] != "success":
-        note(f"{dag_run['dag_run_id']} is {dag_run['state']}. Its log ends:\n{log[-2000:]}")
+    # Only a trigger follows the output of a deferred task's job.
+    followed = f'::result::"{dag_run["logical_date"][:10]}"' in log and "Pausing task as DEFERRED" in log
+    if dag_run["state"] != "success" or not followed or "Trigger fired event" not in log:
+        note(f"{dag_run['dag_run_id']} is {dag_run['state']}. Its log ends:\n{log[-4000:]}")
     return {
         "day": dag_run["logical_date"][:10],
         "succeeded": dag_run["state"] == "success",
-        "deferred": "Trigger fired event" in log,
+        "deferred": followed,
         "job": value.get("name"),
         "result": value.get("result"),
     }

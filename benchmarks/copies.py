@@ -7,13 +7,16 @@ import asyncio
 import re
 import secrets
 from base64 import b64decode, b64encode
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import aiohttp
 
 from airflow_mpi_provider.backends.kubernetes.client import absent_is_fine
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, PODS
+from airflow_mpi_provider.backends.kubernetes.resources import JOBS, PODS, Resource
 from benchmarks.stage import Stage
 
 TOKEN_LENGTH = 10
@@ -30,36 +33,63 @@ def copied_uid(uid: str, token: str) -> str:
     return uid[:-TOKEN_LENGTH] + token
 
 
+@dataclass(frozen=True)
+class Originals:
+    """Objects as etcd holds them, whose names and UIDs have one token in them."""
+
+    session: aiohttp.ClientSession
+    token: str
+    stored: list[tuple[bytes, bytes]]
+
+    async def copy(self, tokens: Iterable[str]) -> None:
+        """Store the objects under each of these tokens, in place of any that are there."""
+        old = self.token.encode()
+        puts = (
+            {"key": _text(key.replace(old, new)), "value": _text(value.replace(old, new))}
+            for new in map(str.encode, tokens)
+            for key, value in self.stored
+        )
+        while batch := [{"request_put": put} for put in islice(puts, _PUTS_AT_ONCE)]:
+            await _etcd(self.session, "txn", {"success": batch})
+
+
+def token_of(name: str) -> str:
+    return name.split("-")[1]
+
+
+@asynccontextmanager
+async def originals(
+    stage: Stage, resource: Resource, namespace: str, prefix: str
+) -> AsyncIterator[Originals]:
+    """The objects whose names start with this prefix, of the form ``<stem>-<token>…``."""
+    start, token = f"/registry/{resource.plural}/{namespace}/{prefix}".encode(), token_of(prefix)
+
+    def marked(uid: re.Match[bytes]) -> bytes:
+        return copied_uid(uid[0].decode(), token).encode()
+
+    async with aiohttp.ClientSession(stage.etcd_url, raise_for_status=True) as session:
+        found = await _etcd(session, "range", {"key": _text(start), "range_end": _text(start + b"\xff")})
+        stored = [
+            (b64decode(kv["key"]), _UID.sub(marked, b64decode(kv["value"]))) for kv in found.get("kvs", ())
+        ]
+        yield Originals(session, token, stored)
+
+
 async def multiply(stage: Stage, namespace: str, stem: str, token: str, count: int) -> list[str]:
     """Copy the Jobs and pods whose names start with ``<stem>-<token>``. Return each copy's own token."""
     tokens = [new_token() for _ in range(count)]
-    async with aiohttp.ClientSession(stage.etcd_url, raise_for_status=True) as session:
-
-        async def etcd(verb: str, body: object) -> Any:
-            async with session.post(f"/v3/kv/{verb}", json=body) as response:
-                return await response.json()
-
-        for resource in (JOBS, PODS):
-            prefix = f"/registry/{resource.plural}/{namespace}/{stem}-{token}".encode()
-            found = await etcd("range", {"key": _text(prefix), "range_end": _text(prefix + b"\xff")})
-            originals = [(b64decode(each["key"]), b64decode(each["value"])) for each in found.get("kvs", ())]
-            if not originals or not tokens:
-                continue
-            # UIDs end in the token from here on, so that one replacement makes a copy.
-            old = token.encode()
-            marked = [
-                (key, _UID.sub(lambda uid, old=old: uid[0][: -len(old)] + old, v)) for key, v in originals
-            ]
-            puts = (
-                {"key": _text(key.replace(old, new)), "value": _text(value.replace(old, new))}
-                for new in map(str.encode, tokens)
-                for key, value in marked
-            )
-            while batch := [{"request_put": put} for put in islice(puts, _PUTS_AT_ONCE)]:
-                await etcd("txn", {"success": batch})
-            last = marked[-1][0].decode().rpartition("/")[2].replace(token, tokens[-1])
-            await _await_cache(stage, resource.path(namespace, last))
+    for resource in (JOBS, PODS):
+        async with originals(stage, resource, namespace, f"{stem}-{token}") as found:
+            if found.stored and tokens:
+                await found.copy(tokens)
+                last = found.stored[-1][0].decode().rpartition("/")[2].replace(token, tokens[-1])
+                await _await_cache(stage, resource.path(namespace, last))
     return tokens
+
+
+async def _etcd(session: aiohttp.ClientSession, verb: str, body: object) -> Any:
+    async with session.post(f"/v3/kv/{verb}", json=body) as response:
+        return await response.json()
 
 
 async def _await_cache(stage: Stage, path: str) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import math
+import random
 import re
 import statistics
 import time
@@ -10,7 +12,7 @@ from subprocess import DEVNULL, PIPE
 
 import sandbox
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.client import ApiError
+from airflow_mpi_provider.backends.kubernetes.client import ApiError, Json
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.backends.kubernetes.resources import JOBS, POD_LOGS, PODS, Resource
 from airflow_mpi_provider.runner.audience import Audience
@@ -24,6 +26,12 @@ from benchmarks.table import Row, figure
 _MEASURE = "Submit → first rank's output, two workers"
 _MPI_JOBS = Resource("kubeflow.org/v2beta1", "mpijobs")
 _CONTROLLER_PATIENCE = 10
+_COMMAND = ["date", "+first output at %s.%N"]
+_OTHERS = {
+    "kubectl": ("`kubectl create`", 1.2),
+    "plain": ("mpi-operator, a plain MPIJob", 1),
+    "kubeflow": ("mpi-operator, our MPIJob", None),
+}
 
 
 async def measure(settings: Settings) -> AsyncIterator[Row]:
@@ -38,38 +46,72 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
             await stage.admin.call("DELETE", NAMESPACES, None, namespace)
     for way, seconds in times.items():
         note(f"{way}: {', '.join(map(figure, seconds))} s")
-    native = statistics.median(times["native"])
-    for way, name, goal in (("kubectl", "`kubectl create`", 1.2), ("kubeflow", "mpi-operator", 1)):
+    native = times["native"]
+    for way, (name, goal) in _OTHERS.items():
         if way in times:
-            other = statistics.median(times[way])
-            figures = f"{figure(native)} s", f"{figure(other)} s ({name})", figure(native / other)
-            yield Row(_MEASURE, *figures, f"≤ {goal}", native <= goal * other)
+            ratio = statistics.mean(native) / statistics.mean(times[way])
+            judgement = (f"≤ {goal}", ratio <= goal) if goal else ("", None)
+            yield Row(_MEASURE, _mean(native), f"{_mean(times[way])} ({name})", figure(ratio), *judgement)
         else:
-            yield Row(_MEASURE, f"{figure(native)} s", f"not measured: no {name} runs in the sandbox")
+            yield Row(_MEASURE, _mean(native), f"not measured: {name} needs that controller in the sandbox")
+
+
+def _mean(seconds: list[float]) -> str:
+    """With its standard error."""
+    error = statistics.stdev(seconds) / math.sqrt(len(seconds))
+    return f"{statistics.mean(seconds):.2f} ± {error:.2f} s"
 
 
 async def _rounds(stage: Stage, namespace: str) -> dict[str, list[float]]:
     """The ways take turns, so that a slow minute hits them all."""
-    times: dict[str, list[float]] = {"native": [], "kubectl": [], "kubeflow": []}
+    times: dict[str, list[float]] = {way: [] for way in ("native", *_OTHERS)}
     # Without it the first job's pods are refused, and their controller backs off.
     async with asyncio.timeout(180):
         while not await stage.admin.get(Resource("v1", "serviceaccounts"), namespace, "default"):
             await asyncio.sleep(0.25)
-    for _ in range(stage.settings.size(5)):
+    dice = random.Random(0)
+    for _ in range(max(2, stage.settings.size(15))):
         for way in list(times):
-            backend = "native" if way == "kubectl" else way
-            command = ["date", "+first output at %s.%N"]
-            spec = fleet.job_spec(2, command=command, namespace=namespace, backend=backend)
-            if way == "kubeflow" and not await _served(stage, namespace):
+            by_controller = way in ("plain", "kubeflow")
+            if by_controller and not await _served(stage, namespace):
                 del times[way]
                 continue
-            began = await (_kubectl if way == "kubectl" else _ours)(stage, spec, namespace)
-            if way == "kubeflow" and not await _answered(stage, namespace):
+            backend = "kubeflow" if by_controller else "native"
+            spec = fleet.job_spec(2, command=_COMMAND, namespace=namespace, backend=backend)
+            # The kubelet looks at its containers once a second, and the last round ended at such a look.
+            await asyncio.sleep(dice.random())
+            began = await {"kubectl": _kubectl, "plain": _plain}.get(way, _ours)(stage, spec, namespace)
+            if by_controller and not await _answered(stage, namespace):
                 del times[way]
             else:
                 times[way].append(await _first_output(stage, namespace) - began)
-            await _clear(stage, namespace, _MPI_JOBS if way == "kubeflow" else JOBS)
+            await _clear(stage, namespace, _MPI_JOBS if by_controller else JOBS)
     return times
+
+
+async def _plain(stage: Stage, spec: JobSpec, namespace: str) -> float:
+    """An MPIJob without our scripts. Its options are what an image made for mpi-operator has built in."""
+    ssh = "-o ConnectionAttempts=10 -o StrictHostKeyChecking=no"
+    mpirun = ["mpirun", "--allow-run-as-root", "-np", "2", "--mca", "plm_rsh_args", ssh, *_COMMAND]
+    sshd = ["/usr/sbin/sshd", "-De", "-f", "/dev/null", "-h", "/root/.ssh/id_rsa", "-o", "StrictModes=no"]
+
+    def role(name: str, replicas: int, command: list[str]) -> Json:
+        pod = {"containers": [{"name": "main", "image": spec.image, "command": command}]}
+        return {
+            "replicas": replicas,
+            "template": {"metadata": {"labels": {tracking.ROLE: name}}, "spec": pod},
+        }
+
+    roles = {"Launcher": role("launcher", 1, mpirun), "Worker": role("worker", 2, sshd)}
+    manifest = {
+        "apiVersion": _MPI_JOBS.api_version,
+        "kind": "MPIJob",
+        "metadata": {"generateName": "plain-", "namespace": namespace},
+        "spec": {"mpiReplicaSpecs": roles},
+    }
+    began = time.time()
+    await stage.admin.create(_MPI_JOBS, manifest)
+    return began
 
 
 async def _ours(stage: Stage, spec: JobSpec, namespace: str) -> float:

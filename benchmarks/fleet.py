@@ -1,7 +1,7 @@
 """Jobs that look as if they ran. The benchmark plays the Job controller and the kubelet."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +16,7 @@ from airflow_mpi_provider.render.plan import Plan, Target
 from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.parse import parse_job
-from benchmarks.copies import copied_uid, multiply, new_token
+from benchmarks.copies import copied_uid, multiply, new_token, originals, token_of
 from benchmarks.stage import Stage, for_each
 
 IMAGE = "airflow-mpi-demo:dev"
@@ -30,6 +30,10 @@ class Waitable(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def ending(self) -> tuple[Resource, str]:
+        """The resource and namespace of the object that `end` changes, whose name starts with the job's."""
 
     def trigger(self, get_logs: bool) -> tuple[str, dict[str, Any]]:
         """The class path and arguments of the trigger that waits for it."""
@@ -48,6 +52,10 @@ class OurJob:
     def name(self) -> str:
         return self.ref.name
 
+    @property
+    def ending(self) -> tuple[Resource, str]:
+        return PODS, self.ref.namespace
+
     def trigger(self, get_logs: bool) -> tuple[str, dict[str, Any]]:
         return "airflow_mpi_provider.triggers.training_job.TrainingJobTrigger", {
             "job": self.ref.model_dump_json(),
@@ -65,6 +73,10 @@ class OurJob:
 class PeerJob:
     name: str
     namespace: str
+
+    @property
+    def ending(self) -> tuple[Resource, str]:
+        return JOBS, self.namespace
 
     def trigger(self, get_logs: bool) -> tuple[str, dict[str, Any]]:
         return "airflow.providers.cncf.kubernetes.triggers.job.KubernetesJobTrigger", {
@@ -157,7 +169,21 @@ async def unrelated_pods(stage: Stage, namespace: str, count: int) -> None:
 
 
 async def end_evenly(admin: Client, jobs: Sequence[Waitable], seconds: float) -> dict[str, float]:
-    """End the jobs at an even pace. Return when, on the monotonic clock, each one's first write was sent."""
+    """End the jobs at an even pace. Return when, on the monotonic clock, each one's write was sent."""
+    return await _evenly(jobs, seconds, lambda job: job.end(admin))
+
+
+async def end_like(
+    stage: Stage, ended: Waitable, jobs: Sequence[Waitable], seconds: float
+) -> dict[str, float]:
+    """The same for copies of a job that has ended, inside etcd: the API takes fewer than 100 a second."""
+    async with originals(stage, *ended.ending, ended.name) as found:
+        return await _evenly(jobs, seconds, lambda job: found.copy([token_of(job.name)]))
+
+
+async def _evenly(
+    jobs: Sequence[Waitable], seconds: float, write: Callable[[Waitable], Awaitable[None]]
+) -> dict[str, float]:
     loop = asyncio.get_running_loop()
     began = loop.time()
 
@@ -165,7 +191,7 @@ async def end_evenly(admin: Client, jobs: Sequence[Waitable], seconds: float) ->
         number, job = numbered
         await asyncio.sleep(began + seconds * number / len(jobs) - loop.time())
         sent = loop.time()
-        await job.end(admin)
+        await write(job)
         return job.name, sent
 
     return dict(await for_each(enumerate(jobs), end))

@@ -12,7 +12,7 @@ from benchmarks import fleet
 from benchmarks.stage import Stage, note
 from benchmarks.table import Row, figure
 from benchmarks.triggerer import Sample, Triggerer, triggerer
-from benchmarks.waiting import stall
+from benchmarks.waiting import collection, stall
 from sandbox.proxy_log import ScriptedLog
 
 _LINE = "epoch 12 step 34567 loss 0.123456 accuracy 0.987654 learning rate 0.000125 samples a second 12345.6"
@@ -48,6 +48,7 @@ class Quiet:
         costs = f"{figure(60 * (last.cpu - first.cpu) / seconds)} s, {figure(memory)} kB"
         yield Row("The same: CPU a minute, added memory per job", costs)
         yield stall(f"Longest event-loop gap, opening {count:,} logs", [first])
+        yield await collection(self.subject, f"{count:,} logs followed")
         yield await self._chatter()
 
     async def _chatter(self) -> Row:

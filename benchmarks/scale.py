@@ -55,7 +55,7 @@ async def unrelated(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator
         started = await subject.sample()
         await fleet.unrelated_pods(stage, jobs[0].ref.namespace, count)
         arrived = Cost.between(started, await subject.sample())
-    note(f"While the unrelated pods arrived: {arrived}, {arrived.requests} requests.")
+    yield Row(f"Waiting while {count:,} unrelated pods arrive", f"{arrived}, {arrived.requests} requests")
     without, among = Cost.between(before, started), await take_up(stage, jobs, "unrelated")
     cpu, memory = quotient(among.cpu, without.cpu), quotient(among.megabytes, without.megabytes)
     yield Row(
@@ -64,7 +64,8 @@ async def unrelated(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator
         f"{without}, {without.requests} requests without them",
         f"{figure(cpu)} CPU, {figure(memory)} memory",
         "no effect",
-        max(cpu, memory) <= _NOISE and among.requests <= without.requests,
+        # A full last page is followed by an empty one if any other pod's name sorts after it.
+        max(cpu, memory) <= _NOISE and among.requests <= without.requests + 1,
     )
 
 

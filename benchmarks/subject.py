@@ -106,6 +106,15 @@ class Subject:
         self._gap = self._collection = 0
         return sample
 
+    async def collect(self) -> float:
+        """Return how long a full garbage collection takes. It counts in no sample."""
+        extremes, began = (self._gap, self._collection), time.monotonic()
+        gc.collect()
+        seconds = time.monotonic() - began
+        await asyncio.sleep(2 * _WATCHDOG_SLEEP)
+        self._gap, self._collection = extremes
+        return seconds
+
     async def profile(self, path: str | None) -> None:
         """Write the profile so far to ``path``, if given, and begin a new one."""
         if path:

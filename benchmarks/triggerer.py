@@ -96,11 +96,18 @@ class Triggerer:
         while await self._running() < self._started:
             await self._pause("the triggers to see their jobs")
 
-    async def end(self, jobs: Sequence[Waitable], seconds: float) -> dict[str, float]:
-        """End the jobs over that many seconds, and return when each ended."""
+    async def end(
+        self, jobs: Sequence[Waitable], seconds: float, like: Waitable | None = None
+    ) -> dict[str, float]:
+        """End the jobs over that many seconds, and return when each ended.
+
+        :param like: the job of which they are copies, if that has ended.
+        """
         for job in jobs:
             if isinstance(job, fleet.OurJob):
                 self.logs[job.launcher].close()
+        if like:
+            return await fleet.end_like(self._stage, like, jobs, seconds)
         return await fleet.end_evenly(self._stage.admin, jobs, seconds)
 
     async def delays(self, ended: Mapping[str, float]) -> list[float]:

@@ -68,6 +68,8 @@ async def measure(stage: Stage) -> AsyncIterator[Row]:
         cpu = our_start.cpu - our_base.cpu, peer_start.cpu - peer_base.cpu
         yield _less(f"Triggerer CPU to take up {count:,} jobs", "s", *cpu)
 
+        yield await collection(ours, f"{count:,} waiting", peer)
+
         theirs = await _endings(peer, peer_jobs, spare)
         await ours.sample()
         mine = await _endings(ours, our_jobs, spare)
@@ -92,7 +94,7 @@ async def _endings(subject: Triggerer, jobs: Sequence[Waitable], spare: int) -> 
     await subject.start(jobs[-spare:])
     one_by_one = await subject.delays(await subject.end(jobs[:spare], _POLL))
     await subject.profile("one-by-one")
-    ended = await subject.end(jobs[spare:], _POLL)
+    ended = await subject.end(jobs[spare:], _POLL, like=jobs[0])
     burst = await subject.delays(ended)
     await subject.profile("burst")
     return Endings(
@@ -119,6 +121,12 @@ def _less(measure: str, unit: str, ours: float, peer: float, goal: float | None 
     times = quotient(peer, ours)
     judgement = (f"≤ 1/{goal}", times >= goal) if goal else ("", None)
     return Row(measure, f"{figure(ours)} {unit}", f"{figure(peer)} {unit}", f"1/{figure(times)}", *judgement)
+
+
+async def collection(ours: Triggerer, load: str, peer: Triggerer | None = None) -> Row:
+    """Full collections are too rare to fall into every measurement, so this forces one."""
+    seconds = [f"{figure(await each.call('collect'))} s" for each in (ours, peer) if each]
+    return Row(f"One full garbage collection, forced, {load}", *seconds)
 
 
 def stall(measure: str, ours: Sequence[Sample], peer: Sequence[Sample] = ()) -> Row:
