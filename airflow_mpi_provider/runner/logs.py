@@ -193,6 +193,9 @@ class JobLogs:
     async def close(self) -> None:
         for log in self.pods.values():
             await log.pause()
+        # Without these cycles a job's memory is free at once, and not at the next full garbage collection.
+        self._inherited, self.pods = self.cursors, {}
+        del self.moved
 
     def read_report(self, text: str, timestamp: bytes) -> None:
         if "::metric::" not in text and "::result::" not in text:

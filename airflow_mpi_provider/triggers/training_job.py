@@ -5,7 +5,6 @@ are stored until it runs. It never starts or restarts a job.
 """
 
 import asyncio
-import gc
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_mpi_provider.triggers import collector
 from airflow_mpi_provider.triggers.events import VERSION
 
 if TYPE_CHECKING:
@@ -24,8 +24,7 @@ if TYPE_CHECKING:
 @cache
 def _loading() -> Future[ModuleType]:
     """Import the rest in a thread. Airflow imports this module on the event loop that all triggers share."""
-    # A thousand triggers set off full collections, and each would stall the loop to scan Airflow's modules.
-    gc.freeze()
+    collector.skip_loaded_code()
     thread = ThreadPoolExecutor(1)
     loading = thread.submit(import_module, "airflow_mpi_provider.triggers.waiting")
     thread.shutdown(wait=False)
@@ -63,7 +62,9 @@ class TrainingJobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if not _loading().done():
             await asyncio.shield(asyncio.wrap_future(_loading()))
-        yield TriggerEvent(await self._wait.event())  # type: ignore[no-untyped-call]
+        with collector.counted():
+            event = await self._wait.event()
+        yield TriggerEvent(event)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
         await self._wait.abandon()

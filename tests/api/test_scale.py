@@ -1,8 +1,9 @@
 """What must hold as jobs, pods and submissions multiply. Speed is for `make bench` to judge."""
 
 import asyncio
+import gc
 import json
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from itertools import pairwise
 
 import pytest
@@ -12,8 +13,10 @@ from airflow_mpi_provider.backends.kubernetes.client import Client
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.lifecycle.verdict import State
 from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.logs import JobLogs
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
+from airflow_mpi_provider.triggers import collector
 from benchmarks import fleet
 from benchmarks.scale import OBJECT_LIMIT
 from benchmarks.stage import for_each
@@ -103,6 +106,45 @@ async def test_a_log_that_does_not_open_holds_up_no_other(admin, proxy, namespac
         assert (await read(healthy, healthy_lead)).endswith(b" hello\n")
         assert [task.cancel() for task in hanging] == [True] * 20
         await asyncio.wait(hanging)
+
+
+async def test_a_followed_log_keeps_no_large_buffer_and_loses_nothing(admin, proxy, namespace):
+    (job,) = await running_jobs(admin, namespace, 1)
+    proxy.script_log().write("x" * 99, repeat=5000)
+    async with KubernetesBackend.open(config(proxy.kubeconfig)) as backend:
+        lead, lines = (await backend.read(job.ref)).lead, 0
+        async with aclosing(backend.log(job.ref, lead, follow=True)) as chunks:
+            while lines < 5000:
+                lines += (await anext(chunks)).count(b"\n")
+            tls = [each for each in gc.get_objects() if type(each) is asyncio.sslproto.SSLProtocol]
+            assert min(len(each.get_buffer(-1)) for each in tls) == 16 * 1024
+    assert lines == 5000
+
+
+async def test_a_job_that_has_ended_is_freed_without_a_garbage_collection(admin, proxy, namespace):
+    proxy.script_log()
+    jobs = await running_jobs(admin, namespace, 2)
+    gc.disable()
+    try:
+        await requests_until_all_run(proxy, admin, jobs)
+        held = [
+            each for each in gc.get_objects() if type(each) is JobLogs and each.ref.namespace == namespace
+        ]
+    finally:
+        gc.enable()
+    assert held == []
+
+
+def test_full_collections_are_rarer_only_while_many_jobs_wait():
+    usual = gc.get_threshold()
+    with ExitStack() as few:
+        for _ in range(collector.CROWD - 1):
+            few.enter_context(collector.counted())
+        for _ in range(2):
+            assert gc.get_threshold() == usual
+            with collector.counted(), collector.counted():
+                assert gc.get_threshold() == (*usual[:2], 10 * usual[2])
+    assert gc.get_threshold() == usual
 
 
 async def test_a_burst_of_submissions_waits_as_each_429_asks(server, kube, tmp_path):

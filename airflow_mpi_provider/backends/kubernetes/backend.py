@@ -20,8 +20,6 @@ from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.tracking import Attempt
 
-LOG_SILENCE = 600.0
-"""Seconds after which a quiet log stream is reopened, in case it died unnoticed by TCP keepalive."""
 _LOG_CHUNK = 32 * 1024
 
 
@@ -131,7 +129,7 @@ class KubernetesBackend:
         params |= {name: value for name, value in options.items() if isinstance(value, str)}
         path, action = POD_LOGS.path(ref.namespace, pod.name), describe("get", POD_LOGS, ref.namespace)
         try:
-            async with self.client.stream(path, action, params, silence=follow and LOG_SILENCE) as response:
+            async with self.client.stream(path, action, params, lasting=follow) as response:
                 yield b""
                 async for chunk in response.content.iter_chunked(_LOG_CHUNK):
                     yield chunk
@@ -144,7 +142,9 @@ class KubernetesBackend:
         await self.client.patch(root_resource(ref), ref.namespace, ref.name, ref.uid, change)
 
     async def save(self, ref: JobRef, progress: Progress) -> None:
-        await self._patch(ref, {"metadata": {"annotations": {tracking.PROGRESS: progress.model_dump_json()}}})
+        async with self.client.background:
+            annotations = {tracking.PROGRESS: progress.model_dump_json()}
+            await self._patch(ref, {"metadata": {"annotations": annotations}})
 
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
         ref = outcome.job

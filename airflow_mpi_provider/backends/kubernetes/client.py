@@ -31,10 +31,13 @@ FIRST_CONTACT_PATIENCE = 8.0
 _REFUSALS = 4
 """How often 403 is repeated, over some five seconds: a restarting API server briefly refuses everyone."""
 REQUEST_TIMEOUT = 30.0
+STREAM_SILENCE = 600.0
+"""Seconds after which a quiet stream is given up, in case it died unnoticed by TCP keepalive."""
 _CONCURRENCY = 16
 _OPENING_SECONDS = 1.0
 """How long a stream that does not open may keep others from trying."""
 _PAGE = 200
+_TLS_BUFFER = 16 * 1024
 _VERBS = {"GET": "get", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 
 log = logging.getLogger(__name__)
@@ -78,10 +81,13 @@ class Client:
         self.config = config
         self.reached = False
         """Whether the cluster is known to exist, which makes an outage worth waiting out."""
+        self.background = asyncio.Semaphore(_CONCURRENCY // 4)
+        """For requests that can wait, so that they leave room for those that cannot."""
         self._credentials: Credentials | None = None
         self._logging_in = asyncio.Lock()
         self._turn = asyncio.Semaphore(_CONCURRENCY)
-        self._opening = asyncio.Semaphore(_CONCURRENCY // 2)
+        # A lasting stream always needs a new connection, and is in no hurry: its lines wait in the log.
+        self._opening = {False: asyncio.Semaphore(_CONCURRENCY // 2), True: asyncio.Semaphore(2)}
         self._skew = 0.0
         connector = aiohttp.TCPConnector(limit=0, socket_factory=self._socket)
         self._session = aiohttp.ClientSession(
@@ -210,16 +216,19 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def stream(
-        self, path: str, action: str, params: Mapping[str, str], *, silence: float | None = None
+        self, path: str, action: str, params: Mapping[str, str], *, lasting: bool
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Like `open`, but few at a time: a thousand TLS handshakes at once would stall the event loop."""
-        await self._opening.acquire()
+        turn, silence = self._opening[lasting], STREAM_SILENCE if lasting else None
+        await turn.acquire()
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        opened.add_done_callback(lambda _: self._opening.release())
+        opened.add_done_callback(lambda _: turn.release())
         overdue = asyncio.get_running_loop().call_later(_OPENING_SECONDS, opened.cancel)
         try:
             async with self.open("GET", path, action, params, silence=silence) as response:
                 opened.cancel()
+                if lasting:
+                    _shrink_tls_buffer(response)
                 yield response
         finally:
             opened.cancel()
@@ -300,6 +309,15 @@ class Client:
                 if hasattr(socket, option):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         return connection
+
+
+def _shrink_tls_buffer(response: aiohttp.ClientResponse) -> None:
+    """asyncio gives each TLS connection 256 kB, two thirds of a waiting job's memory, and has no setting."""
+    transport = response.connection and response.connection.transport
+    if protocol := getattr(transport, "_ssl_protocol", None):
+        # It makes a new buffer when it finds this one too small.
+        protocol.max_size, protocol._ssl_buffer = _TLS_BUFFER, bytearray()
+        protocol._ssl_buffer_view = memoryview(protocol._ssl_buffer)
 
 
 def describe(verb: str, resource: Resource, namespace: str | None) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import cache
 from typing import Any
 
 from airflow_mpi_provider.backends.kubernetes import decode
@@ -22,6 +23,7 @@ _WARNINGS = "type=Warning,reason!=FailedScheduling"
 Watches = dict[Query[Any], Watch[Any]]
 
 
+@cache
 def _labelled(label: str) -> Callable[[Json], str | None]:
     return lambda raw: raw["metadata"].get("labels", {}).get(label)
 
@@ -114,18 +116,22 @@ async def observe(
     client: Client, watches: Watches, ref: JobRef, changed: Callable[[], None], *, alone: bool
 ) -> AsyncIterator[Observation]:
     """``alone`` narrows the watches to this job, for a process that has no other."""
-    queries: dict[Query[Any], str] = {
-        _jobs(ref, alone): ref.name,
-        _pods(ref, alone): ref.name,
-        _events(ref): tracking.stem(ref.name),
+    keys: dict[Watch[Any], str] = {
+        _shared(client, watches, _jobs(ref, alone)): ref.name,
+        _shared(client, watches, _pods(ref, alone)): ref.name,
+        _shared(client, watches, _events(ref)): tracking.stem(ref.name),
     }
-    for query, key in queries.items():
-        if query not in watches:
-            watches[query] = Watch(client, query)
-        watches[query].listen(key, changed)
+    for watch, key in keys.items():
+        watch.listen(key, changed)
     try:
-        yield Observation(ref, *(watches[query] for query in queries))
+        yield Observation(ref, *keys)
     finally:
-        for query, key in queries.items():
-            if watches[query].leave(key, changed):
-                del watches[query]
+        for watch, key in keys.items():
+            if watch.leave(key, changed):
+                del watches[watch.query]
+
+
+def _shared(client: Client, watches: Watches, query: Query[Any]) -> Watch[Any]:
+    if query not in watches:
+        watches[query] = Watch(client, query)
+    return watches[query]

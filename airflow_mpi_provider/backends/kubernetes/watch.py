@@ -18,7 +18,7 @@ from airflow_mpi_provider.exceptions import ClusterError
 WATCH_SECONDS = 45
 """The server is asked to end each watch after this long, so a connection that stays silent is a dead one."""
 
-_WAKE_AT_ONCE = 2
+_WAKE_AT_ONCE = 1
 """Jobs woken in one pass of the event loop, which all of a triggerer's triggers share."""
 _DECODE_AT_ONCE = 50
 
@@ -56,7 +56,7 @@ class Watch(Generic[T]):
         self.failing_since = 0.0
         self.status_written_at = 0.0
         """When the conditions of any of the objects last changed."""
-        self._client, self._query = client, query
+        self._client, self.query = client, query
         self._objects: dict[str, dict[str, T]] = {}
         # What was last seen of deleted objects, for as long as someone listens: an evicted pod is soon gone.
         self._vanished: dict[str, dict[str, T]] = {}
@@ -100,7 +100,7 @@ class Watch(Generic[T]):
                 await asyncio.sleep(backoff(failures, self.error))
 
     async def _list(self) -> str:
-        query = self._query
+        query = self.query
         listed: dict[str, dict[str, T]] = {}
         async for page in self._client.pages(query.resource, query.namespace, **query.params):
             for number, item in enumerate(page.items or (), 1):
@@ -120,7 +120,7 @@ class Watch(Generic[T]):
 
     async def _follow(self, version: str) -> str:
         """Apply changes until the server ends the watch, and return the version reached."""
-        query = self._query
+        query = self.query
         params = query.params | {
             "watch": "true",
             "resourceVersion": version,
@@ -149,7 +149,7 @@ class Watch(Generic[T]):
     def _apply(self, change: dict[str, Any]) -> str:
         raw = change["object"]
         if change["type"] == "ERROR":
-            raise ApiError(f"The watch of {self._query.resource} ended: {raw.get('message')}", raw["code"])
+            raise ApiError(f"The watch of {self.query.resource} ended: {raw.get('message')}", raw["code"])
         if change["type"] != "BOOKMARK" and (filed := self._file(raw)):
             (job, value), uid = filed, raw["metadata"]["uid"]
             objects = self._objects.setdefault(job, {})
@@ -169,11 +169,11 @@ class Watch(Generic[T]):
 
     def _file(self, raw: Json) -> tuple[str, T] | None:
         try:
-            job = self._query.owner(raw)
-            value = self._query.decode(raw) if job else None
+            job = self.query.owner(raw)
+            value = self.query.decode(raw) if job else None
         except (ValueError, KeyError, TypeError):
             # One damaged object must not blind us to all the others.
-            log.warning("Ignoring unreadable %s %s", self._query.resource, raw["metadata"]["name"])
+            log.warning("Ignoring unreadable %s %s", self.query.resource, raw["metadata"]["name"])
             return None
         return (job, value) if job and value is not None else None
 
