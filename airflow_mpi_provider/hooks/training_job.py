@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow.sdk import BaseHook, conf
+from airflow.sdk import BaseHook
 
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from airflow_mpi_provider.hooks.connection import DEFAULT_CONNECTION, cluster_config
+from airflow_mpi_provider.hooks.settings import defaults
 from airflow_mpi_provider.hooks.task_log import task_audience
 from airflow_mpi_provider.lifecycle.outcome import Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
@@ -45,9 +46,7 @@ class TrainingJobHook(BaseHook):
         """
         given = {**(job or {}), **params}
         kind = None if "kind" in given or "manifest" in given else "mpi"
-        spec, _ = parse_task(
-            kind, given, Path.cwd(), {"backend": conf.get("mpi", "backend", fallback="auto")}
-        )
+        spec, _ = parse_task(kind, given, Path.cwd(), defaults())
         if spec.backend == "local":
             raise InvalidJobError("backend: a local job ends with its caller, so it cannot be submitted.")
 

@@ -64,6 +64,8 @@ def _words(value: Any) -> Any:
 _Limit = Annotated[Seconds, AfterValidator(_positive)]
 SetName = Annotated[DnsLabel, matching(".*", 14, "a shorter name, since it becomes part of host names")]
 
+PolicyInAnyCase = Annotated[CleanPodPolicy, any_case("All", "Running", "None")]
+
 
 class TimeLimits(Value):
     queued: _Limit = None
@@ -114,7 +116,7 @@ class JobSpec(Value):
     namespace: DnsLabel | None = None
     labels: Labels = {}
     annotations: Annotations = {}
-    clean_pod_policy: Annotated[CleanPodPolicy, any_case("All", "Running", "None")] = "All"
+    clean_pod_policy: PolicyInAnyCase = "All"
     time_limits: TimeLimits | None = None
     max_restarts: Whole = 3
     backoff_limit: Whole = 0

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
 from airflow.sdk.exceptions import TaskDeferred
 from pydantic import ValidationError
@@ -15,15 +15,15 @@ from airflow_mpi_provider.lifecycle.outcome import Outcome
 from airflow_mpi_provider.runner.follow import Address, follow, locate
 from airflow_mpi_provider.runner.settle import settle, stop
 from airflow_mpi_provider.spec.conduct import Conduct
-from airflow_mpi_provider.spec.tracking import CleanPodPolicy
-from airflow_mpi_provider.spec.values import any_case, spelled
+from airflow_mpi_provider.spec.jobs import PolicyInAnyCase
+from airflow_mpi_provider.spec.values import spelled
 from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
 
 
 class SensorConduct(Conduct):
-    clean_pod_policy: Annotated[CleanPodPolicy, any_case("All", "Running", "None")] | None = None
+    clean_pod_policy: PolicyInAnyCase | None = None
 
 
 class SensingTask(Attending):

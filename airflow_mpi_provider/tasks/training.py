@@ -8,13 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralTimeout, TaskDeferred
 from airflow.sdk.execution_time.context import context_to_airflow_vars
 
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
 from airflow_mpi_provider.hooks import xcom
+from airflow_mpi_provider.hooks.settings import defaults
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.lifecycle.verdict import State
@@ -43,12 +43,8 @@ class TrainingTask(Attending):
 
     @cached_property
     def _parameters(self) -> tuple[JobSpec, Conduct]:
-        settings = {
-            "backend": conf.get("mpi", "backend", fallback="auto"),
-            "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
-        }
         folder = Path(self.operator.dag.fileloc).parent
-        return parse_task(self.operator.kind, self.operator.job_parameters(self.context), folder, settings)
+        return parse_task(self.operator.kind, self.operator.job_parameters(self.context), folder, defaults())
 
     @property
     def _deadline(self) -> float | None:

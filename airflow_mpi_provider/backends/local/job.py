@@ -17,6 +17,7 @@ from airflow_mpi_provider.backends.local import keeper
 from airflow_mpi_provider.backends.local.plan import API_VERSION, LocalPlan
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, JobObject, JobRef, Pod, Snapshot
+from airflow_mpi_provider.spec.tracking import CONTROL
 
 
 class LocalJob:
@@ -52,6 +53,7 @@ class LocalJob:
                 "env": p.env,
                 "cwd": scratch.working_dir,
                 "log": scratch.log(p.name),
+                "rank_failed": f"{CONTROL}rank-exit ",
             }
             for p in plan.processes
         ]

@@ -29,7 +29,6 @@ GRACE = 3.0
 """Seconds between SIGTERM and SIGKILL. Airflow gives a task that it kills five in all."""
 ABORTING = 8.0
 """Seconds in which mpirun must end after a rank has failed. Open MPI 5's may hang if one was starting."""
-_RANK_FAILED = b"::airflow-mpi::rank-exit "
 _CHUNK = 64 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -73,7 +72,7 @@ def _report(name: str, **news: object) -> None:
 
 class _Program:
     def __init__(self, order: dict[str, Any]) -> None:
-        self.name = order["name"]
+        self.name, self._rank_failed = order["name"], order["rank_failed"].encode()
         self._log = Path(order["log"]).open("ab", buffering=0)  # noqa: SIM115
         self._stamp, self._mid_line = b"", False
         self.due = math.inf
@@ -98,7 +97,7 @@ class _Program:
             chunk = os.read(self.output, _CHUNK)
         except BlockingIOError:
             return None
-        if _RANK_FAILED in chunk:
+        if self._rank_failed in chunk:
             self.due = min(self.due, time.monotonic() + ABORTING)
         if chunk:
             # Readers take a timestamp that goes back for a repeated line.

@@ -1,0 +1,10 @@
+"""Airflow's settings, as the defaults of a job's parameters."""
+
+from airflow.sdk import conf
+
+
+def defaults() -> dict[str, str | bool]:
+    return {
+        "backend": conf.get("mpi", "backend", fallback="auto"),
+        "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
+    }
