@@ -1,6 +1,7 @@
 """Kubernetes, etcd, CoreDNS and other programs from conda-forge, with no conda on the machine."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import rattler
@@ -28,15 +29,21 @@ def install() -> None:
 
 def install_into(prefix: Path, packages: tuple[str, ...]) -> None:
     """Make ``prefix`` an environment with these packages, unless it is one already."""
-    fill_once(prefix, packages, lambda _: asyncio.run(_install(prefix, packages, prefix)))
+    fill_once(prefix, packages, lambda _: _install(prefix, packages, prefix))
 
 
 def unpack(packages: tuple[str, ...], root: Path, prefix: str) -> None:
     """Put the packages into an image's ``root``, for use at ``prefix`` in its containers."""
-    asyncio.run(_install(root / prefix.lstrip("/"), packages, Path(prefix)))
+    _install(root / prefix.lstrip("/"), packages, Path(prefix))
 
 
-async def _install(folder: Path, packages: tuple[str, ...], prefix: Path) -> None:
+def _install(folder: Path, packages: tuple[str, ...], prefix: Path) -> None:
+    """In a thread, because the caller may be inside an event loop, as the benchmarks are."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, _solve_and_install(folder, packages, prefix)).result()
+
+
+async def _solve_and_install(folder: Path, packages: tuple[str, ...], prefix: Path) -> None:
     records = await rattler.solve(
         ["conda-forge"],
         packages,
