@@ -33,6 +33,14 @@ def get_provider_info() -> dict[str, Any]:
                         "example": "native",
                         "default": "auto",
                     },
+                    "min_deferral": {
+                        "description": "Seconds that a task stays deferred at least. It must exceed the time "
+                        "that the scheduler takes to see a worker exit, or Airflow may fail the task.",
+                        "version_added": "0.1.0",
+                        "type": "integer",
+                        "example": "60",
+                        "default": "30",
+                    },
                 },
             },
         },

@@ -92,7 +92,9 @@ def _airflow(folder: Path, kubeconfig: Path | None) -> Airflow:
         airflow = Airflow(folder, settings={"mpi.backend": "local"})
     else:
         extra = {"kube_config_path": str(kubeconfig.expanduser().resolve())}
-        airflow = Airflow(folder, connections={"kubernetes_default": extra})
+        airflow = Airflow(
+            folder, connections={"kubernetes_default": extra}, settings={"mpi.min_deferral": 10}
+        )
     # Only this DAG, so that none of the time goes into parsing the other examples.
     shutil.copytree(CHECKOUT / "dags/programs", airflow.dags / "programs")
     for name in (".airflowignore", f"{_DAG}.py"):

@@ -1,4 +1,4 @@
-"""Airflow's settings, as the defaults of a job's parameters."""
+"""Airflow's settings, as the defaults of a job's parameters and the limit on deferring."""
 
 from airflow.sdk import conf
 
@@ -8,3 +8,7 @@ def defaults() -> dict[str, str | bool]:
         "backend": conf.get("mpi", "backend", fallback="auto"),
         "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
     }
+
+
+def min_deferral() -> int:
+    return conf.getint("mpi", "min_deferral", fallback=30)

@@ -1,6 +1,7 @@
 """What the task of an operator and that of a sensor have in common."""
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.hooks import xcom
 from airflow_mpi_provider.hooks.connection import cluster_config
+from airflow_mpi_provider.hooks.settings import min_deferral
 from airflow_mpi_provider.hooks.task_log import task_audience
 from airflow_mpi_provider.hooks.task_state import task_state
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
@@ -49,6 +51,7 @@ class Attending:
         self.log = operator.log
         self.loop = SideLoop()
         self._config = cache(cluster_config)
+        self._min_deferral = min_deferral()
         ti = self.ti
         index = -1 if ti.map_index is None else ti.map_index
         self.key = TaskKey(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
@@ -87,6 +90,14 @@ class Attending:
         config = self._config(conn_id)
         if not (self.loop.killed and done_despite_kill(lambda: _connected(config, work))):
             SideLoop().run(_connected(config, work))
+
+    def earliest_resumption(self, seconds_left: float) -> float:
+        """The Unix time before which a trigger must not fire, well within the time that the task has left.
+
+        Airflow's scheduler takes a deferring worker's exit for the death of the task if, by the time that it
+        hears of it, the task is queued or running again (apache/airflow#67287, #72716).
+        """
+        return time.time() + min(self._min_deferral, seconds_left / 2)
 
     def will_return(self) -> bool:
         """Whether a later try of this task will look for the job again."""

@@ -56,15 +56,16 @@ class SensingTask(Attending):
 
     def defer(self) -> NoReturn:
         conduct = self._conduct
+        limit = min(filter(None, (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)))
         trigger = JobSensorTrigger(
             job=self._address.model_dump_json(),
             kubernetes_conn_id=conduct.kubernetes_conn_id,
             get_logs=conduct.get_logs,
             delete_on_kill=conduct.delete_on_kill,
             reader=self.reader,
+            not_before=self.earliest_resumption(limit.total_seconds()),
         )
-        limits = (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)
-        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=min(filter(None, limits)))
+        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=limit)
 
     def resume(self, event: Any) -> dict[str, Any]:
         with self._guarded():

@@ -1,6 +1,7 @@
 """An operator's task: identify, start, wait or defer, and report."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -198,6 +199,7 @@ class TrainingTask(Attending):
 
     def _defer(self, ref: JobRef) -> NoReturn:
         conduct, deadline = self._parameters[1], self._deadline
+        left = max(0, deadline - time.time()) if deadline else math.inf
         trigger = TrainingJobTrigger(
             job=ref.model_dump_json(),
             kubernetes_conn_id=conduct.kubernetes_conn_id,
@@ -205,7 +207,8 @@ class TrainingTask(Attending):
             delete_on_kill=conduct.delete_on_kill,
             deadline=deadline,
             reader=self.reader,
+            not_before=self.earliest_resumption(left),
         )
-        timeout = timedelta(seconds=max(0, deadline - time.time()) + _TRIGGER_MARGIN) if deadline else None
+        timeout = timedelta(seconds=left + _TRIGGER_MARGIN) if deadline else None
         self.loop.check()
         raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)

@@ -20,6 +20,17 @@ from airflow_mpi_provider.triggers.events import VERSION
 if TYPE_CHECKING:
     from airflow_mpi_provider.triggers.waiting import JobWait
 
+_STORED = (
+    "version",
+    "job",
+    "kubernetes_conn_id",
+    "get_logs",
+    "delete_on_kill",
+    "deadline",
+    "reader",
+    "not_before",
+)
+
 
 @cache
 def _loading() -> Future[ModuleType]:
@@ -37,6 +48,7 @@ class TrainingJobTrigger(BaseTrigger):
     :param job: the job's `JobRef` as JSON.
     :param deadline: the task's ``execution_timeout`` as Unix time, which a restart does not move.
     :param reader: names the task log, so that a restarted trigger continues it.
+    :param not_before: the Unix time until which the event is held back.
     """
 
     def __init__(
@@ -47,17 +59,17 @@ class TrainingJobTrigger(BaseTrigger):
         delete_on_kill: bool = True,
         deadline: float | None = None,
         reader: str | None = None,
+        not_before: float | None = None,
         version: int = VERSION,
         **later: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.job, self.kubernetes_conn_id, self.version = job, kubernetes_conn_id, version
         self.get_logs, self.delete_on_kill = get_logs, delete_on_kill
-        self.deadline, self.reader = deadline, reader
+        self.deadline, self.reader, self.not_before = deadline, reader, not_before
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        names = ("version", "job", "kubernetes_conn_id", "get_logs", "delete_on_kill", "deadline", "reader")
-        return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in names}
+        return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in _STORED}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if not _loading().done():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.execution_time.xcom import XCom
@@ -49,6 +50,9 @@ class JobWait:
             event = outcome_event(outcome)
         except TrainingJobError as error:
             event = error_event(error)
+        if (early := (self._trigger.not_before or 0) - time.time()) > 0:
+            self._trigger.log.info("The task resumes in %.0f s, because of [mpi] min_deferral.", early)
+            await asyncio.sleep(early)
         self._fired = True
         return event
 

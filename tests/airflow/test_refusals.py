@@ -1,5 +1,6 @@
 """Tasks that must fail, and say why, with no pod involved: the API server here has no controllers."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -77,6 +78,35 @@ def test_the_settings_give_the_defaults_of_backend_and_deferrable(dag_test, prox
     assert type(tested.error) is JobTimeoutError
     assert tested.error.job["backend"] == "native"
     assert "Pausing task as DEFERRED" in tested.log
+
+
+def test_a_task_stays_deferred_for_min_deferral_or_half_of_its_timeout(dag_test, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__MPI__MIN_DEFERRAL", "3600")
+    hours = {}
+
+    async def fire(self):
+        hours[self.reader] = round((self.not_before - time.time()) / 3600, 1)
+        yield TriggerEvent(None)
+
+    monkeypatch.setattr(TrainingJobTrigger, "run", fire)
+
+    def tasks():
+        train(task_id="unlimited", deferrable=True)
+        train(task_id="limited", deferrable=True, execution_timeout=timedelta(hours=1))
+        MPIJobSensor(task_id="sense", job={"task_id": "absent"}, deferrable=True, timeout=0.4 * 3600)
+
+    dag_test(tasks)
+
+    assert sorted(hours.values()) == [0.2, 0.5, 1]
+
+
+def test_a_bad_min_deferral_fails_before_any_request(dag_test, proxy, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__MPI__MIN_DEFERRAL", "soon")
+
+    tested = dag_test(train(deferrable=True))
+
+    assert "min_deferral" in str(tested.error)
+    assert proxy.requests == []
 
 
 def status(trigger, state):

@@ -226,6 +226,25 @@ def test_a_job_deleted_while_it_runs_fails_the_task_saying_so(stage, deferrable)
     assert len(stage.starts()) == 1
 
 
+_SLOW_WORKERS = """
+import atexit, os, time
+os.environ["AIRFLOW__MPI__MIN_DEFERRAL"] = "50"
+execute, complete = MPIJobOperator.execute, MPIJobOperator.execute_complete
+MPIJobOperator.execute = lambda *a, **k: atexit.register(time.sleep, 15) and execute(*a, **k)
+MPIJobOperator.execute_complete = lambda *a, **k: time.sleep(15) or complete(*a, **k)
+"""
+
+
+def test_a_job_that_ends_before_its_deferring_worker_has_exited_is_a_success(stage):
+    """Had the task resumed at once, the scheduler would take that worker's exit for the task's death."""
+    stage.tell("exit 0")
+    task = stage.submit(deferrable=True, more=_SLOW_WORKERS)
+
+    task.wait("success")
+
+    assert task.info()["try_number"] == len(stage.starts()) == 1
+
+
 def test_a_trigger_that_crashes_with_no_retry_left_has_its_job_deleted(stage):
     spoil = "from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger as T; "
     spoil += "T.serialize = lambda self: (f'{T.__module__}.{T.__name__}', {'job': 'not JSON'})"

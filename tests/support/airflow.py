@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
 def airflow(tmp_path_factory):
     """A running Airflow with an empty DAG folder. A test that stops a component starts it again."""
     # By default a task that died with its scheduler is noticed after five minutes.
-    settings = {"scheduler.task_instance_heartbeat_timeout": 75}
+    settings = {"scheduler.task_instance_heartbeat_timeout": 75, "mpi.min_deferral": 15}
     folder = tmp_path_factory.mktemp("airflow")
     with (
         postgres(folder / "postgres") as url,

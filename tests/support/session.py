@@ -20,7 +20,10 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith(("AIRFLOW", "KUBERNETES_SERVICE_"))]:
         del os.environ[name]
     os.environ.update(
-        AIRFLOW_HOME=str(home), AIRFLOW__CORE__LOAD_EXAMPLES="False", KUBECONFIG=str(home / "no-kubeconfig")
+        AIRFLOW_HOME=str(home),
+        AIRFLOW__CORE__LOAD_EXAMPLES="False",
+        AIRFLOW__MPI__MIN_DEFERRAL="0",  # dag.test() has no scheduler to wait for.
+        KUBECONFIG=str(home / "no-kubeconfig"),
     )
 
 
