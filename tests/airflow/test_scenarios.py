@@ -228,17 +228,27 @@ def test_a_job_deleted_while_it_runs_fails_the_task_saying_so(stage, deferrable)
 
 _SLOW_WORKERS = """
 import atexit, os, time
+from airflow_mpi_provider.tasks.training import TrainingTask
 os.environ["AIRFLOW__MPI__MIN_DEFERRAL"] = "50"
-execute, complete = MPIJobOperator.execute, MPIJobOperator.execute_complete
-MPIJobOperator.execute = lambda *a, **k: atexit.register(time.sleep, 15) and execute(*a, **k)
-MPIJobOperator.execute_complete = lambda *a, **k: time.sleep(15) or complete(*a, **k)
+
+def defer(self, job, defer=TrainingTask._defer):
+    while not os.path.exists({ledger!r}):
+        time.sleep(0.2)
+    atexit.register(time.sleep, 15)
+    defer(self, job)
+
+def resume(self, event, resume=TrainingTask.resume):
+    time.sleep(15)
+    return resume(self, event)
+
+TrainingTask._defer, TrainingTask.resume = defer, resume
 """
 
 
 def test_a_job_that_ends_before_its_deferring_worker_has_exited_is_a_success(stage):
     """Had the task resumed at once, the scheduler would take that worker's exit for the task's death."""
     stage.tell("exit 0")
-    task = stage.submit(deferrable=True, more=_SLOW_WORKERS)
+    task = stage.submit(deferrable=True, more=_SLOW_WORKERS.format(ledger=str(stage.ledger)))
 
     task.wait("success")
 

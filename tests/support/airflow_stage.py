@@ -48,6 +48,7 @@ class Stage:
         self.kubeconfig = product_kubeconfig(kube, folder / "kubeconfig")
         self._shared = folder / "shared"
         self._shared.mkdir()
+        self.ledger = self._shared / "starts"
         self._steps = 0
         self.runs = []
 
@@ -93,8 +94,7 @@ class Stage:
 
     def starts(self):
         """The job id of each start of the program."""
-        ledger = self._shared / "starts"
-        return ledger.read_text().split() if ledger.exists() else []
+        return self.ledger.read_text().split() if self.ledger.exists() else []
 
     def jobs(self):
         """The root objects in the namespace that are not being deleted."""
