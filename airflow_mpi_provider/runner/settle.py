@@ -23,7 +23,7 @@ async def settle(
     """Return the outcome that stands, which is an earlier one if the job has one.
 
     :param policy: replaces the job's own. Someone else's job is changed only with this.
-    :param hurry: ask for everything, and wait for nothing.
+    :param hurry: ask for pods to be removed, but do not wait until they are.
     """
     ref = outcome.job
     if not ref.ours and policy is None:
@@ -78,7 +78,8 @@ async def _looks(backend: Backend, snapshot: Snapshot, seconds: float) -> AsyncI
 
 
 async def _clean(backend: Backend, snapshot: Snapshot, policy: CleanPodPolicy, *, hurry: bool) -> None:
-    async for snapshot in _looks(backend, snapshot, 0 if hurry else _WINDING_DOWN):  # noqa: B020
+    # Even in a hurry: a pod's phase lags behind its exit, and it would be removed as a running one.
+    async for snapshot in _looks(backend, snapshot, _WINDING_DOWN):  # noqa: B020
         if not cleanup.winding_down(snapshot):
             break
     await backend.halt(snapshot)

@@ -23,9 +23,12 @@ fi
 
 
 def endings():
-    """`make test` has each mode and each policy with both endings; the rest is the matrix."""
+    """`make test` has each mode and each policy with both endings; the rest is the matrix.
+
+    It also has every deferred failure, for which the trigger applies the policy before the task does.
+    """
     for deferrable, policy, fails in product((False, True), ("All", "Running", "None"), (False, True)):
-        usual = fails == (deferrable != (policy == "Running"))
+        usual = fails == (deferrable != (policy == "Running")) or (deferrable and fails)
         name = f"{'deferred' if deferrable else 'blocking'}-{policy}-{'failing rank' if fails else 'success'}"
         yield pytest.param(deferrable, policy, fails, id=name, marks=() if usual else pytest.mark.matrix)
 
