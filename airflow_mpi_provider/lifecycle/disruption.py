@@ -56,12 +56,26 @@ def deleted(pods: Iterable[Pod], before: float) -> Verdict | None:
     )
 
 
+def counted_as_failure(snapshot: Snapshot) -> Verdict | None:
+    """A deletion of the lead pod that failed its Job at once, while the program was still stopping."""
+    lead = snapshot.lead
+    if lead is None or lead.restartable:
+        return None  # A Job deletes a pod whose container has crashed too often.
+    launchers = snapshot.children if snapshot.ref.backend == "kubeflow" else ()
+    for job in (snapshot.root, *launchers):
+        if job and job.failed and job.failed.reason == "BackoffLimitExceeded":
+            return deleted([lead], job.failed.at + _SIMULTANEOUS)
+    return None
+
+
 def was_cut_short(pod: Pod) -> bool:
     """Whether the pod's deletion began before its main container ended."""
     if pod.deleted_at is None:
         return False
     if pod.main.finished_at is None:
         return not pod.finished
+    if pod.wrapped and pod.main.message == tracking.TERMINATED:
+        return True  # Whoever first sees it now may find a later stamp: see `Pod.following`.
     # Our scripts never exit with 0 when told to stop, which settles a tie.
     tie_is_clean = pod.wrapped and pod.main.exit_code == 0
     return pod.deleted_at < pod.main.finished_at or (

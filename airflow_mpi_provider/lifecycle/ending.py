@@ -139,7 +139,8 @@ def _broken(snapshot: Snapshot, root: JobObject, now: float) -> Verdict | None:
     if other := next((pod for pod in failures if pod is not lead and _end(pod) <= failed_at + 2), None):
         return _blame(other)
     word, host = disruption.last_word(snapshot)
-    if verdict := disruption.deleted(vital, failed_at) or disruption.told_by_lead(snapshot):
+    deletion = disruption.deleted(vital, failed_at) or disruption.counted_as_failure(snapshot)
+    if verdict := deletion or disruption.told_by_lead(snapshot):
         return _after((verdict.finished_at or failed_at) + _DELETION_DELAY, verdict, now)
     if word == tracking.WORKER_LOST:
         doubt = f"the launcher lost worker {host}; waiting for the cluster to say why"

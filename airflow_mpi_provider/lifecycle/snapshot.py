@@ -91,6 +91,11 @@ class Pod:
     def vanished(self, now: float) -> "Pod":
         return replace(self, gone=True, deleted_at=self.deleted_at or now)
 
+    def following(self, earlier: "Pod | None") -> "Pod":
+        """The kubelet deletes a pod again once it has ended, which stamps it anew. The first time counts."""
+        asked_at = earlier.deleted_at if earlier else None
+        return replace(self, deleted_at=min(asked_at, self.deleted_at or asked_at)) if asked_at else self
+
 
 @dataclass(frozen=True, slots=True)
 class JobObject:
@@ -142,6 +147,9 @@ class JobObject:
     def vanished(self, now: float) -> "JobObject":
         return replace(self, deleting=True)
 
+    def following(self, earlier: "JobObject | None") -> "JobObject":
+        return self
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -154,6 +162,9 @@ class Event:
     at: float
 
     def vanished(self, now: float) -> "Event":
+        return self
+
+    def following(self, earlier: "Event | None") -> "Event":
         return self
 
 
@@ -182,11 +193,12 @@ class Snapshot:
 
     def remembering(self, earlier: "Snapshot", now: float) -> "Snapshot":
         """This snapshot, with the last that was seen of whatever has vanished since ``earlier``."""
-        present = {pod.uid for pod in self.pods}
-        lost = tuple(pod.vanished(now) for pod in earlier.pods if pod.uid not in present)
+        known = {pod.uid: pod for pod in earlier.pods}
+        present = tuple(pod.following(known.pop(pod.uid, None)) for pod in self.pods)
+        lost = tuple(pod.vanished(now) for pod in known.values())
         root = self.root or (earlier.root and earlier.root.vanished(now))
         seen_at = max(self.controller_seen_at, earlier.controller_seen_at)
-        return replace(self, root=root, pods=self.pods + lost, controller_seen_at=seen_at)
+        return replace(self, root=root, pods=present + lost, controller_seen_at=seen_at)
 
 
 _UNTRACKED = Record(elastic=True)

@@ -6,6 +6,7 @@ import pytest
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.lifecycle import waiting
+from airflow_mpi_provider.spec import tracking
 from tests.support.stage import Stage, condition, stamp
 
 BACKENDS = pytest.mark.parametrize("where", ["native", "kubeflow"])
@@ -120,6 +121,24 @@ def test_preemption_and_node_loss_are_named_with_the_restart_that_follows(
     headline = runner.supervise(stage.ref).result().report.headline
     for part in (stage.name("worker"), "node-1", words, "restart 1 of 3 follows"):
         assert part in headline
+
+
+@pytest.mark.parametrize(("role", "code"), [("worker", 1), ("launcher", 0)])
+def test_a_deletion_is_a_disruption_though_the_kubelet_stamps_it_anew(runner, kube, role, code):
+    stage = Stage(kube, runner.start(backend="kubeflow")).run()
+    pod = stage.name(role)
+    kube.patch("pods", pod, {"metadata": {"annotations": {tracking.WRAPPED: None}}})
+    # Held, so that the read which confirms the verdict finds the new stamp too.
+    kube.patch("pods", pod, {"metadata": {"finalizers": ["example.com/hold"]}})
+    watching = runner.supervise(stage.ref).wait_for("Running")
+    kube.delete("pods", pod, grace=30)
+    stage.exit(role, code)
+    time.sleep(1)
+    kube.delete("pods", pod, grace=0)
+    outcome = watching.result()
+    kube.patch("pods", pod, {"metadata": {"finalizers": None}})
+    assert outcome.state == "Disrupted"
+    assert f"{pod} on node node-1 was deleted" in outcome.report.headline
 
 
 def test_a_definition_without_a_controller_fails_saying_so(runner, kube, monkeypatch):

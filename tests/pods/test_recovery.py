@@ -48,6 +48,16 @@ def test_a_deleted_pod_with_no_restart_left_is_a_disruption_and_nothing_runs_on(
     assert kube.pods(phase="Running") == kube.pods(phase="Pending") == []
 
 
+@pytest.mark.matrix
+def test_a_deleted_launcher_restarts_the_job_however_long_the_program_saves(runner, kube, backend):
+    slow = PROGRAM.replace("'exit 0'", "'sleep 8; exit 0'")
+    running = runner.run(command=slow, env_vars={"LAST": 1}, backend=backend)
+    running.wait_for("restart 0 of job")
+    take(kube, "launcher", "delete")
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
+
+
 def test_a_bug_uses_no_restart_and_the_retry_stops_what_the_policy_left(runner, kube, backend):
     params = {"command": "echo oops; exit 1", "clean_pod_policy": "None", "backend": backend}
     failure = runner.run(**params).result()

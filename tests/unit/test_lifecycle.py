@@ -93,6 +93,18 @@ FAILURES = {
         "init container code of launcher pod",
     ),
     "only the condition is left": (job(conditions=[BACKOFF]), "BackoffLimitExceeded"),
+    "the Job deletes a launcher that has crashed too often": (
+        job(deleted(replace(LAUNCHER, restartable=True), 52), conditions=[BACKOFF]),
+        "BackoffLimitExceeded",
+    ),
+    "the workers are deleted in the second of the failure": (
+        job(deleted(W0, 52), conditions=[BACKOFF], backend="kubeflow"),
+        "BackoffLimitExceeded",
+    ),
+    "the launcher vanished unwatched, after the failure": (
+        job(LAUNCHER.vanished(T0 + 59), conditions=[BACKOFF]),
+        "BackoffLimitExceeded",
+    ),
     "both conditions hold": (job(conditions=[BACKOFF, holds("Succeeded", 53)]), "BackoffLimitExceeded"),
     "in-cluster retries are used up": (
         job(exited(LAUNCHER, 1, 20), exited(running("launcher", created=30), 4, 50), backoff_limit=1),
@@ -131,6 +143,16 @@ DISRUPTIONS = {
     ),
     "only the launcher remembers": (
         job(exited(LAUNCHER, 143, 50, "worker-terminated w-1"), conditions=[BACKOFF]),
+        "worker w-1 was evicted or deleted",
+    ),
+    "the Job fails in the second that its launcher is deleted, which is still saving": (
+        job(deleted(LAUNCHER, 52), *WORKERS, children=[child(BACKOFF)], backend="kubeflow"),
+        f"{LAUNCHER.name} on node node-0 was deleted",
+    ),
+    "the kubelet has stamped a worker's deletion anew": (
+        job(
+            exited(LAUNCHER, 143, 52, "worker-terminated w-1"), exited(deleted(W1, 54), 143, 53, "terminated")
+        ),
         "worker w-1 was evicted or deleted",
     ),
     "the launcher was made a second before its release was stamped": (

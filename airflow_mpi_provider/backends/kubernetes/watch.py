@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 class Watched(Protocol):
     def vanished(self, now: float) -> Self: ...
 
+    def following(self, earlier: Self | None) -> Self: ...
+
 
 T = TypeVar("T", bound=Watched)
 
@@ -175,7 +177,9 @@ class Watch(Generic[T]):
             # One damaged object must not blind us to all the others.
             log.warning("Ignoring unreadable %s %s", self.query.resource, raw["metadata"]["name"])
             return None
-        return (job, value) if job and value is not None else None
+        if not job or value is None:
+            return None
+        return job, value.following(self._objects.get(job, {}).get(raw["metadata"]["uid"]))
 
     def _bury(self, job: str, uid: str, value: T) -> None:
         if job in self._listeners:
