@@ -4,6 +4,7 @@ import pytest
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.spec import tracking
+from tests.support.kube import wait_for
 
 # It exits with 0 when told to stop, as a program that saves a checkpoint does.
 PROGRAM = """
@@ -56,6 +57,37 @@ def test_a_deleted_launcher_restarts_the_job_however_long_the_program_saves(runn
     take(kube, "launcher", "delete")
     outcome = running.result()
     assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
+
+
+UNWATCHED = {
+    "deleted while it runs": ({"command": PROGRAM}, "Running", "Disrupted"),
+    "deleted before it starts": ({"launcher": {"image": "airflow-mpi-absent:dev"}}, "Pending", "Disrupted"),
+    "deleted after it failed": ({"command": "exit 3"}, "Failed", "Failed"),
+}
+
+
+def lose_launcher(kube, phase):
+    name = kube.wait_for_pods(role="launcher", phase=phase)[0]["metadata"]["name"]
+    kube.delete("pods", name)
+    wait_for(lambda: not kube.pods("launcher"), "the launcher to go")
+    return name
+
+
+@pytest.mark.matrix
+def test_an_unwatched_deletion_is_a_disruption_with_in_cluster_retries_too(runner, kube):
+    ref = runner.start(command=PROGRAM, backoff_limit=2)
+    name = lose_launcher(kube, "Running")
+    assert f"{name} was evicted or deleted" in runner.supervise(ref).result().report.headline
+
+
+@pytest.mark.parametrize("case", UNWATCHED)
+def test_a_launcher_that_goes_while_nothing_watches_is_told_from_a_bug(runner, kube, backend, case):
+    params, phase, state = UNWATCHED[case]
+    ref = runner.start(backend=backend, **params)
+    name = lose_launcher(kube, phase)
+    outcome = runner.supervise(ref).result()
+    assert outcome.state == state
+    assert (name in outcome.report.headline) == (state == "Disrupted")
 
 
 def test_a_bug_uses_no_restart_and_the_retry_stops_what_the_policy_left(runner, kube, backend):

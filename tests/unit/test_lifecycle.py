@@ -149,6 +149,10 @@ DISRUPTIONS = {
         job(deleted(LAUNCHER, 52), *WORKERS, children=[child(BACKOFF)], backend="kubeflow"),
         f"{LAUNCHER.name} on node node-0 was deleted",
     ),
+    "only events remember the launcher, which vanished while the watch was cut": (
+        replace(job(LAUNCHER.vanished(T0 + 59), conditions=[BACKOFF]), lost_lead=LAUNCHER.name),
+        f"{LAUNCHER.name} was evicted or deleted",
+    ),
     "the kubelet has stamped a worker's deletion anew": (
         job(
             exited(LAUNCHER, 143, 52, "worker-terminated w-1"), exited(deleted(W1, 54), 143, 53, "terminated")

@@ -105,6 +105,13 @@ def job(raw: Json) -> JobObject:
     )
 
 
+def main_container(raw: Json) -> Json:
+    """Of a pod, or of a template for one."""
+    containers: dict[str, Json] = {container["name"]: container for container in raw["spec"]["containers"]}
+    named = raw["metadata"].get("annotations", {}).get(tracking.MAIN_CONTAINER)
+    return next(containers[name] for name in (named, *_MAIN_NAMES, *containers) if name in containers)
+
+
 def pod(raw: Json) -> Pod | None:
     """None for a pod that only accompanies a job, such as TensorBoard's."""
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status", {})
@@ -116,9 +123,7 @@ def pod(raw: Json) -> Pod | None:
     states = {
         s["name"]: s for key in ("initContainerStatuses", "containerStatuses") for s in status.get(key, ())
     }
-    containers = {container["name"]: container for container in spec["containers"]}
-    wanted = (annotations.get(tracking.MAIN_CONTAINER), *_MAIN_NAMES, *containers)
-    main = next(containers[name] for name in wanted if name in containers)
+    main = main_container(raw)
     limits = main.get("resources", {}).get("limits", {})
     conditions = {condition.type: condition for condition in _conditions(raw, created_at)}
     scheduled, index = conditions.get("PodScheduled"), _first(labels, _INDEX_LABELS)
@@ -141,7 +146,7 @@ def pod(raw: Json) -> Pod | None:
         reason=status.get("reason", ""),
         message=status.get("message", "")[:_MAX_MESSAGE],
         init=tuple(state(c["name"]) for c in spec.get("initContainers", ()) if "restartPolicy" not in c),
-        sidecars=tuple(state(name) for name in containers if name != main["name"]),
+        sidecars=tuple(state(c["name"]) for c in spec["containers"] if c is not main),
         unscheduled=scheduled if scheduled and not scheduled.holds else None,
         disruption=_disruption(status, conditions, created_at),
         node_lost_at=_node_lost_at(conditions),

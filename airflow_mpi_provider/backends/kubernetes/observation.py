@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from airflow_mpi_provider.backends.kubernetes import decode
+from airflow_mpi_provider.backends.kubernetes import decode, lost_lead
 from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, absent_is_fine
 from airflow_mpi_provider.backends.kubernetes.resources import EVENTS, JOBS, PODS, root_resource
 from airflow_mpi_provider.backends.kubernetes.watch import Query, Watch
@@ -74,7 +75,13 @@ async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
 
     # Pods first: whatever deleted one is then already visible on the job.
     seen_pods, seen_events = await asyncio.gather(pods(), warnings())
-    return _assemble(ref, map(decode.job, await _read_jobs(client, ref)), seen_pods, seen_events)
+    jobs = await _read_jobs(client, ref)
+    snapshot = _assemble(ref, map(decode.job, jobs), seen_pods, seen_events)
+    if ref.ours and snapshot.root and not (snapshot.lead or snapshot.root.outcome):
+        name = ref.name if ref.backend == "native" else f"{ref.name}-launcher"
+        if job := next((raw for raw in jobs if raw["metadata"]["name"] == name), None):
+            return replace(snapshot, lost_lead=await lost_lead.taken_from(client, job))
+    return snapshot
 
 
 async def _read_jobs(client: Client, ref: JobRef) -> list[Json]:
