@@ -28,7 +28,9 @@ def test_exactly_the_promised_pods_remain_and_the_log_was_read_first(run_job, ku
     assert ("exit code 3" in finished.log) == bool(code)
     launcher = ("launcher", "Failed" if code else "Succeeded")
     promised = {"All": [], "Running": [launcher], "None": [launcher, ("worker", "Running")]}[policy]
-    wait_for(lambda: not kube.pods("launcher", "Running"), "the kubelet to report the launcher's end")
+    # A pod's phase lags behind its exit, and after a short program it may still be Pending.
+    for phase in ("Pending", "Running"):
+        kube.wait_for_no_pods("launcher", phase)
     assert remaining(kube) == promised
 
 
