@@ -57,10 +57,10 @@ def deleted(pods: Iterable[Pod], before: float) -> Verdict | None:
 
 
 def counted_as_failure(snapshot: Snapshot) -> Verdict | None:
-    """A deletion of the lead pod that its Job took for a failure, without waiting for the program."""
+    """A deletion of a pod that its owner took for a failure, without waiting for the program."""
     lead = snapshot.lead
-    if snapshot.lost_lead and (lead is None or lead.main.exit_code is None):
-        return disrupted(f"pod {snapshot.lost_lead} was evicted or deleted")
+    if snapshot.lost_pod and (lead is None or lead.main.exit_code is None):
+        return disrupted(f"pod {snapshot.lost_pod} was evicted or deleted")
     if lead is None or lead.restartable:
         return None  # A Job deletes a pod whose container has crashed too often.
     launchers = snapshot.children if snapshot.ref.backend == "kubeflow" else ()

@@ -178,8 +178,8 @@ class Snapshot:
     events: tuple[Event, ...] = ()
     controller_seen_at: float = 0
     """When a controller was last seen writing the status of any job of this kind."""
-    lost_lead: str | None = None
-    """The name of a lead pod that is gone, and that events show to have been removed before it ended."""
+    lost_pod: str | None = None
+    """The pod that failed the job and is gone, if events show that it was removed before it ended."""
 
     @property
     def record(self) -> Record:

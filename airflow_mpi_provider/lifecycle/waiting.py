@@ -100,7 +100,7 @@ def _obstacle(snapshot: Snapshot, events: list[Event]) -> str:
     missing = [role for role, count in snapshot.record.pods.items() if existing[role] < count]
     if missing or not snapshot.pods:
         if event := next((event for event in events if event.kind != "Pod"), None):
-            return f"{event.kind} {event.name} cannot create its pods ({event.reason}: {event.message})"
+            return f"{event.kind} {event.name} cannot create its pods ({_refusal(event)})"
         return "waiting for its pods to be created"
     if running := next((c for pod in pending for c in pod.init if c.state == "running"), None):
         return f"init container {running.name} is running"
@@ -109,6 +109,13 @@ def _obstacle(snapshot: Snapshot, events: list[Event]) -> str:
     if snapshot.ref.backend == "local":
         return "starting its processes"
     return "pulling images and starting containers"
+
+
+def _refusal(event: Event) -> str:
+    # MPIJob v1's controller words the failure as if it had succeeded, and leaves out the error.
+    if event.message.startswith("Created worker pod"):
+        return f"{event.reason}: only the controller's log says why; often a quota or an absent PriorityClass"
+    return f"{event.reason}: {event.message}"
 
 
 def _trouble(pod: Pod, warning: Event | None) -> str | None:

@@ -90,6 +90,30 @@ def test_a_launcher_that_goes_while_nothing_watches_is_told_from_a_bug(runner, k
     assert (name in outcome.report.headline) == (state == "Disrupted")
 
 
+@pytest.mark.matrix
+def test_a_worker_that_goes_while_nothing_watches_is_named(runner, kube, backend):
+    ref = runner.start(command=PROGRAM, backend=backend)
+    launcher = kube.wait_for_pods(role="launcher")[0]["metadata"]["name"]
+    wait_for(lambda: "restart 0 of job" in kube.log(launcher), "the program to start")
+    kube.delete("pods", kube.pods("worker")[0]["metadata"]["name"])
+    kube.wait_for_no_pods("launcher", "Running")
+    outcome = runner.supervise(ref).result()
+    assert outcome.state == "Disrupted"
+    assert "-worker-0" in outcome.report.headline
+
+
+@pytest.mark.matrix
+@pytest.mark.kind("mxnet")
+@pytest.mark.parametrize("role", ["scheduler", "worker"])
+@pytest.mark.parametrize("how", ["evict", "delete"])
+def test_an_mxnet_pod_that_goes_while_nothing_watches_is_a_disruption(runner, kube, backend, role, how):
+    ref = runner.start(kind="mxnet", command="sleep 600", backend=backend)
+    kube.wait_for_pods(3)
+    name = take(kube, role, how)
+    wait_for(lambda: kube.get("pods", name) is None, "the pod to go")
+    assert runner.supervise(ref).result().state == "Disrupted"
+
+
 def test_a_bug_uses_no_restart_and_the_retry_stops_what_the_policy_left(runner, kube, backend):
     params = {"command": "echo oops; exit 1", "clean_pod_policy": "None", "backend": backend}
     failure = runner.run(**params).result()

@@ -17,6 +17,8 @@ OBSTACLES = {
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_an_obstacle_is_logged_and_is_in_the_error_when_start_passes(runner, kube, backend, obstacle):
     params, words = OBSTACLES[obstacle]
+    if backend == "kubeflow" and kube.serves("mpijobs") == "v1" and obstacle in ("quota", "priority class"):
+        words = "only the controller's log says why"
     if obstacle == "quota":
         kube.add("ResourceQuota", "none", spec={"hard": {"pods": "0"}})
         kube.wait_for(lambda: kube.get("resourcequotas", "none")["status"].get("used"))

@@ -150,7 +150,7 @@ DISRUPTIONS = {
         f"{LAUNCHER.name} on node node-0 was deleted",
     ),
     "only events remember the launcher, which vanished while the watch was cut": (
-        replace(job(LAUNCHER.vanished(T0 + 59), conditions=[BACKOFF]), lost_lead=LAUNCHER.name),
+        replace(job(LAUNCHER.vanished(T0 + 59), conditions=[BACKOFF]), lost_pod=LAUNCHER.name),
         f"{LAUNCHER.name} was evicted or deleted",
     ),
     "the kubelet has stamped a worker's deletion anew": (
@@ -289,6 +289,7 @@ OBSTACLES = {
         pending("launcher"), events=[warning("Pod", LAUNCHER.name, "FailedMount", 'secret "key" not found')]
     ),
     "exceeded quota": job(events=[warning("Job", NAME, "FailedCreate", "forbidden: exceeded quota: gpus")]),
+    "the controller's log": job(events=[warning("MPIJob", NAME, "FailedCreatePod", "Created worker pod: ")]),
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from airflow_mpi_provider.backends.kubernetes import decode, lost_lead
+from airflow_mpi_provider.backends.kubernetes import decode, lost_pod
 from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, absent_is_fine
 from airflow_mpi_provider.backends.kubernetes.resources import EVENTS, JOBS, PODS, root_resource
 from airflow_mpi_provider.backends.kubernetes.watch import Query, Watch
@@ -77,11 +77,7 @@ async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
     seen_pods, seen_events = await asyncio.gather(pods(), warnings())
     jobs = await _read_jobs(client, ref)
     snapshot = _assemble(ref, map(decode.job, jobs), seen_pods, seen_events)
-    if ref.ours and snapshot.root and not (snapshot.lead or snapshot.root.outcome):
-        name = ref.name if ref.backend == "native" else f"{ref.name}-launcher"
-        if job := next((raw for raw in jobs if raw["metadata"]["name"] == name), None):
-            return replace(snapshot, lost_lead=await lost_lead.taken_from(client, job))
-    return snapshot
+    return replace(snapshot, lost_pod=await lost_pod.find(client, snapshot, jobs))
 
 
 async def _read_jobs(client: Client, ref: JobRef) -> list[Json]:
