@@ -114,6 +114,19 @@ def test_an_mxnet_pod_that_goes_while_nothing_watches_is_a_disruption(runner, ku
     assert runner.supervise(ref).result().state == "Disrupted"
 
 
+@pytest.mark.matrix
+@pytest.mark.kind("mxnet")
+def test_an_mxnet_worker_that_fails_and_is_removed_unwatched_is_still_a_bug(runner, kube, backend):
+    worker = {"command": '[ "$DMLC_WORKER_ID" = 0 ] || sleep 600; sleep 5; exit 3'}
+    ref = runner.start(kind="mxnet", command="sleep 600", workers=2, worker=worker, backend=backend)
+    name = kube.wait_for_pods(role="worker", phase="Failed")[0]["metadata"]["name"]
+    if backend == "native":
+        kube.wait_for_no_pods("worker", "Running")
+    kube.delete("pods", name)
+    wait_for(lambda: kube.get("pods", name) is None, "the pod to go")
+    assert runner.supervise(ref).result().state == "Failed"
+
+
 def test_a_bug_uses_no_restart_and_the_retry_stops_what_the_policy_left(runner, kube, backend):
     params = {"command": "echo oops; exit 1", "clean_pod_policy": "None", "backend": backend}
     failure = runner.run(**params).result()

@@ -12,6 +12,7 @@ from airflow_mpi_provider.backends.kubernetes import decode
 from airflow_mpi_provider.backends.kubernetes.client import Client, Json, absent_is_fine
 from airflow_mpi_provider.backends.kubernetes.resources import EVENTS
 from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, Snapshot
+from airflow_mpi_provider.spec import tracking
 
 _PREFIX, _RANDOM = 58, 5
 """How many characters of a generated name come from the owner's at most, and how many are added."""
@@ -29,7 +30,10 @@ async def find(client: Client, snapshot: Snapshot, jobs: Sequence[Json]) -> str 
             return await _of_training_operator(client, snapshot, by_name[ref.name])
         lead_job = by_name.get(ref.name if ref.backend == "native" else f"{ref.name}-launcher")
         if lead_job and not snapshot.lead:
-            return await _of_batch_job(client, lead_job)
+            return await _of_lead_job(client, lead_job)
+        # Where workers only host ranks, the lead pod witnesses their loss.
+        if not ref.facts.idle and (failed := next(filter(_blames_pod, snapshot.children), None)):
+            return await _of_indexed_job(client, snapshot, by_name[failed.name])
     return None
 
 
@@ -55,25 +59,44 @@ class _History:
         # A failed probe has the same reason, in other words.
         return [e.name for e in await self._of_main("reason=Killing") if e.message.startswith("Stopping")]
 
-    async def started(self, pod: str) -> bool:
-        """Ask only about a pod with an older event: while that has not expired, this one has not."""
-        return bool(await self._of_main(f"reason=Started,involvedObject.name={pod}"))
+    async def started(self) -> set[str]:
+        """Complete for pods with an older event: while that has not expired, this one has not."""
+        return {event.name for event in await self._of_main("reason=Started")}
+
+    async def last_made_in_vain(self) -> str | None:
+        """A batch Job's newest pod, if its program never started."""
+        made = await self.events(f"reason=SuccessfulCreate,involvedObject.uid={self.owner.uid}")
+        pod = made[-1].message.rpartition(" ")[2] if made else None
+        return pod if pod and pod not in await self.started() else None
 
 
-async def _of_batch_job(client: Client, raw: Json) -> str | None:
+def _blames_pod(job: JobObject) -> bool:
+    return bool(job.failed and job.failed.reason in ("BackoffLimitExceeded", "PodFailurePolicy"))
+
+
+async def _of_lead_job(client: Client, raw: Json) -> str | None:
     job, template = decode.job(raw), raw["spec"]["template"]
-    blames_pod = job.failed and job.failed.reason in ("BackoffLimitExceeded", "PodFailurePolicy")
     # A Job itself deletes a pod whose container has been restarted too often.
-    if not blames_pod or template["spec"]["restartPolicy"] != "Never":
+    if not _blames_pod(job) or template["spec"]["restartPolicy"] != "Never":
         return None
     history = _History(client, raw["metadata"]["namespace"], job, template)
     for pod in await history.stopped():
         if pod[:-_RANDOM] == f"{job.name}-"[:_PREFIX]:
             return pod
-    if made := await history.events(f"reason=SuccessfulCreate,involvedObject.uid={job.uid}"):
-        pod = made[-1].message.rpartition(" ")[2]
-        return None if await history.started(pod) else pod
-    return None
+    return await history.last_made_in_vain()
+
+
+async def _of_indexed_job(client: Client, snapshot: Snapshot, raw: Json) -> str | None:
+    """A failed Job stops its other pods too, so a stop counts only if no pod ended by itself."""
+    if any(pod.phase == "Failed" and pod.deleted_at is None for pod in snapshot.pods):
+        return None
+    history = _History(client, snapshot.ref.namespace, decode.job(raw), raw["spec"]["template"])
+    prefix = f"{tracking.stem(snapshot.ref.name)}-"
+    stopped = [pod for pod in await history.stopped() if pod.startswith(prefix)]
+    unexplained = await history.started() - {*stopped, *(pod.name for pod in snapshot.pods)}
+    if any(pod.startswith(prefix) for pod in unexplained):
+        return None
+    return stopped[0] if stopped else await history.last_made_in_vain()
 
 
 async def _of_training_operator(client: Client, snapshot: Snapshot, raw: Json) -> str | None:
@@ -91,9 +114,6 @@ async def _of_training_operator(client: Client, snapshot: Snapshot, raw: Json) -
     for pod in await history.stopped():
         if pod.startswith(prefix):
             return pod
-    present = {pod.name for pod in snapshot.pods}
-    for placed in await history.events("reason=Scheduled"):
-        pod = placed.name
-        if pod.startswith(prefix) and pod not in present and not await history.started(pod):
-            return pod
-    return None
+    placed = [event.name for event in await history.events("reason=Scheduled")]
+    known = await history.started() | {pod.name for pod in snapshot.pods}
+    return next((pod for pod in placed if pod.startswith(prefix) and pod not in known), None)
