@@ -85,6 +85,8 @@ def test_clearing_a_success_trains_again_and_so_does_making_its_run_again(stage)
     task.wait("success")
     names = [task.xcom()["name"]]
 
+    # Airflow never schedules a task that is cleared just as its run is being marked finished.
+    task.run.wait()
     task.clear()
     task.wait("success", try_number=2)
     names.append(task.xcom()["name"])
