@@ -95,7 +95,7 @@ def test_a_worker_that_goes_while_nothing_watches_is_named(runner, kube, backend
     ref = runner.start(command=PROGRAM, backend=backend)
     launcher = kube.wait_for_pods(role="launcher")[0]["metadata"]["name"]
     wait_for(lambda: "restart 0 of job" in kube.log(launcher), "the program to start")
-    kube.delete("pods", kube.pods("worker")[0]["metadata"]["name"])
+    take(kube, "worker", "delete")
     kube.wait_for_no_pods("launcher", "Running")
     outcome = runner.supervise(ref).result()
     assert outcome.state == "Disrupted"

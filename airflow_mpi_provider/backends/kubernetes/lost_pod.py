@@ -27,13 +27,13 @@ async def find(client: Client, snapshot: Snapshot, jobs: Sequence[Json]) -> str 
     by_name = {raw["metadata"]["name"]: raw for raw in jobs}
     with absent_is_fine(403):
         if ref.backend == "kubeflow" and ref.api_version.endswith("/v1"):
-            return await _of_training_operator(client, snapshot, by_name[ref.name])
+            return await _of_training_operator(client, snapshot, root, by_name[ref.name])
         lead_job = by_name.get(ref.name if ref.backend == "native" else f"{ref.name}-launcher")
         if lead_job and not snapshot.lead:
             return await _of_lead_job(client, lead_job)
         # Where workers only host ranks, the lead pod witnesses their loss.
         if not ref.facts.idle and (failed := next(filter(_blames_pod, snapshot.children), None)):
-            return await _of_indexed_job(client, snapshot, by_name[failed.name])
+            return await _of_indexed_job(client, snapshot, failed, by_name[failed.name])
     return None
 
 
@@ -66,8 +66,10 @@ class _History:
     async def last_made_in_vain(self) -> str | None:
         """A batch Job's newest pod, if its program never started."""
         made = await self.events(f"reason=SuccessfulCreate,involvedObject.uid={self.owner.uid}")
-        pod = made[-1].message.rpartition(" ")[2] if made else None
-        return pod if pod and pod not in await self.started() else None
+        if not made:
+            return None
+        pod = made[-1].message.rpartition(" ")[2]
+        return None if await self._of_main(f"reason=Started,involvedObject.name={pod}") else pod
 
 
 def _blames_pod(job: JobObject) -> bool:
@@ -86,11 +88,11 @@ async def _of_lead_job(client: Client, raw: Json) -> str | None:
     return await history.last_made_in_vain()
 
 
-async def _of_indexed_job(client: Client, snapshot: Snapshot, raw: Json) -> str | None:
+async def _of_indexed_job(client: Client, snapshot: Snapshot, job: JobObject, raw: Json) -> str | None:
     """A failed Job stops its other pods too, so a stop counts only if no pod ended by itself."""
     if any(pod.phase == "Failed" and pod.deleted_at is None for pod in snapshot.pods):
         return None
-    history = _History(client, snapshot.ref.namespace, decode.job(raw), raw["spec"]["template"])
+    history = _History(client, snapshot.ref.namespace, job, raw["spec"]["template"])
     prefix = f"{tracking.stem(snapshot.ref.name)}-"
     stopped = [pod for pod in await history.stopped() if pod.startswith(prefix)]
     unexplained = await history.started() - {*stopped, *(pod.name for pod in snapshot.pods)}
@@ -99,9 +101,8 @@ async def _of_indexed_job(client: Client, snapshot: Snapshot, raw: Json) -> str 
     return stopped[0] if stopped else await history.last_made_in_vain()
 
 
-async def _of_training_operator(client: Client, snapshot: Snapshot, raw: Json) -> str | None:
+async def _of_training_operator(client: Client, snapshot: Snapshot, job: JobObject, raw: Json) -> str | None:
     """MPIJob v1 and MXJob own their pods, and name only the role of the one that failed."""
-    job = decode.job(raw)
     blamed = job.failed and _BLAMED_ROLE.search(job.failed.message)
     if not blamed:
         return None
