@@ -1,0 +1,131 @@
+"""What c4185fe offers to programs. Later releases add to it, and take nothing away."""
+
+import argparse
+import inspect
+import json
+from functools import reduce
+from importlib import import_module
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+from airflow_mpi_provider.cli.main import parser
+from airflow_mpi_provider.provider_info import get_provider_info
+from airflow_mpi_provider.spec.conduct import parse_task
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "c4185fe.json").read_text())
+
+
+def resolve(path):
+    module, _, name = path.partition(":")
+    return reduce(getattr, name.split("."), import_module(f"airflow_mpi_provider{module}"))
+
+
+def parameters(function):
+    """Those of a class include the ones that it passes on to its bases in this package."""
+    ours = [each for each in getattr(function, "__mro__", ()) if "airflow_mpi_provider" in each.__module__]
+    functions = [each.__init__ for each in ours if "__init__" in vars(each)] if ours else [function]
+    found = [each for f in functions for each in inspect.signature(f).parameters.values()]
+    return list(dict.fromkeys(str(each.replace(annotation=each.empty)) for each in found if _named(each)))
+
+
+def _named(parameter):
+    return parameter.name != "self" and parameter.kind is not parameter.VAR_KEYWORD
+
+
+def positional(function):
+    found = inspect.signature(function).parameters.values()
+    return [each.name for each in found if _named(each) and each.kind is not each.KEYWORD_ONLY]
+
+
+def flags():
+    (commands,) = (each for each in parser()._actions if isinstance(each, argparse._SubParsersAction))
+    return {
+        name: {
+            flag: list(action.choices or ())
+            for action in command._actions
+            for flag in action.option_strings or [action.dest]
+        }
+        for name, command in commands.choices.items()
+    }
+
+
+def routes():
+    from airflow_mpi_provider.ui.app import app
+
+    (mounted,) = resolve(".ui.plugin:MPIPlugin").fastapi_apps
+    return {
+        mounted["url_prefix"] + route.path: [
+            each.name for each in getattr(getattr(route, "dependant", None), "query_params", ())
+        ]
+        for route in app.routes
+    }
+
+
+def digest(task_id):
+    from tests.release.tasks import DAG_OF_ALL
+
+    task, context = DAG_OF_ALL.get_task(task_id), {"ds": "2026-01-01"}
+    task.render_template_fields(context)
+    return parse_task(task.kind, task.job_parameters(context), HERE)[0].digest()
+
+
+@pytest.mark.parametrize("path", RELEASED["signatures"])
+def test_a_name_keeps_its_parameters_their_defaults_and_their_order(path):
+    released, found = RELEASED["signatures"][path], resolve(path)
+    assert set(parameters(found)) >= set(released["parameters"])
+    assert positional(found)[: len(released["positional"])] == released["positional"]
+
+
+def test_the_package_exports_the_same_classes():
+    for name, module in RELEASED["exports"].items():
+        assert resolve(f":{name}") is resolve(f"{module}:{name}")
+    assert set(resolve(":__all__")) >= set(RELEASED["exports"])
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED["exports"] if name != "TrainingJobHook"])
+def test_operators_and_sensors_keep_and_template_their_parameters(name):
+    released = RELEASED["signatures"][f"{RELEASED['exports'][name]}:{name}"]["parameters"]
+    given = {each.partition("=")[0]: f"given {each}" for each in released}
+    task = resolve(f":{name}")(task_id="task", **given)
+    assert {parameter: getattr(task, parameter) for parameter in given} == given
+    assert set(given) - set(task.template_fields) <= {"deferrable", "delete_on_kill"}
+    assert not task.template_ext
+
+
+@pytest.mark.parametrize(
+    "name", ["InvalidJobError", "ClusterError", "JobFailedError", "JobDisruptedError", "JobTimeoutError"]
+)
+def test_the_exceptions_keep_their_base(name):
+    assert resolve(".exceptions:TrainingJobError") in resolve(f".exceptions:{name}").__bases__
+
+
+def test_the_commands_keep_their_flags_and_choices():
+    now = flags()
+    for command, released in RELEASED["flags"].items():
+        for flag, choices in released.items():
+            assert set(now[command][flag]) >= set(choices), f"{command} {flag}"
+
+
+def test_the_pages_keep_their_addresses():
+    now = routes()
+    for path, query in RELEASED["routes"].items():
+        assert set(now[path]) >= set(query)
+    views = {view["url_route"]: view["href"] for view in resolve(".ui.plugin:MPIPlugin").external_views}
+    assert views.items() >= RELEASED["views"].items()
+
+
+def test_the_entry_points_and_settings_stay():
+    points = {
+        f"{each.group} {each.name}": each.value for each in distribution("airflow-mpi-provider").entry_points
+    }
+    assert points.items() >= RELEASED["entry_points"].items()
+    options = get_provider_info()["config"]["mpi"]["options"]
+    assert {name: options[name]["default"] for name in RELEASED["settings"]} == RELEASED["settings"]
+
+
+@pytest.mark.parametrize("task_id", RELEASED["digests"])
+def test_an_unchanged_task_keeps_its_digest_so_that_its_running_job_is_adopted(task_id):
+    assert digest(task_id) == RELEASED["digests"][task_id]
