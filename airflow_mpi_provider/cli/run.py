@@ -6,6 +6,7 @@ import json
 import signal
 from argparse import Namespace
 
+from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.main import INTERRUPTED
@@ -71,9 +72,9 @@ async def _attend(
 
 async def _stop(backend: Backend, spec: JobSpec, attempt: Attempt) -> None:
     try:
-        async with asyncio.timeout(_STOPPING):
+        async with _python.timeout(_STOPPING):
             await stop_all(backend, attempt.job_id, spec.namespace)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         raise TrainingJobError(
             "The job could not be stopped. `airflow-mpi ls` shows whether it runs."
         ) from None

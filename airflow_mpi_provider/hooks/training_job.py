@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from airflow.sdk import BaseHook
 
+from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from airflow_mpi_provider.hooks.connection import DEFAULT_CONNECTION, cluster_config
@@ -69,11 +70,11 @@ class TrainingJobHook(BaseHook):
 
         async def wait(backend: KubernetesBackend) -> Status:
             try:
-                async with asyncio.timeout(timeout):
+                async with _python.timeout(timeout):
                     outcome = await follow(
                         backend, Address.of(job), task_audience(self.log, get_logs=get_logs)
                     )
-            except TimeoutError:
+            except asyncio.TimeoutError:
                 raise JobTimeoutError(
                     f"The job did not end within {timeout} s. It was left running."
                 ) from None

@@ -1,8 +1,8 @@
 """From a container's timestamped log, read in any number of overlapping parts, to each line once."""
 
 import re
-from datetime import datetime
 
+from airflow_mpi_provider._python import parse_time
 from airflow_mpi_provider.lifecycle.outcome import Cursor
 
 MAX_LINE_BYTES = 48 * 1024
@@ -16,7 +16,7 @@ Line = tuple[bytes, str]
 
 
 def unix_time(timestamp: bytes | str) -> float:
-    return datetime.fromisoformat(timestamp if isinstance(timestamp, str) else timestamp.decode()).timestamp()
+    return parse_time(timestamp if isinstance(timestamp, str) else timestamp.decode()).timestamp()
 
 
 class LogLines:

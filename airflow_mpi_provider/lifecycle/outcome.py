@@ -1,6 +1,6 @@
 """What is kept of a job while it runs and after it ends: in annotations, trigger events and XCom."""
 
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 from pydantic import JsonValue
@@ -144,4 +144,6 @@ _ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {
 
 
 def _iso(moment: float | None) -> str | None:
-    return None if moment is None else datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds")
+    return (
+        None if moment is None else datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="seconds")
+    )

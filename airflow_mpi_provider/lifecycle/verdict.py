@@ -1,8 +1,8 @@
 """The states of a job, and the judgement of one snapshot."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
+from airflow_mpi_provider._python import StrEnum
 from airflow_mpi_provider.lifecycle.snapshot import Pod
 
 

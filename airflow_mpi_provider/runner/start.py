@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.lifecycle.assess import assess
@@ -95,9 +96,9 @@ def _successor(attempt: Attempt, names: list[str], after: Outcome | None) -> Att
 
 async def _await_vacancy(backend: Backend, spec: JobSpec, attempt: Attempt, audience: Audience) -> None:
     try:
-        async with asyncio.timeout(spec.limits.start and max(spec.limits.start, 60)):
+        async with _python.timeout(spec.limits.start and max(spec.limits.start, 60)):
             await backend.await_vacancy(attempt.job_id, spec.namespace, audience.say)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         raise JobTimeoutError(
             "An earlier attempt of this job is still being deleted, so a new one could not start within "
             "time_limits.start. Look for a finalizer on it, or a node that does not answer."

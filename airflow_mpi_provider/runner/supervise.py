@@ -5,6 +5,7 @@ import contextlib
 import time
 from dataclasses import replace
 
+from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend, Observation
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.lifecycle.assess import assess
@@ -38,12 +39,11 @@ async def supervise(
     :raises ClusterError: if the job cannot be watched.
     """
     supervisor = _Supervisor(backend, ref, audience, deadline)
-    bound = asyncio.timeout(deadline and max(0, deadline - time.time()) + _PAST_DEADLINE)
     try:
-        async with bound:
+        async with _python.timeout(deadline and max(0, deadline - time.time()) + _PAST_DEADLINE):
             status = await (supervisor.look() if once else supervisor.wait())
-    except TimeoutError:
-        if not bound.expired():
+    except asyncio.TimeoutError:
+        if deadline is None or time.time() < deadline:
             raise
         raise JobTimeoutError(
             f"The task's execution_timeout passed while job {ref.name} could not be reached."
@@ -101,9 +101,12 @@ class _Supervisor:
             self._publishing.due_in,
         )
         delay = min((max(0.05, each) for each in delays if each is not None), default=None)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(delay):
-                await self._wake.wait()
+        timer = delay and asyncio.get_running_loop().call_later(delay, self._wake.set)
+        try:
+            await self._wake.wait()
+        finally:
+            if timer:
+                timer.cancel()
 
     def _log_moved(self) -> None:
         # A flood of output must not become a flood of verdicts.
@@ -211,8 +214,8 @@ class _Supervisor:
             self._saving.done(value)
             status = self._story.status(*self._latest, self._backend.now())
             # Without it a successor repeats some lines, which is no reason to stop watching.
-            with contextlib.suppress(ClusterError, TimeoutError):
-                async with asyncio.timeout(1 if at_once else _SAVING):
+            with contextlib.suppress(ClusterError, asyncio.TimeoutError):
+                async with _python.timeout(1 if at_once else _SAVING):
                     await self._backend.save(
                         self._ref, self._story.progress(status, reader, self._logs.cursors)
                     )

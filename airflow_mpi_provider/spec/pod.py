@@ -1,9 +1,10 @@
 """What can be said about a job's pods: for all of them, or for one role."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from typing_extensions import Self
 
 from airflow_mpi_provider.spec.plain import env_mapping
 from airflow_mpi_provider.spec.resources import Quantity, Resources

@@ -2,9 +2,10 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, model_validator
+from typing_extensions import Self
 
 from airflow_mpi_provider.spec.values import QualifiedName, Spelled, Text, Value, spelled
 

@@ -5,10 +5,11 @@ import io
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
+from typing_extensions import Self
 
 from airflow_mpi_provider.spec.pod import one_of
 from airflow_mpi_provider.spec.values import Filled, Image, ObjectName, Text, Value, matching

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from itertools import dropwhile, islice
 from urllib.parse import urlencode
 
@@ -63,6 +63,6 @@ _templates.globals.update(version=__version__, timeline=figures.timeline, curves
 _templates.filters.update(
     duration=_duration,
     value=_value,
-    moment=lambda at: datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"),
+    moment=lambda at: datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="seconds"),
     json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
 )

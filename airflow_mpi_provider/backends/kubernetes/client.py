@@ -274,7 +274,7 @@ class Client:
                 self.reached = True
                 self._set_clock(response)
                 yield response
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        except (aiohttp.ClientError, OSError, asyncio.TimeoutError, msgspec.DecodeError) as error:
             # A response error's text includes the request, and so the token.
             detail = type(error).__name__ if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(

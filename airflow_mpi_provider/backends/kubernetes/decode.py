@@ -1,9 +1,9 @@
 """From the API's objects to the few facts that a snapshot keeps."""
 
-from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
+from airflow_mpi_provider._python import parse_time
 from airflow_mpi_provider.backends.kubernetes.client import Json
 from airflow_mpi_provider.backends.kubernetes.resources import JOBS, Resource
 from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, JobObject, JobRef, Pod
@@ -34,7 +34,7 @@ _MAX_MESSAGE = 1000
 
 @lru_cache(maxsize=256)
 def _moment(timestamp: str) -> float:
-    return datetime.fromisoformat(timestamp).timestamp()
+    return parse_time(timestamp).timestamp()
 
 
 def _time(timestamp: str | None) -> float | None:

@@ -7,9 +7,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
+from typing_extensions import Self
 
 from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, backoff, describe
 from airflow_mpi_provider.backends.kubernetes.resources import Resource
@@ -65,7 +66,7 @@ class Watch(Generic[T]):
         self._listeners: dict[str, list[Callable[[], None]]] = {}
         self._due: OrderedDict[str, None] = OrderedDict()
         # An empty context, or Airflow would file the watch's log lines under the first trigger to need it.
-        self._task = asyncio.create_task(self._run(), context=contextvars.Context())
+        self._task = contextvars.Context().run(asyncio.create_task, self._run())
 
     def listen(self, job: str, changed: Callable[[], None]) -> None:
         self._listeners.setdefault(job, []).append(changed)

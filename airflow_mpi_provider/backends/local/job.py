@@ -61,7 +61,7 @@ class LocalJob:
             scratch.create(plan.files | {scratch.folder / keeper.ORDERS: json.dumps(orders, default=str)})
             # asyncio's own subprocesses are killed when their loop goes, and the keeper must outlive it.
             process = subprocess.Popen(
-                (sys.executable, "-P", keeper.__file__, scratch.folder, str(os.getpid())),
+                (sys.executable, keeper.__file__, scratch.folder, str(os.getpid())),
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -18,7 +18,7 @@ import signal
 import subprocess
 import sys
 import time
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,9 @@ class _Program:
             self.due = min(self.due, time.monotonic() + ABORTING)
         if chunk:
             # Readers take a timestamp that goes back for a repeated line.
-            self._stamp = max(self._stamp, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z ").encode())
+            self._stamp = max(
+                self._stamp, datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%f000Z ").encode()
+            )
             stamped = chunk[:-1].replace(b"\n", b"\n" + self._stamp) + chunk[-1:]
             self._log.write(stamped if self._mid_line else self._stamp + stamped)
             self._mid_line = not chunk.endswith(b"\n")
