@@ -42,7 +42,7 @@ async def render(arguments: Namespace) -> int:
         target = Target("native", namespace)
     # A fixed id, so that the same file prints the same text.
     plan = rendering.render(spec, Attempt(job_id="0" * 32), target)
-    print(describe(spec), file=sys.stderr)
+    print(describe(spec), *(f"Warning: {each}" for each in spec.warnings), sep="\n", file=sys.stderr)
     yaml.dump_all(shown(plan), sys.stdout, _Dumper, sort_keys=False, allow_unicode=True, width=1000)
     return 0
 

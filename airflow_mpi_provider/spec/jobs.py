@@ -25,6 +25,7 @@ from airflow_mpi_provider.spec.pod import (
     WorkerSet,
 )
 from airflow_mpi_provider.spec.resources import Resources
+from airflow_mpi_provider.spec.shell_line import hidden_by_pipe
 from airflow_mpi_provider.spec.shipped import Code, File
 from airflow_mpi_provider.spec.tracking import CleanPodPolicy, Limits
 from airflow_mpi_provider.spec.values import (
@@ -133,6 +134,24 @@ class JobSpec(Value):
     def program(self) -> tuple[str, ...]:
         """What each rank runs; empty if the user wrote the launcher's line."""
         return argv(self.command, self.args, self.shell)
+
+    def line(self, group: Group) -> tuple[str, ...]:
+        """The user's command line that runs in a group's pods."""
+        return group.program or self.program
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is valid but seldom meant, to be said before the start."""
+        inherited = self.env_vars.get("SHELLOPTS")
+        if inherited and "pipefail" in (inherited.value or ""):
+            return []
+        lines = dict.fromkeys(map(self.line, self.groups()))
+        return [
+            f"A command pipes into `{reader:.60}`, and a pipeline has the exit code of its last command, so "
+            "the job can succeed although the program failed. Start the line with `set -o pipefail;` and run "
+            'it under bash (shell="bash", or `bash -c` in a list or manifest), since sh may lack pipefail.'
+            for reader in [reader for line in lines for reader in hidden_by_pipe(line)][:1]
+        ]
 
     @property
     def limits(self) -> Limits:

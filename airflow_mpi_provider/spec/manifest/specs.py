@@ -33,11 +33,13 @@ class ManifestSpec(JobSpec):
                 args = args if role.args is None else role.args
         return (None, args) if command is None else (argv(command, args or (), self.shell), None)
 
+    def line(self, group: Group) -> Words:
+        main, (command, args) = self._source(group).main, self.words(group)
+        return command or line_of(main if args is None else main | {"args": args})
+
     @property
     def lead_line(self) -> Words:
-        lead = self.groups()[0]
-        main, (command, args) = self._source(lead).main, self.words(lead)
-        return command or line_of(main if args is None else main | {"args": args})
+        return self.line(self.groups()[0])
 
     @property
     def elastic(self) -> bool:
