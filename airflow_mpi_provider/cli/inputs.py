@@ -34,6 +34,6 @@ async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
 def _connection(conn_id: str) -> "ClusterConfig":
     # Airflow logs to standard output, which may be promised to JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        from airflow_mpi_provider.hooks.connection import stored_cluster_config
+        from airflow_mpi_provider._airflow.connection import stored_cluster_config
 
         return stored_cluster_config(conn_id)

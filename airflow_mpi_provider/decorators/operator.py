@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_mpi_provider.lifecycle.outcome import Outcome
-    from airflow_mpi_provider.tasks.training import TrainingTask
+    from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 
 class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
@@ -40,7 +40,7 @@ class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
     def task_value(self, outcome: "Outcome") -> Any:
         return outcome.result
 
-    def _attend(self, context: "Context") -> "TrainingTask":
+    def _task_run(self, context: "Context") -> "OperatorRun":
         from airflow_mpi_provider.decorators.task import FunctionTask
 
         self._task = FunctionTask(self, context)

@@ -4,13 +4,13 @@ from airflow_mpi_provider.decorators.on_rank import ENVELOPE
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError
 from airflow_mpi_provider.lifecycle.outcome import Outcome
 from airflow_mpi_provider.lifecycle.verdict import State
-from airflow_mpi_provider.tasks.attending import invalid_is_final
-from airflow_mpi_provider.tasks.training import TrainingTask
+from airflow_mpi_provider.tasks.operator_run import OperatorRun
+from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
 
 
-class FunctionTask(TrainingTask):
+class FunctionTask(OperatorRun):
     def execute(self) -> Outcome:
-        with invalid_is_final():
+        with no_retry_if_invalid():
             if not self._parameters[1].wait:
                 raise InvalidJobError("@task.mpi returns the function's value, so it cannot have wait=False.")
         return super().execute()

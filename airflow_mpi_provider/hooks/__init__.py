@@ -1,1 +1,1 @@
-"""From an Airflow connection to a back end."""
+"""`TrainingJobHook`."""

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from airflow.sdk import BaseHook
 
 from airflow_mpi_provider import _python
+from airflow_mpi_provider._airflow.connection import DEFAULT_CONNECTION, cluster_config
+from airflow_mpi_provider._airflow.settings import defaults
+from airflow_mpi_provider._airflow.task_log import task_audience
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
-from airflow_mpi_provider.hooks.connection import DEFAULT_CONNECTION, cluster_config
-from airflow_mpi_provider.hooks.settings import defaults
-from airflow_mpi_provider.hooks.task_log import task_audience
 from airflow_mpi_provider.lifecycle.outcome import Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.runner.audience import Audience

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_mpi_provider.lifecycle.outcome import Outcome
-    from airflow_mpi_provider.tasks.training import TrainingTask
+    from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 Settings = Mapping[str, Any] | str | None
 """A mapping, or a template that yields one."""
@@ -20,7 +20,7 @@ Flag = bool | str | None
 
 _UNSET = ""
 """The default of ``clean_pod_policy``, where None is a policy."""
-_CONDUCT = ("kubernetes_conn_id", "wait", "get_logs", "delete_on_kill")
+_TASK_OPTIONS = ("kubernetes_conn_id", "wait", "get_logs", "delete_on_kill")
 
 
 class BaseTrainingJobOperator(JobTemplating, BaseOperator):
@@ -38,7 +38,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         *("image", "command", "args", "shell", "setup", "working_dir", "env_vars", "resources_per_worker"),
         *("mounts", "files", "code", "pod", "name", "namespace", "labels", "annotations", "clean_pod_policy"),
         *("time_limits", "max_restarts", "backoff_limit", "scheduling", "tensorboard", "network_policy"),
-        *("job_defaults", "backend", *_CONDUCT),
+        *("job_defaults", "backend", *_TASK_OPTIONS),
     )
     template_fields: Sequence[str] = job_fields
     ui_color = "#dbe9ff"
@@ -109,7 +109,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         self.wait = wait
         self.get_logs = get_logs
         self.delete_on_kill = delete_on_kill
-        self._task: TrainingTask | None = None
+        self._task: OperatorRun | None = None
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
         """The parameters that were given, after templating."""
@@ -123,10 +123,10 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         return outcome.summary()
 
     def execute(self, context: "Context") -> Any:
-        return self.task_value(self._attend(context).execute())
+        return self.task_value(self._task_run(context).execute())
 
     def execute_complete(self, context: "Context", event: Any = None) -> Any:
-        return self.task_value(self._attend(context).resume(event))
+        return self.task_value(self._task_run(context).resume(event))
 
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
@@ -134,15 +134,15 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         if next_method != "__fail__":
             return super().resume_execution(next_method, next_kwargs, context)
         # The trigger crashed or timed out, and Airflow would fail the task with no word to the job.
-        with self._attend(context).guarded():
+        with self._task_run(context).stopping_job_on_error():
             return super().resume_execution(next_method, next_kwargs, context)
 
     def on_kill(self) -> None:
         if self._task:
             self._task.loop.kill()
 
-    def _attend(self, context: "Context") -> "TrainingTask":
-        from airflow_mpi_provider.tasks.training import TrainingTask
+    def _task_run(self, context: "Context") -> "OperatorRun":
+        from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
-        self._task = TrainingTask(self, context)
+        self._task = OperatorRun(self, context)
         return self._task

@@ -8,7 +8,7 @@ from airflow.sdk import BaseSensorOperator, PokeReturnValue, conf
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_mpi_provider.tasks.sensing import SensingTask
+    from airflow_mpi_provider.tasks.sensor_run import SensorRun
 
 
 class TrainingJobSensor(BaseSensorOperator):
@@ -42,30 +42,30 @@ class TrainingJobSensor(BaseSensorOperator):
         self.get_logs = get_logs
         self.delete_on_kill = delete_on_kill
         self.deferrable = deferrable
-        self._task: SensingTask | None = None
+        self._task: SensorRun | None = None
 
     def poke(self, context: "Context") -> PokeReturnValue:
-        value = self._attend(context).poke()
+        value = self._task_run(context).poke()
         return PokeReturnValue(value is not None, value)
 
     def execute(self, context: "Context") -> Any:
         if not self.deferrable:
             return super().execute(context)
-        task = self._attend(context)
+        task = self._task_run(context)
         return task.poke() or task.defer()
 
     def execute_complete(self, context: "Context", event: Any = None) -> Any:
-        return self._attend(context).resume(event)
+        return self._task_run(context).resume(event)
 
     def on_kill(self) -> None:
         if self._task:
             self._task.kill()
 
-    def _attend(self, context: "Context") -> "SensingTask":
-        from airflow_mpi_provider.tasks.sensing import SensingTask
+    def _task_run(self, context: "Context") -> "SensorRun":
+        from airflow_mpi_provider.tasks.sensor_run import SensorRun
 
         if self._task is None or self._task.context is not context:
-            self._task = SensingTask(self, context)
+            self._task = SensorRun(self, context)
         return self._task
 
 

@@ -10,7 +10,7 @@ from airflow_mpi_provider.spec.tracking import Stored, new_job_id
 KEY = "airflow-mpi"
 
 
-class Place(Stored):
+class JobLocation(Stored):
     """Where the attempts of a job are."""
 
     job_id: str
@@ -22,8 +22,8 @@ class Identity(Stored):
     version: Literal[1] = 1
     max_tries: int
     """A retry leaves this as it is, and a clear raises it."""
-    place: Place
-    abandoned: tuple[Place, ...] = ()
+    place: JobLocation
+    abandoned: tuple[JobLocation, ...] = ()
     """Jobs from before a clear or a move, until they are known to be stopped."""
     spec_hash: str | None = None
     success: Outcome | None = None
@@ -40,7 +40,7 @@ class Identity(Stored):
         earlier, max_tries = cls.load(context), context["ti"].max_tries
         kept = earlier if earlier and earlier.max_tries == max_tries else None
         job_id = kept.place.job_id if kept else new_job_id()
-        place = Place(job_id=job_id, kubernetes_conn_id=conn_id, namespace=namespace)
+        place = JobLocation(job_id=job_id, kubernetes_conn_id=conn_id, namespace=namespace)
         left = (*earlier.abandoned, earlier.place) if earlier else ()
         identity = cls(
             max_tries=max_tries,

@@ -18,7 +18,7 @@ from airflow_mpi_provider.triggers import collector
 from airflow_mpi_provider.triggers.events import VERSION
 
 if TYPE_CHECKING:
-    from airflow_mpi_provider.triggers.waiting import JobWait
+    from airflow_mpi_provider.triggers.job_wait import JobWait
 
 _STORED = (
     "version",
@@ -37,7 +37,7 @@ def _loading() -> Future[ModuleType]:
     """Import the rest in a thread. Airflow imports this module on the event loop that all triggers share."""
     collector.skip_loaded_code()
     thread = ThreadPoolExecutor(1)
-    loading = thread.submit(import_module, "airflow_mpi_provider.triggers.waiting")
+    loading = thread.submit(import_module, "airflow_mpi_provider.triggers.job_wait")
     thread.shutdown(wait=False)
     return loading
 
@@ -83,7 +83,7 @@ class TrainingJobTrigger(BaseTrigger):
 
     @cached_property
     def _wait(self) -> "JobWait":
-        from airflow_mpi_provider.triggers.waiting import JobWait
+        from airflow_mpi_provider.triggers.job_wait import JobWait
 
         return JobWait(self)
 
@@ -93,6 +93,6 @@ class JobSensorTrigger(TrainingJobTrigger):
 
     @cached_property
     def _wait(self) -> "JobWait":
-        from airflow_mpi_provider.triggers.waiting import SensorWait
+        from airflow_mpi_provider.triggers.job_wait import SensorWait
 
         return SensorWait(self)

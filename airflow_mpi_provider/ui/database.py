@@ -10,7 +10,7 @@ from airflow.utils.state import State
 from sqlalchemy import ColumnElement, or_, select
 from sqlalchemy.orm import Session
 
-from airflow_mpi_provider.hooks.xcom import MANIFEST, STATUS
+from airflow_mpi_provider._airflow.xcom import MANIFEST, STATUS
 from airflow_mpi_provider.lifecycle.outcome import Status
 from airflow_mpi_provider.spec.tracking import TaskKey
 from airflow_mpi_provider.ui.entry import Entry

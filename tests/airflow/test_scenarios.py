@@ -230,20 +230,20 @@ def test_a_job_deleted_while_it_runs_fails_the_task_saying_so(stage, deferrable)
 
 _SLOW_WORKERS = """
 import atexit, os, time
-from airflow_mpi_provider.tasks.training import TrainingTask
+from airflow_mpi_provider.tasks.operator_run import OperatorRun
 os.environ["AIRFLOW__MPI__MIN_DEFERRAL"] = "50"
 
-def defer(self, job, defer=TrainingTask._defer):
+def defer(self, job, defer=OperatorRun._defer):
     while not os.path.exists({ledger!r}):
         time.sleep(0.2)
     atexit.register(time.sleep, 15)
     defer(self, job)
 
-def resume(self, event, resume=TrainingTask.resume):
+def resume(self, event, resume=OperatorRun.resume):
     time.sleep(15)
     return resume(self, event)
 
-TrainingTask._defer, TrainingTask.resume = defer, resume
+OperatorRun._defer, OperatorRun.resume = defer, resume
 """
 
 

@@ -42,14 +42,14 @@ def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
     dag_test, kube, tmp_path, monkeypatch, backend, mode, naming
 ):
     """The job cannot end until the sensor has found it unfinished once."""
-    from airflow_mpi_provider.tasks.sensing import SensingTask
+    from airflow_mpi_provider.tasks.sensor_run import SensorRun
 
-    def poke_and_release(self, poke=SensingTask.poke):
+    def poke_and_release(self, poke=SensorRun.poke):
         value = poke(self)
         (tmp_path / "released").touch()
         return value
 
-    monkeypatch.setattr(SensingTask, "poke", poke_and_release)
+    monkeypatch.setattr(SensorRun, "poke", poke_and_release)
 
     def tasks():
         submit = MPIJobOperator(

@@ -135,7 +135,7 @@ def test_the_manual_leads_to_a_first_job(kube, tmp_path, leaving_out):
 
 
 def test_the_helm_values_hold_a_connection_that_the_provider_reads(monkeypatch):
-    from airflow_mpi_provider.hooks.connection import stored_cluster_config
+    from airflow_mpi_provider._airflow.connection import stored_cluster_config
 
     [values] = rbac.documents("helm/values.yaml")
     for variable in values["env"]:

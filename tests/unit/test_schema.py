@@ -23,7 +23,7 @@ DOCS = CHECKOUT / "docs"
 # Heading → the model that it describes, and the one whose keys stand under another heading.
 SECTIONS = {
     "All kinds": (jobs.JobSpec, None),
-    "Attending the job": (Conduct, None),
+    "TaskRun the job": (Conduct, None),
     "MPI": (jobs.MPISpec, jobs.JobSpec),
     "Chainer": (jobs.ChainerSpec, jobs.JobSpec),
     "MXNet": (jobs.MXNetSpec, jobs.JobSpec),
@@ -107,7 +107,7 @@ def test_each_operator_takes_what_the_reference_lists(heading):
     operator = getattr(airflow_mpi_provider, f"{heading}JobOperator")
     ours = [each for each in operator.__mro__ if each.__module__.startswith("airflow_mpi_provider")]
     taken = {name for each in ours for name in signature(each.__init__).parameters} - {"self", "kwargs"}
-    assert taken == {key for each in ("All kinds", "Attending the job", heading) for key in documented(each)}
+    assert taken == {key for each in ("All kinds", "TaskRun the job", heading) for key in documented(each)}
 
 
 @pytest.mark.parametrize("page", ["parameters.md", "migration.md"])

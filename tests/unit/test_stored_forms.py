@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from airflow_mpi_provider._airflow import xcom
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
-from airflow_mpi_provider.hooks import xcom
 from airflow_mpi_provider.lifecycle.outcome import Progress, Status
 from airflow_mpi_provider.render.job import render
 from airflow_mpi_provider.render.plan import Target

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralTimeout, TaskDeferred
 from airflow.sdk.execution_time.context import context_to_airflow_vars
 
+from airflow_mpi_provider._airflow import xcom
+from airflow_mpi_provider._airflow.settings import defaults
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
-from airflow_mpi_provider.hooks import xcom
-from airflow_mpi_provider.hooks.settings import defaults
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.lifecycle.verdict import State
@@ -26,9 +26,9 @@ from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.spec.conduct import Conduct, parse_task
 from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.tracking import Attempt
-from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
-from airflow_mpi_provider.tasks.identity import Identity, Place
-from airflow_mpi_provider.tasks.loop import TaskKilledError
+from airflow_mpi_provider.tasks.identity import Identity, JobLocation
+from airflow_mpi_provider.tasks.loop_thread import TaskKilledError
+from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
 
@@ -37,9 +37,9 @@ _TRIGGER_MARGIN = 120.0
 _TIMEOUTS = (JobTimeoutError, AirflowTaskTimeout, TaskDeferralTimeout)
 
 
-class TrainingTask(Attending):
+class OperatorRun(TaskRun):
     _identity: Identity | None = None
-    _at_large = False
+    _job_may_be_live = False
     """Whether a job of this task may be live."""
 
     @cached_property
@@ -53,7 +53,7 @@ class TrainingTask(Attending):
         return (self.ti.start_date + limit).timestamp() if limit else None
 
     def execute(self) -> Outcome:
-        with self.guarded():
+        with self.stopping_job_on_error():
             spec, conduct = self._parameters
             identity = Identity.claim(self.context, conduct.kubernetes_conn_id, spec.namespace, spec.digest())
             self._identity = identity
@@ -71,7 +71,7 @@ class TrainingTask(Attending):
             return self._block()
 
     def resume(self, event: Any) -> Outcome:
-        with self.guarded():
+        with self.stopping_job_on_error():
             outcome = read_event(event)
             if outcome.will_restart:
                 self.show(outcome)
@@ -81,19 +81,19 @@ class TrainingTask(Attending):
             return self._conclude(outcome)
 
     @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
+    def stopping_job_on_error(self) -> Iterator[None]:
         """Whatever ends the task early, its job runs on only if someone will come back for it."""
         self._identity = Identity.load(self.context)
-        self._at_large = self._identity is not None
+        self._job_may_be_live = self._identity is not None
         try:
-            with invalid_is_final():
+            with no_retry_if_invalid():
                 yield
         except TaskDeferred:
             raise
         except BaseException as error:
-            if self._at_large and self._identity and self._must_stop(error):
+            if self._job_may_be_live and self._identity and self._must_stop(error):
                 self.log.info("Stopping the job, since no later try will come back for it.")
-                self._stop(self._identity.place, leaving=True)
+                self._stop(self._identity.place, detached=True)
             raise
 
     def _must_stop(self, error: BaseException) -> bool:
@@ -102,17 +102,17 @@ class TrainingTask(Attending):
         if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
             self.log.info("The job runs on, since delete_on_kill is off.")
             return False
-        return not self.will_return()
+        return not self.will_retry()
 
     def _deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):
             return self._parameters[1].delete_on_kill
         return True
 
-    def _stop(self, place: Place, *, vacate: bool = False, leaving: bool = False) -> bool:
+    def _stop(self, place: JobLocation, *, vacate: bool = False, detached: bool = False) -> bool:
         work = partial(stop_all, job_id=place.job_id, namespace=place.namespace, vacate=vacate)
         try:
-            (self.on_leaving if leaving else self.on_cluster)(place.kubernetes_conn_id, work)
+            (self.on_cluster_detached if detached else self.on_cluster)(place.kubernetes_conn_id, work)
         except ClusterError as error:
             self.log.warning(
                 "A job with id %s may still run; `airflow-mpi ls` shows it. %s", place.job_id, error
@@ -137,19 +137,19 @@ class TrainingTask(Attending):
         )
 
     def _started(self, ref: JobRef, plan: Plan) -> None:
-        self.loop.later(lambda: self.push_for_page(xcom.MANIFEST, xcom.manifest_value(plan)))
+        self.loop.call_on_main_thread(lambda: self.push_for_page(xcom.MANIFEST, xcom.manifest_value(plan)))
 
     def _start(self, after: Outcome | None = None) -> JobRef:
         spec, conduct = self._parameters
         attempt, audience = self._attempt(), self.audience(get_logs=conduct.get_logs)
 
         async def work(backend: Backend) -> JobRef:
-            self._at_large = True
+            self._job_may_be_live = True
             ref, plan = await start(backend, spec, attempt, audience, after=after)
             self._started(ref, plan)
             return ref
 
-        return self.on_cluster(conduct.kubernetes_conn_id, work, patient=self._at_large)
+        return self.on_cluster(conduct.kubernetes_conn_id, work, patient=self._job_may_be_live)
 
     def _block(self) -> Outcome:
         spec, conduct = self._parameters
@@ -160,7 +160,7 @@ class TrainingTask(Attending):
             audience=self.audience(get_logs=conduct.get_logs),
             deadline=self._deadline,
             started=self._started,
-            ended=lambda outcome: self.loop.later(lambda: self._keep_proof(outcome)),
+            ended=lambda outcome: self.loop.call_on_main_thread(lambda: self._save_success(outcome)),
         )
 
         async def locally() -> Outcome:
@@ -170,22 +170,22 @@ class TrainingTask(Attending):
                 return await work(backend)
 
         if spec.backend == "local":
-            self._at_large = False
+            self._job_may_be_live = False
             outcome = self.loop.run(locally(), knows_deadline=True)
         else:
-            known, self._at_large = self._at_large, True
+            known, self._job_may_be_live = self._job_may_be_live, True
             outcome = self.on_cluster(conduct.kubernetes_conn_id, work, patient=known, knows_deadline=True)
-        self._at_large = False
+        self._job_may_be_live = False
         return self.finish(outcome)
 
-    def _keep_proof(self, outcome: Outcome) -> None:
+    def _save_success(self, outcome: Outcome) -> None:
         if outcome.state is State.SUCCEEDED and self._identity and self._identity.success is None:
             proof = outcome.model_copy(update={"history": {}, "pods": ()})
             self._identity = self._identity.saved(self.context, success=proof)
 
     def _conclude(self, outcome: Outcome) -> Outcome:
         """Clean up after an outcome that another process saw."""
-        self._keep_proof(outcome)
+        self._save_success(outcome)
         if outcome.job.backend != "local":
             place = self._identity.place if self._identity else self._parameters[1]
             try:
@@ -194,7 +194,7 @@ class TrainingTask(Attending):
                 )
             except ClusterError as error:
                 self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)
-        self._at_large = False
+        self._job_may_be_live = False
         return self.finish(outcome)
 
     def _defer(self, ref: JobRef) -> NoReturn:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.execution_time.xcom import XCom
 
+from airflow_mpi_provider._airflow import xcom
+from airflow_mpi_provider._airflow.connection import acluster_config
+from airflow_mpi_provider._airflow.task_log import task_audience
+from airflow_mpi_provider._airflow.task_state import task_state
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
-from airflow_mpi_provider.hooks import xcom
-from airflow_mpi_provider.hooks.connection import acluster_config
-from airflow_mpi_provider.hooks.task_log import task_audience
-from airflow_mpi_provider.hooks.task_state import task_state
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.lifecycle.verdict import State

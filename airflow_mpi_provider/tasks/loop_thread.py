@@ -1,7 +1,7 @@
 """An event loop beside a task's main thread.
 
 Airflow delivers kills and timeouts as signals to the main thread, and wants its own calls made there. So the
-loop gets a thread of its own, and the main thread waits and runs errands for it.
+loop gets a thread of its own, and the main thread waits and makes those calls for it.
 """
 
 import asyncio
@@ -19,22 +19,22 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow_mpi_provider.exceptions import TrainingJobError
 
 T = TypeVar("T")
-_WINDING_UP = 90.0
+_SECONDS_TO_REPORT = 90.0
 
 
 class TaskKilledError(TrainingJobError):
     """The task was told to stop. Returning normally after that would report a success."""
 
 
-class SideLoop:
+class LoopThread:
     def __init__(self) -> None:
         self.killed = False
-        self._errands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._main_thread_calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._cancel: Callable[[], object] = lambda: None
 
-    def later(self, errand: Callable[[], object]) -> None:
+    def call_on_main_thread(self, call: Callable[[], object]) -> None:
         """Have the main thread call this."""
-        self._errands.put(errand)
+        self._main_thread_calls.put(call)
 
     def kill(self) -> None:
         """Safe in a signal handler."""
@@ -66,15 +66,15 @@ class SideLoop:
                 result.set_result(asyncio.run(main()))
             except BaseException as error:
                 result.set_exception(error)
-            self.later(lambda: None)
+            self.call_on_main_thread(lambda: None)
 
         thread = threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True)
         thread.start()
         try:
             try:
-                self._serve_errands(result, None)
+                self._serve_calls(result, None)
             except AirflowTaskTimeout:
-                if not (knows_deadline and self._serve_errands(result, time.monotonic() + _WINDING_UP)):
+                if not (knows_deadline and self._serve_calls(result, time.monotonic() + _SECONDS_TO_REPORT)):
                     raise
         except BaseException:
             self._interrupt()
@@ -83,13 +83,13 @@ class SideLoop:
         self.check()
         return result.result()
 
-    def _serve_errands(self, result: Future[T], until: float | None) -> bool:
-        while not (result.done() and self._errands.empty()):
+    def _serve_calls(self, result: Future[T], until: float | None) -> bool:
+        while not (result.done() and self._main_thread_calls.empty()):
             if until is not None and time.monotonic() > until:
                 return False
             # A signal that lands on another thread is handled only once this one wakes.
             with contextlib.suppress(Empty):
-                self._errands.get(timeout=0.25)()
+                self._main_thread_calls.get(timeout=0.25)()
         return True
 
     def _interrupt(self) -> None:

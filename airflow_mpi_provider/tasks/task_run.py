@@ -10,18 +10,18 @@ from airflow.sdk import Asset
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_mpi_provider import exceptions
+from airflow_mpi_provider._airflow import xcom
+from airflow_mpi_provider._airflow.connection import cluster_config
+from airflow_mpi_provider._airflow.settings import min_deferral
+from airflow_mpi_provider._airflow.task_log import task_audience
+from airflow_mpi_provider._airflow.task_state import task_state
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
-from airflow_mpi_provider.hooks import xcom
-from airflow_mpi_provider.hooks.connection import cluster_config
-from airflow_mpi_provider.hooks.settings import min_deferral
-from airflow_mpi_provider.hooks.task_log import task_audience
-from airflow_mpi_provider.hooks.task_state import task_state
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.runner.audience import Audience
 from airflow_mpi_provider.spec.tracking import TaskKey
-from airflow_mpi_provider.tasks.loop import SideLoop
-from airflow_mpi_provider.tasks.parting import done_despite_kill
+from airflow_mpi_provider.tasks.detached import run_detached
+from airflow_mpi_provider.tasks.loop_thread import LoopThread
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class InvalidJobError(exceptions.InvalidJobError, AirflowFailException):
 
 
 @contextlib.contextmanager
-def invalid_is_final() -> Iterator[None]:
+def no_retry_if_invalid() -> Iterator[None]:
     try:
         yield
     except exceptions.InvalidJobError as error:
@@ -45,11 +45,11 @@ async def _connected(
         return await work(backend)
 
 
-class Attending:
+class TaskRun:
     def __init__(self, operator: Any, context: Any) -> None:
         self.operator, self.context, self.ti = operator, context, context["ti"]
         self.log = operator.log
-        self.loop = SideLoop()
+        self.loop = LoopThread()
         self._config = cache(cluster_config)
         self._min_deferral = min_deferral()
         ti = self.ti
@@ -60,7 +60,7 @@ class Attending:
 
     def audience(self, *, get_logs: bool) -> Audience:
         async def publish(status: Status) -> None:
-            self.loop.later(lambda: self.show(status))
+            self.loop.call_on_main_thread(lambda: self.show(status))
 
         return task_audience(self.log, get_logs=get_logs, reader=self.reader, publish=publish)
 
@@ -85,11 +85,13 @@ class Attending:
             _connected(self._config(conn_id), work, patient=patient), knows_deadline=knows_deadline
         )
 
-    def on_leaving(self, conn_id: str | None, work: Callable[[KubernetesBackend], Awaitable[None]]) -> None:
+    def on_cluster_detached(
+        self, conn_id: str | None, work: Callable[[KubernetesBackend], Awaitable[None]]
+    ) -> None:
         """Like `on_cluster`, for what must be done even though the task has been killed."""
         config = self._config(conn_id)
-        if not (self.loop.killed and done_despite_kill(lambda: _connected(config, work))):
-            SideLoop().run(_connected(config, work))
+        if not (self.loop.killed and run_detached(lambda: _connected(config, work))):
+            LoopThread().run(_connected(config, work))
 
     def earliest_resumption(self, seconds_left: float) -> float:
         """The Unix time before which a trigger must not fire, well within the time that the task has left.
@@ -99,7 +101,7 @@ class Attending:
         """
         return time.time() + min(self._min_deferral, seconds_left / 2)
 
-    def will_return(self) -> bool:
+    def will_retry(self) -> bool:
         """Whether a later try of this task will look for the job again."""
         if self.loop.killed and (state := task_state(self.ti)) not in ("running", "unknown"):
             # A worker that Airflow had given up for dead may hear of it only when the retry is under way.
@@ -115,10 +117,10 @@ class Attending:
         self.show(outcome)
         if error := outcome.error():
             raise error
-        self.hand_on(outcome.summary())
+        self.push_results(outcome.summary())
         return outcome
 
-    def hand_on(self, summary: dict[str, Any]) -> None:
+    def push_results(self, summary: dict[str, Any]) -> None:
         if self.operator.do_xcom_push:
             for key in ("result", "metrics"):
                 self.ti.xcom_push(key, summary[key])

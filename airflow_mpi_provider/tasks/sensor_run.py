@@ -17,21 +17,21 @@ from airflow_mpi_provider.runner.settle import settle, stop
 from airflow_mpi_provider.spec.conduct import Conduct
 from airflow_mpi_provider.spec.jobs import PolicyInAnyCase
 from airflow_mpi_provider.spec.values import spelled
-from airflow_mpi_provider.tasks.attending import Attending, invalid_is_final
+from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
 
 
-class SensorConduct(Conduct):
+class SensorOptions(Conduct):
     clean_pod_policy: PolicyInAnyCase | None = None
 
 
-class SensingTask(Attending):
+class SensorRun(TaskRun):
     @cached_property
-    def _conduct(self) -> SensorConduct:
+    def _conduct(self) -> SensorOptions:
         names = ("kubernetes_conn_id", "get_logs", "delete_on_kill", "clean_pod_policy")
         try:
-            return SensorConduct.model_validate({name: getattr(self.operator, name) for name in names})
+            return SensorOptions.model_validate({name: getattr(self.operator, name) for name in names})
         except ValidationError as error:
             raise InvalidJobError("; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())) from None
 
@@ -47,7 +47,7 @@ class SensingTask(Attending):
             job = spelled(self.operator.job)
             if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
                 # The task that returned this has seen the job through, and its object may be gone.
-                self.hand_on(job)
+                self.push_results(job)
                 return job
             audience = self.audience(get_logs=self._conduct.get_logs)
             work = partial(follow, address=self._address, audience=audience, once=True)
@@ -74,9 +74,9 @@ class SensingTask(Attending):
     def kill(self) -> None:
         """The sensor may be asleep between pokes, so the job is stopped from here."""
         self.loop.kill()
-        if self._conduct.delete_on_kill and not self.will_return():
+        if self._conduct.delete_on_kill and not self.will_retry():
             with contextlib.suppress(ClusterError):
-                self.on_leaving(self._conduct.kubernetes_conn_id, self._stop)
+                self.on_cluster_detached(self._conduct.kubernetes_conn_id, self._stop)
 
     async def _stop(self, backend: KubernetesBackend) -> None:
         if ref := await locate(backend, self._address):
@@ -85,7 +85,7 @@ class SensingTask(Attending):
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         self.loop.check()
-        with invalid_is_final():
+        with no_retry_if_invalid():
             yield
 
     def _conclude(self, outcome: Outcome) -> dict[str, Any]:

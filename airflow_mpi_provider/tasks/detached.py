@@ -14,7 +14,7 @@ _SECONDS = 50
 """The child's whole life. Airflow's supervisor waits a minute for whoever holds the task's sockets."""
 
 
-def done_despite_kill(deed: Callable[[], Coroutine[Any, Any, object]]) -> bool:
+def run_detached(deed: Callable[[], Coroutine[Any, Any, object]]) -> bool:
     """Whether the deed succeeded. It must not call Airflow, whose channel is not the child's to use."""
     try:
         child = os.fork()

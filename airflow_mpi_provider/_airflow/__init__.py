@@ -1,0 +1,1 @@
+"""All that touches Airflow's internals or differs between its versions."""
