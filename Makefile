@@ -1,19 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 4 --dist loadgroup
+AIRFLOW := 3.3.1
+# Airflow's own constraints file if it lies beside the checkout, or else our few pins.
+CONSTRAINTS := $(firstword $(wildcard $(addsuffix /constraints/airflow-$(AIRFLOW).txt,../shared/upstream sandbox)))
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: install sandbox sandbox-down demo lint test test-all bench lock
+.PHONY: install sandbox sandbox-down demo lint check test test-all bench
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml requirements-dev.txt
+# In two steps, because the constraints also pin libraries that only the tools need, and too low for them.
+.venv/.installed: pyproject.toml requirements-dev.txt $(CONSTRAINTS)
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	$(INSTALL) -r requirements-dev.txt
+	$(INSTALL) -c $(CONSTRAINTS) 'apache-airflow[cncf.kubernetes]==$(AIRFLOW)' asyncpg psycopg2-binary -e .
 	touch $@
-
-lock:
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev pyproject.toml -o requirements-dev.txt
 
 sandbox: install
 	$(BIN)/python -m sandbox up
