@@ -28,7 +28,7 @@ async def run(arguments: Namespace) -> int:
     spec, conduct = inputs.job(arguments)
     attempt = Attempt(job_id=new_job_id(), supervised=conduct.wait)
     async with _backend(spec, arguments.conn_id or conduct.kubernetes_conn_id) as backend:
-        job = asyncio.create_task(_task_run(backend, spec, conduct, attempt, keep_stdout=arguments.json))
+        job = asyncio.create_task(_attend(backend, spec, conduct, attempt, keep_stdout=arguments.json))
         for number in _STOP_SIGNALS:
             # nohup ignores SIGHUP, and means it.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -60,7 +60,7 @@ def _backend(spec: JobSpec, conn_id: str | None) -> contextlib.AbstractAsyncCont
     return LocalBackend.open()
 
 
-async def _task_run(
+async def _attend(
     backend: Backend, spec: JobSpec, conduct: Conduct, attempt: Attempt, *, keep_stdout: bool
 ) -> Status:
     with live_audience(get_logs=conduct.get_logs, keep_stdout=keep_stdout) as audience:

@@ -14,6 +14,7 @@ from airflow_mpi_provider.render.plan import Target
 from airflow_mpi_provider.spec import jobs, pod, resources, shipped
 from airflow_mpi_provider.spec.conduct import Conduct, parse_task
 from airflow_mpi_provider.spec.job_file import load_job_file
+from airflow_mpi_provider.spec.spelling import typed
 from airflow_mpi_provider.spec.schema import job_file_schema
 from airflow_mpi_provider.spec.shape import describe
 from airflow_mpi_provider.spec.tracking import Attempt
@@ -23,7 +24,7 @@ DOCS = CHECKOUT / "docs"
 # Heading → the model that it describes, and the one whose keys stand under another heading.
 SECTIONS = {
     "All kinds": (jobs.JobSpec, None),
-    "TaskRun the job": (Conduct, None),
+    "Attending the job": (Conduct, None),
     "MPI": (jobs.MPISpec, jobs.JobSpec),
     "Chainer": (jobs.ChainerSpec, jobs.JobSpec),
     "MXNet": (jobs.MXNetSpec, jobs.JobSpec),
@@ -107,7 +108,7 @@ def test_each_operator_takes_what_the_reference_lists(heading):
     operator = getattr(airflow_mpi_provider, f"{heading}JobOperator")
     ours = [each for each in operator.__mro__ if each.__module__.startswith("airflow_mpi_provider")]
     taken = {name for each in ours for name in signature(each.__init__).parameters} - {"self", "kwargs"}
-    assert taken == {key for each in ("All kinds", "TaskRun the job", heading) for key in documented(each)}
+    assert taken == {key for each in ("All kinds", "Attending the job", heading) for key in documented(each)}
 
 
 @pytest.mark.parametrize("page", ["parameters.md", "migration.md"])
@@ -117,7 +118,7 @@ def test_the_job_files_in_the_docs_render(validator, tmp_path, page):
     for block in blocks:
         (tmp_path / "job.yaml").write_text(block)
         params = load_job_file(tmp_path / "job.yaml")
-        validator.validate(params)
+        validator.validate(typed(params))
         spec, _ = parse_task(None, params, tmp_path)
         assert render(spec, Attempt(job_id="0" * 32), Target("native", "default")).root
         assert not block.startswith("# Shape") or block.startswith(f"# {describe(spec)}\n")
