@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import ssl
 import struct
@@ -32,7 +33,6 @@ LOG = r"/log(\?|$)"
 
 _FORWARDED = ("Accept", "Authorization", "Content-Type", "User-Agent")
 _RETURNED = ("Content-Type", "Retry-After", "Warning")
-_SEEN = web.RequestKey("seen", Request)
 
 
 @dataclass(eq=False)
@@ -200,7 +200,9 @@ class Proxy:
         return rule
 
     def _open(self, path: str) -> list[_Stream]:
-        return [stream for stream in self._streams.copy() if stream.request[_SEEN].matches(None, path)]
+        return [
+            stream for stream in self._streams.copy() if re.search(path, unquote(stream.request.raw_path))
+        ]
 
     async def _serve(self, started: Future[None]) -> None:
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
@@ -221,7 +223,7 @@ class Proxy:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        seen = request[_SEEN] = Request(request.method, unquote(request.raw_path), token)
+        seen = Request(request.method, unquote(request.raw_path), token)
         self.requests.append(seen)
         if self._tokens is not None and token not in self._tokens:
             return web.json_response(_failure(401), status=401)

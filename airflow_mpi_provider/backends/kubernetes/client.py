@@ -250,18 +250,14 @@ class Client:
         :raises ApiError: also for a failure while the caller reads the response.
         """
         credentials = await self.credentials()
-        headers = {
-            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"
-        }
-        if credentials.authorization:
-            headers["Authorization"] = credentials.authorization
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             async with self._session.request(
                 method,
                 credentials.host + path,
                 params=params,
                 data=None if body is None else json.dumps(body),
-                headers=headers,
+                headers=[("Content-Type", content_type), *credentials.headers],
                 ssl=credentials.tls,
                 server_hostname=credentials.server_name,
                 proxy=credentials.proxy,
