@@ -117,17 +117,23 @@ def _container_fields(frame: Frame, pods: Pods) -> None:
 
 def _devices(frame: Frame, pods: Pods) -> None:
     group, main = pods.group, pods.main
-    # A launcher only starts ranks, so a device would be wasted on it.
-    if group.pod.rdma and group.role != "launcher":
+    # A device would be wasted on a launcher that only starts ranks.
+    if group.role == "launcher" and not group.slots:
+        return
+    if group.pod.rdma:
         for side in ("requests", "limits"):
             main.setdefault("resources", {}).setdefault(side, {})
         count = main["resources"]["limits"].setdefault(group.pod.rdma, "1")
         main["resources"]["requests"][group.pod.rdma] = count
         added = main.setdefault("securityContext", {}).setdefault("capabilities", {}).setdefault("add", [])
         added += [] if "IPC_LOCK" in added else ["IPC_LOCK"]
-    if group.pod.gpu_topology and group.role != "launcher":
+    if group.pod.gpu_topology:
         for side in ("requests", "limits"):
             if GPU in (amounts := main.get("resources", {}).get(side, {})):
                 amounts[_TOPOLOGY_GPU] = amounts.pop(GPU)
-        peers = sum(each.replicas for each in frame.groups if each.role == group.role)
+        peers = sum(
+            each.replicas
+            for each in frame.groups
+            if each.role == group.role or (each.slots and each.pod.gpu_topology)
+        )
         pods.labels.update({"gpu-topology": frame.name, "gpu-topology-replica": str(peers)})

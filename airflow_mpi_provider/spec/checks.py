@@ -1,13 +1,15 @@
 """Mistakes that only show in several parameters together."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from airflow_mpi_provider.spec.command_line import literal_ranks, places_ranks_itself
 from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.jobs import JobSpec, LaunchedSpec, MXNetSpec
 from airflow_mpi_provider.spec.kinds import KINDS
-from airflow_mpi_provider.spec.shipped import MAX_SHIPPED_BYTES, TOO_LARGE
+from airflow_mpi_provider.spec.shell_line import drops_arguments, executed
+from airflow_mpi_provider.spec.shipped import MAX_SHIPPED_BYTES, TOO_LARGE, largest, windows_script
 
 MAX_PODS = 10_000
 _ROLES = ("launcher", "worker", "master", "worker_sets", "scheduler", "server")
@@ -26,6 +28,7 @@ NO_MXNET_RETRIES = Problem("backoff_limit", "MXNet cannot take back a failed rol
 
 def problems(spec: JobSpec) -> Iterator[Problem]:
     yield from common_problems(spec)
+    yield from lost_arguments(map(spec.line, spec.groups()))
     if isinstance(spec, LaunchedSpec):
         yield from _launching(spec)
     if isinstance(spec, MXNetSpec):
@@ -44,13 +47,42 @@ def common_problems(spec: JobSpec) -> Iterator[Problem]:
             "image", "is required: name an image that holds your program", ("image", "pod", *_ROLES)
         )
     if (size := sum(map(len, spec.shipped))) > MAX_SHIPPED_BYTES:
-        yield Problem("files" if spec.files else "code", f"{size // 1024} KiB is too much: {TOO_LARGE}")
+        sizes = {path: len(file.content) for path, file in spec.files.items()}
+        most = largest(sizes | (spec.code.sizes if spec.code else {}))
+        text = f"{size // 1024} KiB is too much, with code compressed: {TOO_LARGE}. {most}"
+        yield Problem("files" if spec.files else "code", text)
+    yield from _windows_scripts(spec, groups)
     for path in spec.files:
         if any(path in group.mounts for group in groups):
             yield Problem(f"files.{path}", "a mount has the same path; move one of them")
     yield from _scheduling(spec, pods)
     if isinstance(spec, MXNetSpec):
         yield from _overrides(spec)
+
+
+def lost_arguments(lines: Iterable[tuple[str, ...]]) -> Iterator[Problem]:
+    if any(map(drops_arguments, set(lines))):
+        yield Problem(
+            "args",
+            'would not reach the program in the shell line. Write "$@" where they belong, as in: python '
+            """train.py "$@" | tee log. A `sh -c` of your own needs a name first: sh -c '… "$@"' sh""",
+        )
+
+
+def _windows_scripts(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
+    """Python reads such a file, so only one that a shell reads or that is started itself is refused."""
+    found = {f"files.{path}": windows_script(path, file.content) for path, file in spec.files.items()}
+    found |= {f"code.{path}": kind for path, kind in (spec.code.windows_scripts if spec.code else {}).items()}
+    if not any(found.values()):
+        return
+    lines = {*map(spec.line, groups), ("sh", "-c", spec.setup or "")}
+    started = {name for line in lines for name in executed(line)}
+    named = set(re.findall(r"[^\s/;&|'\"]+", " ".join(word for line in lines for word in line)))
+    for path, kind in found.items():
+        name = path.removeprefix("code.").rpartition("/")[2]
+        if kind and name in (named if kind == "shell" else started):
+            text = "has Windows line ends (CRLF), with which it cannot run; save it with LF, or run dos2unix"
+            yield Problem(path, text)
 
 
 def _template_has_image(group: Group) -> bool:

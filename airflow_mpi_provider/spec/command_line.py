@@ -5,9 +5,21 @@ import shlex
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from airflow_mpi_provider.spec.shell_line import with_arguments
+
 _LAUNCHER = re.compile(r"(mpirun|mpiexec|orterun|prterun|horovodrun|deepspeed)(\.\w+)?")
-_RANK_OPTIONS = ("-np", "--np", "-n", "--n", "--num-proc")
-_PAST_OPTIONS = re.compile(r"\./.*|.*(\.py|\.sh|;)|(.*/)?python[\d.]*|&&|\|\|?")
+_RANK_OPTIONS = ("-np", "--np", "-n", "--n", "-c", "--num-proc")
+# Of Open MPI, Hydra and Horovod. Any other option is taken to have one value.
+_NO_VALUE = re.compile(
+    r"[lqv]|allow-run-as-root|(no-?)?oversubscribe|(tag|timestamp)-output|merge-stderr-to-stdout|verbose|quiet"
+    r"|(display|report)-(devel-)?(map|allocation|bindings|topo)|use-hwthread-cpus|no-?local|noprefix|pernode"
+    r"|by(node|slot|core)|bind-to-(core|socket)|enable-recovery|continuous|debug(-daemons|-devel)?|xml"
+    r"|leave-session-attached|g?env(all|none)|prepend-rank|print-(all-exitcodes|rank-map)|ordered-output|rr"
+    r"|disable-(auto-cleanup|x|cache)|enable-x|gloo|mpi|autotune|(no-)?hierarchical-all(reduce|gather)"
+)
+_TWO_VALUES = re.compile(r"(g|o|prte|pmix)?mca|g?env")
+_PATH_VALUE = re.compile(r"[xf]|g?wd(ir)?|(host|machine|rank)file|path|prefix|.*-(filename|files|agent)")
+_PROGRAM = re.compile(r"\./.*|.*(\.py|\.sh|;)|(.*/)?python[\d.]*|&&|\|\|?")
 # With these, the job's slots no longer bound the number of ranks.
 _OWN_PLACEMENT = re.compile(r"(?i:oversubscribe)|^(-H|-f|--?hosts?|--?hostfile|--?machinefile|--?ppn)(=|$)")
 
@@ -22,7 +34,7 @@ def argv(command: str | Sequence[str] | None, args: Sequence[str], shell: str) -
         return ()
     if not isinstance(command, str):
         return (*command, *args)
-    return (shell, "-c", f'{command} "$@"', shell, *args) if args else (shell, "-c", command)
+    return (shell, "-c", with_arguments(command), shell, *args) if args else (shell, "-c", command)
 
 
 def words(command: str | Sequence[str]) -> list[str]:
@@ -61,16 +73,21 @@ def launch_part(command: str | Sequence[str]) -> list[str]:
 
 
 def literal_ranks(command: str | Sequence[str]) -> int | None:
-    """The number of ranks that a launcher's line spells out, if it does."""
-    if line := launch_part(command):
-        for option, value in zip(line, (*line[1:], ""), strict=True):
-            name, equals, attached = option.partition("=")
-            if name in _RANK_OPTIONS:
-                value = attached if equals else value
-                return int(value) if value.isdecimal() else None
-            if _PAST_OPTIONS.fullmatch(option):
-                break  # What follows belongs to the program.
-    return None
+    """The number of ranks that a launcher's options spell out, if they do."""
+    rest = launch_part(command)[:0:-1]
+    while rest and (word := rest.pop()).startswith(("-", "$", "`")):
+        option, equals, attached = word.partition("=")
+        name, following = option.lstrip("-"), rest[-1] if rest else "-"
+        if option in _RANK_OPTIONS:
+            value = attached if equals else following
+            return int(value) if value.isdecimal() and len(value) < 10 else None
+        if equals or name == option or _NO_VALUE.fullmatch(name):
+            continue
+        if _TWO_VALUES.fullmatch(name):
+            del rest[-1 if "=" in following else -2 :]
+        elif _PATH_VALUE.fullmatch(name) or not (following.startswith("-") or _PROGRAM.fullmatch(following)):
+            del rest[-1:]
+    return None  # What follows belongs to the program.
 
 
 def places_ranks_itself(command: str | Sequence[str]) -> bool:

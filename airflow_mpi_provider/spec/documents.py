@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import yaml
 from yaml.constructor import SafeConstructor
 
 from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.spec.spelling import MAX_DEPTH, read_json, written
 
 MAX_BYTES = 5 * 2**20
-_MAX_DEPTH = 100
 _NODE_BYTES = 4
 """What a value takes in JSON beyond its text: quotes and separators."""
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -22,29 +23,6 @@ _HINTS = {
     rb"(?m)^```": "Remove the lines with ```.",
 }
 _TAG = "tag:yaml.org,2002:"
-# Values under these keys keep their spelling: as numbers, 1.10 would reach the program as 1.1 and 007 as 7.
-_TEXT_KEYS = frozenset(
-    [
-        "annotations",
-        "args",
-        "command",
-        "data",
-        "env_vars",
-        "image",
-        "key",
-        "labels",
-        "mpirun_args",
-        "name",
-        "namespace",
-        "nodeSelector",
-        "node_selector",
-        "ref",
-        "selector",
-        "setup",
-        "stringData",
-        "text",
-    ]
-)
 
 
 def read_documents(path: Path) -> list[Any]:
@@ -52,7 +30,7 @@ def read_documents(path: Path) -> list[Any]:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise InvalidJobError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+        raise InvalidJobError(f"Cannot read {path!s:.300}: {getattr(error, 'strerror', error)}.") from None
     return parse_documents(data, str(path))
 
 
@@ -62,7 +40,7 @@ def parse_documents(data: bytes, source: str) -> list[Any]:
         if len(data) > MAX_BYTES:
             raise ValueError("it is larger than 5 MB. Keep data in a volume, not in the job's description")
         try:
-            documents = [json.loads(data, object_pairs_hook=_unique)]
+            documents = [read_json(data, _unique)]
         except (json.JSONDecodeError, UnicodeDecodeError):
             _check_expansion(data)
             documents = [_value(node) for node in yaml.compose_all(data, _LOADER)]
@@ -117,7 +95,7 @@ def _check_expansion(data: bytes) -> None:
         elif isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, total))
             total += _NODE_BYTES
-            if len(unclosed) > _MAX_DEPTH:
+            if len(unclosed) > MAX_DEPTH:
                 raise _refusal(event, "it is nested too deeply")
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
@@ -129,23 +107,14 @@ def _refusal(place: Any, problem: str) -> ValueError:
     return ValueError(f"line {place.start_mark.line + 1}: {problem}")
 
 
-def _value(node: yaml.Node, text: bool = False) -> Any:
+def _value(node: yaml.Node) -> Any:
     if not node.tag.startswith(_TAG) or "python/" in node.tag:
         raise _refusal(node, f"the tag {node.tag} is not supported; quote a value that starts with !")
     if isinstance(node, yaml.ScalarNode):
-        return _scalar(node, text)
+        return _scalar(node)
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, text and isinstance(item, yaml.ScalarNode)) for item in node.value]
-    entries = _entries(node)
-    # A variable or a toleration, as opposed to the number in a PriorityClass.
-    pair = "name" in entries or "key" in entries
-    return {
-        key: _value(
-            item,
-            key in _TEXT_KEYS or (pair and key == "value") or (text and isinstance(item, yaml.ScalarNode)),
-        )
-        for key, item in entries.items()
-    }
+        return [_value(item) for item in node.value]
+    return {key: _value(item) for key, item in _entries(node).items()}
 
 
 def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
@@ -154,6 +123,7 @@ def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
         raise _refusal(node, "only mappings can be merged with <<")
     merged: dict[str, yaml.Node] = {}
     own: dict[str, yaml.Node] = {}
+    _refuse_split_value(node)
     for key, item in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _refusal(key, "a key must be text; put quotes around a value that starts with {{")
@@ -167,14 +137,27 @@ def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
     return merged | own
 
 
-def _scalar(node: yaml.ScalarNode, text: bool) -> Any:
+def _refuse_split_value(node: yaml.MappingNode) -> None:
+    """In ``{cpu: 0,5}`` the comma starts a key without a value, which would pass for one set to None."""
+    for (_, before), (key, item) in pairwise(node.value if node.flow_style else ()):
+        if item.value == "" and item.tag == f"{_TAG}null" and isinstance(before, yaml.ScalarNode):
+            no_colon = item.start_mark.index == key.end_mark.index
+            if no_colon or key.start_mark.index == before.end_mark.index + 1:
+                raise _refusal(
+                    key,
+                    f"the comma before column {key.start_mark.column + 1} ends the value, since it is inside "
+                    "{ }. Write a fraction with a point, as in 0.5, and put quotes around text with a comma",
+                )
+
+
+def _scalar(node: yaml.ScalarNode) -> Any:
     kind = node.tag.removeprefix(_TAG)
     if kind == "null":
         return None
-    # To Kubernetes, dates and 1:30 are text, and JSON has no infinity.
-    if text or kind not in ("bool", "int", "float") or re.search(r"(?i):|inf|nan", node.value):
+    # To Kubernetes, dates, 1:30 and 0x_ are text, and JSON has no infinity.
+    if kind not in ("bool", "int", "float") or re.search(r"(?i):|inf|nan|^0[bx]_+$|\d{400}", node.value):
         return node.value
     try:
-        return SafeConstructor().construct_object(node)
+        return written(SafeConstructor().construct_object(node), node.value, in_yaml=True)
     except (KeyError, IndexError, ValueError):
         raise _refusal(node, f"the value is not a valid {kind}") from None

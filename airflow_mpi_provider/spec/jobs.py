@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from airflow_mpi_provider.spec.command_line import argv, literal_ranks, refuse_launcher
 from airflow_mpi_provider.spec.groups import Group, by_key
@@ -38,6 +38,7 @@ from airflow_mpi_provider.spec.values import (
     LabelValue,
     ObjectName,
     PodPath,
+    Port,
     Seconds,
     Spelled,
     Text,
@@ -45,6 +46,7 @@ from airflow_mpi_provider.spec.values import (
     Whole,
     any_case,
     matching,
+    short_names,
     spelled,
 )
 
@@ -92,7 +94,7 @@ class TensorBoard(Value):
 
 
 class Ssh(Value):
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    port: Port | None = None
     home: PodPath | None = None
     command: Command | None = None
 
@@ -106,7 +108,9 @@ class JobSpec(Value):
     args: Arguments = ()
     shell: Filled = "sh"
     setup: Text | None = None
-    working_dir: Annotated[Text, matching("/.*", 4096, "an absolute path")] | None = None
+    working_dir: (
+        Annotated[Text, matching("/.*", 4096, "an absolute path"), AfterValidator(short_names)] | None
+    ) = None
     env_vars: Variables = {}
     resources_per_worker: Resources | None = None
     mounts: Mounts = {}

@@ -24,7 +24,13 @@ def parse_job(kind: str | None, params: Mapping[str, Any], base_dir: Path) -> Jo
     :param base_dir: what local paths are relative to.
     :raises InvalidJobError: with every problem, its path and its remedy.
     """
-    own = plain(params)
+    try:
+        return _parsed(kind, plain(params), base_dir)
+    except RecursionError:
+        raise InvalidJobError("The job is not valid: its parameters are nested too deeply.") from None
+
+
+def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
     defaults = spelled(own.pop("job_defaults", None)) or {}
     if not isinstance(defaults, dict):
         raise invalid([Problem("job_defaults", "must be a mapping of parameters")])

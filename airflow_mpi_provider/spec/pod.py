@@ -7,7 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from airflow_mpi_provider.spec.plain import env_mapping
-from airflow_mpi_provider.spec.resources import Quantity, Resources
+from airflow_mpi_provider.spec.resources import Resources, Size
+from airflow_mpi_provider.spec.spelling import Written, meant
 from airflow_mpi_provider.spec.template import Named, Template, VolumeMount, shaped_as
 from airflow_mpi_provider.spec.values import (
     Annotations,
@@ -26,7 +27,9 @@ from airflow_mpi_provider.spec.values import (
     Value,
     Whole,
     any_case,
+    as_in,
     as_text,
+    bounded,
     matching,
     spelled,
 )
@@ -47,7 +50,7 @@ class Variable(Value):
     secret: ObjectName | None = None
     config_map: ObjectName | None = None
     key: Filled | None = None
-    value_from: Raw | None = None
+    value_from: Annotated[Raw, as_in("V1EnvVarSource")] | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -101,11 +104,11 @@ def _toleration(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     value = spelled(value)
-    return [value] if isinstance(value, str | dict) else value
+    return [value] if isinstance(value, str | dict | Written) else value
 
 
 def _rdma(value: Any) -> Any:
-    return {"true": "rdma/hca", "false": None}.get(str(value).strip().lower(), value)
+    return {"true": "rdma/hca", "false": None}.get(str(meant(value)).strip().lower(), value)
 
 
 def _unreserved(name: str) -> str:
@@ -127,7 +130,9 @@ def _command(value: Any) -> Any:
 
 
 _Listed = BeforeValidator(_listed)
-_Toleration = Annotated[Raw, BeforeValidator(_toleration, json_schema_input_type=dict[str, Any] | str)]
+_Toleration = Annotated[
+    Raw, as_in("V1Toleration"), BeforeValidator(_toleration, json_schema_input_type=dict[str, Any] | str)
+]
 _Tolerations = Annotated[tuple[_Toleration, ...], _Listed]
 _VariableName = Annotated[
     Text,
@@ -141,7 +146,7 @@ _Variable = Annotated[
     Variable, BeforeValidator(_text_or_source, json_schema_input_type=Variable | str | float | bool)
 ]
 Variables = Annotated[
-    dict[_VariableName, _Variable | None], BeforeValidator(lambda v: env_mapping(spelled(v)))
+    dict[_VariableName, _Variable | None], BeforeValidator(lambda v: env_mapping(bounded(spelled(v))))
 ]
 Mounts = Annotated[dict[PodPath, Mount | None], Spelled]
 Command = Annotated[str | tuple[str, ...], BeforeValidator(_command, json_schema_input_type=str | list[Text])]
@@ -153,29 +158,31 @@ class PodOptions(Value):
 
     node_name: ObjectName | None = None
     node_selector: Annotated[dict[QualifiedName, LabelValue], Spelled] | None = None
-    affinity: Raw | None = None
+    affinity: Annotated[Raw, as_in("V1Affinity")] | None = None
     tolerations: _Tolerations | None = None
     priority_class_name: ObjectName | None = None
     service_account_name: ObjectName | None = None
-    security_context: Raw | None = None
-    container_security_context: Raw | None = None
+    security_context: Annotated[Raw, as_in("V1PodSecurityContext")] | None = None
+    container_security_context: Annotated[Raw, as_in("V1SecurityContext")] | None = None
     termination_grace_period: Seconds = None
     image_pull_policy: (
         Annotated[Literal["Always", "IfNotPresent", "Never"], any_case("Always", "IfNotPresent", "Never")]
         | None
     ) = None
     image_pull_secrets: Annotated[tuple[_SecretName, ...], _Listed] | None = None
-    env_from: Annotated[tuple[Raw, ...], _Listed] | None = None
-    volumes: Annotated[tuple[Annotated[Raw, shaped_as(Named)], ...], _Listed] | None = None
-    volume_mounts: Annotated[tuple[Annotated[Raw, shaped_as(VolumeMount)], ...], _Listed] | None = None
+    env_from: Annotated[tuple[Annotated[Raw, as_in("V1EnvFromSource")], ...], _Listed] | None = None
+    volumes: Annotated[tuple[Annotated[Raw, as_in("V1Volume"), shaped_as(Named)], ...], _Listed] | None = None
+    volume_mounts: (
+        Annotated[tuple[Annotated[Raw, as_in("V1VolumeMount"), shaped_as(VolumeMount)], ...], _Listed] | None
+    ) = None
     host_network: bool | None = None
-    shm_size: Quantity | None = None
+    shm_size: Size | None = None
     rdma: Annotated[
         QualifiedName | None, BeforeValidator(_rdma, json_schema_input_type=bool | str | None)
     ] = None
     """The resource name of the RDMA device; ``true`` stands for ``rdma/hca``."""
     gpu_topology: bool | None = None
-    template: Annotated[Raw, shaped_as(Template)] | None = None
+    template: Annotated[Raw, as_in("V1PodTemplateSpec"), shaped_as(Template)] | None = None
 
 
 class Role(PodOptions):

@@ -4,9 +4,10 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 from typing_extensions import Self
 
+from airflow_mpi_provider.spec.spelling import meant
 from airflow_mpi_provider.spec.values import QualifiedName, Spelled, Text, Value, spelled
 
 GPU = "nvidia.com/gpu"
@@ -15,6 +16,8 @@ _UNITS = {"m": Decimal("0.001"), "": Decimal(1)} | BINARY_UNITS
 _UNITS |= {letter: Decimal(1000) ** power for power, letter in enumerate("kMGTPE", 1)}
 _QUANTITY = re.compile(rf"((?:\d+\.?\d*|\.\d+)(?:[eE]\+?\d{{1,2}})?)({'|'.join(_UNITS)})")
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
+_FEWEST_BYTES = 10**6
+_MOST_CORES = 10**4
 
 
 def amount(quantity: str) -> Decimal:
@@ -25,8 +28,28 @@ def amount(quantity: str) -> Decimal:
     """
     match = _QUANTITY.fullmatch(quantity)
     if match is None:
-        raise ValueError(f'{quantity!r:.60} is not a quantity; write it like 2, "500m" or "32Gi"')
+        raise ValueError(f"{quantity!r:.60} is not a quantity; {_respelled(quantity)}")
     return Decimal(match[1]) * _UNITS[match[2]]
+
+
+def _respelled(quantity: str) -> str:
+    if re.search(r"\d,\d", quantity):
+        return "write it without a comma, and a fraction with a point, as in 0.5"
+    if size := re.fullmatch(r"(?i)(\d{1,9}(?:\.\d{1,9})?) ?([kmgt])i?b?", quantity):
+        return f'did you mean "{size[1]}{size[2].upper()}i"?'
+    return 'write it like 2, "500m" or "32Gi"'
+
+
+def plausible(name: str, quantity: str) -> str:
+    """Refuses an amount that is valid, but with which no container can run."""
+    number, size = quantity.rstrip("imkKMGTPE"), amount(quantity)
+    if name == "cpu" and (size >= _MOST_CORES or quantity[len(number) :] not in ("", "m")):
+        raise ValueError(f'{quantity} is {size:,f} cores; did you mean "{number}m" (thousandths of a core)?')
+    if name != "cpu" and name in _STANDARD and (0 < size < _FEWEST_BYTES or (size % 1 and "m" in quantity)):
+        likely = f'"{number}Mi"' + ("" if "m" in quantity else f' or "{number}Gi"')
+        reason = ', since "m" means thousandths' if "m" in quantity else ""
+        raise ValueError(f"{quantity} is {size.normalize():,f} bytes{reason}; did you mean {likely}?")
+    return quantity
 
 
 def _quantity(text: str) -> str:
@@ -44,7 +67,8 @@ def _resource_name(name: str) -> str:
     return name
 
 
-Quantity = Annotated[Text, AfterValidator(_quantity)]
+Quantity = Annotated[Text, BeforeValidator(meant), AfterValidator(_quantity)]
+Size = Annotated[Quantity, AfterValidator(lambda quantity: plausible("memory", quantity))]
 Amounts = Annotated[dict[Annotated[QualifiedName, AfterValidator(_resource_name)], Quantity], Spelled]
 
 
@@ -67,12 +91,13 @@ class Resources(Value):
         devices = {name: quantity for name, quantity in self.requests.items() if name not in _STANDARD}
         limits = self.limits
         limits.update(devices | limits)
+        for name, quantity in (*self.requests.items(), *limits.items()):
+            plausible(name, quantity)
         for name in self.requests | limits:
             request = amount(self.requests.get(name) or limits[name])
             limit = amount(limits[name]) if name in limits else request
-            if name != "cpu" and (request % 1 or limit % 1):
-                hint = ' ("m" means thousandths; megabytes are "Mi")' if name in _STANDARD else ""
-                raise ValueError(f"{name} must be a whole number{hint}")
+            if name not in _STANDARD and (request % 1 or limit % 1):
+                raise ValueError(f"{name} must be a whole number")
             if request > limit or (name in devices and request != limit):
                 relation = "equal" if name in devices else "not exceed"
                 raise ValueError(f"the request for {name} must {relation} its limit, {limits[name]}")

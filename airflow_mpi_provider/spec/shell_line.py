@@ -21,7 +21,7 @@ _UTILITY = re.compile(
     r"|hostname|kill|ln|logger|ls|lscpu|mkdir|mv|nvidia-smi|pip3?|printenv|printf|ps|pwd|rm|rsync|sed|seq|set"
     r"|sleep|sort|source|sync|tail|tar|tee|test|touch|tr|true|ts|ulimit|uniq|wait|wc|wget|yes|zcat"
 )
-_PARAMETER = re.compile(r"\$\{?[@*\d]|\bgetopts\b|\bfor \w+\s*(;|\sdo\b)")
+_PARAMETER = re.compile(r"\$\{?[@*\d]")
 
 
 @dataclass
@@ -100,8 +100,23 @@ def scripts(words: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
         shell = bool(_SHELL.fullmatch(word)) or (shell and word.startswith(("-", "pipefail")))
 
 
-def reads_arguments(line: str) -> bool:
-    return bool(_PARAMETER.search(line))
+def _reads_arguments(line: str) -> bool:
+    commands = _commands(line)
+    pieces = (piece for command in commands for word in command.words for piece in _PIECE.findall(word))
+    return bool(_PARAMETER.search("".join(piece for piece in pieces if piece[0] not in "'\\"))) or any(
+        command.name == "getopts" or (command.name == "for" and "in" not in command.words)
+        for command in commands
+    )
+
+
+def drops_arguments(words: Sequence[str]) -> bool:
+    """Whether this is ``sh -c LINE`` with words after it that the line does not read."""
+    for line, rest in scripts(words) if words and _SHELL.fullmatch(words[0]) else ():
+        # The first of them becomes $0, which is meant for a name.
+        if rest and re.match(r"--?\w", rest[0]) and "$0" not in line:
+            return True
+        return bool(set(rest) - {words[0], "sh", "bash", "--", "_"}) and not _reads_arguments(line)
+    return False
 
 
 def with_arguments(line: str) -> str:
@@ -127,9 +142,16 @@ def with_arguments(line: str) -> str:
         or (len(line) - len(line.rstrip("\\"))) % 2
         or (programs and last.name and not last.is_program)
         or (last.before == "||" and earlier[-1].is_program)
-        or any(not reads_arguments(inner) for inner, _ in scripts(last.unquoted))
+        or any(not (_reads_arguments(own) and (rest or "$0" in own)) for own, rest in scripts(last.unquoted))
     )
     return line if misplaced else f'{line[: last.end]} "$@"{line[last.end :]}'
+
+
+def executed(words: Sequence[str]) -> Iterator[str]:
+    """The names of the programs that a command line starts itself."""
+    yield from (word.rpartition("/")[2] for word in words[:1])
+    for line, _ in scripts(words):
+        yield from (command.name.strip("'\"") for command in _commands(line))
 
 
 def hidden_by_pipe(words: Sequence[str]) -> Iterator[str]:

@@ -2,10 +2,14 @@
 
 import gzip
 import io
+import os
+import re
 import tarfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
@@ -19,16 +23,34 @@ MAX_SHIPPED_BYTES = 900 * 1024
 _MAX_FOLDER_BYTES = 20 * 1024 * 1024
 _MAX_FOLDER_FILES = 5000
 _LEFT_OUT = (".git", ".hg", ".venv", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".env")
-TOO_LARGE = (
-    f"a job can carry {MAX_SHIPPED_BYTES // 1024} KiB; put the rest in the image, in git or on a mount"
-)
+_ELSEWHERE = "put the rest in the image, in git or on a mount"
+TOO_LARGE = f"a job can carry {MAX_SHIPPED_BYTES // 1024} KiB; {_ELSEWHERE}"
 
 _NoOption = Annotated[Text, matching(r"[^-\s][^\r\n]*", 2000, "one line that does not start with a hyphen")]
 
 
+def local_path(path: str, base_dir: Path) -> Path:
+    return base_dir / os.path.expanduser(path)  # noqa: PTH111 - Path's own raises for an unknown ~user.
+
+
 def _local(path: str, info: ValidationInfo) -> Path:
     base_dir: Path = info.context["base_dir"] if info.context else Path()
-    return base_dir / Path(path).expanduser()
+    return local_path(path, base_dir)
+
+
+def windows_script(path: str, content: bytes) -> Literal["shell", "other"] | None:
+    """What kind of script this is, if its first line ends as on Windows."""
+    first = content.partition(b"\n")[0]
+    if not first.endswith(b"\r"):
+        return None
+    if re.match(rb"#!.*\b(ba|da)?sh\b", first) or path.endswith((".sh", ".bash")):
+        return "shell"
+    return "other" if first.startswith(b"#!") else None
+
+
+def largest(sizes: Mapping[str, int], unit: str = "bytes") -> str:
+    most = ", ".join(f"{name} ({size:,} {unit})" for name, size in Counter(sizes).most_common(3))
+    return f"The largest: {most}"
 
 
 class File(Value):
@@ -44,14 +66,14 @@ class File(Value):
             self._content = (self.text or "").encode()
             return self
         local = _local(self.path, info)
-        if not local.is_file():
-            raise ValueError(f"there is no file at {local}; paths are relative to the DAG or job file")
-        if local.stat().st_size > MAX_SHIPPED_BYTES:
-            raise ValueError(f"{local} is too large: {TOO_LARGE}")
         try:
+            if not local.is_file():
+                raise ValueError(f"there is no file at {local}; paths are relative to the DAG or job file")
+            if local.stat().st_size > MAX_SHIPPED_BYTES:
+                raise ValueError(f"{local} is too large: {TOO_LARGE}")
             self._content, self._executable = local.read_bytes(), _is_executable(local)
         except OSError as error:
-            raise ValueError(str(error)) from None
+            raise ValueError(f"{error!s:.300}") from None
         return self
 
     @property
@@ -71,6 +93,8 @@ class Code(Value):
     path: Filled | None = None
     image: Image | None = None
     _archive: bytes = PrivateAttr(b"")
+    _sizes: dict[str, int] = PrivateAttr({})
+    _windows_scripts: dict[str, Literal["shell", "other"] | None] = PrivateAttr({})
 
     @model_validator(mode="after")
     def _read(self, info: ValidationInfo) -> Self:
@@ -81,15 +105,35 @@ class Code(Value):
             raise ValueError("the URL holds a login, which anyone who can list pods would see; use secret")
         if self.path is not None:
             try:
-                self._archive = _pack(_local(self.path, info))
+                self._pack(_local(self.path, info))
             except OSError as error:
-                raise ValueError(str(error)) from None
+                raise ValueError(f"{error!s:.300}") from None
         return self
 
     @property
     def archive(self) -> bytes:
         """For ``path``, the folder's files as a tar.gz. The same files give the same bytes."""
         return self._archive
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes in each of the folder's own entries, before compression."""
+        return self._sizes
+
+    @property
+    def windows_scripts(self) -> dict[str, Literal["shell", "other"] | None]:
+        return self._windows_scripts
+
+    def _pack(self, folder: Path) -> None:
+        files, self._sizes = _listed(folder)
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            for name, path in files.items():
+                member, content = tarfile.TarInfo(name), path.read_bytes()
+                member.size, member.mode = len(content), 0o755 if _is_executable(path) else 0o644
+                archive.addfile(member, io.BytesIO(content))
+                self._windows_scripts[name] = windows_script(name, content)
+        self._archive = gzip.compress(packed.getvalue(), mtime=0)
 
 
 def _is_executable(path: Path) -> bool:
@@ -108,17 +152,22 @@ def _files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[P
             yield from _files(entry, ancestors)
 
 
-def _pack(folder: Path) -> bytes:
+def _listed(folder: Path) -> tuple[dict[str, Path], Counter[str]]:
+    """The files by their names in the archive, and the bytes in each of the folder's own entries."""
     if not folder.is_dir():
         raise ValueError(f"there is no folder at {folder}; paths are relative to the DAG or job file")
-    packed, size = io.BytesIO(), 0
-    with tarfile.open(fileobj=packed, mode="w") as archive:
-        for count, path in enumerate(_files(folder)):
-            member = tarfile.TarInfo(path.relative_to(folder).as_posix())
-            member.size, member.mode = path.stat().st_size, 0o755 if _is_executable(path) else 0o644
-            size += member.size
-            if size > _MAX_FOLDER_BYTES or count >= _MAX_FOLDER_FILES:
-                raise ValueError(f"{folder} is too large: once compressed, {TOO_LARGE}")
-            with path.open("rb") as content:
-                archive.addfile(member, content)
-    return gzip.compress(packed.getvalue(), mtime=0)
+    paths = islice(_files(folder), _MAX_FOLDER_FILES + 1)
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+    counts, sizes = Counter[str](), Counter[str]()
+    for name, path in files.items():
+        entry = "".join(name.partition("/")[:2])
+        counts[entry] += 1
+        sizes[entry] += path.stat().st_size
+    if len(files) > _MAX_FOLDER_FILES:
+        nested = {entry: count for entry, count in counts.items() if count > 1}
+        most = f". {largest(nested, 'files or more')}" if nested else ""
+        raise ValueError(f"{folder} has more than {_MAX_FOLDER_FILES:,} files, the limit; {_ELSEWHERE}{most}")
+    if sizes.total() > _MAX_FOLDER_BYTES:
+        limit = f"{_MAX_FOLDER_BYTES // 2**20} MiB, the limit before compression"
+        raise ValueError(f"{folder} holds more than {limit}; {_ELSEWHERE}. {largest(sizes)}")
+    return files, sizes

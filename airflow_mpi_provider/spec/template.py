@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, model_validator
+from typing_extensions import Self
 
-from airflow_mpi_provider.spec.resources import Quantity
+from airflow_mpi_provider.spec.resources import Quantity, plausible
 from airflow_mpi_provider.spec.values import (
     Annotations,
     Count,
@@ -53,6 +54,13 @@ class _Resources(Value):
     requests: dict[str, Quantity] = {}
     limits: dict[str, Quantity] = {}
     claims: list[Raw] = []
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        # A pod does run with too small a request or too large a limit.
+        for name, amounts in (("memory", self.limits), ("cpu", self.limits | self.requests)):
+            plausible(name, amounts.get(name, "0"))
+        return self
 
 
 class Container(_Open):

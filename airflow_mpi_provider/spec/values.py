@@ -16,21 +16,28 @@ from pydantic import (
     Field,
     ModelWrapValidatorHandler,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 from typing_extensions import Self
 
+from airflow_mpi_provider.spec.spelling import meant, read_json, typed
+
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?) ?"
 _CLOCK = re.compile(r"(?:(\d+) days?, )?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 _LONGEST_SECONDS = 2**31 - 1
+_LONGEST_FILE_NAME = 255
+_LONGEST_PATH = 4000
+MAX_ENTRIES = 10_000
 
 
 def spelled(value: Any) -> Any:
     """The mapping or list that a string spells, as JSON or as Jinja prints one. Anything else is kept."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        for read in (json.loads, ast.literal_eval):
+        for read in (read_json, ast.literal_eval):
             try:
                 return read(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError):
@@ -38,10 +45,24 @@ def spelled(value: Any) -> Any:
     return value
 
 
+def bounded(value: Any) -> Any:
+    if isinstance(value, dict | list) and len(value) > MAX_ENTRIES:
+        raise ValueError(
+            f"has {len(value):,} entries, and the limit is {MAX_ENTRIES:,}; keep data in a file or on a mount"
+        )
+    return value
+
+
 class Value(BaseModel):
     """A frozen group of parameters, whose unknown keys are errors that suggest the nearest known one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ser_json_bytes="base64")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _bounded(cls, value: Any, info: ValidationInfo) -> Any:
+        # A long list of file names is a usual thing to give a program, and is cheap.
+        return value if info.field_name in ("command", "args") else bounded(value)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -76,7 +97,7 @@ class Value(BaseModel):
 def as_text(value: Any) -> str:
     """Native rendering and YAML turn text into numbers and dates, and an upstream task returns anything."""
     if isinstance(value, dict | list):
-        value = json.dumps(value, default=str)
+        value = json.dumps(typed(value), default=str)
     elif isinstance(value, date):
         value = value.isoformat()
     elif isinstance(value, int | float | PurePath):
@@ -90,6 +111,7 @@ def as_text(value: Any) -> str:
 
 
 def _whole(value: Any) -> Any:
+    value = meant(value)
     if isinstance(value, bool) or (
         isinstance(value, str) and not re.fullmatch(r"\s*[-+]?\d+(\.0*)?\s*", value)
     ):
@@ -100,7 +122,7 @@ def _whole(value: Any) -> Any:
 def _seconds(value: Any) -> float | None:
     if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
         return None
-    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
+    text = str(value.total_seconds() if isinstance(value, timedelta) else meant(value)).strip().lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
         seconds = float(text)
     elif re.fullmatch(f"(?:{_SPAN})+", text):
@@ -141,7 +163,15 @@ def _pod_path(value: str) -> str:
     path = PurePosixPath("/" + value.lstrip("/"))
     if not value.startswith("/") or len(path.parts) == 1 or ".." in path.parts or ":" in value:
         raise ValueError(f"{value!r:.80} must be an absolute path below /, without '..' or ':'")
-    return str(path)
+    return short_names(str(path))
+
+
+def short_names(path: str) -> str:
+    if len(path.encode()) > _LONGEST_PATH or any(
+        len(n) > _LONGEST_FILE_NAME for n in path.encode().split(b"/")
+    ):
+        raise ValueError(f"a path may have {_LONGEST_PATH} bytes, and each name in it {_LONGEST_FILE_NAME}")
+    return path
 
 
 def _not_ours(key: str) -> str:
@@ -156,6 +186,11 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def as_in(model: str) -> BeforeValidator:
+    """For part of a manifest, whose text fields are those of this model of the Kubernetes client."""
+    return BeforeValidator(lambda value: typed(spelled(value), model))
+
+
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?"
 
@@ -164,6 +199,7 @@ Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=str | floa
 Filled = Annotated[Text, matching(r"(?s).*\S.*", 100_000, "text that is not empty")]
 Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
+Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(meant)]
 Seconds = Annotated[float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)]
 PodPath = Annotated[Text, AfterValidator(_pod_path)]
 Image = Annotated[Text, matching(r"\S+", 1000, "an image reference without spaces")]
@@ -184,5 +220,5 @@ LabelValue = Annotated[
 ]
 Labels = Annotated[dict[MetadataKey, LabelValue | None], Spelled]
 Annotations = Annotated[dict[MetadataKey, Text | None], Spelled]
-Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: without_nulls(spelled(value)))]
+Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: typed(without_nulls(spelled(value))))]
 """Part of a Kubernetes manifest, which the API server validates."""

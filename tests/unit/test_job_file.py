@@ -1,12 +1,16 @@
 """Job files as people save them."""
 
 import json
+import re
 
 import pytest
 import yaml
 
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.spec.job_file import load_job_file
+from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.spec.pod import Mount
+from tests.support.manifests import config_map, mpi_job, role
 
 JOB = {"kind": "mpi", "image": "trainer", "command": ["echo", "größe 🙂"], "workers": 2}
 TEXT = yaml.safe_dump(JOB, allow_unicode=True)
@@ -49,21 +53,63 @@ def test_own_keys_beat_merged_ones_and_earlier_merges_beat_later(load):
     assert loaded == {"image": "a", "workers": 3, "shell": "bash"}
 
 
-def test_what_reaches_a_program_keeps_its_spelling(load):
-    loaded = load(
-        "workers: &n 2\n"
+@pytest.fixture
+def parse(load, tmp_path):
+    return lambda content: parse_job(None, load(content), tmp_path)
+
+
+def test_a_text_field_keeps_its_spelling_and_any_other_its_meaning(parse):
+    spec = parse(
+        "kind: mpi\nimage: 1.0\ncommand: true\nworkers: &n 010\n"
         "args: [1.10, 007, no, 2024-01-31, 12:30, 1_000, *n]\n"
         "env_vars: {DEBUG: on, NO: 0.50, GONE: null}\n"
-        "pod: {host_network: yes, volumes: [{secret: {defaultMode: 0400}}]}\n"
-        "time_limits: {run: 1:30}\n"
+        "mounts: {/a: {pvc: 007, sub_path: 2026_01_02, read_only: yes}}\n"
+        "resources_per_worker: {cpu: 0.50}\n"
+        "pod:\n"
+        "  rdma: yes\n"
+        "  security_context: {runAsUser: 01000, runAsNonRoot: true}\n"
+        "  volumes: [{name: v, secret: {secretName: 1.10, defaultMode: 0400}}]\n"
     )
-    assert loaded == {
-        "workers": 2,
-        "args": ["1.10", "007", "no", "2024-01-31", "12:30", "1_000", "2"],
-        "env_vars": {"DEBUG": "on", "NO": "0.50", "GONE": None},
-        "pod": {"host_network": True, "volumes": [{"secret": {"defaultMode": 0o400}}]},
-        "time_limits": {"run": "1:30"},
-    }
+    worker = spec.groups()[1]
+    assert (spec.workers, spec.command, worker.resources.limits) == (10, "true", {"cpu": "0.5"})
+    assert spec.args == ("1.10", "007", "no", "2024-01-31", "12:30", "1_000", "010")
+    assert {name: each.value for name, each in worker.env_vars.items()} == {"DEBUG": "on", "NO": "0.50"}
+    assert spec.mounts["/a"] == Mount(pvc="007", sub_path="2026_01_02", read_only=True)
+    assert spec.pod.rdma == "rdma/hca"
+    assert json.dumps(spec.pod.security_context) == '{"runAsUser": 1000, "runAsNonRoot": true}'
+    assert spec.pod.volumes == ({"name": "v", "secret": {"secretName": "1.10", "defaultMode": 0o400}},)
+
+
+def test_json_keeps_its_spelling_too_in_a_file_and_in_a_parameter(parse, tmp_path):
+    words = "[1.10, 1e3, true]"
+    from_file = parse(f'{{"kind": "mpi", "image": "i", "command": "a", "args": {words}}}')
+    from_text = parse_job("mpi", {"image": "i", "command": "a", "args": words}, tmp_path)
+    assert from_file.args == from_text.args == ("1.10", "1e3", "true")
+
+
+@pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump])
+def test_a_manifest_and_the_objects_beside_it_keep_their_spelling(parse, dump):
+    def objects(text):
+        container = {
+            "command": ["mpirun", text],
+            "env": [{"name": "A", "value": text}],
+            "volumeMounts": [{"name": "v", "mountPath": "/v", "subPath": text, "readOnly": True}],
+            "readinessProbe": {"tcpSocket": {"port": 22}, "exec": {"command": [text]}},
+        }
+        volume = {"name": "v", "persistentVolumeClaim": {"claimName": text}}
+        launcher = role("a", 1, {"volumes": [volume]}, **container)
+        claim = {"storageClassName": text, "resources": {"requests": {"storage": 1000}}}
+        return [
+            mpi_job(launcher=launcher, runPolicy={"schedulingPolicy": {"queue": text}}),
+            config_map(version=text) | {"immutable": True},
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": text}, "spec": claim},
+            {"apiVersion": "a.example/v1", "kind": "Own", "metadata": {"name": text}, "spec": {"size": 2}},
+        ]
+
+    origin = parse(re.sub('"?UNQUOTED"?', "1.10", dump(objects("UNQUOTED")))).manifest
+    assert json.dumps([origin.job, *origin.beside], sort_keys=True) == json.dumps(
+        objects("1.10"), sort_keys=True
+    )
 
 
 def test_kubernetes_objects_become_the_manifest_parameter(load):
@@ -92,6 +138,9 @@ REFUSED = {
     "latin-1": (b"image: gr\xf6\xdfe\n", "UTF-8"),
     "cycle": ("a: &a [*a]\n", r"alias \*a"),
     "deep-json": ("[" * 100_000, "nested too deeply"),
+    "deep-valid-json": ('{"a": ' * 600 + "1" + "}" * 600, "nested too deeply"),
+    "decimal-comma": ("resources_per_worker: {cpu: 0,5}\n", "line 1: the comma"),
+    "comma-in-text": ("env_vars: {A: hello, world}\n", "line 1: the comma"),
     "deep-yaml": ("a: " + "[" * 200 + "]" * 200, "nested too deeply"),
     "large": ("#" * (5 * 2**20 + 1), "larger than 5 MB"),
     "aliases": (_laughs("[{}]"), "aliases expand"),

@@ -458,3 +458,20 @@ class TestRefusals:
                 with suppress(InvalidJobError):
                     rendered += bool(plan(variant, target))
         assert rendered
+
+
+def test_a_launcher_that_computes_gets_its_devices():
+    made = plan(mpi_job(runLauncherAsWorker=True), pod={"rdma": True, "gpu_topology": True})
+    for name in ("launcher", "worker"):
+        assert main(made, name)["resources"]["limits"]["rdma/hca"] == "1"
+        assert template(made, name)["metadata"]["labels"]["gpu-topology-replica"] == "3"
+
+
+def test_a_pipe_in_a_manifest_is_warned_of():
+    launcher = role("a", 1, command=["sh", "-c"], args=["mpirun train | tee log"])
+    assert "pipefail" in parse(mpi_job(launcher=launcher)).warnings[0]
+
+
+def test_only_an_amount_that_no_pod_runs_with_is_refused():
+    assert "32Gi" in refusal(mpi_job(worker=role("a", 2, resources={"limits": {"memory": 32}})))
+    assert plan(mpi_job(worker=role("a", 2, resources={"requests": {"memory": "512m"}})))

@@ -14,9 +14,9 @@ from airflow_mpi_provider.render.plan import Target
 from airflow_mpi_provider.spec import jobs, pod, resources, shipped
 from airflow_mpi_provider.spec.conduct import Conduct, parse_task
 from airflow_mpi_provider.spec.job_file import load_job_file
-from airflow_mpi_provider.spec.spelling import typed
 from airflow_mpi_provider.spec.schema import job_file_schema
 from airflow_mpi_provider.spec.shape import describe
+from airflow_mpi_provider.spec.spelling import typed
 from airflow_mpi_provider.spec.tracking import Attempt
 from sandbox.layout import CHECKOUT
 

@@ -3,9 +3,10 @@
 import io
 import re
 import tarfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -214,7 +215,17 @@ class TestRefusals:
             ({"env_vars": {"AIRFLOW_MPI_NP": 1}}, "env_vars.AIRFLOW_MPI_NP", "set for you"),
             ({"labels": {"airflow-mpi/job": "x"}}, "labels.airflow-mpi/job", "tracked"),
             ({"labels": {"a": "x y"}}, "labels.a", "annotation"),
-            ({"resources_per_worker": {"memory": "512m"}}, "resources_per_worker", '"Mi"'),
+            ({"resources_per_worker": {"memory": "512m"}}, "resources_per_worker", '"512Mi"'),
+            ({"resources_per_worker": {"memory": 32}}, "resources_per_worker", '"32Gi"'),
+            ({"resources_per_worker": {"memory": "32GB"}}, "resources_per_worker.memory", '"32Gi"'),
+            ({"resources_per_worker": {"cpu": "500M"}}, "resources_per_worker", '"500m"'),
+            ({"resources_per_worker": {"cpu": "0,5"}}, "resources_per_worker.cpu", "comma"),
+            ({"pod": {"shm_size": "512m"}}, "pod.shm_size", '"512Mi"'),
+            ({"env_vars": {f"A{n}": "" for n in range(10_001)}}, "env_vars", "the limit is 10,000"),
+            ({"files": {"/a": {"path": "~nobody99/x"}}}, "files./a", "no file at"),
+            ({"files": {"/a": {"path": "/" + "x" * 5000}}}, "files./a", "too long"),
+            ({"code": {"path": "~nobody99/x"}}, "code", "no folder at"),
+            ({"working_dir": "/" + "x" * 256}, "working_dir", "each name in it 255"),
             ({"resources_per_worker": {"gpu": 0.5}}, "resources_per_worker", "whole number"),
             ({"resources_per_worker": {"gpus": 1}}, "resources_per_worker.gpus", "unknown resource"),
             (
@@ -244,6 +255,8 @@ class TestRefusals:
     def test_limits_are_not_drawn_too_tight(self):
         assert job(workers=9_999).slots == 9_999
         assert job(mpirun_args=["-np", 8, "--oversubscribe"]).ranks == 8
+        assert job(resources_per_worker={"cpu": 448, "memory": "1.1Gi"}, pod={"shm_size": "1M"})
+        assert len(job(args=["f"] * 20_000).args) == 20_000
 
     def test_an_override_beyond_the_last_index(self):
         assert list(problems("mxnet", workers=2, worker={"overrides": {2: {}}})) == ["worker.overrides.2"]
@@ -292,6 +305,13 @@ class TestRefusals:
         ("mpirun python a.py -n 4", None),
         ("mpirun ./solver -n 4", None),
         ("python a.py -n 4", None),
+        ("mpirun -x BASH_ENV=/opt/env.sh -np 2", 2),
+        ("mpirun --mca plm_rsh_agent ./ssh.sh -wdir ./run --hostfile ./hosts -np 2 a", 2),
+        ("mpirun -genv PY /usr/bin/python3 -genv A=b -n 2 a", 2),
+        ("mpirun $OPTIONS --bind-to none --new-flag -np 2 a", 2),
+        ("mpirun /opt/bench -n 1000", None),
+        ("mpirun --allow-run-as-root --mca btl self bench -n 1000", None),
+        ("horovodrun --gloo train -np 8", None),
     ],
 )
 def test_literal_ranks(line, ranks):
@@ -308,12 +328,12 @@ def test_totals_of_polyaxons_case():
         workers=5,
         servers=10,
         scheduler=amounts(cpu=(1, 2)),
-        worker=amounts(cpu=(3, 3), memory=(256, 256)) | {"overrides": {3: amounts(memory=(300, 300))}},
-        server=amounts(cpu=(2, 4)) | {"overrides": {"9": amounts(memory=(512, 1024))}},
+        worker=amounts(cpu=(3, 3), memory=["256Mi"] * 2) | {"overrides": {3: amounts(memory=["300Mi"] * 2)}},
+        server=amounts(cpu=(2, 4)) | {"overrides": {"9": amounts(memory=("512Mi", "1024Mi"))}},
     )
     assert describe(spec) == (
         "Shape: 16 pods (1 scheduler, 10 servers, 5 workers). "
-        "Total requests/limits: CPU 31/50, memory 1836/2348, no GPUs."
+        "Total requests/limits: CPU 31/50, memory 1836Mi/2348Mi, no GPUs."
     )
 
 
@@ -322,6 +342,41 @@ def test_totals_keep_their_units():
     assert describe(spec).endswith(
         "6 slots. Total requests/limits: CPU 1.5/1.5, memory 1536Mi/1536Mi, 6 GPUs."
     )
+
+
+class TestShipping:
+    @pytest.mark.parametrize(
+        ("name", "first", "command", "refused"),
+        [
+            ("run.sh", "cd /app", "bash /app/run.sh", True),
+            ("run", "#!/bin/sh", ["/app/run"], True),
+            ("train.py", "#!/usr/bin/env python3", "cd /app && ./train.py", True),
+            ("train.py", "#!/usr/bin/env python3", "python3 /app/train.py", False),
+            ("data.csv", "a,b", "train /app/data.csv", False),
+        ],
+    )
+    def test_windows_line_ends_are_refused_where_they_stop_a_script(
+        self, tmp_path, name, first, command, refused
+    ):
+        (tmp_path / name).write_bytes(f"{first}\r\nmore\r\n".encode())
+        for way in ({"files": {f"/app/{name}": {"path": name}}}, {"code": {"path": "."}}):
+            with pytest.raises(InvalidJobError, match=f"{name}: has Windows") if refused else nullcontext():
+                assert job(base_dir=tmp_path, command=command, **way).shipped
+
+    @pytest.mark.parametrize(
+        ("count", "size", "words"),
+        [
+            (5001, 0, "more than 5,000 files.*venv/"),
+            (21, 2**20, r"more than 20 MiB.*venv/ \(22,020,096 bytes"),
+            (1, 2**20, r"900 KiB.*venv/ \(1,048,576 bytes"),
+        ],
+    )
+    def test_a_large_folder_is_told_its_limit_and_its_largest_entries(self, tmp_path, count, size, words):
+        (tmp_path / "venv").mkdir()
+        (tmp_path / "train.py").write_text("pass")
+        for index in range(count):
+            (tmp_path / "venv" / str(index)).write_bytes(Random(index).randbytes(size))
+        assert re.search(words, problems(code={"path": tmp_path})["code"])
 
 
 class TestDigest:

@@ -1,6 +1,6 @@
 """The fields of each kind of manifest. A controller ignores an unknown one, and stalls on a bad one."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -11,10 +11,12 @@ from airflow_mpi_provider.spec.values import (
     DnsLabel,
     PodPath,
     Raw,
+    Spelled,
     Text,
     Value,
     Whole,
     any_case,
+    as_in,
 )
 
 
@@ -30,10 +32,13 @@ class _Template(Template):
     spec: _PodSpec
 
 
+_TypedTemplate = Annotated[_Template, as_in("V1PodTemplateSpec")]
+
+
 class _Replicas(Value):
     replicas: Whole | None = None
     restartPolicy: Literal["Never", "OnFailure", "Always", "ExitCode"] | None = None
-    template: _Template
+    template: _TypedTemplate
 
 
 class _Single(_Replicas):
@@ -104,13 +109,13 @@ class _Master(Value):
     mpiConfig: _MPIConfig | None = None
     activeDeadlineSeconds: Count | None = None
     backoffLimit: Whole | None = None
-    template: _Template
+    template: _TypedTemplate
 
 
 class _WorkerSet(Value):
     mpiConfig: _MPIConfig | None = None
     replicas: Count = 1
-    template: _Template
+    template: _TypedTemplate
 
 
 class _Chainer(Value):
@@ -123,7 +128,7 @@ class Envelope(Value):
     apiVersion: str
     kind: str
     metadata: Metadata
-    spec: Raw
+    spec: Annotated[dict[str, Any], Spelled]
 
 
 SPEC_FIELDS: dict[str, dict[str, type[Value]]] = {

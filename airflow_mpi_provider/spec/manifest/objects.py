@@ -10,6 +10,8 @@ from airflow_mpi_provider.spec.checks import Problem
 from airflow_mpi_provider.spec.documents import parse_documents, read_documents
 from airflow_mpi_provider.spec.kinds import KINDS, KUBEFLOW_GROUP
 from airflow_mpi_provider.spec.parse import invalid
+from airflow_mpi_provider.spec.shipped import local_path
+from airflow_mpi_provider.spec.spelling import model_of, typed
 from airflow_mpi_provider.spec.values import spelled, without_nulls
 
 Object = dict[str, Any]
@@ -57,7 +59,7 @@ def _documents(manifest: Any, base_dir: Path) -> Any:
     if isinstance(manifest, str) and ("\n" in manifest.strip() or manifest.lstrip().startswith("{")):
         return parse_documents(manifest.encode(errors="surrogatepass"), "the manifest's text")
     if isinstance(manifest, str | Path):
-        return read_documents(base_dir / Path(str(manifest).strip()).expanduser())
+        return read_documents(local_path(str(manifest).strip(), base_dir))
     return manifest
 
 
@@ -81,7 +83,7 @@ def _as_written(document: Object) -> Object:
     """Without what a cluster has added, since ``kubectl get -o yaml`` is how many manifests are kept."""
     item: Object = without_nulls(document)
     item.pop("status", None)
-    metadata = item.setdefault("metadata", {})
+    metadata = item["metadata"] = typed(item.get("metadata", {}), "V1ObjectMeta")
     if not isinstance(metadata, dict):
         raise invalid([Problem(f"{item['kind']}.metadata", "must be a mapping")])
     for key in _SET_BY_THE_SERVER:
@@ -100,7 +102,8 @@ def _as_written(document: Object) -> Object:
         del spec["clusterIPs"]
         if spec.get("clusterIP") != "None":
             spec.pop("clusterIP", None)
-    return item
+    # A job's fields get their types when they are checked.
+    return item if item["kind"] in KIND_NAMES else typed(item, model_of(item["apiVersion"], item["kind"]))
 
 
 def _cannot_stand_beside(item: Object) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from airflow_mpi_provider.spec.checks import NO_MXNET_RETRIES, SIZES, Problem, common_problems
+from airflow_mpi_provider.spec.checks import NO_MXNET_RETRIES, SIZES, Problem, common_problems, lost_arguments
 from airflow_mpi_provider.spec.command_line import literal_ranks, places_ranks_itself
 from airflow_mpi_provider.spec.manifest.objects import job_and_others
 from airflow_mpi_provider.spec.manifest.origin import Origin, line_of
@@ -112,6 +112,7 @@ def _worker_sets(stated: Params, workers: Any, own: Params) -> Any:
 
 def _problems(spec: ManifestSpec) -> Iterator[Problem]:
     yield from common_problems(spec)
+    yield from lost_arguments(spec.words(group)[0] or () for group in spec.groups())
     role = "worker" if spec.kind == "mxnet" else spec.manifest.kind.lead
     for name in _PROGRAM:
         if getattr(spec, name, None):
