@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.terminal import plain_audience, tell
-from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.runner.audience import Audience
 from airflow_mpi_provider.runner.follow import Address, locate
@@ -30,13 +30,14 @@ async def ls(arguments: Namespace) -> int:
         ]
         print(json.dumps(entries, indent=2))
         return 0
-    rows = [("NAMESPACE", "NAME", "KIND", "BACKEND", "STATE", "RESTARTS", "AGE", "TASK")]
+    rows: list[tuple[str, ...]] = [
+        ("NAMESPACE", "NAME", "KIND", "BACKEND", "STATE", "RESTARTS", "AGE", "TASK")
+    ]
     for (status, job), task in zip(jobs, tasks, strict=True):
-        ref, age = status.job, str(timedelta(seconds=max(0, int(now - job.created_at))))
+        summary, age = status.summary(), str(timedelta(seconds=max(0, int(now - job.created_at))))
         made_by = f"{task.dag_id}.{task.task_id} {task.run_id}" if task else "-"
-        rows.append(
-            (ref.namespace, ref.name, ref.kind, ref.backend, status.state, str(status.restarts), age, made_by)
-        )
+        keys = ("namespace", "name", "kind", "backend", "state", "restarts")
+        rows.append((*(str(summary[key]) for key in keys), age, made_by))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
@@ -124,7 +125,14 @@ async def _named(backend: KubernetesBackend, name: str, arguments: Namespace) ->
 
 
 async def _delete(backend: KubernetesBackend, refs: list[JobRef], arguments: Namespace) -> None:
+    failures = []
     for ref in refs:
-        if not arguments.dry_run:
-            await backend.delete(ref)
-        print(f"{'Would delete' if arguments.dry_run else 'Deleted'} {ref.namespace}/{ref.name}")
+        try:
+            if not arguments.dry_run:
+                await backend.delete(ref)
+        except ClusterError as error:
+            failures.append(f"Could not delete {ref.namespace}/{ref.name}. {error}")
+        else:
+            print(f"{'Would delete' if arguments.dry_run else 'Deleted'} {ref.namespace}/{ref.name}")
+    if failures:
+        raise ClusterError("\n".join(failures))

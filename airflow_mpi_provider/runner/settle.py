@@ -1,10 +1,12 @@
 """After the end: record the outcome, and only then clean up. Every step may be repeated by anyone."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 
 from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle import cleanup
 from airflow_mpi_provider.lifecycle.outcome import Outcome
 from airflow_mpi_provider.lifecycle.snapshot import JobRef, Snapshot
@@ -15,6 +17,8 @@ _WINDING_DOWN = 10.0
 _REMOVAL = 60.0
 _KEEP_FOR_RESTART = 86400.0
 """A disrupted job holds the count of restarts until its successor exists, however short ``keep`` is."""
+
+log = logging.getLogger(__name__)
 
 
 async def settle(
@@ -44,7 +48,10 @@ async def settle(
     if policy != "None":
         await _clean(backend, snapshot, policy, hurry=hurry)
     if ref.ours:
-        await backend.expire(ref, keep)
+        try:
+            await backend.expire(ref, keep)
+        except ClusterError as error:
+            log.warning("Job %s stays until `airflow-mpi gc` deletes it. %s", ref.name, error)
     return outcome
 
 

@@ -18,6 +18,9 @@ from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.shape import describe
 from airflow_mpi_provider.spec.tracking import RECORD, Attempt, Record, stem
 
+_CLEAN_UP_SECONDS = 20.0
+"""How long deleting earlier attempts may keep the live one from being watched."""
+
 
 async def start(
     backend: Backend, spec: JobSpec, attempt: Attempt, audience: Audience, *, after: Outcome | None = None
@@ -36,7 +39,7 @@ async def start(
         if unchanged and (outcome is None or outcome.state is State.SUCCEEDED):
             plan = await _adopt(backend, spec, attempt, snapshot)
             say(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
-            await _remove_superseded(backend, earlier[:-1])
+            await _remove_superseded(backend, earlier[:-1], audience)
             return snapshot.ref, plan
         if not unchanged:
             say(f"The parameters have changed since job {snapshot.ref.name} was made; replacing it.")
@@ -57,7 +60,7 @@ async def start(
         # The timeline and the metrics go on. Losing them is better than losing sight of the new job.
         with contextlib.suppress(ClusterError):
             await backend.save(ref, Progress(status=after, banked_seconds=after.run_seconds))
-    await _remove_superseded(backend, earlier)
+    await _remove_superseded(backend, earlier, audience)
     return ref, plan
 
 
@@ -105,9 +108,13 @@ async def _await_vacancy(backend: Backend, spec: JobSpec, attempt: Attempt, audi
         ) from None
 
 
-async def _remove_superseded(backend: Backend, refs: list[JobRef]) -> None:
+async def _remove_superseded(backend: Backend, refs: list[JobRef], audience: Audience) -> None:
     """A failed attempt stays as the record of its failure; a disrupted one lives on in its successor."""
-    for ref in refs:
-        outcome = recorded(await backend.read(ref))
-        if outcome is None or outcome.will_restart:
-            await backend.delete(ref)
+    try:
+        async with _python.timeout(_CLEAN_UP_SECONDS):
+            for ref in refs:
+                outcome = recorded(await backend.read(ref))
+                if outcome is None or outcome.will_restart:
+                    await backend.delete(ref)
+    except (ClusterError, asyncio.TimeoutError) as error:
+        audience.warn(f"Could not delete an earlier attempt of this job. {str(error) or 'It took too long.'}")

@@ -5,8 +5,12 @@ metadata:
   name: airflow-mpi-manifests
 rules:
   - apiGroups: [""]
-    resources: [configmaps, secrets, services, persistentvolumeclaims]
+    resources: [configmaps, secrets, services]
     verbs: [create, get, patch]
+  # list and patch only serve to remove the owner references that the first release put on claims.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [create, get, list, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

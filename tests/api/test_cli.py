@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.tracking import Attempt, TaskKey, new_job_id
 from tests.support.stage import Stage, condition
@@ -104,6 +105,66 @@ def test_a_later_run_of_the_task_removes_an_expired_kubeflow_job(job, kube):
     kube.patch("mpijobs", old, {"metadata": {"labels": {tracking.EXPIRES: "1"}}})
     new = job(None, backend="kubeflow")
     assert kube.names("mpijobs") == [new]
+
+
+@pytest.mark.parametrize("method", ["GET", "DELETE"])
+def test_failing_to_remove_an_expired_job_is_a_warning(job, kube, proxy, caplog, method):
+    old = job(0, backend="kubeflow")
+    kube.patch("mpijobs", old, {"metadata": {"labels": {tracking.EXPIRES: "1"}}})
+    proxy.answer(400, method=method, path=f"{tracking.EXPIRES}|mpijobs/{old}")
+    new = job(None, backend="kubeflow")
+    assert set(kube.names("mpijobs")) == {old, new}
+    assert "Could not delete" in caplog.text
+
+
+def test_failing_to_remove_an_earlier_attempt_is_a_warning(runner, kube, proxy):
+    old = runner.start()
+    kube.patch("jobs", old.name, {"metadata": {"finalizers": ["example.org/hold"]}})
+    proxy.answer(400, method="DELETE", path=old.name, skip=1)
+    second = runner.starting(image="other:2").wait_for("left by an earlier attempt")
+    kube.patch("jobs", old.name, {"metadata": {"finalizers": None}})
+    assert kube.get("jobs", second.result().name)
+    assert "Could not delete an earlier attempt" in second.warned[0]
+
+
+def test_gc_goes_on_after_a_job_that_it_cannot_delete(cli, job, kube, proxy):
+    stuck, _ = job(0), job(0)
+    proxy.answer(400, method="DELETE", path=stuck)
+    assert cli("gc", "--older-than", "0").code == 3
+    assert kube.names("jobs", tracking.KIND) == [stuck]
+
+
+def test_jobs_that_cannot_be_read_are_shown_as_unknown_and_left_alone(cli, job, runner, kube):
+    def changed(key, **fields):
+        return lambda stored: {"annotations": {key: json.dumps(json.loads(stored[key]) | fields)}}
+
+    changes = [
+        lambda _: {"labels": {tracking.KIND: "jax"}},
+        changed(tracking.OUTCOME, cause="meteor"),
+        changed(tracking.OUTCOME, state="Paused"),
+        changed(tracking.OUTCOME, version=2),
+        changed(tracking.RECORD, version=2),
+        lambda _: {"annotations": {tracking.OUTCOME: None, tracking.PROGRESS: "[1"}},
+        lambda _: {"annotations": {tracking.RECORD: "{"}},
+    ]
+    readable, unknown = job(0), {}
+    for change in changes:
+        name = job(0)
+        stored = kube.get("jobs", name)["metadata"]["annotations"]
+        unknown[name] = kube.patch("jobs", name, {"metadata": change(stored)})
+
+    listed = cli("ls", "--json").value
+    assert {e["name"]: e["state"] for e in listed} == dict.fromkeys(unknown, "Unknown") | {
+        readable: "Succeeded"
+    }
+    assert len({tuple(each) for each in listed}) == 1
+    assert cli("ls").out.count("Unknown") == len(changes)
+    assert cli("gc", "--older-than", "0").out == f"Deleted {kube.namespace}/{readable}\n"
+    assert "cannot be read, and was left alone" in cli("delete", name).log
+    with pytest.raises(ClusterError, match="cannot be read"):
+        runner.start()  # Its own task must not train again beside it.
+    assert {name: kube.get("jobs", name) for name in unknown} == unknown
+    assert cli("why", job(None)).code == 0
 
 
 def test_bad_input_is_exit_code_2_with_every_problem_and_no_request(cli, job_file, proxy):

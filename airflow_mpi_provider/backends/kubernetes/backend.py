@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
+from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import LogGoneError, Say
-from airflow_mpi_provider.backends.kubernetes import choice, decode, observation, pool
+from airflow_mpi_provider.backends.kubernetes import choice, decode, listing, observation, pool
 from airflow_mpi_provider.backends.kubernetes.client import ApiError, Json, describe
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.owned_data import OwnedData
 from airflow_mpi_provider.backends.kubernetes.resources import JOBS, POD_LOGS, PODS, root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
+from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.cleanup import beyond_reach
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef, Pod, Snapshot
@@ -21,12 +25,17 @@ from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.tracking import Attempt
 
 _LOG_CHUNK = 32 * 1024
+_CLEAN_UP_SECONDS = 20.0
+"""How long deleting expired jobs may keep a new one from being watched."""
+
+log = logging.getLogger(__name__)
 
 
 class KubernetesBackend:
     def __init__(self, shared: pool.Shared, *, alone: bool) -> None:
         self.client = shared.client
         self.discovery = Discovery(shared.client)
+        self.owned_data = OwnedData(shared.client, self.discovery, shared.searches)
         self._watches, self._alone = shared.watches, alone
 
     @classmethod
@@ -53,6 +62,8 @@ class KubernetesBackend:
         target = await choice.choose(self.discovery, spec, await self.namespace(spec.namespace), say)
         plan = render(spec, attempt, target)
         await choice.check(self.discovery, plan, self.client.config.source)
+        # Before an earlier attempt, which may own these, is adopted or stopped.
+        await self.owned_data.release_named(plan.kept)
         return plan
 
     async def create(self, plan: Plan) -> JobRef:
@@ -60,27 +71,53 @@ class KubernetesBackend:
         labels = plan.root["metadata"]["labels"]
         if ref.backend == "kubeflow" and tracking.SERIES in labels:
             # Not every controller removes a job when its TTL is up, so each run clears up after earlier ones.
-            selector = f"{tracking.SERIES}={labels[tracking.SERIES]},{tracking.EXPIRES}<{int(self.now())}"
-            for raw in await self.client.items(root_resource(ref), ref.namespace, labelSelector=selector):
-                if decode.is_root(raw):
-                    await self.delete(decode.job_ref(raw, root_resource(ref)))
+            try:
+                async with _python.timeout(_CLEAN_UP_SECONDS):
+                    await self._delete_expired(ref, labels[tracking.SERIES])
+            except (ClusterError, asyncio.TimeoutError) as error:
+                log.warning(
+                    "Could not delete this task's expired jobs. %s", str(error) or "It took too long."
+                )
         return ref
 
-    async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
+    async def _delete_expired(self, new: JobRef, series: str) -> None:
+        resource = root_resource(new)
+        selector = f"{tracking.SERIES}={series},{tracking.EXPIRES}<{int(self.now())}"
+        for raw in await self.client.items(resource, new.namespace, labelSelector=selector):
+            ref, _ = listing.entry(raw, resource)
+            if isinstance(ref, JobRef) and ref.ours and ref != new:
+                try:
+                    await self.delete(ref)
+                except ClusterError as error:
+                    log.warning("Could not delete the expired job %s. %s", ref.name, error)
+
+    async def entries(self, namespace: str | None, *labels: str) -> list[listing.Entry]:
         """Our jobs that match these label selectors, oldest first; with no namespace, everywhere."""
         selector = ",".join((tracking.KIND, *labels))
         found = [
-            (decode.job_ref(raw, resource), decode.job(raw))
+            listing.entry(raw, resource)
             for resource in await self.discovery.job_resources(namespace)
             for raw in await self.client.items(resource, namespace, labelSelector=selector)
             if decode.is_root(raw)
         ]
-        return sorted(found, key=lambda pair: (pair[1].created_at, pair[1].record and pair[1].record.attempt))
+        return sorted(
+            found, key=lambda pair: (pair[1].created_at, pair[1].record.attempt if pair[1].record else 0)
+        )
+
+    async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
+        """Those of `entries` that can be read.
+
+        :raises ClusterError: if the newest with these labels cannot. Missing it could mean training twice.
+        """
+        found = await self.entries(namespace, *labels)
+        if labels and found:
+            listing.readable(found[-1][0])
+        return [(ref, job) for ref, job in found if isinstance(ref, JobRef)]
 
     async def named(self, name: str, namespace: str) -> list[JobRef]:
         """The jobs of that name: ours, or anyone's of a Kubeflow kind."""
         return [
-            decode.job_ref(raw, resource)
+            listing.readable(listing.entry(raw, resource)[0])
             for resource in await self.discovery.job_resources(namespace)
             if (raw := await self.client.get(resource, namespace, name))
             and (resource != JOBS or decode.is_root(raw))
@@ -107,12 +144,32 @@ class KubernetesBackend:
             await asyncio.sleep(1)
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
-        return await observation.read(self.client, ref, events=events)
+        snapshot = await observation.read(self.client, ref, events=events)
+        if root := snapshot.root:
+            ended = root.finished or bool(root.outcome)
+            await self.owned_data.try_release(ref, (root, *snapshot.children), search=ended)
+        return snapshot
 
-    def observe(
+    @contextlib.asynccontextmanager
+    async def observe(
         self, ref: JobRef, changed: Callable[[], None]
-    ) -> contextlib.AbstractAsyncContextManager[observation.Observation]:
-        return observation.observe(self.client, self._watches, ref, changed, alone=self._alone)
+    ) -> AsyncIterator[observation.Observation]:
+        releasing: asyncio.Task[None] | None = None
+
+        def notify() -> None:
+            nonlocal releasing
+            if releasing is None and (snapshot := view.snapshot()) and snapshot.root:
+                jobs = (snapshot.root, *snapshot.children)
+                releasing = asyncio.create_task(self.owned_data.try_release(ref, jobs, search=False))
+            changed()
+
+        async with observation.observe(self.client, self._watches, ref, notify, alone=self._alone) as view:
+            try:
+                notify()
+                yield view
+            finally:
+                if releasing:
+                    releasing.cancel()
 
     async def log(
         self,
@@ -188,6 +245,7 @@ class KubernetesBackend:
         await asyncio.gather(*(self.client.delete(PODS, namespace, pod.name, pod.uid) for pod in pods))
 
     async def expire(self, ref: JobRef, keep: float) -> None:
+        await self.release_data(ref)
         ttl = {"ttlSecondsAfterFinished": int(keep)}
         if ref.backend == "native":
             await self._patch(ref, {"spec": ttl})
@@ -195,5 +253,12 @@ class KubernetesBackend:
             # On v2beta1 a TTL would remove only the launcher, and ChainerJob has none.
             await self._patch(ref, {"spec": {"runPolicy": ttl}})
 
+    async def release_data(self, ref: JobRef) -> None:
+        """See that no data goes with the job."""
+        if ref.ours and ref.uid not in self.owned_data.released:
+            jobs = [decode.job(raw) for raw in await observation.read_jobs(self.client, ref)]
+            await self.owned_data.release(ref, jobs, search=True)
+
     async def delete(self, ref: JobRef) -> None:
+        await self.release_data(ref)
         await self.client.delete(root_resource(ref), ref.namespace, ref.name, ref.uid)

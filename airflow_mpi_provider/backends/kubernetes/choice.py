@@ -48,7 +48,11 @@ async def check(discovery: Discovery, plan: Plan, source: str) -> None:
         )
     root, *children = [await discovery.resource_of(manifest) for manifest in plan.manifests]
     wanted = permissions.needed(root, children)
-    wanted += [("patch", await discovery.resource_of(manifest)) for manifest in plan.shared]
+    wanted += [
+        ("patch", await discovery.resource_of(manifest))
+        for manifest in plan.shared
+        if manifest not in plan.kept
+    ]
     if missing := await discovery.missing(wanted, metadata["namespace"]):
         raise ClusterError(
             f"Not allowed to {permissions.spelled(missing)} in namespace {metadata['namespace']}. "

@@ -1,5 +1,7 @@
 """From the API's objects to the few facts that a snapshot keeps."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +13,8 @@ from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.kinds import KINDS
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+OWNS_NO_DATA = "airflow-mpi/owns-no-data"
+"""An annotation that the root objects of the first release lack; see `owned_data`."""
 _ROLE_LABELS = (
     tracking.ROLE,
     "training.kubeflow.org/replica-type",
@@ -30,6 +34,13 @@ _NODE_FAULTS = (
     "UnexpectedAdmissionError",
 )
 _MAX_MESSAGE = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterJob(JobObject):
+    may_own_data: bool = False
+    claims: tuple[str, ...] = ()
+    """The PersistentVolumeClaims that its pods mount."""
 
 
 @lru_cache(maxsize=256)
@@ -81,6 +92,16 @@ def is_root(raw: Json) -> bool:
     return named and tracking.RECORD in metadata.get("annotations", {})
 
 
+def _claims(spec: Json) -> Iterator[str]:
+    """From the pod templates, wherever this kind of job keeps them."""
+    for key, value in spec.items():
+        if key == "volumes" and isinstance(value, list):
+            claims = (volume.get("persistentVolumeClaim") or {} for volume in value)
+            yield from (claim["claimName"] for claim in claims if claim.get("claimName"))
+        elif isinstance(value, dict):
+            yield from _claims(value)
+
+
 def job(raw: Json) -> JobObject:
     metadata, spec = raw["metadata"], raw.get("spec") or {}
     annotations = metadata.get("annotations", {}) if is_root(raw) else {}
@@ -90,11 +111,11 @@ def job(raw: Json) -> JobObject:
     if not conditions and (started_at := _time((raw.get("status") or {}).get("startTime"))):
         # A ChainerJob has no condition until it ends.
         conditions = (Condition("Created", True, started_at),)
-    return JobObject(
+    return ClusterJob(
         name=metadata["name"],
         uid=metadata["uid"],
         created_at=created_at,
-        record=tracking.Record.model_validate_json(record) if record else None,
+        record=tracking.Record.model_validate_json(record) if record is not None else None,
         conditions=conditions,
         suspended=bool(spec.get("suspend") or (spec.get("runPolicy") or {}).get("suspend")),
         incomplete=tracking.INCOMPLETE in annotations,
@@ -102,6 +123,8 @@ def job(raw: Json) -> JobObject:
         queue=metadata.get("labels", {}).get(QUEUE_LABEL, ""),
         progress=annotations.get(tracking.PROGRESS),
         outcome=annotations.get(tracking.OUTCOME),
+        may_own_data=is_root(raw) and OWNS_NO_DATA not in annotations,
+        claims=tuple(_claims(spec)),
     )
 
 

@@ -75,12 +75,12 @@ async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
 
     # Pods first: whatever deleted one is then already visible on the job.
     seen_pods, seen_events = await asyncio.gather(pods(), warnings())
-    jobs = await _read_jobs(client, ref)
+    jobs = await read_jobs(client, ref)
     snapshot = _assemble(ref, map(decode.job, jobs), seen_pods, seen_events)
     return replace(snapshot, lost_pod=await lost_pod.find(client, snapshot, jobs))
 
 
-async def _read_jobs(client: Client, ref: JobRef) -> list[Json]:
+async def read_jobs(client: Client, ref: JobRef) -> list[Json]:
     if ref.backend == "native":
         return await client.items(JOBS, ref.namespace, **_jobs(ref, alone=True).params)
     root = await client.get(root_resource(ref), ref.namespace, ref.name)

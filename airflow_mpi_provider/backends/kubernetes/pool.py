@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from airflow_mpi_provider.backends.kubernetes.client import Client
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.backends.kubernetes.observation import Watches
+from airflow_mpi_provider.backends.kubernetes.owned_data import Searches
 
 
 @dataclass
 class Shared:
     client: Client
     watches: Watches = field(default_factory=dict)
+    searches: Searches = field(default_factory=Searches)
     users: int = 0
 
 

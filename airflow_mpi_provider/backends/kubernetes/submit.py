@@ -5,6 +5,7 @@ import asyncio
 from airflow_mpi_provider.backends.kubernetes import decode
 from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, backoff
 from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.owned_data import disown
 from airflow_mpi_provider.backends.kubernetes.resources import Resource
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
@@ -17,14 +18,20 @@ _TRIES = 20
 
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     resource = await discovery.resource_of(plan.root)
-    root = await _create_root(client, resource, plan.root)
+    metadata = plan.root["metadata"]
+    annotations = metadata["annotations"] | {decode.OWNS_NO_DATA: "true"}
+    marked = plan.root | {"metadata": metadata | {"annotations": annotations}}
+    root = await _create_root(client, resource, marked)
     ref = decode.job_ref(root, resource)
     if tracking.INCOMPLETE not in root["metadata"]["annotations"]:
         return ref
     owner = {"apiVersion": ref.api_version, "kind": plan.root["kind"], "name": ref.name, "uid": ref.uid}
     try:
         for manifest in plan.shared:
-            await _share(client, await discovery.resource_of(manifest), manifest, owner)
+            if manifest in plan.kept:
+                await _create_if_absent(client, await discovery.resource_of(manifest), manifest)
+            else:
+                await _share(client, await discovery.resource_of(manifest), manifest, owner)
         for manifest in plan.children:
             await _create_child(client, await discovery.resource_of(manifest), manifest, owner)
     except (ClusterError, InvalidJobError) as error:
@@ -88,6 +95,19 @@ async def _create_child(client: Client, resource: Resource, manifest: Manifest, 
             if any(o["uid"] == owner["uid"] for o in found["metadata"].get("ownerReferences", ())):
                 return
         # It belongs to a deleted job of the same name, and the garbage collector is on its way.
+        await asyncio.sleep(backoff(tries))
+    raise _stuck(manifest)
+
+
+async def _create_if_absent(client: Client, resource: Resource, manifest: Manifest) -> None:
+    namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+    for tries in range(_TRIES):
+        # Looking comes first: a storage quota refuses a claim before the server notices that it exists.
+        found = await client.get(resource, namespace, name) or await _create_or_get(
+            client, resource, manifest
+        )
+        if found and "deletionTimestamp" not in found["metadata"]:
+            return await disown(client, resource, found)
         await asyncio.sleep(backoff(tries))
     raise _stuck(manifest)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.plan import Manifest, only_configures
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.manifest.origin import Origin
@@ -17,5 +17,7 @@ def objects(origin: Origin, namespace: str, all_pods: Sequence[Pods]) -> tuple[M
             pods.labels[MANIFEST] = origin.name
     for item in shared:
         item["metadata"]["namespace"] = namespace
-        item["metadata"].setdefault("labels", {})[tracking.SHARED] = "true"
+        # Without the label, earlier releases leave the object alone as well.
+        if only_configures(item["apiVersion"], item["kind"]):
+            item["metadata"].setdefault("labels", {})[tracking.SHARED] = "true"
     return tuple(shared)
