@@ -1,13 +1,11 @@
 """From Airflow's ``kubernetes`` connection to the way to a cluster."""
 
-import asyncio
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from airflow.sdk import BaseHook
-from airflow.sdk.exceptions import AirflowNotFoundException
-
+from airflow_mpi_provider._airflow import needed_for
+from airflow_mpi_provider._airflow.names import BaseHook, airflow_errors
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.exceptions import ClusterError
 
@@ -21,29 +19,19 @@ def cluster_config(conn_id: str | None) -> ClusterConfig:
     conn_id = conn_id or DEFAULT_CONNECTION
     try:
         return _config(conn_id, BaseHook.get_connection(conn_id).extra_dejson)
-    except AirflowNotFoundException:
+    except airflow_errors.AirflowNotFoundException:
         return _missing(conn_id)
-
-
-async def acluster_config(conn_id: str | None) -> ClusterConfig:
-    conn_id = conn_id or DEFAULT_CONNECTION
-    try:
-        connection = await BaseHook.aget_connection(conn_id)
-    except AirflowNotFoundException:
-        return _missing(conn_id)
-    if not hasattr(connection, "aextra_dejson"):
-        # Airflow 3.3.0. Reading the extras asks the supervisor to mask them, which would block the loop.
-        return _config(conn_id, await asyncio.to_thread(lambda: connection.extra_dejson))
-    return _config(conn_id, await connection.aextra_dejson())
 
 
 def stored_cluster_config(conn_id: str) -> ClusterConfig:
     """For a terminal, where no task runs and the connection may be in Airflow's database."""
-    from airflow.models import Connection
+    with needed_for("reading a connection outside a task"):
+        from airflow.models import Connection
 
+        get_connection = Connection.get_connection_from_secrets
     try:
-        return _config(conn_id, Connection.get_connection_from_secrets(conn_id).extra_dejson)
-    except AirflowNotFoundException:
+        return _config(conn_id, get_connection(conn_id).extra_dejson)
+    except airflow_errors.AirflowNotFoundException:
         return _missing(conn_id)
 
 

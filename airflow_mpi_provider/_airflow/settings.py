@@ -1,6 +1,6 @@
 """Airflow's settings, as the defaults of a job's parameters and the limit on deferring."""
 
-from airflow.sdk import conf
+from airflow_mpi_provider._airflow.names import conf
 
 
 def defaults() -> dict[str, str | bool]:

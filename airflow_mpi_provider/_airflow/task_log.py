@@ -3,8 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from airflow.sdk._shared.secrets_masker import redact
-
+from airflow_mpi_provider._airflow.masking import redact
 from airflow_mpi_provider.lifecycle.outcome import Status
 from airflow_mpi_provider.runner.audience import Audience
 
@@ -28,6 +27,6 @@ def task_audience(
         warn=lambda text: log.warning("%s", text),
         output=output if get_logs else None,
         publish=publish,
-        redact=lambda text: str(redact(text)),
+        redact=redact,
         reader=reader,
     )

@@ -2,19 +2,29 @@
 
 from typing import Any
 
-from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+from airflow_mpi_provider._airflow import needed_for
+from airflow_mpi_provider.spec.tracking import TaskKey
+
+FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 
 
-def task_state(ti: Any) -> str | None:
-    """The task instance's state now: None if it has none or is gone, "unknown" if Airflow does not answer."""
-    mapped = ti.map_index is not None and ti.map_index >= 0
+def task_key(ti: Any) -> TaskKey:
+    """Of a task instance, for which workers and triggerers have different classes in each version."""
+    index = -1 if ti.map_index is None else ti.map_index
+    return TaskKey(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
+
+
+def task_state(task: TaskKey) -> str | None:
+    """The task instance's state now: "removed" if it is gone, "unknown" if Airflow does not answer."""
+    with needed_for("telling why a task was stopped"):
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+        get_task_states = RuntimeTaskInstance.get_task_states
+    index = task.map_index if task.map_index >= 0 else None
     try:
-        states = RuntimeTaskInstance.get_task_states(
-            ti.dag_id, ti.map_index if mapped else None, [ti.task_id], run_ids=[ti.run_id]
-        )
+        states = get_task_states(task.dag_id, index, [task.task_id], run_ids=[task.run_id])
     except Exception:
         return "unknown"
-    state: str | None = states.get(ti.run_id, {}).get(
-        f"{ti.task_id}_{ti.map_index}" if mapped else ti.task_id
-    )
+    name = task.task_id if index is None else f"{task.task_id}_{index}"
+    state: str | None = states.get(task.run_id, {}).get(name, "removed")
     return state

@@ -3,14 +3,21 @@
 from typing import Any
 
 import yaml
-from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk.bases.xcom import BaseXCom
 
+from airflow_mpi_provider._airflow.masking import redact
 from airflow_mpi_provider.render.plan import Plan
 from airflow_mpi_provider.render.redact import shown
+from airflow_mpi_provider.spec.tracking import TaskKey
 
 STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
 _MAX_MANIFEST = 48 * 1024
+
+
+def push_for_page(task: TaskKey, key: str, value: Any) -> None:
+    """Into the database, where the page reads it. A custom XCom backend may make an object of every value."""
+    BaseXCom.set(key, value, **task.model_dump())
 
 
 def manifest_value(plan: Plan) -> dict[str, Any]:

@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow.sdk import BaseHook
-
 from airflow_mpi_provider import _python
 from airflow_mpi_provider._airflow.connection import DEFAULT_CONNECTION, cluster_config
+from airflow_mpi_provider._airflow.names import BaseHook
 from airflow_mpi_provider._airflow.settings import defaults
 from airflow_mpi_provider._airflow.task_log import task_audience
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend

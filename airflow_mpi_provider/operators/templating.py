@@ -1,19 +1,16 @@
 """Templating that reaches path keys and ``V1*`` objects, and leaves all other text exactly as it is."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from airflow_mpi_provider._airflow.rendering import RenderedFields, require_rendered_fields
 from airflow_mpi_provider.spec.plain import env_mapping, plain
 
 if TYPE_CHECKING:
     import jinja2
-    from airflow.sdk import BaseOperator as _Base
     from airflow.sdk import Context
-else:
-    _Base = object
 
 
-class JobTemplating(_Base):
+class JobTemplating(RenderedFields):
     def render_template(
         self,
         content: Any,
@@ -21,6 +18,8 @@ class JobTemplating(_Base):
         jinja_env: "jinja2.Environment | None" = None,
         seen_oids: set[int] | None = None,
     ) -> Any:
+        if isinstance(content, list) and content is getattr(self, "env_vars", None):
+            require_rendered_fields("masking secrets in a list of env_vars")
         # What a task was expanded over is in seen_oids: an upstream result is never a template.
         if seen_oids and id(content) in seen_oids:
             return content
@@ -40,18 +39,9 @@ class JobTemplating(_Base):
             content = plain(content)
         return super().render_template(content, context, jinja_env, seen_oids)
 
-    def _do_render_template_fields(
-        self,
-        parent: Any,
-        template_fields: Iterable[str],
-        context: "Context",
-        jinja_env: "jinja2.Environment",
-        seen_oids: set[int],
-    ) -> None:
-        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+    def rendered_field(self, name: str, value: Any) -> Any:
         # Airflow stores rendered fields, and masks a secret by its key.
-        for name in template_fields if parent is self else ():
-            setattr(self, name, _keyed_variables(name, getattr(self, name)))
+        return _keyed_variables(name, value)
 
 
 def _keyed_variables(name: Any, value: Any) -> Any:

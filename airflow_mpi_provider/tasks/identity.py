@@ -1,13 +1,12 @@
-"""Which job is this task instance's. Kept in Airflow's task state store before anything is created."""
+"""Which job is this task instance's. Kept in Airflow before anything is created."""
 
 from typing import Any, Literal
 
-from airflow.sdk.execution_time.context import NEVER_EXPIRE
+from airflow.sdk import Context
 
+from airflow_mpi_provider._airflow import store
 from airflow_mpi_provider.lifecycle.outcome import Outcome
 from airflow_mpi_provider.spec.tracking import Stored, new_job_id
-
-KEY = "airflow-mpi"
 
 
 class JobLocation(Stored):
@@ -18,10 +17,25 @@ class JobLocation(Stored):
     namespace: str | None = None
 
 
+class Try(Stored):
+    """One try of the task, through all of its deferrals."""
+
+    id: str
+    number: int
+    started_at: float
+    """Before Airflow 3.2.2, a task's ``start_date`` is that of its last resumption."""
+
+    @classmethod
+    def of(cls, context: Context) -> "Try":
+        ti = context["ti"]
+        return cls(id=str(ti.id), number=ti.try_number, started_at=ti.start_date.timestamp())
+
+
 class Identity(Stored):
     version: Literal[1] = 1
     max_tries: int
     """A retry leaves this as it is, and a clear raises it."""
+    last_try: Try | None = None
     place: JobLocation
     abandoned: tuple[JobLocation, ...] = ()
     """Jobs from before a clear or a move, until they are known to be stopped."""
@@ -30,28 +44,41 @@ class Identity(Stored):
     """Proof that outlasts the job object, in case the task fails after its job has succeeded."""
 
     @classmethod
-    def load(cls, context: Any) -> "Identity | None":
-        stored = context["task_state_store"].get(KEY)
+    def load(cls, context: Context, *, resuming: bool) -> "Identity | None":
+        stored = store.load(context, resuming=resuming)
         return cls.model_validate_json(stored) if stored else None
 
     @classmethod
-    def claim(cls, context: Any, conn_id: str | None, namespace: str | None, spec_hash: str) -> "Identity":
+    def claim(
+        cls,
+        context: Context,
+        earlier: "Identity | None",
+        conn_id: str | None,
+        namespace: str | None,
+        spec_hash: str,
+    ) -> "Identity":
         """The identity of this try: the last one's, unless the task was cleared since."""
-        earlier, max_tries = cls.load(context), context["ti"].max_tries
-        kept = earlier if earlier and earlier.max_tries == max_tries else None
+        kept = earlier if earlier and not earlier._was_cleared(context) else None
         job_id = kept.place.job_id if kept else new_job_id()
         place = JobLocation(job_id=job_id, kubernetes_conn_id=conn_id, namespace=namespace)
         left = (*earlier.abandoned, earlier.place) if earlier else ()
         identity = cls(
-            max_tries=max_tries,
+            max_tries=context["ti"].max_tries,
+            last_try=Try.of(context),
             place=place,
             abandoned=tuple(each for each in left if each != place),
             spec_hash=spec_hash,
             success=kept.success if kept and kept.spec_hash == spec_hash else None,
         )
-        return identity if identity == earlier else identity.saved(context)
+        return identity.saved(context)
 
-    def saved(self, context: Any, **change: Any) -> "Identity":
+    def _was_cleared(self, context: Context) -> bool:
+        now, last = Try.of(context), self.last_try
+        if last and last.id != now.id and last.number >= now.number:
+            return True  # The Variable has outlived a deleted DAG run of the same id.
+        return context["ti"].max_tries != self.max_tries
+
+    def saved(self, context: Context, **change: Any) -> "Identity":
         identity = self.model_copy(update=change)
-        context["task_state_store"].set(KEY, identity.model_dump_json(), retention=NEVER_EXPIRE)
+        store.save(context, identity.model_dump_json())
         return identity

@@ -14,8 +14,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from airflow.sdk.exceptions import AirflowTaskTimeout
-
+from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider.exceptions import TrainingJobError
 
 T = TypeVar("T")
@@ -73,7 +72,7 @@ class LoopThread:
         try:
             try:
                 self._serve_calls(result, None)
-            except AirflowTaskTimeout:
+            except airflow_errors.AirflowTaskTimeout:
                 if not (knows_deadline and self._serve_calls(result, time.monotonic() + _SECONDS_TO_REPORT)):
                     raise
         except BaseException:

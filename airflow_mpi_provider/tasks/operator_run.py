@@ -9,10 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralTimeout, TaskDeferred
-from airflow.sdk.execution_time.context import context_to_airflow_vars
-
-from airflow_mpi_provider._airflow import xcom
+from airflow_mpi_provider._airflow import store, xcom
+from airflow_mpi_provider._airflow.names import airflow_errors
+from airflow_mpi_provider._airflow.rendering import context_variables
 from airflow_mpi_provider._airflow.settings import defaults
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
@@ -26,7 +25,7 @@ from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.spec.conduct import Conduct, parse_task
 from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.tracking import Attempt
-from airflow_mpi_provider.tasks.identity import Identity, JobLocation
+from airflow_mpi_provider.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider.tasks.loop_thread import TaskKilledError
 from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
@@ -34,13 +33,15 @@ from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
 
 _TRIGGER_MARGIN = 120.0
 """Seconds past the deadline after which the scheduler ends a deferral that no triggerer has ended."""
-_TIMEOUTS = (JobTimeoutError, AirflowTaskTimeout, TaskDeferralTimeout)
+_TIMEOUTS = (JobTimeoutError, airflow_errors.AirflowTaskTimeout, airflow_errors.TaskDeferralTimeout)
 
 
 class OperatorRun(TaskRun):
     _identity: Identity | None = None
     _job_may_be_live = False
     """Whether a job of this task may be live."""
+    _pods_may_remain = False
+    """Whether a clear would have something to stop, though this try has done its part."""
 
     @cached_property
     def _parameters(self) -> tuple[JobSpec, Conduct]:
@@ -50,12 +51,19 @@ class OperatorRun(TaskRun):
     @property
     def _deadline(self) -> float | None:
         limit = self.operator.execution_timeout
-        return (self.ti.start_date + limit).timestamp() if limit else None
+        now, last = Try.of(self.context), self._identity and self._identity.last_try
+        return (
+            (last if last and last.id == now.id else now).started_at + limit.total_seconds()
+            if limit
+            else None
+        )
 
     def execute(self) -> Outcome:
-        with self.stopping_job_on_error():
+        with self.stopping_job_on_error(resuming=False):
             spec, conduct = self._parameters
-            identity = Identity.claim(self.context, conduct.kubernetes_conn_id, spec.namespace, spec.digest())
+            identity = Identity.claim(
+                self.context, self._identity, conduct.kubernetes_conn_id, spec.namespace, spec.digest()
+            )
             self._identity = identity
             if identity.abandoned:
                 self._stop_abandoned(identity, conduct)
@@ -64,6 +72,7 @@ class OperatorRun(TaskRun):
                 return self._conclude(identity.success)
             if not conduct.wait:
                 submitted = Status.submitted(self._start())
+                self._job_may_be_live, self._pods_may_remain = False, True
                 self.show(submitted)
                 return submitted
             if conduct.deferrable and spec.backend != "local":
@@ -81,20 +90,33 @@ class OperatorRun(TaskRun):
             return self._conclude(outcome)
 
     @contextlib.contextmanager
-    def stopping_job_on_error(self) -> Iterator[None]:
+    def stopping_job_on_error(self, *, resuming: bool = True) -> Iterator[None]:
         """Whatever ends the task early, its job runs on only if someone will come back for it."""
-        self._identity = Identity.load(self.context)
+        self._identity = Identity.load(self.context, resuming=resuming)
+        self.after_try(self._delete_variable)
         self._job_may_be_live = self._identity is not None
         try:
             with no_retry_if_invalid():
                 yield
-        except TaskDeferred:
+        except airflow_errors.TaskDeferred:
             raise
         except BaseException as error:
             if self._job_may_be_live and self._identity and self._must_stop(error):
                 self.log.info("Stopping the job, since no later try will come back for it.")
-                self._stop(self._identity.place, detached=True)
+                self._job_may_be_live = not self._stop(self._identity.place, detached=True)
             raise
+
+    def _delete_variable(self, retrying: bool) -> None:
+        """Once no retry and no clear can need it."""
+        identity = self._identity
+        if not store.USES_VARIABLES or identity is None or self.will_retry(retrying):
+            return
+        needed = self._job_may_be_live or self._pods_may_remain or identity.abandoned
+        if (
+            not (needed and self._deletes_on_kill())
+            and Identity.load(self.context, resuming=True) == identity
+        ):
+            store.delete_variable(self.key)
 
     def _must_stop(self, error: BaseException) -> bool:
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
@@ -102,7 +124,7 @@ class OperatorRun(TaskRun):
         if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
             self.log.info("The job runs on, since delete_on_kill is off.")
             return False
-        return not self.will_retry()
+        return not self.will_retry(self.ti.try_number <= self.ti.max_tries)
 
     def _deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):
@@ -128,12 +150,12 @@ class OperatorRun(TaskRun):
 
     def _attempt(self) -> Attempt:
         if self._identity is None:
-            raise TrainingJobError("The task's state store no longer says which job is its own.")
+            raise TrainingJobError("Airflow no longer has the id of this task's job.")
         return Attempt(
             job_id=self._identity.place.job_id,
             supervised=self._parameters[1].wait,
             task=self.key,
-            context=context_to_airflow_vars(self.context, in_env_var_format=True),
+            context=context_variables(self.context),
         )
 
     def _started(self, ref: JobRef, plan: Plan) -> None:
@@ -175,7 +197,6 @@ class OperatorRun(TaskRun):
         else:
             known, self._job_may_be_live = self._job_may_be_live, True
             outcome = self.on_cluster(conduct.kubernetes_conn_id, work, patient=known, knows_deadline=True)
-        self._job_may_be_live = False
         return self.finish(outcome)
 
     def _save_success(self, outcome: Outcome) -> None:
@@ -194,8 +215,15 @@ class OperatorRun(TaskRun):
                 )
             except ClusterError as error:
                 self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)
-        self._job_may_be_live = False
+                self._pods_may_remain = True
         return self.finish(outcome)
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        self._job_may_be_live = False
+        self._pods_may_remain |= (
+            outcome.job.backend != "local" and self._parameters[0].clean_pod_policy == "None"
+        )
+        return super().finish(outcome)
 
     def _defer(self, ref: JobRef) -> NoReturn:
         conduct, deadline = self._parameters[1], self._deadline
@@ -211,4 +239,4 @@ class OperatorRun(TaskRun):
         )
         timeout = timedelta(seconds=left + _TRIGGER_MARGIN) if deadline else None
         self.loop.check()
-        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)
+        raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)

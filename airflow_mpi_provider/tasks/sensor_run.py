@@ -6,9 +6,10 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from airflow.sdk.exceptions import TaskDeferred
 from pydantic import ValidationError
 
+from airflow_mpi_provider._airflow import store
+from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.lifecycle.outcome import Outcome
@@ -65,7 +66,7 @@ class SensorRun(TaskRun):
             reader=self.reader,
             not_before=self.earliest_resumption(limit.total_seconds()),
         )
-        raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=limit)
+        raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=limit)
 
     def resume(self, event: Any) -> dict[str, Any]:
         with self._guarded():
@@ -74,7 +75,7 @@ class SensorRun(TaskRun):
     def kill(self) -> None:
         """The sensor may be asleep between pokes, so the job is stopped from here."""
         self.loop.kill()
-        if self._conduct.delete_on_kill and not self.will_retry():
+        if self._conduct.delete_on_kill and not self.will_retry(self.ti.try_number <= self.ti.max_tries):
             with contextlib.suppress(ClusterError):
                 self.on_cluster_detached(self._conduct.kubernetes_conn_id, self._stop)
 
@@ -89,5 +90,11 @@ class SensorRun(TaskRun):
             yield
 
     def _conclude(self, outcome: Outcome) -> dict[str, Any]:
-        work = partial(settle, outcome=outcome, policy=self._conduct.clean_pod_policy)
-        return self.finish(self.on_cluster(self._conduct.kubernetes_conn_id, work, patient=True)).summary()
+        conn_id, policy = self._conduct.kubernetes_conn_id, self._conduct.clean_pod_policy
+        if store.USES_VARIABLES:
+            # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
+            record = self.on_cluster(conn_id, lambda backend: backend.read(outcome.job), patient=True).record
+            if record.task and (policy or record.clean_pod_policy) != "None":
+                store.delete_variable_if_finished(record.task)
+        work = partial(settle, outcome=outcome, policy=policy)
+        return self.finish(self.on_cluster(conn_id, work, patient=True)).summary()

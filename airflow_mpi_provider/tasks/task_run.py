@@ -7,26 +7,25 @@ from functools import cache
 from typing import Any, TypeVar
 
 from airflow.sdk import Asset
-from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow import xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
+from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider._airflow.settings import min_deferral
 from airflow_mpi_provider._airflow.task_log import task_audience
-from airflow_mpi_provider._airflow.task_state import task_state
+from airflow_mpi_provider._airflow.task_state import task_key, task_state
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.spec.tracking import TaskKey
 from airflow_mpi_provider.tasks.detached import run_detached
 from airflow_mpi_provider.tasks.loop_thread import LoopThread
 
 T = TypeVar("T")
 
 
-class InvalidJobError(exceptions.InvalidJobError, AirflowFailException):
+class InvalidJobError(exceptions.InvalidJobError, airflow_errors.AirflowFailException):
     """The form of the error for which Airflow skips its retries."""
 
 
@@ -52,10 +51,8 @@ class TaskRun:
         self.loop = LoopThread()
         self._config = cache(cluster_config)
         self._min_deferral = min_deferral()
-        ti = self.ti
-        index = -1 if ti.map_index is None else ti.map_index
-        self.key = TaskKey(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
-        self.reader = f"{self.key.label}-{ti.try_number}"
+        self.key = task_key(self.ti)
+        self.reader = f"{self.key.label}-{self.ti.try_number}"
         """Each try has a log of its own, which gets all that the cluster still has."""
 
     def audience(self, *, get_logs: bool) -> Audience:
@@ -69,7 +66,7 @@ class TaskRun:
 
     def push_for_page(self, key: str, value: Any) -> None:
         try:
-            self.ti.xcom_push(key, value)
+            xcom.push_for_page(self.key, key, value)
         except Exception as error:
             self.log.warning("The job's page is not being updated: %s", error)
 
@@ -101,12 +98,24 @@ class TaskRun:
         """
         return time.time() + min(self._min_deferral, seconds_left / 2)
 
-    def will_retry(self) -> bool:
+    def after_try(self, callback: Callable[[bool], None]) -> None:
+        """Call this once Airflow has decided how the try ends, with whether it means to retry."""
+        for name in (
+            "on_success_callback",
+            "on_failure_callback",
+            "on_skipped_callback",
+            "on_retry_callback",
+        ):
+            retrying = name == "on_retry_callback"
+            callbacks = [lambda _, retrying=retrying: callback(retrying), *getattr(self.operator, name)]
+            setattr(self.operator, name, callbacks)
+
+    def will_retry(self, expected: bool) -> bool:
         """Whether a later try of this task will look for the job again."""
-        if self.loop.killed and (state := task_state(self.ti)) not in ("running", "unknown"):
+        if self.loop.killed and (state := task_state(self.key)) not in ("running", "unknown"):
             # A worker that Airflow had given up for dead may hear of it only when the retry is under way.
             return state in ("deferred", "up_for_retry", "scheduled", "queued")
-        return bool(self.ti.try_number <= self.ti.max_tries)
+        return expected
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Hand on what a success yields.

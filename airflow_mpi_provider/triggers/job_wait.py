@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk.execution_time.xcom import XCom
-
-from airflow_mpi_provider._airflow import xcom
-from airflow_mpi_provider._airflow.connection import acluster_config
+from airflow_mpi_provider._airflow import store, xcom
+from airflow_mpi_provider._airflow.connection import cluster_config
 from airflow_mpi_provider._airflow.task_log import task_audience
-from airflow_mpi_provider._airflow.task_state import task_state
+from airflow_mpi_provider._airflow.task_state import task_key, task_state
+from airflow_mpi_provider._airflow.triggerer import call_airflow, shielded
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
@@ -25,9 +25,6 @@ from airflow_mpi_provider.triggers.events import error_event, outcome_event
 
 if TYPE_CHECKING:
     from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
-
-_STOPPING: set[asyncio.Task[None]] = set()
-"""The loop holds its tasks only weakly."""
 
 
 class JobWait:
@@ -44,7 +41,7 @@ class JobWait:
             publish=self._publish,
         )
         try:
-            self._config = await acluster_config(self._trigger.kubernetes_conn_id)
+            self._config = await call_airflow(partial(cluster_config, self._trigger.kubernetes_conn_id))
             async with KubernetesBackend.open(self._config, alone=False, patient=True) as backend:
                 outcome = await self._wait(backend, audience)
             event = outcome_event(outcome)
@@ -70,14 +67,9 @@ class JobWait:
 
     async def _publish(self, status: Status) -> None:
         if ti := self._trigger.task_instance:
-            where = {
-                "dag_id": ti.dag_id,
-                "task_id": ti.task_id,
-                "run_id": ti.run_id,
-                "map_index": ti.map_index,
-            }
+            value = status.model_dump(mode="json")
             try:
-                await XCom.aset(xcom.STATUS, status.model_dump(mode="json"), **where)
+                await call_airflow(partial(xcom.push_for_page, task_key(ti), xcom.STATUS, value))
             except Exception as error:
                 self._trigger.log.warning("The job's page is not being updated: %s", error)
 
@@ -85,28 +77,31 @@ class JobWait:
         ref = self._known_job()
         if self._fired or ref is None:
             return
-        if not self._trigger.delete_on_kill:
-            self._trigger.log.info("Job %s runs on, since delete_on_kill is off.", ref.name)
-            return
         # Airflow cancels on_kill after a second, and again on every pass of the loop.
-        stopping = asyncio.create_task(self._stop_if_abandoned(ref))
-        _STOPPING.add(stopping)
-        stopping.add_done_callback(_STOPPING.discard)
-        await asyncio.shield(stopping)
+        await shielded(self._stop_if_abandoned(ref))
 
     async def _stop_if_abandoned(self, ref: JobRef) -> None:
-        # A triggerer that has stalled and lost the trigger to another calls on_kill too.
-        ti = self._trigger.task_instance
-        state = await asyncio.to_thread(task_state, ti) if ti else None
+        # A triggerer that shuts down, or has stalled and lost the trigger to another, may call on_kill too.
+        task = task_key(self._trigger.task_instance)
+        state = await call_airflow(partial(task_state, task))
         if state in ("deferred", "up_for_retry", "unknown"):
             self._trigger.log.info("Job %s runs on, since the task's state is %s.", ref.name, state)
             return
-        try:
-            config = self._config or await acluster_config(self._trigger.kubernetes_conn_id)
-            async with KubernetesBackend.open(config, alone=False, patient=True) as backend:
-                await stop(backend, ref)
-        except ClusterError as error:
-            self._trigger.log.warning("Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error)
+        if self._trigger.delete_on_kill:
+            try:
+                config = self._config or await call_airflow(
+                    partial(cluster_config, self._trigger.kubernetes_conn_id)
+                )
+                async with KubernetesBackend.open(config, alone=False, patient=True) as backend:
+                    await stop(backend, ref)
+            except ClusterError as error:
+                self._trigger.log.warning(
+                    "Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error
+                )
+                return
+        else:
+            self._trigger.log.info("Job %s runs on, since delete_on_kill is off.", ref.name)
+        await call_airflow(partial(store.delete_variable_if_finished, task))
 
 
 class SensorWait(JobWait):

@@ -12,8 +12,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from airflow.triggers.base import BaseTrigger, TriggerEvent
+from airflow.triggers.base import TriggerEvent
 
+from airflow_mpi_provider._airflow.triggerer import KillableTrigger
 from airflow_mpi_provider.triggers import collector
 from airflow_mpi_provider.triggers.events import VERSION
 
@@ -42,7 +43,7 @@ def _loading() -> Future[ModuleType]:
     return loading
 
 
-class TrainingJobTrigger(BaseTrigger):
+class TrainingJobTrigger(KillableTrigger):
     """Fires once, when an operator's job has ended.
 
     :param job: the job's `JobRef` as JSON.

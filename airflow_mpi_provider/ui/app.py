@@ -4,18 +4,15 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from airflow.api_fastapi.app import get_auth_manager
-from airflow.api_fastapi.auth.managers.models.base_user import BaseUser
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
-from airflow.api_fastapi.common.db.common import SessionDep
-from airflow.api_fastapi.core_api.security import GetUserDep
-from airflow.models.dag import DagModel
 from fastapi import FastAPI, HTTPException, Query
 from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
+from airflow_mpi_provider._airflow import database
+from airflow_mpi_provider._airflow.web import GetUserDep, SessionDep, may_read
 from airflow_mpi_provider.spec.tracking import TaskKey
-from airflow_mpi_provider.ui import database, pages
+from airflow_mpi_provider.ui import pages
+from airflow_mpi_provider.ui.entry import Entry
 
 PAGE_SIZE = 50
 _HEADERS = {
@@ -40,11 +37,12 @@ def job(
     # For a task that is not mapped, Airflow's UI leaves the placeholder in.
     map_index: Annotated[str, Query(pattern=r"^(-1|[0-9]{1,9}|\{MAP_INDEX\})$")] = "-1",
 ) -> HTMLResponse:
-    if not _may_read(user, dag_id):
+    if not may_read(user, dag_id):
         raise HTTPException(403, "You may not read this DAG's XComs.")
     index = -1 if map_index == "{MAP_INDEX}" else int(map_index)
     task = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=index)
-    html = pages.job(database.entry(session, task), database.manifest(session, task), time.time())
+    row = database.entry(session, task)
+    html = pages.job(Entry(*row) if row else None, database.manifest(session, task), time.time())
     return HTMLResponse(html, headers=_HEADERS)
 
 
@@ -56,19 +54,9 @@ def jobs(
     active: bool = False,
     page: Annotated[int, Query(ge=1, le=10**6)] = 1,
 ) -> HTMLResponse:
-    readable = [dag_id for dag_id in database.dags_with_jobs(session) if _may_read(user, dag_id)]
+    readable = [dag_id for dag_id in database.dags_with_jobs(session) if may_read(user, dag_id)]
     offset = (page - 1) * PAGE_SIZE
     found = database.entries(session, readable, search, active, offset=offset, limit=PAGE_SIZE + 1)
-    listing = pages.Listing(found[:PAGE_SIZE], search, active, page, more=len(found) > PAGE_SIZE)
+    entries = [Entry(*row) for row in found[:PAGE_SIZE]]
+    listing = pages.Listing(entries, search, active, page, more=len(found) > PAGE_SIZE)
     return HTMLResponse(pages.jobs(listing, time.time()), headers=_HEADERS)
-
-
-def _may_read(user: BaseUser, dag_id: str) -> bool:
-    # An auth manager takes an empty id to mean "any DAG at all".
-    if not dag_id:
-        return False
-    details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id))
-    return all(
-        get_auth_manager().is_authorized_dag(method="GET", access_entity=entity, details=details, user=user)
-        for entity in (None, DagAccessEntity.XCOM)
-    )

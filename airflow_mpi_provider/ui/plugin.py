@@ -2,16 +2,22 @@
 
 from typing import Any, ClassVar
 
-from airflow.sdk.plugins_manager import AirflowPlugin
+from airflow_mpi_provider._airflow.plugins import AirflowPlugin
+from airflow_mpi_provider.exceptions import TrainingJobError
 
 
 class _Pages:
     """An ASGI application that imports the real one at its first request."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        from airflow_mpi_provider.ui.app import app
+        from fastapi.responses import PlainTextResponse
 
-        await app(scope, receive, send)
+        try:
+            from airflow_mpi_provider.ui.app import app
+        except TrainingJobError as error:
+            await PlainTextResponse(str(error), 501)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
 
 
 class MPIPlugin(AirflowPlugin):

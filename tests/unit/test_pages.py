@@ -93,7 +93,7 @@ def test_a_job_of_which_nothing_is_known_yet_is_shown():
 
 def test_loading_the_plugin_loads_neither_the_pages_nor_the_database_models():
     code = (
-        "import sys, airflow.sdk.plugins_manager; before = set(sys.modules);"
+        "import sys, airflow_mpi_provider._airflow.plugins; before = set(sys.modules);"
         "import airflow_mpi_provider.ui.plugin; print(*set(sys.modules) - before)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

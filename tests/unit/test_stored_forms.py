@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_mpi_provider._airflow import xcom
+from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.lifecycle.outcome import Progress, Status
 from airflow_mpi_provider.render.job import render
@@ -73,7 +73,7 @@ def test_events_open_and_give_the_same_return_value():
 
 
 def test_the_keys_under_which_things_are_stored_stay():
-    assert (xcom.STATUS, xcom.MANIFEST, identity.KEY) == ("mpi_status", "mpi_manifest", "airflow-mpi")
+    assert (xcom.STATUS, xcom.MANIFEST, store.KEY) == ("mpi_status", "mpi_manifest", "airflow-mpi")
     manifest = xcom.manifest_value(stored_plan())
     assert (manifest["version"], set(manifest)) == (1, {"version", "yaml"})
     for name in ("progress", "outcome", "incomplete", "wrapped", "role", "expires", "shared"):

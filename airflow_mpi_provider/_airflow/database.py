@@ -4,27 +4,33 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from airflow.models.taskinstance import TaskInstance
-from airflow.models.xcom import XComModel
 from airflow.utils.state import State
-from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy import and_, func, or_, select
 from sqlalchemy.orm import Session
+from sqlalchemy.sql.expression import ColumnElement
 
+from airflow_mpi_provider._airflow import needed_for
 from airflow_mpi_provider._airflow.xcom import MANIFEST, STATUS
 from airflow_mpi_provider.lifecycle.outcome import Status
 from airflow_mpi_provider.spec.tracking import TaskKey
-from airflow_mpi_provider.ui.entry import Entry
 
-_TASK = (XComModel.dag_id, XComModel.task_id, XComModel.run_id, XComModel.map_index)
-_WATCHED = or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished))
-_ENTRIES = (
-    select(*_TASK, XComModel.value, _WATCHED.label("watched"))
-    .join(XComModel.task)
-    .where(XComModel.key == STATUS)
-)
+with needed_for("the job pages"):
+    from airflow.models.taskinstance import TaskInstance
+    from airflow.models.xcom import XComModel
+
+    _TASK = (XComModel.dag_id, XComModel.task_id, XComModel.run_id, XComModel.map_index)
+    _WATCHED = or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished))
+    _ENTRIES = (
+        select(*_TASK, XComModel.value, _WATCHED.label("watched"))
+        .join(TaskInstance, and_(*(column == getattr(TaskInstance, column.key) for column in _TASK)))
+        .where(XComModel.key == STATUS)
+    )
+
+Row = tuple[TaskKey, bool, Status | None]
+"""A task, whether it has yet to end, and its job's status if this release can read it."""
 
 
-def entry(session: Session, task: TaskKey) -> Entry | None:
+def entry(session: Session, task: TaskKey) -> Row | None:
     row = session.execute(_ENTRIES.where(*_of(task))).first()
     return None if row is None else _entry(row)
 
@@ -40,27 +46,27 @@ def dags_with_jobs(session: Session) -> Sequence[str]:
 
 def entries(
     session: Session, dag_ids: Sequence[str], search: str, active: bool, *, offset: int, limit: int
-) -> list[Entry]:
+) -> list[Row]:
     """The jobs of these DAGs, newest run first."""
     query = _ENTRIES.where(XComModel.dag_id.in_(dag_ids))
-    for word in search.split():
-        query = query.where(or_(*(column.icontains(word, autoescape=True) for column in _TASK[:3])))
+    for word in search.lower().split():
+        query = query.where(or_(*(func.lower(each).contains(word, autoescape=True) for each in _TASK[:3])))
     if active:
         query = query.where(_WATCHED)
     query = query.order_by(XComModel.dag_run_id.desc(), XComModel.task_id, XComModel.map_index)
     return [_entry(row) for row in session.execute(query.offset(offset).limit(limit))]
 
 
-def _of(task: TaskKey) -> list[ColumnElement[bool]]:
+def _of(task: TaskKey) -> "list[ColumnElement[bool]]":
     return [column == getattr(task, column.key) for column in _TASK]
 
 
-def _entry(row: Any) -> Entry:
+def _entry(row: Any) -> Row:
     try:
         status = Status.model_validate(_plain(row.value))
     except ValueError:
         status = None
-    return Entry(TaskKey.model_validate(row, from_attributes=True), bool(row.watched), status)
+    return TaskKey.model_validate(row, from_attributes=True), bool(row.watched), status
 
 
 def _plain(value: object) -> object:

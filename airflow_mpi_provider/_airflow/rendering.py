@@ -1,0 +1,48 @@
+"""The steps of templating that Airflow has no public name for."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator
+
+from airflow_mpi_provider._airflow import needed_for
+
+if TYPE_CHECKING:
+    import jinja2
+    from airflow.sdk import BaseOperator as _Base
+    from airflow.sdk import Context
+else:
+    _Base = object
+
+
+class RenderedFields(_Base):
+    """Lets an operator change its fields after templating, and before Airflow stores them."""
+
+    def rendered_field(self, name: str, value: Any) -> Any:
+        return value
+
+    # For a mapped task Airflow calls this, and not the public render_template_fields.
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: "Context",
+        jinja_env: "jinja2.Environment",
+        seen_oids: set[int],
+    ) -> None:
+        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+        for name in template_fields if parent is self else ():
+            setattr(self, name, self.rendered_field(name, getattr(self, name)))
+
+
+def require_rendered_fields(feature: str) -> None:
+    """Fail if this Airflow would never call `RenderedFields`."""
+    with needed_for(feature):
+        BaseOperator._do_render_template_fields  # noqa: B018
+
+
+def context_variables(context: "Context") -> dict[str, str]:
+    """The ``AIRFLOW_CTX_*`` variables."""
+    with needed_for("the job's AIRFLOW_CTX_* variables"):
+        from airflow.sdk.execution_time.context import context_to_airflow_vars
+    return context_to_airflow_vars(context, in_env_var_format=True)

@@ -1,0 +1,41 @@
+"""What a trigger needs of the triggerer, alike in every version."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from airflow.triggers.base import BaseTrigger
+from asgiref.sync import sync_to_async
+
+T = TypeVar("T")
+_SHIELDED: set[asyncio.Task[Any]] = set()
+"""The loop holds its tasks only weakly."""
+
+
+class KillableTrigger(BaseTrigger):
+    """A trigger whose ``on_kill`` is called in every version, and may be called for no kill."""
+
+    if not hasattr(BaseTrigger, "on_kill"):
+
+        async def cleanup(self) -> None:
+            timeout = getattr(self, "timeout_after", None)
+            if timeout is None or timeout.timestamp() > time.time():
+                await self.on_kill()
+
+
+async def shielded(work: Coroutine[Any, Any, T]) -> T:
+    """Let the work run to its end even if the caller is cancelled."""
+    task = asyncio.create_task(work)
+    _SHIELDED.add(task)
+    task.add_done_callback(_SHIELDED.discard)
+    return await asyncio.shield(task)
+
+
+async def call_airflow(call: Callable[[], T]) -> T:
+    """Make a blocking call to Airflow from a trigger.
+
+    Before Airflow 3.3, all triggers share a channel that works only from asgiref's threads, and that a
+    cancelled request breaks for good.
+    """
+    return await shielded(sync_to_async(call, thread_sensitive=False)())
