@@ -10,7 +10,7 @@ import logging
 import random
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ import msgspec
 import tenacity
 
 from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig, Credentials, log_in
+from airflow_mpi_provider.backends.kubernetes.exec_plugin import PluginError
 from airflow_mpi_provider.backends.kubernetes.resources import Resource
 from airflow_mpi_provider.exceptions import ClusterError
 
@@ -37,6 +38,9 @@ _CONCURRENCY = 16
 _OPENING_SECONDS = 1.0
 """How long a stream that does not open may keep others from trying."""
 _PAGE = 200
+_RENEW_EARLY = 10.0
+_BETWEEN_LOGINS = 1.0
+"""Seconds for which even a failed or refused login stands, so that a thousand jobs share one plugin run."""
 _TLS_BUFFER = 16 * 1024
 _VERBS = {"GET": "get", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 
@@ -76,6 +80,41 @@ def _failure(state: tenacity.RetryCallState) -> BaseException | None:
     return state.outcome.exception() if state.outcome else None
 
 
+class Login:
+    """The current credentials. All requests that need new ones wait for the same login."""
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config = config
+        self._login: asyncio.Future[Credentials] | None = None
+        self._valid: Credentials | None = None
+        self._ended_at = 0.0
+
+    async def credentials(self) -> Credentials:
+        if self._valid and time.time() < self._valid.expires_at - _RENEW_EARLY:
+            return self._valid
+        if self._login is None or (
+            self._login.done() and time.monotonic() > self._ended_at + _BETWEEN_LOGINS
+        ):
+            self._login = asyncio.create_task(self._log_in())
+            # Its error is for the requests that wait, and they may all have been cancelled.
+            self._login.add_done_callback(lambda login: login.cancelled() or login.exception())
+        try:
+            return await asyncio.shield(self._login)
+        except PluginError as error:
+            raise ApiError(str(error)) from None
+
+    def discard(self, credentials: Credentials) -> None:
+        if self._valid is credentials:
+            self._valid = None
+
+    async def _log_in(self) -> Credentials:
+        try:
+            self._valid = await asyncio.to_thread(log_in, self._config)
+            return self._valid
+        finally:
+            self._ended_at = time.monotonic()
+
+
 class Client:
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
@@ -83,8 +122,7 @@ class Client:
         """Whether the cluster is known to exist, which makes an outage worth waiting out."""
         self.background = asyncio.Semaphore(_CONCURRENCY // 4)
         """For requests that can wait, so that they leave room for those that cannot."""
-        self._credentials: Credentials | None = None
-        self._logging_in = asyncio.Lock()
+        self._login = Login(config)
         self._turn = asyncio.Semaphore(_CONCURRENCY)
         # A lasting stream always needs a new connection, and is in no hurry: its lines wait in the log.
         self._opening = {False: asyncio.Semaphore(_CONCURRENCY // 2), True: asyncio.Semaphore(2)}
@@ -102,10 +140,7 @@ class Client:
         return time.time() + self._skew
 
     async def credentials(self) -> Credentials:
-        async with self._logging_in:
-            if self._credentials is None:
-                self._credentials = await asyncio.to_thread(log_in, self.config)
-            return self._credentials
+        return await self._retried(self._login.credentials)
 
     async def get(self, resource: Resource, namespace: str, name: str) -> Json | None:
         with absent_is_fine():
@@ -183,6 +218,13 @@ class Client:
         body: Json | None,
         decode: Callable[[bytes], T],
     ) -> T:
+        async def once() -> T:
+            async with self._turn, self.open(method, path, action, params, body) as response:
+                return decode(await response.read())
+
+        return await self._retried(once)
+
+    async def _retried(self, once: Callable[[], Awaitable[T]]) -> T:
         refusals, mentioned = 0, False
 
         def mention(state: tenacity.RetryCallState) -> None:
@@ -210,8 +252,7 @@ class Client:
         )
         async for attempt in retrying:
             with attempt:
-                async with self._turn, self.open(method, path, action, params, body) as response:
-                    reply = decode(await response.read())
+                reply = await once()
         return reply
 
     @contextlib.asynccontextmanager
@@ -249,7 +290,7 @@ class Client:
 
         :raises ApiError: also for a failure while the caller reads the response.
         """
-        credentials = await self.credentials()
+        credentials = await self._login.credentials()
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             async with self._session.request(
@@ -263,14 +304,18 @@ class Client:
                 proxy=credentials.proxy,
                 timeout=aiohttp.ClientTimeout(connect=10, sock_read=silence or REQUEST_TIMEOUT),
             ) as response:
-                if response.status == 401 and self._credentials is credentials:
-                    self._credentials = None
                 if response.status >= 400:
-                    raise await self._refusal(response, action)
+                    refusal = await self._refusal(response, action)
+                    if refusal.status == 401:
+                        self._login.discard(credentials)
+                    raise refusal
                 self.reached = True
                 self._set_clock(response)
                 yield response
         except (aiohttp.ClientError, OSError, asyncio.TimeoutError, msgspec.DecodeError) as error:
+            if credentials.has_certificate:
+                # A server that refuses a certificate may simply close the connection.
+                self._login.discard(credentials)
             # A response error's text includes the request, and so the token.
             detail = type(error).__name__ if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(
@@ -282,14 +327,16 @@ class Client:
         text = await response.text(errors="replace")
         with contextlib.suppress(ValueError, KeyError, TypeError):
             text = json.loads(text)["message"]
-        if response.status == 401:
+        # A server that allows anonymous requests answers 403 to one that has no credentials it knows.
+        status = 401 if response.status == 403 and 'User "system:anonymous"' in text else response.status
+        if status == 401:
             message = f"The cluster does not accept the credentials of {self.config.source}. Renew them."
         elif response.status == 403 and "cannot " in text:
             message = f"Not allowed to {action}. Grant that to the user of {self.config.source}. ({text})"
         else:
             message = f"The cluster answered {response.status} when asked to {action}: {text[:2000]}"
         wait = response.headers.get("Retry-After", "")
-        return ApiError(message, response.status, float(wait) if wait.isdigit() else 0)
+        return ApiError(message, status, float(wait) if wait.isdigit() else 0)
 
     def _set_clock(self, response: aiohttp.ClientResponse) -> None:
         if date := response.headers.get("Date"):

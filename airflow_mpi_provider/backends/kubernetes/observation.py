@@ -16,7 +16,7 @@ from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, JobRef, Po
 from airflow_mpi_provider.spec import tracking
 
 REFUSED_FOR_GOOD = 60.0
-"""Seconds of 403 after which a watch that never worked is taken to lack its permission."""
+"""Seconds after which a watch that never worked is given up, if it lacks a permission or a way to log in."""
 _WORTH_MENTIONING = 2.0
 # A pod's conditions tell why it is not scheduled, and those events are by far the most numerous.
 _WARNINGS = "type=Warning,reason!=FailedScheduling"
@@ -107,7 +107,7 @@ class Observation:
         for watch in (self._jobs, self._pods):
             lasted = time.monotonic() - watch.failing_since
             if watch.error and lasted > _WORTH_MENTIONING:
-                refused = isinstance(watch.error, ApiError) and not watch.error.transient
+                refused = not (isinstance(watch.error, ApiError) and watch.error.transient)
                 if refused and not watch.synced and lasted > REFUSED_FOR_GOOD:
                     raise watch.error
                 return str(watch.error)
