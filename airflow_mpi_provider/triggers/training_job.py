@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 from airflow.triggers.base import TriggerEvent
 
 from airflow_mpi_provider._airflow.triggerer import KillableTrigger
-from airflow_mpi_provider.triggers import collector
 from airflow_mpi_provider.triggers.events import VERSION
 
 if TYPE_CHECKING:
@@ -36,7 +35,6 @@ _STORED = (
 @cache
 def _loading() -> Future[ModuleType]:
     """Import the rest in a thread. Airflow imports this module on the event loop that all triggers share."""
-    collector.skip_loaded_code()
     thread = ThreadPoolExecutor(1)
     loading = thread.submit(import_module, "airflow_mpi_provider.triggers.job_wait")
     thread.shutdown(wait=False)
@@ -75,9 +73,7 @@ class TrainingJobTrigger(KillableTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if not _loading().done():
             await asyncio.shield(asyncio.wrap_future(_loading()))
-        with collector.counted():
-            event = await self._wait.event()
-        yield TriggerEvent(event)  # type: ignore[no-untyped-call]
+        yield TriggerEvent(await self._wait.event())  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
         await self._wait.abandon()

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import json
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing
 from itertools import pairwise
 
 import pytest
@@ -16,7 +16,6 @@ from airflow_mpi_provider.runner.audience import Audience
 from airflow_mpi_provider.runner.logs import JobLogs
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.triggers import collector
 from benchmarks import fleet
 from benchmarks.scale import OBJECT_LIMIT
 from benchmarks.stage import for_each
@@ -133,18 +132,6 @@ async def test_a_job_that_has_ended_is_freed_without_a_garbage_collection(admin,
     finally:
         gc.enable()
     assert held == []
-
-
-def test_full_collections_are_rarer_only_while_many_jobs_wait():
-    usual = gc.get_threshold()
-    with ExitStack() as few:
-        for _ in range(collector.CROWD - 1):
-            few.enter_context(collector.counted())
-        for _ in range(2):
-            assert gc.get_threshold() == usual
-            with collector.counted(), collector.counted():
-                assert gc.get_threshold() == (*usual[:2], 10 * usual[2])
-    assert gc.get_threshold() == usual
 
 
 async def test_a_burst_of_submissions_waits_as_each_429_asks(server, kube, tmp_path):
