@@ -1,6 +1,7 @@
 """Finding a job that someone else started, and following it through its restarts."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError
 from airflow_mpi_provider.lifecycle.outcome import Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.settle import stop
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.kinds import KINDS, KindName
@@ -75,6 +77,12 @@ async def locate(backend: KubernetesBackend, address: Address) -> JobRef | None:
             f"There is no job {address.name} in namespace {namespace}; it may have been deleted."
         )
     return fitting[-1] if fitting else None
+
+
+async def locate_and_stop(backend: KubernetesBackend, address: Address) -> None:
+    with contextlib.suppress(JobFailedError):
+        if ref := await locate(backend, address):
+            await stop(backend, ref)
 
 
 async def _called(backend: KubernetesBackend, name: str, namespace: str) -> list[JobRef]:

@@ -1,33 +1,52 @@
-"""A killed task's last deed.
+"""Work on the cluster that must outlast the task's process.
 
 Airflow follows SIGTERM with SIGKILL to the task's process group five seconds later, and logging in to a slow
-cluster can take longer than that. So the deed is done by a child process, outside that group.
+cluster can take longer than that. So the work is done by a new process, outside that group.
 """
 
 import asyncio
 import os
+import pickle
 import signal
-from collections.abc import Callable, Coroutine
-from typing import Any
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+from airflow_mpi_provider.exceptions import ClusterError
+
+T = TypeVar("T")
 _SECONDS = 50
-"""The child's whole life. Airflow's supervisor waits a minute for whoever holds the task's sockets."""
+"""The process's whole life. It inherits the task's output, for which Airflow's supervisor waits a minute."""
 
 
-def run_detached(deed: Callable[[], Coroutine[Any, Any, object]]) -> bool:
-    """Whether the deed succeeded. It must not call Airflow, whose channel is not the child's to use."""
+async def connected(
+    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, patient: bool = False
+) -> T:
+    async with KubernetesBackend.open(config, patient=patient) as backend:
+        return await work(backend)
+
+
+def run_detached(config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[None]]) -> bool:
+    """Whether the work succeeded. It must be picklable, and must not call Airflow."""
     try:
-        child = os.fork()
+        # The configuration may hold credentials, so it goes through a pipe and not in the arguments.
+        process = subprocess.run(
+            [sys.executable, "-m", __name__],
+            input=pickle.dumps((config, work)),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,
+        )
     except OSError:
         return False
-    if child:
-        return os.waitpid(child, 0)[1] == 0
-    code = 1
+    return process.returncode == 0
+
+
+if __name__ == "__main__":
+    signal.alarm(_SECONDS)
     try:
-        os.setsid()
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_SECONDS)
-        asyncio.run(deed())
-        code = 0
-    finally:
-        os._exit(code)
+        asyncio.run(connected(*pickle.load(sys.stdin.buffer)))
+    except ClusterError:
+        sys.exit(1)

@@ -10,11 +10,10 @@ from pydantic import ValidationError
 
 from airflow_mpi_provider._airflow import store
 from airflow_mpi_provider._airflow.names import airflow_errors
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.lifecycle.outcome import Outcome
-from airflow_mpi_provider.runner.follow import Address, follow, locate
-from airflow_mpi_provider.runner.settle import settle, stop
+from airflow_mpi_provider.runner.follow import Address, follow, locate_and_stop
+from airflow_mpi_provider.runner.settle import settle
 from airflow_mpi_provider.spec.conduct import Conduct
 from airflow_mpi_provider.spec.jobs import PolicyInAnyCase
 from airflow_mpi_provider.spec.values import spelled
@@ -77,11 +76,9 @@ class SensorRun(TaskRun):
         self.loop.kill()
         if self._conduct.delete_on_kill and not self.will_retry(self.ti.try_number <= self.ti.max_tries):
             with contextlib.suppress(ClusterError):
-                self.on_cluster_detached(self._conduct.kubernetes_conn_id, self._stop)
-
-    async def _stop(self, backend: KubernetesBackend) -> None:
-        if ref := await locate(backend, self._address):
-            await stop(backend, ref)
+                self.on_cluster_detached(
+                    self._conduct.kubernetes_conn_id, partial(locate_and_stop, address=self._address)
+                )
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

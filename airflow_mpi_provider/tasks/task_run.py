@@ -16,10 +16,9 @@ from airflow_mpi_provider._airflow.settings import min_deferral
 from airflow_mpi_provider._airflow.task_log import task_audience
 from airflow_mpi_provider._airflow.task_state import task_key, task_state
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.tasks.detached import run_detached
+from airflow_mpi_provider.tasks.detached import connected, run_detached
 from airflow_mpi_provider.tasks.loop_thread import LoopThread
 
 T = TypeVar("T")
@@ -35,13 +34,6 @@ def no_retry_if_invalid() -> Iterator[None]:
         yield
     except exceptions.InvalidJobError as error:
         raise InvalidJobError(str(error), error.job) from None
-
-
-async def _connected(
-    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, patient: bool = False
-) -> T:
-    async with KubernetesBackend.open(config, patient=patient) as backend:
-        return await work(backend)
 
 
 class TaskRun:
@@ -79,7 +71,7 @@ class TaskRun:
         knows_deadline: bool = False,
     ) -> T:
         return self.loop.run(
-            _connected(self._config(conn_id), work, patient=patient), knows_deadline=knows_deadline
+            connected(self._config(conn_id), work, patient=patient), knows_deadline=knows_deadline
         )
 
     def on_cluster_detached(
@@ -87,8 +79,8 @@ class TaskRun:
     ) -> None:
         """Like `on_cluster`, for what must be done even though the task has been killed."""
         config = self._config(conn_id)
-        if not (self.loop.killed and run_detached(lambda: _connected(config, work))):
-            LoopThread().run(_connected(config, work))
+        if not (self.loop.killed and run_detached(config, work)):
+            LoopThread().run(connected(config, work))
 
     def earliest_resumption(self, seconds_left: float) -> float:
         """The Unix time before which a trigger must not fire, well within the time that the task has left.
