@@ -37,6 +37,7 @@ class Airflow:
     :param database_url: an empty database to use instead of SQLite
     :param components: which to start. A suffix names a further one of a kind: ``triggerer.2``.
     :param variables: further environment variables
+    :param program: the ``airflow`` of another installation, which then needs a ``database_url``
     """
 
     api: Api
@@ -51,8 +52,9 @@ class Airflow:
         database_url: str | None = None,
         components: Sequence[str] = tuple(_FLAGS),
         variables: Mapping[str, str] = {},
+        program: Path = airflow_home.PROGRAM,
     ) -> None:
-        self.folder, self.dags = folder, dags or folder / "dags"
+        self.folder, self.dags, self.program = folder, dags or folder / "dags", program
         self.dags.mkdir(parents=True, exist_ok=True)
         (port,) = free_ports(1)
         self.url = f"http://{LOOPBACK}:{port}"
@@ -61,7 +63,7 @@ class Airflow:
             "core.dags_folder": self.dags,
             "database.sql_alchemy_conn": database_url or airflow_home.copy_database(folder / "airflow.db"),
         }
-        self.environment = airflow_home.environment(folder, {**usual, **settings}) | dict(variables)
+        self.environment = airflow_home.environment(folder, {**usual, **settings}, program) | dict(variables)
         for conn_id, extra in connections.items():
             connection = {"conn_type": "kubernetes", "extra": dict(extra)}
             self.environment[f"AIRFLOW_CONN_{conn_id.upper()}"] = json.dumps(connection)
@@ -88,7 +90,7 @@ class Airflow:
 
     def cli(self, *arguments: str) -> str:
         """Run ``airflow`` with these arguments and return its output."""
-        return run(airflow_home.PROGRAM, *arguments, cwd=self.folder, env=self.environment)
+        return run(self.program, *arguments, cwd=self.folder, env=self.environment)
 
     def start(self, *names: str) -> None:
         """Start those of the components that are not running. Only the API server is waited for."""
@@ -98,7 +100,7 @@ class Airflow:
             kind = name.partition(".")[0]
             with self.log_file(name).open("ab") as log:
                 self._processes[name] = subprocess.Popen(
-                    [airflow_home.PROGRAM, kind, *_FLAGS[kind]],
+                    [self.program, kind, *_FLAGS[kind]],
                     cwd=self.folder,
                     env=self.environment,
                     stdin=subprocess.DEVNULL,

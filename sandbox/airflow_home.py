@@ -71,14 +71,15 @@ def prepare(folder: Path, port: int, users: Mapping[str, str]) -> dict[str, obje
     }
 
 
-def environment(folder: Path, settings: Mapping[str, object]) -> dict[str, str]:
+def environment(folder: Path, settings: Mapping[str, object], program: Path = PROGRAM) -> dict[str, str]:
     """Return this process's variables, with the developer's own Airflow and cluster replaced."""
-    ours = ("AIRFLOW", "_AIRFLOW", "KUBERNETES_SERVICE_", "PYTEST_")
+    # Without bytecode, each process of a new installation would compile Airflow again.
+    ours = ("AIRFLOW", "_AIRFLOW", "KUBERNETES_SERVICE_", "PYTEST_", "PYTHONDONTWRITEBYTECODE")
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(ours)},
         "AIRFLOW_HOME": str(folder),
         "KUBECONFIG": str(folder / "no-kubeconfig"),
-        "PATH": f"{PROGRAM.parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}",
         "NO_PROXY": LOOPBACK,
         "no_proxy": LOOPBACK,
         **{f"AIRFLOW__{key.replace('.', '__').upper()}": str(value) for key, value in settings.items()},
@@ -87,12 +88,12 @@ def environment(folder: Path, settings: Mapping[str, object]) -> dict[str, str]:
 
 def copy_database(target: Path) -> str:
     """Put an empty, migrated SQLite database at ``target`` and return its URL. Migrating happens once."""
-    template = CACHE / "airflow"
+    template = CACHE / f"airflow-{version('apache-airflow-core')}"
 
     def migrate(folder: Path) -> None:
         run(PROGRAM, "db", "migrate", env=environment(folder, _FRUGAL))
 
-    fill_once(template, version("apache-airflow-core"), migrate)
+    fill_once(template, "migrated", migrate)
     with closing(sqlite3.connect(template / "airflow.db")) as old, closing(sqlite3.connect(target)) as new:
         old.backup(new)
     # Several processes write, and SQLite's own patience with a lock is five seconds.

@@ -6,6 +6,7 @@ pytest_plugins = [
     "tests.support.jobs",
     "tests.support.runs",
     "tests.support.loopback",
+    "tests.support.installations",
     "tests.support.airflow",
     "tests.support.airflow_stage",
 ]

@@ -22,4 +22,9 @@ jobs:
       options: --privileged --init
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade test runs the code of the last release.
+          fetch-depth: 0
+      # The checkout belongs to the runner's user, and the container runs as root.
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: make test

@@ -1,5 +1,5 @@
 # Airflow with this provider, built from the checkout's root.
-FROM apache/airflow:3.3.2-python3.12
+FROM apache/airflow:3.3.1-python3.12
 
 COPY --chown=airflow:root . /tmp/provider
 # Naming Airflow's version keeps pip from replacing it.

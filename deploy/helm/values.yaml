@@ -1,5 +1,5 @@
 # Values for Airflow's official Helm chart. docs/cluster.md has the steps around them.
-airflowVersion: "3.3.2"
+airflowVersion: "3.3.1"
 images:
   airflow:
     # Built from the Dockerfile beside this file.

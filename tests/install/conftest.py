@@ -1,22 +1,8 @@
-"""The distributions, built once, and the demo DAG as the proof that an installation works."""
+"""The demo DAG as the proof that an installation works."""
 
-import sys
-from pathlib import Path
-
-import httpx
 import pytest
 
-from sandbox.layout import CHECKOUT
-from sandbox.system import run
-
-
-@pytest.fixture(scope="session")
-def distributions(run_folder, once):
-    """``wheel`` and ``sdist`` → file. The wheel is built from the sdist."""
-    folder = run_folder / "dist"
-    uv = Path(sys.executable).with_name("uv")
-    once("distributions", lambda: run(uv, "build", "--python", sys.executable, "--out-dir", folder, CHECKOUT))
-    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
+from tests.install.jobs import pages
 
 
 @pytest.fixture
@@ -33,10 +19,7 @@ def run_demo():
         assert len(set(result["hosts"])) == 2
         assert list(airflow.api.logs.rglob("attempt=1.log.trigger.*")), "The task did not defer."
 
-        headers = {"Authorization": f"Bearer {airflow.api.token}"}
-        with httpx.Client(
-            base_url=f"{airflow.url}/mpi", headers=headers, timeout=120, trust_env=False
-        ) as http:
+        with pages(airflow) as http:
             page = http.get("job", params={"dag_id": "mpi_train", "run_id": demo.run_id, "task_id": "train"})
             assert "Succeeded" in page.text
             assert "<polyline" in page.text

@@ -9,6 +9,8 @@ import sqlite3
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 import psycopg2
@@ -16,11 +18,13 @@ import pytest
 import structlog
 
 from sandbox.airflow import Airflow
-from sandbox.airflow_home import copy_database
+from sandbox.airflow_home import PROGRAM, copy_database
 from sandbox.layout import CHECKOUT
+from tests.support.installations import Installation
 from tests.support.postgres import postgres
 
 EXAMPLES = CHECKOUT / "dags"
+AIRFLOW = tuple(map(int, version("apache-airflow").split(".")[:2]))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,15 +35,32 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("airflow"))
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--installed-airflow",
+        action="store_true",
+        help="as the real Airflow, use a new installation of this environment's version, with our wheel",
+    )
+
+
 @pytest.fixture(scope="session")
-def airflow(tmp_path_factory):
+def airflow(request, tmp_path_factory):
     """A running Airflow with an empty DAG folder. A test that stops a component starts it again."""
+    program = PROGRAM
+    if request.config.getoption("installed_airflow"):
+        installation = Installation(tmp_path_factory.mktemp("venv"), version("apache-airflow"))
+        program = installation.add(request.getfixturevalue("distributions")["wheel"]).airflow
+    with running_airflow(tmp_path_factory.mktemp("airflow"), program=program) as running:
+        yield running
+
+
+@contextmanager
+def running_airflow(folder, **options):
     # By default a task that died with its scheduler is noticed after five minutes.
     settings = {"scheduler.task_instance_heartbeat_timeout": 75, "mpi.min_deferral": 15}
-    folder = tmp_path_factory.mktemp("airflow")
     with (
         postgres(folder / "postgres") as url,
-        Airflow(folder, settings=settings, database_url=url) as running,
+        Airflow(folder, settings=settings, database_url=url, **options) as running,
     ):
         yield running
 
@@ -127,11 +148,14 @@ def dag_test(bare_dag_test, route, namespace, monkeypatch):
     return bare_dag_test
 
 
+def dagbag():
+    """The module that has Airflow's ``DagBag``."""
+    return import_module("airflow.dag_processing.dagbag" if AIRFLOW >= (3, 2) else "airflow.models.dagbag")
+
+
 def load_dag(path):
     """The only DAG of a file, loaded as Airflow loads it."""
-    from airflow.dag_processing.dagbag import DagBag
-
-    bag = DagBag(path, safe_mode=False)
+    bag = dagbag().DagBag(path, safe_mode=False)
     assert not bag.import_errors
     (dag,) = bag.dags.values()
     return dag
@@ -155,13 +179,13 @@ def _as_dag(subject, options):
 def _register(dag):
     """``dag.test()`` runs only what the database knows."""
     from airflow.dag_processing.bundles.manager import DagBundlesManager
-    from airflow.dag_processing.dagbag import DagBag, sync_bag_to_db
 
     DagBundlesManager().sync_bundles_to_db()
     dag.relative_fileloc = Path(dag.fileloc).name
-    bag = DagBag(collect_dags=False)
+    bag = dagbag().DagBag(collect_dags=False)
     bag.dags[dag.dag_id] = dag
-    sync_bag_to_db(bag, "dags-folder", None)
+    sync = dagbag().sync_bag_to_db if AIRFLOW >= (3, 1) else type(bag).sync_to_db
+    sync(bag, "dags-folder", None)
 
 
 @contextmanager
@@ -187,7 +211,6 @@ def _recorded_log():
 
 @contextmanager
 def _recorded_errors(errors):
-    from airflow.sdk.listener import get_listener_manager
     from pluggy import HookimplMarker
 
     class Listener:
@@ -195,7 +218,8 @@ def _recorded_errors(errors):
         def on_task_instance_failed(self, previous_state, task_instance, error):
             errors[_name(task_instance.task_id, task_instance.map_index)] = error
 
-    manager, listener = get_listener_manager(), Listener()
+    listeners = import_module("airflow.sdk.listener" if AIRFLOW >= (3, 2) else "airflow.listeners.listener")
+    manager, listener = listeners.get_listener_manager(), Listener()
     manager.add_listener(listener)
     try:
         yield

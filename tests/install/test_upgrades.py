@@ -1,0 +1,85 @@
+"""This package, or Airflow, is upgraded while jobs run."""
+
+import io
+import signal
+import subprocess
+import tarfile
+from contextlib import contextmanager
+
+import pytest
+
+from sandbox.layout import CHECKOUT
+from sandbox.system import run
+from tests.install.jobs import Jobs, pages
+from tests.support.airflow import running_airflow
+from tests.support.installations import Installation
+
+pytestmark = pytest.mark.timeout(1200)
+
+RELEASE = "c4185fe"
+COMPONENTS = ("api-server", "scheduler", "dag-processor", "triggerer")
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A folder with the release's package."""
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=CHECKOUT, capture_output=True).returncode:
+        pytest.skip(f"The upgrade test needs commit {RELEASE}, which this checkout lacks.")
+    archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_mpi_provider"], cwd=CHECKOUT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+@contextmanager
+def airflow_down(jobs):
+    """Airflow is stopped during the block. After it the tasks take their jobs over, and those end."""
+    airflow, blocking = jobs.airflow, [jobs.tasks["blocking"], jobs.tasks["function"]]
+    # What the pages then show of the finished job is what Airflow's database has.
+    jobs.kube.delete("jobs", jobs.run.task("short").xcom()["name"])
+    names = [task.xcom("mpi_status")["job"]["name"] for task in jobs.tasks.values()]
+    uids = [jobs.uids()[name] for name in names]
+    # Paused, so that no retry begins before the upgrade.
+    airflow.api.request("PATCH", "dags/jobs", {"is_paused": True})
+    for task in blocking:
+        assert airflow.signal_task(task, signal.SIGTERM, supervisor=True)
+    for task in blocking:
+        task.wait("up_for_retry")
+    airflow.stop("triggerer")
+    airflow.kill(*COMPONENTS)
+
+    yield
+
+    airflow.start(*COMPONENTS)
+    airflow.api = airflow.login("admin")
+    assert "Succeeded" in jobs.page("short")
+    assert "<polyline" in jobs.page("blocking")
+    with pages(airflow) as http:
+        assert "jobs / short" in http.get("jobs").text
+    airflow.api.request("PATCH", "dags/jobs", {"is_paused": False})
+    jobs.say("after the upgrade")
+    assert [task.info()["try_number"] for task in jobs.tasks.values()] == [2, 1, 2]
+    jobs.finish()
+    assert [task.xcom("mpi_status")["job"]["name"] for task in jobs.tasks.values()] == names
+    assert [jobs.uids()[name] for name in names] == uids
+
+
+def test_the_jobs_that_the_release_started_end_under_this_code(released, kube, kubeconfig, tmp_path):
+    with running_airflow(tmp_path, variables={"PYTHONPATH": str(released)}) as airflow:
+        where = "import airflow_mpi_provider as package; print(package.__file__)"
+        python = airflow.program.with_name("python")
+        assert str(released) in run(python, "-c", where, cwd=airflow.folder, env=airflow.environment)
+
+        with airflow_down(Jobs(airflow, kube, kubeconfig)):
+            del airflow.environment["PYTHONPATH"]
+
+
+@pytest.mark.matrix
+def test_jobs_outlive_an_upgrade_from_airflow_3_2_to_3_3(distributions, kube, kubeconfig, tmp_path):
+    installation = Installation(tmp_path / "venv", "3.2.1").add(distributions["wheel"])
+    with running_airflow(tmp_path, program=installation.airflow) as airflow:
+        with airflow_down(Jobs(airflow, kube, kubeconfig)):
+            installation.install_airflow("3.3.1")
+            airflow.cli("db", "migrate")
+
+        assert airflow.api.request("GET", "version")["version"] == "3.3.1"
