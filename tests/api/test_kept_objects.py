@@ -24,9 +24,10 @@ def start(runner):
         claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}}
         budget = {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "unknown"}}
         kept = [claim | {"spec": spec}, budget | {"spec": {"minAvailable": size}}][:kinds]
+        launcher = role("main", 1, command=["mpirun", "hostname"])
         volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
         manifest = [
-            mpi_job(worker=role("ranks", 1, pod={"volumes": volumes})),
+            mpi_job(launcher=launcher, worker=role("main", 1, pod={"volumes": volumes})),
             config_map(n=str(size)),
             *kept,
         ]
