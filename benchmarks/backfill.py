@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import sandbox
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, PODS, Resource
+from airflow_mpi_provider.kube.resources import JOBS, PODS, Resource
 from airflow_mpi_provider.spec import tracking
 from benchmarks.stage import NAMESPACES, Settings, Stage, existing_stage, note
 from sandbox.airflow import Airflow

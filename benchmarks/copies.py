@@ -15,8 +15,8 @@ from typing import Any
 
 import aiohttp
 
-from airflow_mpi_provider.backends.kubernetes.client import absent_is_fine
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, PODS, Resource
+from airflow_mpi_provider.kube.errors import ignore_not_found
+from airflow_mpi_provider.kube.resources import JOBS, PODS, Resource
 from benchmarks.stage import Stage
 
 TOKEN_LENGTH = 10
@@ -95,7 +95,7 @@ async def _etcd(session: aiohttp.ClientSession, verb: str, body: object) -> Any:
 async def _await_cache(stage: Stage, path: str) -> None:
     async with asyncio.timeout(300):
         while True:
-            with absent_is_fine():
+            with ignore_not_found():
                 await stage.admin.request("GET", path, "find a copy", params={"resourceVersion": "0"})
                 return
             await asyncio.sleep(0.1)

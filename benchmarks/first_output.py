@@ -12,9 +12,9 @@ from subprocess import DEVNULL, PIPE
 
 import sandbox
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.client import ApiError, Json
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, POD_LOGS, PODS, Resource
+from airflow_mpi_provider.kube.credentials import ClusterConfig
+from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, Resource
 from airflow_mpi_provider.runner.audience import Audience
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.spec import tracking

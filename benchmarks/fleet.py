@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.backends.kubernetes.client import Client, Json
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, PODS, Resource
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.resources import JOBS, PODS, Json, Resource
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.render.job import render
 from airflow_mpi_provider.render.plan import Plan, Target

@@ -6,8 +6,8 @@ from typing import Any
 
 from airflow_mpi_provider._airflow import needed_for
 from airflow_mpi_provider._airflow.names import BaseHook, airflow_errors
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube.credentials import ClusterConfig
 
 DEFAULT_CONNECTION = "kubernetes_default"
 _WAYS_IN = ("in_cluster", "kube_config_path", "kube_config")

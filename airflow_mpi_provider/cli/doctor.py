@@ -8,9 +8,9 @@ from typing import TextIO
 
 from airflow_mpi_provider.backends.kubernetes import decode, permissions
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.client import ApiError
-from airflow_mpi_provider.backends.kubernetes.resources import Resource
 from airflow_mpi_provider.cli.image_trial import try_image
+from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.resources import Resource
 from airflow_mpi_provider.lifecycle import waiting
 from airflow_mpi_provider.render.job import render
 from airflow_mpi_provider.render.plan import Plan, Target

@@ -13,7 +13,7 @@ from airflow_mpi_provider.spec.jobs import JobSpec
 
 if TYPE_CHECKING:
     from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-    from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+    from airflow_mpi_provider.kube.credentials import ClusterConfig
 
 
 def job(arguments: Namespace) -> tuple[JobSpec, Conduct]:
@@ -24,7 +24,7 @@ def job(arguments: Namespace) -> tuple[JobSpec, Conduct]:
 @contextlib.asynccontextmanager
 async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
     from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-    from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+    from airflow_mpi_provider.kube.credentials import ClusterConfig
 
     config = await asyncio.to_thread(_connection, conn_id) if conn_id else ClusterConfig()
     async with KubernetesBackend.open(config) as backend:

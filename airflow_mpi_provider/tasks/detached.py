@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube.credentials import ClusterConfig
 
 T = TypeVar("T")
 _SECONDS = 50
@@ -23,9 +23,9 @@ _SECONDS = 50
 
 
 async def connected(
-    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, patient: bool = False
+    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, retry_outages: bool = False
 ) -> T:
-    async with KubernetesBackend.open(config, patient=patient) as backend:
+    async with KubernetesBackend.open(config, retry_outages=retry_outages) as backend:
         return await work(backend)
 
 

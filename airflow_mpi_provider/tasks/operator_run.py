@@ -171,7 +171,7 @@ class OperatorRun(TaskRun):
             self._started(ref, plan)
             return ref
 
-        return self.on_cluster(conduct.kubernetes_conn_id, work, patient=self._job_may_be_live)
+        return self.on_cluster(conduct.kubernetes_conn_id, work, retry_outages=self._job_may_be_live)
 
     def _block(self) -> Outcome:
         spec, conduct = self._parameters
@@ -196,7 +196,9 @@ class OperatorRun(TaskRun):
             outcome = self.loop.run(locally(), knows_deadline=True)
         else:
             known, self._job_may_be_live = self._job_may_be_live, True
-            outcome = self.on_cluster(conduct.kubernetes_conn_id, work, patient=known, knows_deadline=True)
+            outcome = self.on_cluster(
+                conduct.kubernetes_conn_id, work, retry_outages=known, knows_deadline=True
+            )
         return self.finish(outcome)
 
     def _save_success(self, outcome: Outcome) -> None:
@@ -211,7 +213,7 @@ class OperatorRun(TaskRun):
             place = self._identity.place if self._identity else self._parameters[1]
             try:
                 outcome = self.on_cluster(
-                    place.kubernetes_conn_id, partial(settle, outcome=outcome), patient=True
+                    place.kubernetes_conn_id, partial(settle, outcome=outcome), retry_outages=True
                 )
             except ClusterError as error:
                 self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)

@@ -90,8 +90,10 @@ class SensorRun(TaskRun):
         conn_id, policy = self._conduct.kubernetes_conn_id, self._conduct.clean_pod_policy
         if store.USES_VARIABLES:
             # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
-            record = self.on_cluster(conn_id, lambda backend: backend.read(outcome.job), patient=True).record
+            record = self.on_cluster(
+                conn_id, lambda backend: backend.read(outcome.job), retry_outages=True
+            ).record
             if record.task and (policy or record.clean_pod_policy) != "None":
                 store.delete_variable_if_finished(record.task)
         work = partial(settle, outcome=outcome, policy=policy)
-        return self.finish(self.on_cluster(conn_id, work, patient=True)).summary()
+        return self.finish(self.on_cluster(conn_id, work, retry_outages=True)).summary()

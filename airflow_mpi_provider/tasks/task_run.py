@@ -67,11 +67,11 @@ class TaskRun:
         conn_id: str | None,
         work: Callable[[KubernetesBackend], Awaitable[T]],
         *,
-        patient: bool = False,
+        retry_outages: bool = False,
         knows_deadline: bool = False,
     ) -> T:
         return self.loop.run(
-            connected(self._config(conn_id), work, patient=patient), knows_deadline=knows_deadline
+            connected(self._config(conn_id), work, retry_outages=retry_outages), knows_deadline=knows_deadline
         )
 
     def on_cluster_detached(

@@ -12,8 +12,8 @@ from airflow_mpi_provider._airflow.task_log import task_audience
 from airflow_mpi_provider._airflow.task_state import task_key, task_state
 from airflow_mpi_provider._airflow.triggerer import call_airflow, shielded
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
+from airflow_mpi_provider.kube.credentials import ClusterConfig
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.lifecycle.verdict import State
@@ -42,7 +42,7 @@ class JobWait:
         )
         try:
             self._config = await call_airflow(partial(cluster_config, self._trigger.kubernetes_conn_id))
-            async with KubernetesBackend.open(self._config, alone=False, patient=True) as backend:
+            async with KubernetesBackend.open(self._config, single_job=False, retry_outages=True) as backend:
                 outcome = await self._wait(backend, audience)
             event = outcome_event(outcome)
         except TrainingJobError as error:
@@ -92,7 +92,7 @@ class JobWait:
                 config = self._config or await call_airflow(
                     partial(cluster_config, self._trigger.kubernetes_conn_id)
                 )
-                async with KubernetesBackend.open(config, alone=False, patient=True) as backend:
+                async with KubernetesBackend.open(config, single_job=False, retry_outages=True) as backend:
                     await stop(backend, ref)
             except ClusterError as error:
                 self._trigger.log.warning(

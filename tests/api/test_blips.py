@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.backends.kubernetes import client, credentials, watch
+from airflow_mpi_provider.kube import credentials, retries, watch
 from airflow_mpi_provider.spec.tracking import BEGIN
 from sandbox.proxy import WATCH
 from tests.support import rbac
@@ -75,7 +75,7 @@ def test_a_silent_connection_is_noticed_and_reopened(runner, kube, proxy, log, m
 
 
 def test_a_request_that_keeps_failing_says_so_once(runner, proxy, caplog, monkeypatch):
-    monkeypatch.setattr(client, "FIRST_CONTACT_PATIENCE", 0)
+    monkeypatch.setattr(retries, "FIRST_CONTACT_SECONDS", 0)
     proxy.answer(503, method="POST", path="/jobs", times=3)
     runner.start()
     assert caplog.text.count("answered 503 when asked to create jobs.batch") == 1

@@ -11,7 +11,7 @@ import yaml
 
 import sandbox
 from airflow_mpi_provider.backends.kubernetes import permissions
-from airflow_mpi_provider.backends.kubernetes.resources import Resource
+from airflow_mpi_provider.kube.resources import Resource
 from airflow_mpi_provider.render.job import render
 from airflow_mpi_provider.render.plan import Target
 from airflow_mpi_provider.spec.kinds import KINDS

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
+from airflow_mpi_provider.kube.credentials import ClusterConfig
 from airflow_mpi_provider.runner.audience import Audience
 from airflow_mpi_provider.runner.run import run
 from airflow_mpi_provider.runner.settle import settle

@@ -8,13 +8,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import LogGoneError, Say
 from airflow_mpi_provider.backends.kubernetes import choice, decode, listing, observation, pool
-from airflow_mpi_provider.backends.kubernetes.client import ApiError, Json, describe
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
-from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.discovery import JobDiscovery
 from airflow_mpi_provider.backends.kubernetes.owned_data import OwnedData
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, POD_LOGS, PODS, root_resource
+from airflow_mpi_provider.backends.kubernetes.resources import root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube.credentials import ClusterConfig
+from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, describe
 from airflow_mpi_provider.lifecycle.cleanup import beyond_reach
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef, Pod, Snapshot
@@ -32,25 +33,25 @@ log = logging.getLogger(__name__)
 
 
 class KubernetesBackend:
-    def __init__(self, shared: pool.Shared, *, alone: bool) -> None:
+    def __init__(self, shared: pool.Shared, *, single_job: bool) -> None:
         self.client = shared.client
-        self.discovery = Discovery(shared.client)
+        self.discovery = JobDiscovery(shared.client)
         self.owned_data = OwnedData(shared.client, self.discovery, shared.searches)
-        self._watches, self._alone = shared.watches, alone
+        self._watches, self._single_job = shared.watches, single_job
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(
-        cls, config: ClusterConfig, *, alone: bool = True, patient: bool = False
+        cls, config: ClusterConfig, *, single_job: bool = True, retry_outages: bool = False
     ) -> AsyncIterator["KubernetesBackend"]:
         """Connect to a cluster.
 
-        :param alone: whether this event loop supervises a single job.
-        :param patient: wait out an outage from the first request on, because a job is known to be there.
+        :param single_job: whether this event loop supervises a single job.
+        :param retry_outages: wait out an outage from the first request on, since a job is known to exist.
         """
         async with pool.borrow(config) as shared:
-            shared.client.reached |= patient
-            yield cls(shared, alone=alone)
+            shared.client.http.cluster_exists |= retry_outages
+            yield cls(shared, single_job=single_job)
 
     def now(self) -> float:
         return self.client.now()
@@ -163,7 +164,9 @@ class KubernetesBackend:
                 releasing = asyncio.create_task(self.owned_data.try_release(ref, jobs, search=False))
             changed()
 
-        async with observation.observe(self.client, self._watches, ref, notify, alone=self._alone) as view:
+        async with observation.observe(
+            self.client, self._watches, ref, notify, single_job=self._single_job
+        ) as view:
             try:
                 notify()
                 yield view
@@ -186,7 +189,7 @@ class KubernetesBackend:
         params |= {name: value for name, value in options.items() if isinstance(value, str)}
         path, action = POD_LOGS.path(ref.namespace, pod.name), describe("get", POD_LOGS, ref.namespace)
         try:
-            async with self.client.stream(path, action, params, lasting=follow) as response:
+            async with self.client.http.stream(path, action, params, lasting=follow) as response:
                 yield b""
                 async for chunk in response.content.iter_chunked(_LOG_CHUNK):
                     yield chunk

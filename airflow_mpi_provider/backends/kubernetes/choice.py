@@ -3,7 +3,7 @@
 from airflow_mpi_provider.backends.base import Say
 from airflow_mpi_provider.backends.kubernetes import permissions
 from airflow_mpi_provider.backends.kubernetes.decode import QUEUE_LABEL
-from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
+from airflow_mpi_provider.backends.kubernetes.discovery import JobDiscovery
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.render.job import inexpressible
 from airflow_mpi_provider.render.plan import Plan, Target
@@ -11,7 +11,7 @@ from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.spec.kinds import KINDS
 
 
-async def choose(discovery: Discovery, spec: JobSpec, namespace: str, say: Say) -> Target:
+async def choose(discovery: JobDiscovery, spec: JobSpec, namespace: str, say: Say) -> Target:
     native = Target("native", namespace)
     if spec.backend == "native":
         say("Back end: native (plain Kubernetes Jobs), as asked.")
@@ -38,7 +38,7 @@ async def choose(discovery: Discovery, spec: JobSpec, namespace: str, say: Say) 
     return kubeflow
 
 
-async def check(discovery: Discovery, plan: Plan, source: str) -> None:
+async def check(discovery: JobDiscovery, plan: Plan, source: str) -> None:
     """Refuse a job that we could start here but not see through."""
     metadata = plan.root["metadata"]
     if QUEUE_LABEL in metadata["labels"] and not await discovery.versions("kueue.x-k8s.io"):

@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from airflow_mpi_provider._python import parse_time
-from airflow_mpi_provider.backends.kubernetes.client import Json
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, Resource
+from airflow_mpi_provider.kube.resources import JOBS, Json, Resource
 from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, JobObject, JobRef, Pod
 from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.kinds import KINDS

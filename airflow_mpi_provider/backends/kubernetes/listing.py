@@ -5,9 +5,8 @@ from typing import Any
 
 from airflow_mpi_provider._python import parse_time
 from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.backends.kubernetes.client import Json
-from airflow_mpi_provider.backends.kubernetes.resources import JOBS, Resource
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube.resources import JOBS, Json, Resource
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef
 from airflow_mpi_provider.spec import tracking

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.backends.kubernetes.client import Client, Json, absent_is_fine
-from airflow_mpi_provider.backends.kubernetes.resources import EVENTS
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.errors import ignore_not_found
+from airflow_mpi_provider.kube.resources import EVENTS, Json
 from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, Snapshot
 from airflow_mpi_provider.spec import tracking
 
@@ -25,7 +26,7 @@ async def find(client: Client, snapshot: Snapshot, jobs: Sequence[Json]) -> str 
     if not ref.ours or root is None or root.outcome:
         return None
     by_name = {raw["metadata"]["name"]: raw for raw in jobs}
-    with absent_is_fine(403):
+    with ignore_not_found(403):
         if ref.backend == "kubeflow" and ref.api_version.endswith("/v1"):
             return await _of_training_operator(client, snapshot, root, by_name[ref.name])
         lead_job = by_name.get(ref.name if ref.backend == "native" else f"{ref.name}-launcher")

@@ -9,9 +9,11 @@ from functools import cache
 from typing import Any
 
 from airflow_mpi_provider.backends.kubernetes import decode, lost_pod
-from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, absent_is_fine
-from airflow_mpi_provider.backends.kubernetes.resources import EVENTS, JOBS, PODS, root_resource
-from airflow_mpi_provider.backends.kubernetes.watch import Query, Watch
+from airflow_mpi_provider.backends.kubernetes.resources import root_resource
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.errors import ApiError, ignore_not_found
+from airflow_mpi_provider.kube.resources import EVENTS, JOBS, PODS, Json
+from airflow_mpi_provider.kube.watch import Query, Watch
 from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, JobRef, Pod, Snapshot
 from airflow_mpi_provider.spec import tracking
 
@@ -29,17 +31,17 @@ def _labelled(label: str) -> Callable[[Json], str | None]:
     return lambda raw: raw["metadata"].get("labels", {}).get(label)
 
 
-def _jobs(ref: JobRef, alone: bool) -> Query[JobObject]:
+def _jobs(ref: JobRef, single_job: bool) -> Query[JobObject]:
     if ref.backend == "native":
-        labels = f"{tracking.JOB}={ref.name}" if alone else tracking.JOB
+        labels = f"{tracking.JOB}={ref.name}" if single_job else tracking.JOB
         return Query(JOBS, ref.namespace, labels, "", _labelled(tracking.JOB), decode.job)
     # All jobs of the kind: changes to the others show that a controller is busy rather than absent.
     return Query(root_resource(ref), ref.namespace, "", "", lambda raw: raw["metadata"]["name"], decode.job)
 
 
-def _pods(ref: JobRef, alone: bool) -> Query[Pod]:
+def _pods(ref: JobRef, single_job: bool) -> Query[Pod]:
     label = tracking.JOB if ref.ours else ref.facts.controller_label
-    labels = f"{label}={ref.name}" if alone else label
+    labels = f"{label}={ref.name}" if single_job else label
     return Query(PODS, ref.namespace, labels, "", _labelled(label), decode.pod)
 
 
@@ -62,13 +64,13 @@ def _assemble(
 
 async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
     async def pods() -> list[Pod]:
-        found = await client.items(PODS, ref.namespace, **_pods(ref, alone=True).params)
+        found = await client.items(PODS, ref.namespace, **_pods(ref, single_job=True).params)
         return [pod for raw in found if (pod := decode.pod(raw))]
 
     async def warnings() -> list[Event]:
         if events:
             owner = tracking.stem(ref.name)
-            with absent_is_fine(403):
+            with ignore_not_found(403):
                 found = await client.items(EVENTS, ref.namespace, fieldSelector=_WARNINGS)
                 return [decode.event(raw) for raw in found if decode.event_owner(raw) == owner]
         return []
@@ -82,7 +84,7 @@ async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
 
 async def read_jobs(client: Client, ref: JobRef) -> list[Json]:
     if ref.backend == "native":
-        return await client.items(JOBS, ref.namespace, **_jobs(ref, alone=True).params)
+        return await client.items(JOBS, ref.namespace, **_jobs(ref, single_job=True).params)
     root = await client.get(root_resource(ref), ref.namespace, ref.name)
     launcher = None
     if root and ref.ours and ref.api_version.endswith("/v2beta1"):
@@ -116,12 +118,12 @@ class Observation:
 
 @contextlib.asynccontextmanager
 async def observe(
-    client: Client, watches: Watches, ref: JobRef, changed: Callable[[], None], *, alone: bool
+    client: Client, watches: Watches, ref: JobRef, changed: Callable[[], None], *, single_job: bool
 ) -> AsyncIterator[Observation]:
-    """``alone`` narrows the watches to this job, for a process that has no other."""
+    """``single_job`` narrows the watches to this job, for a process that has no other."""
     keys: dict[Watch[Any], str] = {
-        _shared(client, watches, _jobs(ref, alone)): ref.name,
-        _shared(client, watches, _pods(ref, alone)): ref.name,
+        _shared(client, watches, _jobs(ref, single_job)): ref.name,
+        _shared(client, watches, _pods(ref, single_job)): ref.name,
         _shared(client, watches, _events(ref)): tracking.stem(ref.name),
     }
     for watch, key in keys.items():

@@ -12,11 +12,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json
 from airflow_mpi_provider.backends.kubernetes.decode import ClusterJob
-from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
-from airflow_mpi_provider.backends.kubernetes.resources import CLAIMS, Resource
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.discovery import Discovery
+from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.resources import CLAIMS, Json, Resource
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef
 from airflow_mpi_provider.render.plan import only_configures
 from airflow_mpi_provider.spec import tracking

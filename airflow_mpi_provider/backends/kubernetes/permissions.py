@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from airflow_mpi_provider.backends.kubernetes.discovery import Permission
-from airflow_mpi_provider.backends.kubernetes.resources import EVENTS, JOBS, POD_LOGS, PODS, Resource
+from airflow_mpi_provider.kube.discovery import Permission
+from airflow_mpi_provider.kube.resources import EVENTS, JOBS, POD_LOGS, PODS, Resource
 
 
 def needed(root: Resource, children: Iterable[Resource]) -> list[Permission]:

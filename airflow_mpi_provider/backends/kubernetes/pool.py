@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from airflow_mpi_provider.backends.kubernetes.client import Client
-from airflow_mpi_provider.backends.kubernetes.credentials import ClusterConfig
 from airflow_mpi_provider.backends.kubernetes.observation import Watches
 from airflow_mpi_provider.backends.kubernetes.owned_data import Searches
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.credentials import ClusterConfig
 
 
 @dataclass

@@ -1,40 +1,7 @@
-"""Addresses in the Kubernetes API."""
+"""Where a job's root object is in the API."""
 
-from dataclasses import dataclass
-from urllib.parse import quote
-
+from airflow_mpi_provider.kube.resources import JOBS, Resource
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
-
-
-@dataclass(frozen=True)
-class Resource:
-    api_version: str
-    plural: str
-
-    @property
-    def group(self) -> str:
-        return self.api_version.rpartition("/")[0]
-
-    def __str__(self) -> str:
-        return f"{self.plural}.{self.group}" if self.group else self.plural
-
-    def path(self, namespace: str | None, name: str | None = None) -> str:
-        """The path of one object, or of all in a namespace or, with None, in the cluster."""
-        plural, _, subresource = self.plural.partition("/")
-        scope = ("namespaces", namespace) if namespace else ()
-        parts = filter(None, (*scope, plural, name, subresource))
-        return "/".join((api_path(self.api_version), *(quote(part, safe="") for part in parts)))
-
-
-def api_path(api_version: str) -> str:
-    return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
-
-
-JOBS = Resource("batch/v1", "jobs")
-PODS = Resource("v1", "pods")
-POD_LOGS = Resource("v1", "pods/log")
-CLAIMS = Resource("v1", "persistentvolumeclaims")
-EVENTS = Resource("v1", "events")
 
 
 def root_resource(ref: JobRef) -> Resource:

@@ -3,11 +3,13 @@
 import asyncio
 
 from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, backoff
-from airflow_mpi_provider.backends.kubernetes.discovery import Discovery
 from airflow_mpi_provider.backends.kubernetes.owned_data import disown
-from airflow_mpi_provider.backends.kubernetes.resources import Resource
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.discovery import Discovery
+from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.resources import Json, Resource
+from airflow_mpi_provider.kube.retries import backoff
 from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.render.plan import Manifest, Plan
 from airflow_mpi_provider.spec import tracking

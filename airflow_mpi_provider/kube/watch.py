@@ -1,4 +1,4 @@
-"""One list and watch of a resource, shared by every job that needs it."""
+"""One list and watch of a resource, shared by all its listeners."""
 
 import asyncio
 import contextvars
@@ -12,15 +12,17 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 from typing_extensions import Self
 
-from airflow_mpi_provider.backends.kubernetes.client import ApiError, Client, Json, backoff, describe
-from airflow_mpi_provider.backends.kubernetes.resources import Resource
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube.client import Client
+from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.resources import Json, Resource, describe
+from airflow_mpi_provider.kube.retries import backoff
 
 WATCH_SECONDS = 45
 """The server is asked to end each watch after this long, so a connection that stays silent is a dead one."""
 
-_WAKE_AT_ONCE = 1
-"""Jobs woken in one pass of the event loop, which all of a triggerer's triggers share."""
+_NOTIFY_AT_ONCE = 1
+"""Keys whose listeners are called in one pass of the event loop, which a triggerer's triggers share."""
 _DECODE_AT_ONCE = 50
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ T = TypeVar("T", bound=Watched)
 
 @dataclass(frozen=True)
 class Query(Generic[T]):
-    """What to watch, and how to file it under jobs' names. Equal queries share a watch."""
+    """What to watch, and under which key listeners find each object. Equal queries share a watch."""
 
     resource: Resource
     namespace: str
@@ -68,21 +70,21 @@ class Watch(Generic[T]):
         # An empty context, or Airflow would file the watch's log lines under the first trigger to need it.
         self._task = contextvars.Context().run(asyncio.create_task, self._run())
 
-    def listen(self, job: str, changed: Callable[[], None]) -> None:
-        self._listeners.setdefault(job, []).append(changed)
+    def listen(self, key: str, changed: Callable[[], None]) -> None:
+        self._listeners.setdefault(key, []).append(changed)
 
-    def leave(self, job: str, changed: Callable[[], None]) -> bool:
+    def leave(self, key: str, changed: Callable[[], None]) -> bool:
         """Stop listening. Return whether that ended the watch."""
-        self._listeners[job].remove(changed)
-        if not self._listeners[job]:
-            del self._listeners[job]
-            self._vanished.pop(job, None)
+        self._listeners[key].remove(changed)
+        if not self._listeners[key]:
+            del self._listeners[key]
+            self._vanished.pop(key, None)
         if not self._listeners:
             self._task.cancel()
         return not self._listeners
 
-    def of(self, job: str) -> tuple[T, ...]:
-        return (*self._objects.get(job, {}).values(), *self._vanished.get(job, {}).values())
+    def of(self, key: str) -> tuple[T, ...]:
+        return (*self._objects.get(key, {}).values(), *self._vanished.get(key, {}).values())
 
     async def _run(self) -> None:
         version, failures = None, 0
@@ -91,7 +93,7 @@ class Watch(Generic[T]):
             try:
                 version = version or await self._list()
                 version = await self._follow(version)
-                # Something that closes every watch at once must not be hammered.
+                # Something that closes every watch at once must not get a request each time.
                 failures = 0 if time.monotonic() - began > 1 else failures + 1
             except Exception as error:
                 failures = failures + 1 if time.monotonic() - began < WATCH_SECONDS else 1
@@ -110,13 +112,13 @@ class Watch(Generic[T]):
                 if number % _DECODE_AT_ONCE == 0:
                     await asyncio.sleep(0)
                 raw = msgspec.json.decode(item)
-                if filed := self._file(raw):
-                    listed.setdefault(filed[0], {})[raw["metadata"]["uid"]] = filed[1]
+                if keyed := self._decode(raw):
+                    listed.setdefault(keyed[0], {})[raw["metadata"]["uid"]] = keyed[1]
             version: str = page.metadata["resourceVersion"]
-        for job in self._listeners:
-            for uid, value in self._objects.get(job, {}).items():
-                if uid not in listed.get(job, {}):
-                    self._bury(job, uid, value)
+        for key in self._listeners:
+            for uid, value in self._objects.get(key, {}).items():
+                if uid not in listed.get(key, {}):
+                    self._remember_deleted(key, uid, value)
         self._objects, self.synced = listed, True
         self._notify(self._listeners)
         return version
@@ -134,7 +136,7 @@ class Watch(Generic[T]):
         path = query.resource.path(query.namespace)
         rest, reached = b"", version
         try:
-            async with self._client.open(
+            async with self._client.http.open(
                 "GET", path, action, params, silence=WATCH_SECONDS * 1.2
             ) as response:
                 self._set_error(None)
@@ -153,38 +155,38 @@ class Watch(Generic[T]):
         raw = change["object"]
         if change["type"] == "ERROR":
             raise ApiError(f"The watch of {self.query.resource} ended: {raw.get('message')}", raw["code"])
-        if change["type"] != "BOOKMARK" and (filed := self._file(raw)):
-            (job, value), uid = filed, raw["metadata"]["uid"]
-            objects = self._objects.setdefault(job, {})
+        if change["type"] != "BOOKMARK" and (keyed := self._decode(raw)):
+            (key, value), uid = keyed, raw["metadata"]["uid"]
+            objects = self._objects.setdefault(key, {})
             if change["type"] == "DELETED":
                 objects.pop(uid, None)
-                self._bury(job, uid, value)
+                self._remember_deleted(key, uid, value)
                 if not objects:
-                    del self._objects[job]
+                    del self._objects[key]
             else:
                 conditions = getattr(value, "conditions", ())
                 if conditions != getattr(objects.get(uid), "conditions", ()):
                     self.status_written_at = self._client.now()
                 objects[uid] = value
-            self._notify([job])
+            self._notify([key])
         version: str = raw["metadata"]["resourceVersion"]
         return version
 
-    def _file(self, raw: Json) -> tuple[str, T] | None:
+    def _decode(self, raw: Json) -> tuple[str, T] | None:
         try:
-            job = self.query.owner(raw)
-            value = self.query.decode(raw) if job else None
+            key = self.query.owner(raw)
+            value = self.query.decode(raw) if key else None
         except (ValueError, KeyError, TypeError):
-            # One damaged object must not blind us to all the others.
+            # One damaged object must not hide the others.
             log.warning("Ignoring unreadable %s %s", self.query.resource, raw["metadata"]["name"])
             return None
-        if not job or value is None:
+        if not key or value is None:
             return None
-        return job, value.following(self._objects.get(job, {}).get(raw["metadata"]["uid"]))
+        return key, value.following(self._objects.get(key, {}).get(raw["metadata"]["uid"]))
 
-    def _bury(self, job: str, uid: str, value: T) -> None:
-        if job in self._listeners:
-            self._vanished.setdefault(job, {})[uid] = value.vanished(self._client.now())
+    def _remember_deleted(self, key: str, uid: str, value: T) -> None:
+        if key in self._listeners:
+            self._vanished.setdefault(key, {})[uid] = value.vanished(self._client.now())
 
     def _set_error(self, error: ClusterError | None) -> None:
         if error and not self.error:
@@ -194,15 +196,15 @@ class Watch(Generic[T]):
         if changed:
             self._notify(self._listeners)
 
-    def _notify(self, jobs: Iterable[str]) -> None:
+    def _notify(self, keys: Iterable[str]) -> None:
         idle = not self._due
-        self._due.update((job, None) for job in jobs if job in self._listeners)
+        self._due.update((key, None) for key in keys if key in self._listeners)
         if idle and self._due:
-            asyncio.get_running_loop().call_soon(self._wake_some)
+            asyncio.get_running_loop().call_soon(self._call_listeners)
 
-    def _wake_some(self) -> None:
-        for _ in range(min(_WAKE_AT_ONCE, len(self._due))):
+    def _call_listeners(self) -> None:
+        for _ in range(min(_NOTIFY_AT_ONCE, len(self._due))):
             for changed in self._listeners.get(self._due.popitem(last=False)[0], ()):
                 changed()
         if self._due:
-            asyncio.get_running_loop().call_soon(self._wake_some)
+            asyncio.get_running_loop().call_soon(self._call_listeners)

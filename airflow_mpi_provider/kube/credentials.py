@@ -15,8 +15,8 @@ from urllib.parse import quote, urlsplit
 
 import yaml
 
-from airflow_mpi_provider.backends.kubernetes import exec_plugin
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kube import exec_plugin
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _IMPORTING = threading.Lock()

@@ -1,0 +1,1 @@
+"""A Kubernetes client: logins, requests, discovery and watches. It knows nothing of jobs."""

@@ -1,0 +1,42 @@
+"""Addresses in the Kubernetes API."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Resource:
+    api_version: str
+    plural: str
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    def path(self, namespace: str | None, name: str | None = None) -> str:
+        """The path of one object, or of all in a namespace or, with None, in the cluster."""
+        plural, _, subresource = self.plural.partition("/")
+        scope = ("namespaces", namespace) if namespace else ()
+        parts = filter(None, (*scope, plural, name, subresource))
+        return "/".join((api_path(self.api_version), *(quote(part, safe="") for part in parts)))
+
+
+def api_path(api_version: str) -> str:
+    return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
+
+
+JOBS = Resource("batch/v1", "jobs")
+PODS = Resource("v1", "pods")
+POD_LOGS = Resource("v1", "pods/log")
+CLAIMS = Resource("v1", "persistentvolumeclaims")
+EVENTS = Resource("v1", "events")
+
+
+def describe(verb: str, resource: Resource, namespace: str | None) -> str:
+    return f"{verb} {resource}" + (f" in namespace {namespace}" if namespace else "")
