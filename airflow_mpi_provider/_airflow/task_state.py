@@ -6,6 +6,23 @@ from airflow_mpi_provider._airflow import needed_for
 from airflow_mpi_provider.spec.tracking import TaskKey
 
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+_WILL_RETRY: dict[str | None, tuple[bool | None, bool]] = {
+    # The task's state: the answer for a killed worker, and for a cancelled trigger. None: it does not say.
+    "deferred": (True, True),
+    "up_for_retry": (True, True),
+    # A worker that was given up for dead may hear of it only when the retry is under way, whereas a deferred
+    # task gets here by a clear.
+    "scheduled": (True, False),
+    "queued": (True, False),
+    "running": (None, False),
+    "unknown": (None, True),
+}
+
+
+def will_retry(state: str | None, *, in_trigger: bool = False, otherwise: bool = False) -> bool:
+    """Whether a later try, or another trigger, will look for the job of a task that was told to stop."""
+    answer = _WILL_RETRY.get(state, (False, False))[in_trigger]
+    return otherwise if answer is None else answer
 
 
 def task_key(ti: Any) -> TaskKey:

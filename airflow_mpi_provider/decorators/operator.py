@@ -43,5 +43,5 @@ class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
     def _task_run(self, context: "Context") -> "OperatorRun":
         from airflow_mpi_provider.decorators.task import FunctionTask
 
-        self._task = FunctionTask(self, context)
+        self._task = FunctionTask(self, context, self.kind, self.job_parameters)
         return self._task

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_mpi_provider.lifecycle.outcome import Outcome
+    from airflow_mpi_provider.spec.kinds import KindName
     from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 Settings = Mapping[str, Any] | str | None
@@ -33,7 +34,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     metrics}``, and fails with a subclass of `TrainingJobError`.
     """
 
-    kind: ClassVar[str | None] = None
+    kind: ClassVar["KindName | None"] = None
     job_fields: ClassVar[tuple[str, ...]] = (
         *("image", "command", "args", "shell", "setup", "working_dir", "env_vars", "resources_per_worker"),
         *("mounts", "files", "code", "pod", "name", "namespace", "labels", "annotations", "clean_pod_policy"),
@@ -144,5 +145,5 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     def _task_run(self, context: "Context") -> "OperatorRun":
         from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
-        self._task = OperatorRun(self, context)
+        self._task = OperatorRun(self, context, self.kind, self.job_parameters)
         return self._task

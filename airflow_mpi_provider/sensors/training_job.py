@@ -10,6 +10,7 @@ from airflow_mpi_provider._airflow.names import conf
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_mpi_provider.spec.kinds import KindName
     from airflow_mpi_provider.tasks.sensor_run import SensorRun
 
 
@@ -22,7 +23,7 @@ class TrainingJobSensor(BaseSensorOperator):
     :param delete_on_kill: whether killing the sensor deletes the job.
     """
 
-    kind: ClassVar[str | None] = None
+    kind: ClassVar["KindName | None"] = None
     template_fields: Sequence[str] = ("job", "kubernetes_conn_id", "clean_pod_policy", "get_logs")
     ui_color = "#e8f0ff"
 
@@ -67,7 +68,7 @@ class TrainingJobSensor(BaseSensorOperator):
         from airflow_mpi_provider.tasks.sensor_run import SensorRun
 
         if self._task is None or self._task.context is not context:
-            self._task = SensorRun(self, context)
+            self._task = SensorRun(self, context, self.kind, self.job)
         return self._task
 
 

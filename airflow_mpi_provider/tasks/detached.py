@@ -32,15 +32,16 @@ async def connected(
 def run_detached(config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[None]]) -> bool:
     """Whether the work succeeded. It must be picklable, and must not call Airflow."""
     try:
-        # The configuration may hold credentials, so it goes through a pipe and not in the arguments.
-        process = subprocess.run(
+        process = subprocess.Popen(
             [sys.executable, "-m", __name__],
-            input=pickle.dumps((config, work)),
+            stdin=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,
         )
     except OSError:
         return False
+    # The configuration may hold credentials, so it is not among the arguments.
+    process.communicate(pickle.dumps((config, work)))
     return process.returncode == 0
 
 

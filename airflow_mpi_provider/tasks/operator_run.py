@@ -3,11 +3,13 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
+
+from airflow.sdk import BaseOperator, Context
 
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider._airflow.names import airflow_errors
@@ -24,6 +26,7 @@ from airflow_mpi_provider.runner.settle import settle, stop_all
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.spec.conduct import Conduct, parse_task
 from airflow_mpi_provider.spec.jobs import JobSpec
+from airflow_mpi_provider.spec.kinds import KindName
 from airflow_mpi_provider.spec.tracking import Attempt
 from airflow_mpi_provider.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider.tasks.loop_thread import TaskKilledError
@@ -41,22 +44,30 @@ class OperatorRun(TaskRun):
     _job_may_be_live = False
     """Whether a job of this task may be live."""
     _pods_may_remain = False
-    """Whether a clear would have something to stop, though this try has done its part."""
+    """Whether the job was left running on purpose, or could not be cleaned."""
+
+    def __init__(
+        self,
+        operator: BaseOperator,
+        context: Context,
+        kind: KindName | None,
+        given: Callable[[Context], dict[str, Any]],
+    ) -> None:
+        """:param given: returns the operator's parameters."""
+        super().__init__(operator, context)
+        self._kind, self._given = kind, given
 
     @cached_property
     def _parameters(self) -> tuple[JobSpec, Conduct]:
         folder = Path(self.operator.dag.fileloc).parent
-        return parse_task(self.operator.kind, self.operator.job_parameters(self.context), folder, defaults())
+        return parse_task(self._kind, self._given(self.context), folder, defaults())
 
     @property
     def _deadline(self) -> float | None:
         limit = self.operator.execution_timeout
-        now, last = Try.of(self.context), self._identity and self._identity.last_try
-        return (
-            (last if last and last.id == now.id else now).started_at + limit.total_seconds()
-            if limit
-            else None
-        )
+        now, last = Try.of(self.context), self._identity.last_try if self._identity else None
+        started_at = last.started_at if last and last.id == now.id else now.started_at
+        return started_at + limit.total_seconds() if limit else None
 
     def execute(self) -> Outcome:
         with self.stopping_job_on_error(resuming=False):
@@ -93,7 +104,6 @@ class OperatorRun(TaskRun):
     def stopping_job_on_error(self, *, resuming: bool = True) -> Iterator[None]:
         """Whatever ends the task early, its job runs on only if someone will come back for it."""
         self._identity = Identity.load(self.context, resuming=resuming)
-        self.after_try(self._delete_variable)
         self._job_may_be_live = self._identity is not None
         try:
             with no_retry_if_invalid():
@@ -106,17 +116,21 @@ class OperatorRun(TaskRun):
                 self._job_may_be_live = not self._stop(self._identity.place, detached=True)
             raise
 
-    def _delete_variable(self, retrying: bool) -> None:
-        """Once no retry and no clear can need it."""
-        identity = self._identity
-        if not store.USES_VARIABLES or identity is None or self.will_retry(retrying):
+    def after_try(self, retrying: bool) -> None:
+        if self._identity is None or self.will_retry(retrying):
             return
-        needed = self._job_may_be_live or self._pods_may_remain or identity.abandoned
-        if (
-            not (needed and self._deletes_on_kill())
-            and Identity.load(self.context, resuming=True) == identity
-        ):
-            store.delete_variable(self.key)
+        if store.USES_VARIABLES and not self._needed_after_a_clear(self._identity):
+            stored = Identity.load(self.context, resuming=True)
+            if stored and stored.last_try == self._identity.last_try:
+                store.delete_variable(self.key)
+
+    def _needed_after_a_clear(self, identity: Identity) -> bool:
+        """Whether the try after a clear would have something to stop."""
+        left = self._job_may_be_live or self._pods_may_remain or bool(identity.abandoned)
+        with contextlib.suppress(InvalidJobError):
+            spec, conduct = self._parameters
+            return conduct.delete_on_kill and (left or spec.clean_pod_policy == "None")
+        return left
 
     def _must_stop(self, error: BaseException) -> bool:
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
@@ -124,7 +138,7 @@ class OperatorRun(TaskRun):
         if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
             self.log.info("The job runs on, since delete_on_kill is off.")
             return False
-        return not self.will_retry(self.ti.try_number <= self.ti.max_tries)
+        return not self.will_retry()
 
     def _deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):
@@ -199,6 +213,7 @@ class OperatorRun(TaskRun):
             outcome = self.on_cluster(
                 conduct.kubernetes_conn_id, work, retry_outages=known, knows_deadline=True
             )
+        self._job_may_be_live = False
         return self.finish(outcome)
 
     def _save_success(self, outcome: Outcome) -> None:
@@ -218,14 +233,8 @@ class OperatorRun(TaskRun):
             except ClusterError as error:
                 self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)
                 self._pods_may_remain = True
-        return self.finish(outcome)
-
-    def finish(self, outcome: Outcome) -> Outcome:
         self._job_may_be_live = False
-        self._pods_may_remain |= (
-            outcome.job.backend != "local" and self._parameters[0].clean_pod_policy == "None"
-        )
-        return super().finish(outcome)
+        return self.finish(outcome)
 
     def _defer(self, ref: JobRef) -> NoReturn:
         conduct, deadline = self._parameters[1], self._deadline

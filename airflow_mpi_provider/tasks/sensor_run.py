@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
+from airflow.sdk import BaseSensorOperator, Context
 from pydantic import ValidationError
 
 from airflow_mpi_provider._airflow import store
@@ -16,6 +17,7 @@ from airflow_mpi_provider.runner.follow import Address, follow, locate_and_stop
 from airflow_mpi_provider.runner.settle import settle
 from airflow_mpi_provider.spec.conduct import Conduct
 from airflow_mpi_provider.spec.jobs import PolicyInAnyCase
+from airflow_mpi_provider.spec.kinds import KindName
 from airflow_mpi_provider.spec.values import spelled
 from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
@@ -27,8 +29,16 @@ class SensorOptions(Conduct):
 
 
 class SensorRun(TaskRun):
+    operator: BaseSensorOperator
+
+    def __init__(
+        self, operator: BaseSensorOperator, context: Context, kind: KindName | None, job: object
+    ) -> None:
+        super().__init__(operator, context)
+        self._kind, self._job = kind, job
+
     @cached_property
-    def _conduct(self) -> SensorOptions:
+    def _options(self) -> SensorOptions:
         names = ("kubernetes_conn_id", "get_logs", "delete_on_kill", "clean_pod_policy")
         try:
             return SensorOptions.model_validate({name: getattr(self.operator, name) for name in names})
@@ -37,31 +47,29 @@ class SensorRun(TaskRun):
 
     @cached_property
     def _address(self) -> Address:
-        return Address.of(
-            self.operator.job, self.operator.kind, dag_id=self.key.dag_id, run_id=self.key.run_id
-        )
+        return Address.of(self._job, self._kind, dag_id=self.key.dag_id, run_id=self.key.run_id)
 
     def poke(self) -> dict[str, Any] | None:
         """What the sensor returns, once the job has succeeded."""
         with self._guarded():
-            job = spelled(self.operator.job)
+            job = spelled(self._job)
             if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
                 # The task that returned this has seen the job through, and its object may be gone.
                 self.push_results(job)
                 return job
-            audience = self.audience(get_logs=self._conduct.get_logs)
+            audience = self.audience(get_logs=self._options.get_logs)
             work = partial(follow, address=self._address, audience=audience, once=True)
-            outcome = self.on_cluster(self._conduct.kubernetes_conn_id, work)
+            outcome = self.on_cluster(self._options.kubernetes_conn_id, work)
             return self._conclude(outcome) if outcome else None
 
     def defer(self) -> NoReturn:
-        conduct = self._conduct
+        options = self._options
         limit = min(filter(None, (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)))
         trigger = JobSensorTrigger(
             job=self._address.model_dump_json(),
-            kubernetes_conn_id=conduct.kubernetes_conn_id,
-            get_logs=conduct.get_logs,
-            delete_on_kill=conduct.delete_on_kill,
+            kubernetes_conn_id=options.kubernetes_conn_id,
+            get_logs=options.get_logs,
+            delete_on_kill=options.delete_on_kill,
             reader=self.reader,
             not_before=self.earliest_resumption(limit.total_seconds()),
         )
@@ -74,10 +82,10 @@ class SensorRun(TaskRun):
     def kill(self) -> None:
         """The sensor may be asleep between pokes, so the job is stopped from here."""
         self.loop.kill()
-        if self._conduct.delete_on_kill and not self.will_retry(self.ti.try_number <= self.ti.max_tries):
+        if self._options.delete_on_kill and not self.will_retry():
             with contextlib.suppress(ClusterError):
                 self.on_cluster_detached(
-                    self._conduct.kubernetes_conn_id, partial(locate_and_stop, address=self._address)
+                    self._options.kubernetes_conn_id, partial(locate_and_stop, address=self._address)
                 )
 
     @contextlib.contextmanager
@@ -87,7 +95,7 @@ class SensorRun(TaskRun):
             yield
 
     def _conclude(self, outcome: Outcome) -> dict[str, Any]:
-        conn_id, policy = self._conduct.kubernetes_conn_id, self._conduct.clean_pod_policy
+        conn_id, policy = self._options.kubernetes_conn_id, self._options.clean_pod_policy
         if store.USES_VARIABLES:
             # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
             record = self.on_cluster(

@@ -3,10 +3,10 @@
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
-from airflow.sdk import Asset
+from airflow.sdk import Asset, BaseOperator, Context
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow import xcom
@@ -14,7 +14,7 @@ from airflow_mpi_provider._airflow.connection import cluster_config
 from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider._airflow.settings import min_deferral
 from airflow_mpi_provider._airflow.task_log import task_audience
-from airflow_mpi_provider._airflow.task_state import task_key, task_state
+from airflow_mpi_provider._airflow.task_state import task_key, task_state, will_retry
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
 from airflow_mpi_provider.runner.audience import Audience
@@ -37,7 +37,7 @@ def no_retry_if_invalid() -> Iterator[None]:
 
 
 class TaskRun:
-    def __init__(self, operator: Any, context: Any) -> None:
+    def __init__(self, operator: BaseOperator, context: Context) -> None:
         self.operator, self.context, self.ti = operator, context, context["ti"]
         self.log = operator.log
         self.loop = LoopThread()
@@ -46,6 +46,15 @@ class TaskRun:
         self.key = task_key(self.ti)
         self.reader = f"{self.key.label}-{self.ti.try_number}"
         """Each try has a log of its own, which gets all that the cluster still has."""
+        for ending in ("success", "failure", "skipped", "retry"):
+            name, ours = f"on_{ending}_callback", partial(self._on_callback, ending == "retry")
+            setattr(operator, name, [ours, *getattr(operator, name)])
+
+    def _on_callback(self, retrying: bool, _: Context) -> None:
+        self.after_try(retrying)
+
+    def after_try(self, retrying: bool) -> None:
+        """Called once Airflow has decided how the try ends, which a ``retry_policy`` has a say in."""
 
     def audience(self, *, get_logs: bool) -> Audience:
         async def publish(status: Status) -> None:
@@ -90,27 +99,17 @@ class TaskRun:
         """
         return time.time() + min(self._min_deferral, seconds_left / 2)
 
-    def after_try(self, callback: Callable[[bool], None]) -> None:
-        """Call this once Airflow has decided how the try ends, with whether it means to retry."""
-        for name in (
-            "on_success_callback",
-            "on_failure_callback",
-            "on_skipped_callback",
-            "on_retry_callback",
-        ):
-            retrying = name == "on_retry_callback"
-            callbacks = [lambda _, retrying=retrying: callback(retrying), *getattr(self.operator, name)]
-            setattr(self.operator, name, callbacks)
+    def will_retry(self, retrying: bool | None = None) -> bool:
+        """Whether a later try of this task will look for the job again.
 
-    def will_retry(self, expected: bool) -> bool:
-        """Whether a later try of this task will look for the job again."""
-        if self.loop.killed and (state := task_state(self.key)) not in ("running", "unknown"):
-            # A worker that Airflow had given up for dead may hear of it only when the retry is under way.
-            return state in ("deferred", "up_for_retry", "scheduled", "queued")
-        return expected
+        :param retrying: what Airflow has decided for this try, if it has.
+        """
+        if retrying is None:
+            retrying = self.ti.try_number <= self.ti.max_tries
+        return will_retry(task_state(self.key), otherwise=retrying) if self.loop.killed else retrying
 
     def finish(self, outcome: Outcome) -> Outcome:
-        """Hand on what a success yields.
+        """Push the results of a success.
 
         :raises TrainingJobError: for anything else.
         """

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.triggers.base import TriggerEvent
 
+from airflow_mpi_provider._airflow.task_state import task_key
 from airflow_mpi_provider._airflow.triggerer import KillableTrigger
 from airflow_mpi_provider.triggers.events import VERSION
 
@@ -80,16 +81,12 @@ class TrainingJobTrigger(KillableTrigger):
 
     @cached_property
     def _wait(self) -> "JobWait":
-        from airflow_mpi_provider.triggers.job_wait import JobWait
+        from airflow_mpi_provider.triggers.job_wait import JobWait, SensorWait, TriggerArguments
 
-        return JobWait(self)
+        arguments = TriggerArguments(**{name: getattr(self, name) for name in _STORED})
+        task = task_key(self.task_instance) if self.task_instance else None
+        return (SensorWait if isinstance(self, JobSensorTrigger) else JobWait)(arguments, task, self.log)
 
 
 class JobSensorTrigger(TrainingJobTrigger):
     """Fires once, when a sensor's job has ended for good. ``job`` is its `Address` as JSON."""
-
-    @cached_property
-    def _wait(self) -> "JobWait":
-        from airflow_mpi_provider.triggers.job_wait import SensorWait
-
-        return SensorWait(self)
