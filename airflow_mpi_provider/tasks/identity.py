@@ -24,17 +24,24 @@ class Try(Stored):
     number: int
     started_at: float
     """Before Airflow 3.2.2, a task's ``start_date`` is that of its last resumption."""
+    clear_number: int = 0
+    """The DAG run's, which a clear of any of its tasks raises."""
 
     @classmethod
     def of(cls, context: Context) -> "Try":
         ti = context["ti"]
-        return cls(id=str(ti.id), number=ti.try_number, started_at=ti.start_date.timestamp())
+        return cls(
+            id=str(ti.id),
+            number=ti.try_number,
+            started_at=ti.start_date.timestamp(),
+            clear_number=context["dag_run"].clear_number,
+        )
 
 
 class Identity(Stored):
     version: Literal[1] = 1
     max_tries: int
-    """A retry leaves this as it is, and a clear raises it."""
+    """A retry leaves this as it is, and a clear sets it anew."""
     last_try: Try | None = None
     place: JobLocation
     abandoned: tuple[JobLocation, ...] = ()
@@ -76,7 +83,11 @@ class Identity(Stored):
         now, last = Try.of(context), self.last_try
         if last and last.id != now.id and last.number >= now.number:
             return True  # The Variable has outlived a deleted DAG run of the same id.
-        return context["ti"].max_tries != self.max_tries
+        if context["ti"].max_tries != self.max_tries:
+            return True
+        # A clear sets max_tries to the tries so far plus retries: the same number, if retries was lowered.
+        tried, clears = (last.number, last.clear_number) if last else (now.number - 1, 0)
+        return now.clear_number > clears and self.max_tries - (context["task"].retries or 0) >= tried
 
     def saved(self, context: Context, **change: Any) -> "Identity":
         identity = self.model_copy(update=change)

@@ -43,6 +43,7 @@ class OperatorRun(TaskRun):
     _identity: Identity | None = None
     _job_may_be_live = False
     """Whether a job of this task may be live."""
+    _kept_for_retry = False
     _pods_may_remain = False
     """Whether the job was left running on purpose, or could not be cleaned."""
 
@@ -112,13 +113,14 @@ class OperatorRun(TaskRun):
             raise
         except BaseException as error:
             if self._job_may_be_live and self._identity and self._must_stop(error):
-                self.log.info("Stopping the job, since no later try will come back for it.")
-                self._job_may_be_live = not self._stop(self._identity.place, detached=True)
+                self._stop_for_good(self._identity)
             raise
 
     def after_try(self, retrying: bool) -> None:
         if self._identity is None or self.will_retry(retrying):
             return
+        if self._job_may_be_live and self._kept_for_retry:
+            self._stop_for_good(self._identity)
         if store.USES_VARIABLES and not self._needed_after_a_clear(self._identity):
             stored = Identity.load(self.context, resuming=True)
             if stored and stored.last_try == self._identity.last_try:
@@ -138,7 +140,12 @@ class OperatorRun(TaskRun):
         if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
             self.log.info("The job runs on, since delete_on_kill is off.")
             return False
-        return not self.will_retry()
+        self._kept_for_retry = self.will_retry()
+        return not self._kept_for_retry
+
+    def _stop_for_good(self, identity: Identity) -> None:
+        self.log.info("Stopping the job, since no later try will come back for it.")
+        self._job_may_be_live = not self._stop(identity.place, detached=True)
 
     def _deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):

@@ -37,6 +37,8 @@ def no_retry_if_invalid() -> Iterator[None]:
 
 
 class TaskRun:
+    _try_ended = False
+
     def __init__(self, operator: BaseOperator, context: Context) -> None:
         self.operator, self.context, self.ti = operator, context, context["ti"]
         self.log = operator.log
@@ -51,6 +53,7 @@ class TaskRun:
             setattr(operator, name, [ours, *getattr(operator, name)])
 
     def _on_callback(self, retrying: bool, _: Context) -> None:
+        self._try_ended = True
         self.after_try(retrying)
 
     def after_try(self, retrying: bool) -> None:
@@ -86,9 +89,9 @@ class TaskRun:
     def on_cluster_detached(
         self, conn_id: str | None, work: Callable[[KubernetesBackend], Awaitable[None]]
     ) -> None:
-        """Like `on_cluster`, for what must be done even though the task has been killed."""
+        """Like `on_cluster`, for what must be done though Airflow will soon end this process."""
         config = self._config(conn_id)
-        if not (self.loop.killed and run_detached(config, work)):
+        if not ((self.loop.killed or self._try_ended) and run_detached(config, work)):
             LoopThread().run(connected(config, work))
 
     def earliest_resumption(self, seconds_left: float) -> float:
