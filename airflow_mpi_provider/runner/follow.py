@@ -45,16 +45,19 @@ class Address(tracking.Stored):
             )
         if job.get("backend") == "local":
             raise InvalidJobError("job: a local job ends with its task, so there is nothing to follow.")
-        if kind and job.get("kind", kind) not in (kind, KINDS[kind].api_kind):
-            raise InvalidJobError(
-                f"job: it is of kind {job['kind']}, and a {KINDS[kind].api_kind} is wanted."
-            )
+        check_kind(job, kind)
         where = {"task": own_task | job} if "task_id" in job else {"name": job["name"]}
         try:
             return cls.model_validate(where | {"namespace": job.get("namespace"), "kind": kind})
         except ValidationError as error:
             problems = "; ".join(f"job.{each['loc'][-1]}: {each['msg']}" for each in error.errors())
             raise InvalidJobError(problems) from None
+
+
+def check_kind(job: dict[str, Any], kind: KindName | None) -> None:
+    """Refuse a task's return value that is of another kind."""
+    if kind and job.get("kind", kind) not in (kind, KINDS[kind].api_kind):
+        raise InvalidJobError(f"job: it is of kind {job['kind']}, and a {KINDS[kind].api_kind} is wanted.")
 
 
 async def locate(backend: KubernetesBackend, address: Address) -> JobRef | None:

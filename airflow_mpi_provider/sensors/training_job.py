@@ -52,10 +52,9 @@ class TrainingJobSensor(BaseSensorOperator):
         return PokeReturnValue(value is not None, value)
 
     def execute(self, context: "Context") -> Any:
-        if not self.deferrable:
-            return super().execute(context)
-        task = self._task_run(context)
-        return task.poke() or task.defer()
+        run = self._task_run(context)
+        with run.stopping_job_on_kill():
+            return (run.poke() or run.defer()) if self.deferrable else super().execute(context)
 
     def execute_complete(self, context: "Context", event: Any = None) -> Any:
         return self._task_run(context).resume(event)

@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from airflow_mpi_provider._airflow import store
 from airflow_mpi_provider._airflow.names import airflow_errors
-from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.lifecycle.outcome import Outcome
-from airflow_mpi_provider.runner.follow import Address, follow, locate_and_stop
+from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.follow import Address, check_kind, follow, locate_and_stop
 from airflow_mpi_provider.runner.settle import settle
 from airflow_mpi_provider.spec.conduct import Conduct
 from airflow_mpi_provider.spec.jobs import PolicyInAnyCase
@@ -30,6 +31,8 @@ class SensorOptions(Conduct):
 
 class SensorRun(TaskRun):
     operator: BaseSensorOperator
+    _between_pokes = False
+    _stopped_job = False
 
     def __init__(
         self, operator: BaseSensorOperator, context: Context, kind: KindName | None, job: object
@@ -51,16 +54,30 @@ class SensorRun(TaskRun):
 
     def poke(self) -> dict[str, Any] | None:
         """What the sensor returns, once the job has succeeded."""
-        with self._guarded():
-            job = spelled(self._job)
-            if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
-                # The task that returned this has seen the job through, and its object may be gone.
-                self.push_results(job)
-                return job
-            audience = self.audience(get_logs=self._options.get_logs)
-            work = partial(follow, address=self._address, audience=audience, once=True)
-            outcome = self.on_cluster(self._options.kubernetes_conn_id, work)
-            return self._conclude(outcome) if outcome else None
+        self._between_pokes = False
+        with self.stopping_job_on_kill():
+            value = self._look()
+            self._between_pokes = value is None
+            self.loop.check()
+            return value
+
+    def _look(self) -> dict[str, Any] | None:
+        job = spelled(self._job)
+        if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
+            # The task that returned this has seen the job through, and its object may be gone.
+            check_kind(job, self._kind)
+            if self._options.clean_pod_policy and job.get("backend") != "local":
+                with contextlib.suppress(JobFailedError):
+                    if outcome := self._outcome(Audience()):
+                        self._settle(outcome)
+            self.push_results(job)
+            return job
+        outcome = self._outcome(self.audience(get_logs=self._options.get_logs))
+        return self.finish(self._settle(outcome)).summary() if outcome else None
+
+    def _outcome(self, audience: Audience) -> Outcome | None:
+        work = partial(follow, address=self._address, audience=audience, once=True)
+        return self.on_cluster(self._options.kubernetes_conn_id, work)
 
     def defer(self) -> NoReturn:
         options = self._options
@@ -76,25 +93,37 @@ class SensorRun(TaskRun):
         raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=limit)
 
     def resume(self, event: Any) -> dict[str, Any]:
-        with self._guarded():
-            return self._conclude(read_event(event))
+        with self.stopping_job_on_kill():
+            return self.finish(self._settle(read_event(event))).summary()
 
     def kill(self) -> None:
-        """The sensor may be asleep between pokes, so the job is stopped from here."""
+        """For the signal handler, which may have interrupted a call to Airflow and so must make none."""
         self.loop.kill()
-        if self._options.delete_on_kill and not self.will_retry():
-            with contextlib.suppress(ClusterError):
-                self.on_cluster_detached(
-                    self._options.kubernetes_conn_id, partial(locate_and_stop, address=self._address)
-                )
+        if self._between_pokes:
+            self._between_pokes = False
+            self.loop.check()  # Its error ends the sensor's sleep.
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        self.loop.check()
-        with no_retry_if_invalid():
-            yield
+    def stopping_job_on_kill(self) -> Iterator[None]:
+        try:
+            self.loop.check()
+            with no_retry_if_invalid():
+                yield
+        except BaseException:
+            self._between_pokes = False
+            self.after_try(None)
+            raise
 
-    def _conclude(self, outcome: Outcome) -> dict[str, Any]:
+    def after_try(self, retrying: bool | None) -> None:
+        if self._stopped_job or not self.loop.killed:
+            return
+        with contextlib.suppress(ClusterError, InvalidJobError):
+            if self._options.delete_on_kill and not self.will_retry(retrying):
+                self._stopped_job = True
+                work = partial(locate_and_stop, address=self._address)
+                self.on_cluster_detached(self._options.kubernetes_conn_id, work)
+
+    def _settle(self, outcome: Outcome) -> Outcome:
         conn_id, policy = self._options.kubernetes_conn_id, self._options.clean_pod_policy
         if store.USES_VARIABLES:
             # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
@@ -104,4 +133,4 @@ class SensorRun(TaskRun):
             if record.task and (policy or record.clean_pod_policy) != "None":
                 store.delete_variable_if_finished(record.task)
         work = partial(settle, outcome=outcome, policy=policy)
-        return self.finish(self.on_cluster(conn_id, work, retry_outages=True)).summary()
+        return self.on_cluster(conn_id, work, retry_outages=True)

@@ -23,7 +23,7 @@ from airflow_mpi_provider.runner.follow import Address, follow
 from airflow_mpi_provider.runner.settle import settle, stop
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.spec.tracking import TaskKey
-from airflow_mpi_provider.triggers.events import error_event, outcome_event
+from airflow_mpi_provider.triggers.events import VERSION, error_event, outcome_event
 
 if TYPE_CHECKING:
     from airflow.sdk.types import Logger
@@ -58,6 +58,11 @@ class JobWait:
             publish=self._publish,
         )
         try:
+            if self._given.version != VERSION:
+                raise TrainingJobError(
+                    f"The trigger was stored as version {self._given.version}, and this release reads "
+                    f"version {VERSION}. Upgrade airflow-mpi-provider in the triggerer."
+                )
             self._config = await call_airflow(partial(cluster_config, self._given.kubernetes_conn_id))
             async with KubernetesBackend.open(self._config, single_job=False, retry_outages=True) as backend:
                 outcome = await self._wait(backend, audience)
@@ -91,7 +96,7 @@ class JobWait:
                 self._log.warning("The job's page is not being updated: %s", error)
 
     async def abandon(self) -> None:
-        ref = self._known_job()
+        ref = self._known_job() if self._given.version == VERSION else None
         if self._fired or ref is None or self._task is None:
             return
         # Airflow cancels on_kill after a second, and again on every pass of the loop.
