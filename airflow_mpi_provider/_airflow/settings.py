@@ -1,4 +1,4 @@
-"""Airflow's settings, as the defaults of a job's parameters and the limit on deferring."""
+"""Airflow's settings, as far as they bear on jobs."""
 
 from airflow_mpi_provider._airflow.names import conf
 
@@ -8,6 +8,10 @@ def defaults() -> dict[str, str | bool]:
         "backend": conf.get("mpi", "backend", fallback="auto"),
         "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
     }
+
+
+def remote_logging() -> bool:
+    return conf.getboolean("logging", "remote_logging", fallback=False)
 
 
 def min_deferral() -> int:

@@ -96,7 +96,6 @@ class OperatorRun(TaskRun):
             outcome = read_event(event)
             if outcome.will_restart:
                 self.show(outcome)
-                # Airflow overwrites a triggerer's part of the log when the same try defers to it again.
                 self.log.warning("%s", outcome.error())
                 self._defer(self._start(after=outcome))
             return self._conclude(outcome)

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
+from airflow_mpi_provider._airflow.settings import remote_logging
 from airflow_mpi_provider._airflow.task_log import task_audience
 from airflow_mpi_provider._airflow.task_state import task_state, will_retry
 from airflow_mpi_provider._airflow.triggerer import call_airflow, shielded
@@ -24,6 +26,7 @@ from airflow_mpi_provider.runner.settle import settle, stop
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.spec.tracking import TaskKey
 from airflow_mpi_provider.triggers.events import VERSION, error_event, outcome_event
+from airflow_mpi_provider.triggers.output_copy import OutputCopy
 
 if TYPE_CHECKING:
     from airflow.sdk.types import Logger
@@ -44,28 +47,28 @@ class TriggerArguments:
 
 
 class JobWait:
+    _may_defer_again = True
+
     def __init__(self, arguments: TriggerArguments, task: TaskKey | None, log: "Logger") -> None:
         """:param task: None under ``dag.test()``."""
         self._given, self._task, self._log = arguments, task, log
         self._config: ClusterConfig | None = None
+        self._copy: OutputCopy | None = None
         self._fired = False
 
     async def event(self) -> dict[str, Any]:
-        audience = task_audience(
-            self._log,
-            get_logs=self._given.get_logs,
-            reader=self._given.reader,
-            publish=self._publish,
-        )
         try:
             if self._given.version != VERSION:
                 raise TrainingJobError(
                     f"The trigger was stored as version {self._given.version}, and this release reads "
                     f"version {VERSION}. Upgrade airflow-mpi-provider in the triggerer."
                 )
+            audience = await self._audience()
             self._config = await call_airflow(partial(cluster_config, self._given.kubernetes_conn_id))
             async with KubernetesBackend.open(self._config, single_job=False, retry_outages=True) as backend:
                 outcome = await self._wait(backend, audience)
+            if self._copy and outcome.will_restart:
+                self._copy.keep()
             event = outcome_event(outcome)
         except TrainingJobError as error:
             event = error_event(error)
@@ -74,6 +77,24 @@ class JobWait:
             await asyncio.sleep(early)
         self._fired = True
         return event
+
+    async def _audience(self) -> Audience:
+        given = self._given
+        audience = task_audience(
+            self._log, get_logs=given.get_logs, reader=given.reader, publish=self._publish
+        )
+        if remote_logging():
+            # A log is uploaded only when its trigger ends, so a successor cannot continue it.
+            return replace(audience, reader=secrets.token_hex(8))
+        if not (self._task and given.reader and (log_lines := audience.output) and self._may_defer_again):
+            return audience
+        self._copy = copy = await OutputCopy.resume(given.reader, log_lines)
+
+        def output(lines: list[str]) -> None:
+            log_lines(lines)
+            copy.add(lines)
+
+        return replace(audience, output=output)
 
     async def _wait(self, backend: KubernetesBackend, audience: Audience) -> Outcome:
         ref = JobRef.model_validate_json(self._given.job)
@@ -124,6 +145,7 @@ class JobWait:
 
 
 class SensorWait(JobWait):
+    _may_defer_again = False
     _found: JobRef | None = None
 
     async def _wait(self, backend: KubernetesBackend, audience: Audience) -> Outcome:
