@@ -1,8 +1,12 @@
 """Hiding what Airflow knows to be secret."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context, Variable
 
 from airflow_mpi_provider._airflow import VERSION, needed_for
+from airflow_mpi_provider._airflow.names import BaseHook
 
 
 def redact(text: str, name: str | None = None) -> str:
@@ -13,3 +17,43 @@ def redact(text: str, name: str | None = None) -> str:
         else:
             from airflow.sdk.execution_time.secrets_masker import redact
     return str(redact(text, name))
+
+
+def recording_sources(context: Context, sources: set[str]) -> Context:
+    """The context, with ``conn`` and ``var`` noting where templates get secrets from.
+
+    Masks are kept for each process, so a triggerer has to read the same sources to know them.
+    """
+    recording = context.copy()
+    if "conn" in context:
+        recording["conn"] = _Recording(context["conn"], "connection", sources)
+    if "var" in context:
+        recording["var"] = {form: _Recording(each, form, sources) for form, each in context["var"].items()}
+    return recording
+
+
+def mask_sources(sources: Iterable[str]) -> None:
+    """Airflow masks a connection's or Variable's secrets as it reads them."""
+    for source in sources:
+        kind, _, name = source.partition(":")
+        if kind == "connection":
+            BaseHook.get_connection(name).extra_dejson  # noqa: B018
+        else:
+            Variable.get(name, deserialize_json=kind == "json")
+
+
+class _Recording:
+    def __init__(self, accessor: Any, kind: str, sources: set[str]) -> None:
+        self.__accessor, self.__kind, self.__sources = accessor, kind, sources
+
+    def __getattr__(self, name: str) -> Any:
+        return self.__noted(name, getattr(self.__accessor, name))
+
+    def get(self, name: str, *default: Any, **options: Any) -> Any:
+        value = self.__accessor.get(name, *default, **options)
+        return value if value in (*default, *options.values()) else self.__noted(name, value)
+
+    def __noted(self, name: str, value: Any) -> Any:
+        if hasattr(value, "conn_id") or redact(str(value)) != str(value):
+            self.__sources.add(f"{self.__kind}:{name}")
+        return value

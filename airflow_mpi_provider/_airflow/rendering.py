@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator
 
 from airflow_mpi_provider._airflow import needed_for
+from airflow_mpi_provider._airflow.masking import recording_sources
 
 if TYPE_CHECKING:
     import jinja2
@@ -17,6 +18,9 @@ else:
 
 class RenderedFields(_Base):
     """Lets an operator change its fields after templating, and before Airflow stores them."""
+
+    secret_sources: tuple[str, ...] = ()
+    """The connections and Variables whose secrets the templates have read."""
 
     def rendered_field(self, name: str, value: Any) -> Any:
         return value
@@ -30,8 +34,14 @@ class RenderedFields(_Base):
         jinja_env: "jinja2.Environment",
         seen_oids: set[int],
     ) -> None:
-        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
-        for name in template_fields if parent is self else ():
+        if parent is not self:
+            super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+            return
+        sources = set(self.secret_sources)
+        recording = recording_sources(context, sources)
+        super()._do_render_template_fields(parent, template_fields, recording, jinja_env, seen_oids)
+        self.secret_sources = tuple(sorted(sources))
+        for name in template_fields:
             setattr(self, name, self.rendered_field(name, getattr(self, name)))
 
 
@@ -39,6 +49,11 @@ def require_rendered_fields(feature: str) -> None:
     """Fail if this Airflow would never call `RenderedFields`."""
     with needed_for(feature):
         BaseOperator._do_render_template_fields  # noqa: B018
+
+
+def secret_sources(operator: BaseOperator) -> tuple[str, ...]:
+    require_rendered_fields("masking secrets while a task is deferred")
+    return operator.secret_sources if isinstance(operator, RenderedFields) else ()
 
 
 def context_variables(context: "Context") -> dict[str, str]:

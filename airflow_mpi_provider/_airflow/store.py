@@ -30,7 +30,7 @@ def load(context: Context, *, resuming: bool) -> str | None:
 
 def save(context: Context, value: str) -> None:
     if not USES_VARIABLES:
-        from airflow.sdk import NEVER_EXPIRE
+        from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
 
         context["task_state_store"].set(KEY, value, retention=NEVER_EXPIRE)
         return

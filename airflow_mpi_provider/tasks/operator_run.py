@@ -13,7 +13,7 @@ from airflow.sdk import BaseOperator, Context
 
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider._airflow.names import airflow_errors
-from airflow_mpi_provider._airflow.rendering import context_variables
+from airflow_mpi_provider._airflow.rendering import context_variables, secret_sources
 from airflow_mpi_provider._airflow.settings import defaults
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
@@ -253,6 +253,7 @@ class OperatorRun(TaskRun):
             deadline=deadline,
             reader=self.reader,
             not_before=self.earliest_resumption(left),
+            secret_sources=secret_sources(self.operator),
         )
         timeout = timedelta(seconds=left + _TRIGGER_MARGIN) if deadline else None
         self.loop.check()

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
+from airflow_mpi_provider._airflow.masking import mask_sources
 from airflow_mpi_provider._airflow.settings import remote_logging
 from airflow_mpi_provider._airflow.task_log import task_audience
 from airflow_mpi_provider._airflow.task_state import task_state, will_retry
@@ -44,6 +46,7 @@ class TriggerArguments:
     deadline: float | None
     reader: str | None
     not_before: float | None
+    secret_sources: Sequence[str] = ()
 
 
 class JobWait:
@@ -83,6 +86,14 @@ class JobWait:
         audience = task_audience(
             self._log, get_logs=given.get_logs, reader=given.reader, publish=self._publish
         )
+        try:
+            if given.secret_sources:
+                await call_airflow(partial(mask_sources, given.secret_sources))
+        except Exception as error:
+            self._log.warning(
+                "The job's output is hidden, since the triggerer cannot read a secret to mask: %s", error
+            )
+            return replace(audience, output=None, redact=lambda _: "***")
         if remote_logging():
             # A log is uploaded only when its trigger ends, so a successor cannot continue it.
             return replace(audience, reader=secrets.token_hex(8))

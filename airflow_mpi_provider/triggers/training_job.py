@@ -5,7 +5,7 @@ are stored until it runs. It never starts or restarts a job.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
 from importlib import import_module
@@ -49,6 +49,7 @@ class TrainingJobTrigger(KillableTrigger):
     :param deadline: the task's ``execution_timeout`` as Unix time, which a restart does not move.
     :param reader: names the task log, so that a restarted trigger continues it.
     :param not_before: the Unix time until which the event is held back.
+    :param secret_sources: the connections and Variables whose secrets the job may print, by their names.
     """
 
     def __init__(
@@ -61,15 +62,20 @@ class TrainingJobTrigger(KillableTrigger):
         reader: str | None = None,
         not_before: float | None = None,
         version: int = VERSION,
+        secret_sources: Sequence[str] = (),
         **later: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.job, self.kubernetes_conn_id, self.version = job, kubernetes_conn_id, version
         self.get_logs, self.delete_on_kill = get_logs, delete_on_kill
         self.deadline, self.reader, self.not_before = deadline, reader, not_before
+        self.secret_sources = secret_sources
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.{type(self).__name__}", {name: getattr(self, name) for name in _STORED}
+        arguments = {name: getattr(self, name) for name in _STORED}
+        if self.secret_sources:
+            arguments["secret_sources"] = list(self.secret_sources)
+        return f"{__name__}.{type(self).__name__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         if not _loading().done():
@@ -83,7 +89,7 @@ class TrainingJobTrigger(KillableTrigger):
     def _wait(self) -> "JobWait":
         from airflow_mpi_provider.triggers.job_wait import JobWait, SensorWait, TriggerArguments
 
-        arguments = TriggerArguments(**{name: getattr(self, name) for name in _STORED})
+        arguments = TriggerArguments(**TrainingJobTrigger.serialize(self)[1])
         task = task_key(self.task_instance) if self.task_instance else None
         return (SensorWait if isinstance(self, JobSensorTrigger) else JobWait)(arguments, task, self.log)
 
