@@ -14,12 +14,15 @@ MAX_ARGUMENT_BYTES = 512 * 1024
 """Leaves room for ``code`` and ``files`` in what one job can carry."""
 _FOLDER = "/airflow-mpi-task"
 COMMAND = ("python3", f"{_FOLDER}/on_rank.py")
+PROGRAM = Path(on_rank.__file__)
+DIGESTED = PROGRAM.with_suffix(".digest.txt").read_text(encoding="utf-8")
+"""The text that stands for on_rank.py in the digest. Any edit would make every running job train again."""
 
 
 def call_files(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, dict[str, str]]:
-    """The ``files`` with which `COMMAND` makes this call.
+    """The ``files`` with which `COMMAND` makes this call. `FunctionSpec` puts in today's program.
 
     :raises InvalidJobError: if the function or an argument cannot travel.
     """
@@ -39,7 +42,7 @@ def call_files(
             "Write the data to a volume or an object store, and pass its path."
         )
     return {
-        COMMAND[-1]: {"text": Path(on_rank.__file__).read_text(encoding="utf-8")},
+        COMMAND[-1]: {"text": DIGESTED},
         f"{_FOLDER}/call.json": {"text": _json({"name": name, "source": source, **arguments})},
     }
 

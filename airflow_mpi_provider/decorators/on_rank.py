@@ -6,6 +6,11 @@ Python 3.7. Airflow imports it too, so that both ends agree on what can travel.
 
 from __future__ import annotations
 
+import base64
+import contextlib
+import dataclasses
+import datetime
+import decimal
 import json
 import linecache
 import math
@@ -13,15 +18,25 @@ import os
 import sys
 import traceback
 import types
+import uuid
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+MAX_VALUE_BYTES = 2 * 1024 * 1024
+"""Of the return value, as JSON in UTF-8."""
 MAX_RESULT_BYTES = 32000
-"""Leaves room for the envelope in a ``::result::`` line of 32 KiB."""
+"""Leaves room for the key in a ``::result::`` line of 32 KiB."""
 MAX_DEPTH = 30
-ENVELOPE = "returned"
-"""The key around the result, which tells a function that returned None from a result that never arrived."""
+
+# The job's result has one of these keys. docs/stored-forms.md describes them.
+RETURNED, PACKED, PARTS, REFUSED = "returned", "packed", "parts", "refused"
+TYPE = "airflow-mpi:"
+"""With a type's name, the only key of an object that stands for a value which JSON lacks."""
+_PART = "::airflow-mpi::value "
+_PART_BYTES = 3000
+"""A line of up to 4 kB crosses a pipe whole, so MPICH puts no standard error inside it."""
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
@@ -56,15 +71,79 @@ def plain(value: Any, path: str, depth: int = 0) -> Any:
     )
 
 
-def _result_line(value: Any) -> str:
+def _typed(value: Any, path: str, depth: int = 0) -> Any:
+    """Like `plain`, for all that an XCom can hold and that Airflow can build without the job's code."""
+    if depth > MAX_DEPTH:
+        raise NotJSONError(f"{path[:100]} is nested more than {MAX_DEPTH} deep")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, Mapping):
+        if any(str(key).startswith(TYPE) for key in value):
+            raise NotJSONError(f"{path} has a key that starts with {TYPE!r}, which is reserved")
+        return {str(key): _typed(item, f"{path}[{key!r}]", depth + 1) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray)):
+        return [_typed(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
+    if isinstance(value, (set, frozenset)):
+        return {TYPE + ("set" if isinstance(value, set) else "frozenset"): _typed([*value], path, depth + 1)}
+    if isinstance(value, datetime.timedelta):
+        return {f"{TYPE}timedelta": value.total_seconds()}
+    if isinstance(value, datetime.datetime):
+        # Airflow cannot store a zone that is only an offset.
+        value = value.astimezone(datetime.timezone.utc) if value.tzinfo else value
+        return {f"{TYPE}datetime": value.isoformat()}
+    if isinstance(value, decimal.Decimal) and not value.is_finite():
+        return float(value)
+    for kind in (datetime.date, decimal.Decimal, uuid.UUID):
+        if isinstance(value, kind):
+            return {TYPE + kind.__name__: str(value)}
+    raise NotJSONError(
+        f"{path} is of type {type(value).__name__}; use numbers, strings, None, lists, dicts, sets and dates"
+    )
+
+
+def _result(key: str, value: Any) -> str:
     # Two colons can only stand inside a string, where they could be taken for the start of another marker.
-    text = json.dumps(plain(value, "the return value"), separators=(",", ":")).replace("::", ":\\u003a")
-    if len(text) > MAX_RESULT_BYTES:
+    return "::result::" + json.dumps({key: value}, separators=(",", ":")).replace("::", ":\\u003a")
+
+
+def _lines(value: Any) -> list[str]:
+    """The lines of output that carry the return value."""
+    with contextlib.suppress(NotJSONError):
+        line = _result(RETURNED, plain(value, ""))
+        if len(line) <= MAX_RESULT_BYTES + len(_result(RETURNED, "")):
+            return [line]
+    text = json.dumps(_typed(value, "the return value"), separators=(",", ":"), ensure_ascii=False)
+    data = text.encode(errors="replace")
+    if len(data) > MAX_VALUE_BYTES:
         raise NotJSONError(
-            f"the return value takes {len(text):,} bytes as JSON, and the limit is {MAX_RESULT_BYTES:,}; "
+            f"the return value takes {len(data):,} bytes as JSON, and the limit is {MAX_VALUE_BYTES:,}; "
             "write it to a volume or an object store and return its path"
         )
-    return f'::result::{{"{ENVELOPE}":{text}}}\n'
+    packed = base64.b64encode(zlib.compress(data)).decode()
+    if len(packed) <= _PART_BYTES:
+        return [_result(PACKED, packed)]
+    parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
+    # The empty line ends one that the function left open.
+    return ["", *(f"{_PART}{index} {part}" for index, part in enumerate(parts)), _result(PARTS, len(parts))]
+
+
+def _send(value: Any) -> None:
+    try:
+        lines = _lines(value)
+    except Exception as error:
+        # The job must still succeed, or a retry would train again.
+        lines = [_result(REFUSED, f"{error!s:.400}")]
+    sys.stdout.flush()
+    # The function may have replaced sys.stdout, as progress bars and experiment trackers do.
+    with open(1, "w", buffering=1, closefd=False) as output:
+        for line in lines:
+            output.write(f"{line}\n")
 
 
 def _rank() -> int:
@@ -99,10 +178,7 @@ def main() -> None:
         rank = _rank()
         value = _define(call["name"], call["source"])(*call["args"], **call["kwargs"])
         if rank == 0:
-            sys.stdout.flush()
-            # The function may have replaced sys.stdout, as progress bars and experiment trackers do.
-            with open(1, "w", closefd=False) as output:
-                output.write(_result_line(value))
+            _send(value)
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) else 1
         if code not in (0, None):

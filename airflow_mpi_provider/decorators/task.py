@@ -1,30 +1,95 @@
 """The task of a ``@task.mpi`` function, which owes its caller a value."""
 
-from airflow_mpi_provider.decorators.on_rank import ENVELOPE
-from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError
-from airflow_mpi_provider.lifecycle.outcome import Outcome
+import json
+from dataclasses import fields
+from functools import cached_property, partial
+from typing import Any
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider._airflow.names import airflow_errors
+from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.decorators.function_spec import FunctionSpec
+from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
+from airflow_mpi_provider.decorators.value import unpack
+from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
+from airflow_mpi_provider.lifecycle.reports import MAX_LINE_BYTES
 from airflow_mpi_provider.lifecycle.verdict import State
+from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.returned import Caller, read_parts
+from airflow_mpi_provider.spec.conduct import Conduct
+from airflow_mpi_provider.spec.jobs import JobSpec
 from airflow_mpi_provider.tasks.operator_run import OperatorRun
 from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
 
 
+class JobFailedError(exceptions.JobFailedError, airflow_errors.AirflowFailException):
+    """The form of the error for which Airflow skips its retries."""
+
+
 class FunctionTask(OperatorRun):
+    _packed: str | None = None
+    """A value that came in parts. It is saved with the success, because the clean-up takes the log."""
+
+    @cached_property
+    def _parameters(self) -> tuple[JobSpec, Conduct]:
+        spec, conduct = super()._parameters
+        return FunctionSpec.of(spec), conduct
+
     def execute(self) -> Outcome:
         with no_retry_if_invalid():
             if not self._parameters[1].wait:
-                raise InvalidJobError("@task.mpi returns the function's value, so it cannot have wait=False.")
+                raise exceptions.InvalidJobError(
+                    "@task.mpi returns the function's value, so it cannot have wait=False."
+                )
         return super().execute()
 
+    def audience(self, *, get_logs: bool) -> Audience:
+        usual = super().audience(get_logs=get_logs)
+        return Caller(**{f.name: getattr(usual, f.name) for f in fields(usual)}, collect=self._collect)
+
+    async def _collect(self, backend: Backend, outcome: Outcome) -> None:
+        if isinstance(count := _entry(outcome, PARTS), int):
+            self._packed = await read_parts(backend, outcome.job, count)
+
+    def _save_success(self, outcome: Outcome) -> None:
+        if self._packed and self._identity and isinstance(outcome.result, dict):
+            self._identity = self._identity.model_copy(update={"success": None})
+            outcome = outcome.model_copy(update={"result": outcome.result | {PACKED: self._packed}})
+        super()._save_success(outcome)
+
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        if outcome.state is State.SUCCEEDED and (count := _entry(outcome, PARTS)):
+            # First, so that no retry trains again, whatever becomes of the value.
+            super()._save_success(outcome)
+            self._packed = _entry(outcome, PACKED)
+            outcome = outcome.model_copy(update={"result": {PARTS: count}})
+            if not self._packed and outcome.job.backend != "local":
+                conn_id = self._parameters[1].kubernetes_conn_id
+                self.on_cluster(conn_id, partial(self._collect, outcome=outcome), retry_outages=True)
+        return super()._conclude(outcome)
+
+    def show(self, status: Status) -> None:
+        if len(json.dumps(status.result)) > MAX_LINE_BYTES:
+            status = status.model_copy(update={"result": "Too large to show here; see the task's XCom."})
+        super().show(status)
+
     def finish(self, outcome: Outcome) -> Outcome:
-        """XCom, asset events and the page get the value itself, without the envelope that it came in."""
+        """XCom gets the value itself; asset events and the page get it in JSON's types."""
         if outcome.state is not State.SUCCEEDED:
             return super().finish(outcome)
-        if not isinstance(outcome.result, dict) or set(outcome.result) != {ENVELOPE}:
+        try:
+            value, as_json = unpack({PACKED: self._packed} if self._packed else outcome.result)
+        except ValueError as error:
             self.show(outcome)
             raise JobFailedError(
-                f"Job {outcome.job.name} ended well, but rank 0's return value did not arrive. The function "
-                "must return rather than exit, and no rank may print a ::result:: line of its own. "
-                "If the value was refused, a warning in the log says why.",
+                f"Job {outcome.job.name} ended well, but rank 0's return value did not arrive: {error}.",
                 outcome.summary(),
-            )
-        return super().finish(outcome.model_copy(update={"result": outcome.result[ENVELOPE]}))
+            ) from None
+        super().finish(outcome.model_copy(update={"result": as_json}))
+        if value != as_json and self.operator.do_xcom_push:
+            self.ti.xcom_push("result", value)
+        return outcome.model_copy(update={"result": value})
+
+
+def _entry(outcome: Outcome, key: str) -> Any:
+    return outcome.result.get(key) if isinstance(outcome.result, dict) else None

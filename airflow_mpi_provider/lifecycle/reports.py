@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from airflow_mpi_provider.lifecycle.outcome import Status
+from airflow_mpi_provider.spec.tracking import CONTROL
 
 MAX_LINE_BYTES = 32 * 1024
 MAX_METRICS = 100
@@ -17,7 +18,18 @@ MAX_CURVES = 16
 MAX_POINTS = 128
 _MAX_DEPTH = 32
 
-_MARKER = re.compile(r"::(result|metric)::")
+PART = f"{CONTROL}value "
+"""Starts a line with a number and that part of a function's return value."""
+
+# Straight after a name, as in core::result::Result, it is a marker only if a value follows.
+# result.awk has the same rule.
+_MARKER = re.compile(
+    r"""
+      (?: (?<![\w>]) | (?= ::\w+:: \s* (?: [-\d"'[] | \{\s*["'}] | (?:true|false|null|NaN|Infinity)\s*$ )) )
+      ::(result|metric)::
+    """,
+    re.VERBOSE | re.ASCII,
+)
 # Airflow's serializer would read these as instructions to build an object.
 _RESERVED_KEYS = frozenset(("__classname__", "__id__", "__type", "__var", "__cache__"))
 
@@ -41,7 +53,7 @@ class Reports:
         text = line[marker.end() :]
         _check_size(text)
         try:
-            value = _storable(json.loads(text), 0)
+            value = storable(json.loads(text))
         except (json.JSONDecodeError, RecursionError):
             raise ValueError(f"what follows {marker.group()} is not JSON") from None
         if marker.group(1) == "result":
@@ -89,16 +101,16 @@ def _extend(points: list[Point], point: Point) -> None:
         points[:] = [*reversed(firsts.values()), point]
 
 
-def _storable(value: Any, depth: int) -> JsonValue:
+def storable(value: Any, depth: int = 0) -> JsonValue:
     """The value in a form that every Airflow database accepts."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, dict):
         if reserved := _RESERVED_KEYS.intersection(value):
             raise ValueError(f"Airflow reserves the key {min(reserved)}")
-        return {_text(key): _storable(item, depth + 1) for key, item in value.items()}
+        return {_text(key): storable(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
-        return [_storable(item, depth + 1) for item in value]
+        return [storable(item, depth + 1) for item in value]
     if isinstance(value, str):
         return _text(value)
     if (isinstance(value, float) and not math.isfinite(value)) or (

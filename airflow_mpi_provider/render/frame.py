@@ -114,6 +114,7 @@ class Frame:
             elastic=self.elastic,
             gang=spec.scheduling.gang if spec.scheduling else None,
             tensorboard=tensorboard,
+            warnings=tuple(spec.warnings),
         )
 
 

@@ -6,6 +6,7 @@ import contextlib
 from airflow_mpi_provider.backends.base import LogGoneError
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.diagnosis import diagnose
+from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import last_exception
 from airflow_mpi_provider.lifecycle.log_lines import LogLines
 from airflow_mpi_provider.lifecycle.outcome import Report
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
@@ -31,6 +32,15 @@ async def explain(snapshot: Snapshot, verdict: Verdict, logs: JobLogs) -> Report
         return diagnose(snapshot, verdict, {name: list(map(redact, lines)) for name, lines in output.items()})
 
     return await asyncio.to_thread(report)
+
+
+async def unheeded_exception(logs: JobLogs) -> str | None:
+    """The last Python exception at the end of the output of a job that has succeeded."""
+    for log in logs.pods.values():
+        lines = await _last_lines(logs, log.pod, None) or list(log.recent)
+        if exception := await asyncio.to_thread(last_exception, list(map(logs.audience.redact, lines))):
+            return f"{exception:.300}"
+    return None
 
 
 async def _last_lines(logs: JobLogs, pod: Pod, container: str | None) -> list[str]:

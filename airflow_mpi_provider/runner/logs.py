@@ -123,8 +123,11 @@ class PodLog:
         self._begun, self.heard_at = True, max(self.heard_at, unix_time(lines[-1][0]))
         for timestamp, text in lines:
             if "::" in text or self._pieces.begun:
-                owner.read_report(self._pieces.join(text), timestamp)
-                before, marker, control = text.partition(CONTROL)
+                line, rest = self._pieces.join(text)
+                owner.read_report(line, timestamp)
+                if rest is None:
+                    continue
+                before, marker, control = rest.partition(CONTROL)
                 if control.startswith("rank-start") and len(self.rank_places) < _REMEMBERED_RANKS:
                     self.rank_places.append(f"{marker}{control:.300}")
                 if marker and _BARE_TAG.fullmatch(before):

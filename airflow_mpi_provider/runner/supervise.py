@@ -15,9 +15,10 @@ from airflow_mpi_provider.lifecycle.snapshot import JobRef, Snapshot
 from airflow_mpi_provider.lifecycle.story import Story
 from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
 from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.evidence import explain
+from airflow_mpi_provider.runner.evidence import explain, unheeded_exception
 from airflow_mpi_provider.runner.logs import JobLogs
 from airflow_mpi_provider.runner.pace import Pace
+from airflow_mpi_provider.runner.returned import Caller
 
 _SECOND_LOOK = 3.0
 """Seconds until a verdict that could not be confirmed is looked at again."""
@@ -50,6 +51,8 @@ async def supervise(
         ) from None
     finally:
         await supervisor.close()
+    if isinstance(audience, Caller) and status.state is State.SUCCEEDED:
+        await audience.collect(backend, status)
     return status
 
 
@@ -178,6 +181,9 @@ class _Supervisor:
     async def _conclude(self, snapshot: Snapshot, verdict: Verdict) -> Outcome:
         await self._logs.catch_up(snapshot, last=True)
         report = None if verdict.state is State.SUCCEEDED else await explain(snapshot, verdict, self._logs)
+        if report is None and snapshot.record.warnings and (raised := await unheeded_exception(self._logs)):
+            warnings = " ".join(snapshot.record.warnings)
+            self._audience.warn(f"The job succeeded, but printed a traceback: {raised}\n{warnings}")
         return await self._announce(self._story.status(snapshot, verdict, self._backend.now(), report))
 
     async def _announce(self, outcome: Outcome) -> Outcome:

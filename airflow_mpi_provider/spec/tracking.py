@@ -161,3 +161,5 @@ class Record(Stored):
     """The gang scheduler that the controller was asked to use."""
     tensorboard: str | None = None
     """A sentence on how to open TensorBoard."""
+    warnings: tuple[str, ...] = ()
+    """Why the job could succeed although its program failed."""

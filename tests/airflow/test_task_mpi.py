@@ -1,16 +1,19 @@
 """``@task.mpi`` and its example DAGs under Airflow: as local processes, and on real pods."""
 
 import json
+import random
+import re
 import secrets
 import sqlite3
 from contextlib import closing
-from datetime import timedelta
+from datetime import date, timedelta
 
 import psutil
 import pytest
 from airflow.sdk import task
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
+from airflow_mpi_provider.decorators.task import FunctionTask
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from tests.support.airflow import EXAMPLES
 from tests.support.jobs import IMAGE
@@ -25,7 +28,7 @@ def locally(bare_dag_test, monkeypatch, loopback_only):
 
 
 def everything(tmp_path, **options):
-    """Upstream values, the context, a helper module, a file, and the largest result amid other output."""
+    """Upstream values, the context, a helper module, a file, and a value of 2 MB amid other output."""
     (tmp_path / "helpers.py").write_text("def double(x): return 2 * x")
 
     def tasks():
@@ -40,6 +43,8 @@ def everything(tmp_path, **options):
         @task.mpi(workers=2, code={"path": str(tmp_path)}, files={"/etc/own": {"text": "mine"}}, **options)
         def train(text, squares, run_id, dag_id):
             import os
+            import random
+            import sys
 
             from helpers import double
             from mpi4py import MPI
@@ -54,7 +59,10 @@ def everything(tmp_path, **options):
                     print("step", step)
                 return object()
             print('::metric::{"loss": 0.25}')
-            return {"seen": [text, squares, run_id, own, ranks], "padding": "x" * 31_000}
+            print("saving", end="", file=sys.stderr)
+            dice = random.Random(0)
+            weights = [dice.random() for _ in range(100_000)]
+            return {"seen": [text, squares, run_id, own, ranks], "weights": weights, 1: float("nan")}
 
         train(text(), square.expand(n=[2, 3]), dag_id="{{ dag.dag_id }}")
 
@@ -63,7 +71,11 @@ def everything(tmp_path, **options):
 
 def check_everything(tested):
     assert tested.state == "success", tested
-    expected = {"seen": [TRICKY, [4, 9], tested.run_id, "mine", [0, 2]], "padding": "x" * 31_000}
+    dice = random.Random(0)
+    expected = {"seen": [TRICKY, [4, 9], tested.run_id, "mine", [0, 2]], "1": "NaN"}
+    expected["weights"] = [dice.random() for _ in range(100_000)]
+    assert len(json.dumps(tested.xcom("train", "mpi_status"))) < 10_000
+    assert not re.search(r"[A-Za-z0-9+/]{200}", tested.log)
     assert tested.xcom("train") == tested.xcom("train", "result") == expected
     assert tested.xcom("train", "metrics") == {"loss": 0.25}
 
@@ -150,6 +162,51 @@ def test_returning_none_is_a_success_and_exiting_is_not(locally):
     assert "return value did not arrive" in str(tested.error)
 
 
+def test_a_set_and_a_date_reach_the_next_task_and_too_much_fails_without_a_retry(locally):
+    @task.mpi(retries=2, retry_delay=timedelta(0))
+    def train(size):
+        import datetime
+
+        return {"x" * size, datetime.date(2026, 1, 2)}
+
+    @task
+    def check(value):
+        assert value == {"x", date(2026, 1, 2)}
+
+    tested = locally(lambda: (check(train(1)), train.override(task_id="large")(2**21)))
+
+    assert tested.states == {"train": "success", "check": "success", "large": "failed"}
+    assert tested.tries["large"] == 1
+    assert isinstance(tested.error, JobFailedError)
+    assert "the limit is 2,097,152" in str(tested.error)
+
+
+@pytest.mark.parametrize(
+    ("dies_in", "deferrable"), [("_collect", False), pytest.param("finish", True, marks=pytest.mark.matrix)]
+)
+def test_a_retry_gets_a_large_value_without_training_again(dag_test, monkeypatch, dies_in, deferrable):
+    """The first try dies before it has read the value, or after it has deleted the pod with the log."""
+    original = getattr(FunctionTask, dies_in)
+
+    def first_try_dies(self, *args, **kwargs):
+        if self.ti.try_number == 1:
+            raise RuntimeError("the worker is gone")
+        return original(self, *args, **kwargs)
+
+    monkeypatch.setattr(FunctionTask, dies_in, first_try_dies)
+
+    @task.mpi(image=IMAGE, backend="native", deferrable=deferrable, retries=1, retry_delay=timedelta(0))
+    def train():
+        return [n / 7 for n in range(20_000)]
+
+    tested = dag_test(train)
+
+    assert (tested.state, tested.tries) == ("success", {"train": 2}), tested
+    assert tested.value == [n / 7 for n in range(20_000)]
+    assert tested.xcom("train", "mpi_status")["job"]["name"].endswith("-0-launcher")
+    assert ("adopting it" in tested.log) == (dies_in == "_collect")
+
+
 @pytest.mark.parametrize(
     ("options", "argument", "complaint"),
     [
@@ -213,7 +270,7 @@ from airflow.sdk import DAG, task
 with DAG({dag_id!r}):
     @task.mpi(image={IMAGE!r}, kubernetes_conn_id={kube.namespace!r}, deferrable=True, backend="native")
     def train(rate):
-        return {{"rate": rate}}
+        return {{"rate": rate, "loss": float("nan"), "steps": list(range(200_000))}}
 
     train.expand(rate=[0.5])
 """
@@ -222,4 +279,5 @@ with DAG({dag_id!r}):
     run.wait()
     mapped = run.task("train", 0)
 
-    assert (mapped.state(), mapped.xcom("return_value")) == ("success", {"rate": 0.5}), mapped.log()
+    assert mapped.state() == "success", mapped.log()
+    assert mapped.xcom("return_value") == {"rate": 0.5, "loss": "NaN", "steps": list(range(200_000))}

@@ -6,6 +6,8 @@ import time
 import psutil
 import pytest
 
+from airflow_mpi_provider.lifecycle.reports import PART
+from airflow_mpi_provider.runner.returned import read_parts
 from airflow_mpi_provider.spec import tracking
 from airflow_mpi_provider.spec.tracking import BEGIN
 from sandbox.proxy import LOG
@@ -60,6 +62,29 @@ def test_a_missing_beginning_is_reported_and_the_repeated_result_is_read(runner,
     assert watching.result().result == {"loss": 0.5}
     assert watching.lines == ["epoch 900"]
     assert "first lines" in watching.warned[0]
+
+
+@pytest.mark.parametrize(("command", "warned"), [("python t.py | tee log", True), ("python t.py", False)])
+def test_whoever_sees_a_success_warns_of_a_traceback_that_a_pipe_hid(runner, kube, log, command, warned):
+    stage = Stage(kube, runner.start(command=command)).run()
+    log.write(BEGIN, "Traceback (most recent call last):", '  File "t.py", line 1', "KeyError: 1")
+    stage.finish()
+    watching = runner.supervise(stage.ref, get_logs=False)
+    assert watching.result().state == "Succeeded"
+    assert ["KeyError: 1" in each and "pipefail" in each for each in watching.warned] == [True] * warned
+
+
+def test_a_large_return_value_is_read_from_what_rotation_left_or_is_known_to_be_lost(runner, stage, log):
+    def value():
+        return runner.call(lambda backend, _: read_parts(backend, stage.ref, 2)).result()
+
+    log.write(BEGIN, f"{PART}0 first")
+    log.rotate()
+    log.write(f"[1,0]<stdout>:{PART}1 second")
+    stage.finish()
+    assert value() is None
+    log.write(f"{PART}0 first", f"{PART}1 second")
+    assert value() == "firstsecond"
 
 
 def test_the_result_is_read_when_the_watch_on_pods_lags_behind_the_jobs_success(runner, kube, proxy, log):

@@ -70,6 +70,24 @@ def test_a_time_limit_warns_the_ranks_before_it_ends_them(run_job, tmp_path):
     assert (tmp_path / "warned").exists()
 
 
+@pytest.mark.parametrize("kind", ["mpi", "mxnet"])
+def test_what_is_left_in_the_background_does_not_hold_the_job(run_job, kind):
+    command = "(trap '' TERM; exec sleep 600) & setsid sleep 600 2>/dev/null & echo trained"
+    finished = run_job({"kind": kind, "command": command, "time_limits": {"run": 90}}, "local")
+
+    assert finished.code == 0, finished
+    assert "trained" in finished.log
+
+
+@pytest.mark.parametrize(("program", "warned"), [("raise KeyError(1)", True), ("pass", False)])
+def test_a_traceback_that_a_pipe_hid_gets_a_warning(run_job, program, warned):
+    finished = run_job({"command": f"python3 -c '{program}' 2>&1 | tee /dev/null; seq 30"}, "local")
+
+    assert finished.code == 0, finished
+    _, _, warning = finished.log.partition("printed a traceback: KeyError: 1")
+    assert ("pipefail" in warning) == warned
+
+
 def _alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

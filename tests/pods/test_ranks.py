@@ -116,6 +116,48 @@ def test_long_reports_arrive_whole_while_another_rank_chatters(run_job, mpi):
     assert "malformed" not in run.log
 
 
+# One child ends by itself, one ignores SIGTERM, and one has left the rank's session and standard error.
+LEAVES_CHILDREN = (
+    "(sleep 1; echo late) & (trap '' TERM; exec sleep 600) & setsid sleep 600 2>/dev/null & "
+    "sleep 600 >/dev/null 2>&1 & printf trained"
+)
+
+
+@pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS)
+def test_what_ranks_leave_in_the_background_does_not_hold_the_job(run_job, mpi):
+    run = run_job({"command": LEAVES_CHILDREN, "workers": 2, "time_limits": {"run": 90}} | mpi)
+
+    assert run.code == 0
+    assert (run.log.count("trained"), run.log.count("late")) == (2, 2)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"launcher": {"command": ["mpirun", "-np", "1", "sh", "-c", LEAVES_CHILDREN]}},
+        {"kind": "chainer", "command": LEAVES_CHILDREN},
+        {"kind": "mxnet", "command": "sleep 600 & echo trained"},
+    ],
+    ids=["own line", "on the lead", "mxnet"],
+)
+def test_a_background_process_holds_no_other_kind_of_job(run_job, job):
+    run = run_job(job | {"time_limits": {"run": 90}})
+
+    assert run.code == 0
+    assert "trained" in run.log
+
+
+@pytest.mark.matrix
+def test_a_background_process_lives_as_long_as_any_rank_in_its_pod(run_job):
+    script = """
+        if [ $OMPI_COMM_WORLD_RANK = 0 ]; then (sleep 9; touch /tmp/served) & exit; fi
+        until [ -e /tmp/served ]; do sleep 1; done
+    """
+
+    assert run_job({"command": script, "slots_per_worker": 2, "time_limits": {"run": 60}}).code == 0
+
+
 def test_without_tags_open_mpi_4_keeps_a_burst_of_short_lines(run_job):
     run = run_job({"command": "seq 5000; echo ::result::1", "mpirun_args": ["--mca", "orte_tag_output", "0"]})
 

@@ -7,17 +7,28 @@ import os
 import runpy
 import subprocess
 import sys
-from datetime import date
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from math import pow
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pytest
 
 from airflow_mpi_provider.decorators import on_rank
-from airflow_mpi_provider.decorators.call import COMMAND, MAX_ARGUMENT_BYTES, call_files, from_context
+from airflow_mpi_provider.decorators.call import (
+    COMMAND,
+    MAX_ARGUMENT_BYTES,
+    PROGRAM,
+    call_files,
+    from_context,
+)
+from airflow_mpi_provider.decorators.function_spec import FunctionSpec
+from airflow_mpi_provider.decorators.value import unpack
 from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
-from airflow_mpi_provider.lifecycle.reports import Reports
+from airflow_mpi_provider.lifecycle.reports import PART, Reports
+from airflow_mpi_provider.spec.parse import parse_job
 
 RATE = 0.1
 
@@ -29,6 +40,7 @@ def on_one_rank(tmp_path):
     def run(function, *args, rank=0, **kwargs):
         for path, file in call_files(function, args, kwargs).items():
             (tmp_path / Path(path).name).write_text(file["text"])
+        (tmp_path / Path(COMMAND[-1]).name).write_text(PROGRAM.read_text())
         command = [sys.executable, "-S", tmp_path / Path(COMMAND[-1]).name]
         env = os.environ | {"OMPI_COMM_WORLD_RANK": str(rank)}
         process = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
@@ -87,24 +99,70 @@ def test_only_rank_0_has_to_return_json(on_one_rank):
     assert (process.returncode, result) == (0, None)
 
 
+def evaluate(expression):
+    import dataclasses  # noqa: F401
+    import datetime as dt  # noqa: F401
+    import decimal  # noqa: F401
+    import uuid  # noqa: F401
+
+    return eval(expression)
+
+
+def received(process, result):
+    assert process.returncode == 0, process.stderr
+    parts = [line.split()[-1] for line in process.stdout.splitlines() if line.startswith(PART)]
+    return unpack({"packed": "".join(parts)} if parts else result)[0]
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        (
+            "{'loss': float('nan'), 1: -1e999, None: 2**64}",
+            {"loss": "NaN", "1": "-Infinity", "None": str(2**64)},
+        ),
+        ("[{(1, 2)}, frozenset('a'), 'a\\0']", [{(1, 2)}, frozenset("a"), "a?"]),
+        ("dt.date.max, dt.datetime.min, dt.timedelta(1.5)", [date.max, datetime.min, timedelta(1.5)]),
+        ("dt.datetime.fromisoformat('2026-01-02T03:00+03:00')", datetime(2026, 1, 2, tzinfo=UTC)),
+        ("decimal.Decimal('1.10'), uuid.UUID(int=1)", [Decimal("1.10"), UUID(int=1)]),
+        ("dataclasses.make_dataclass('Score', ['loss'])(0.5)", {"loss": 0.5}),
+        ("[n / 7 for n in range(2000)]", [n / 7 for n in range(2000)]),
+        (f"'é' * {on_rank.MAX_VALUE_BYTES // 2 - 1}", "é" * (on_rank.MAX_VALUE_BYTES // 2 - 1)),
+    ],
+    ids=["numbers", "sets", "dates", "zone", "others", "dataclass", "floats", "largest"],
+)
+def test_what_an_xcom_can_hold_arrives(on_one_rank, expression, expected):
+    assert repr(received(*on_one_rank(evaluate, expression))) == repr(expected)
+
+
 @pytest.mark.parametrize(
     ("expression", "complaint"),
     [
-        ("{'a': [{1}]}", "the return value['a'][0] is of type set"),
-        ("{1: 2}", "has a key of type int"),
-        ("float('nan')", "the return value is nan"),
-        ("2**64", "more than 64 bits"),
-        ("'x' * 32000", "takes 32,002 bytes as JSON, and the limit is 32,000"),
+        ("{'a': [b'']}", r"the return value\['a'\]\[0\] is of type bytes"),
+        ("{'__classname__': 'os.system', 1: 2}", "reserves the key __classname__"),
+        ("{'airflow-mpi:set': [], 1: 2}", "is reserved"),
+        ("(lambda loop: loop.append(loop) or loop)([])", "nested more than 30 deep"),
+        ("'x' * 2**21", "takes 2,097,154 bytes as JSON, and the limit is 2,097,152"),
     ],
 )
-def test_a_result_that_cannot_travel_fails_the_rank(on_one_rank, expression, complaint):
-    def train(expression):
-        return eval(expression)
+def test_a_value_that_cannot_travel_is_named_and_does_not_fail_the_rank(on_one_rank, expression, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        received(*on_one_rank(evaluate, expression))
 
-    process, result = on_one_rank(train, expression)
 
-    assert (process.returncode, result) == (1, None)
-    assert complaint in process.stderr.splitlines()[-1]
+def test_a_damaged_value_is_not_taken_for_the_function_s(on_one_rank):
+    packed = on_one_rank(evaluate, "{1, 2, 3}")[1]["packed"]
+
+    with pytest.raises(ValueError, match="damaged"):
+        unpack({"packed": packed[:8] + packed[12:]})
+
+
+def test_the_job_runs_today_s_program_and_keeps_its_digest():
+    spec = parse_job("mpi", {"image": "a", "command": COMMAND, "files": call_files(echo, [1], {})}, Path())
+    running = FunctionSpec.of(spec)
+
+    assert running.files[COMMAND[-1]].content == PROGRAM.read_bytes()
+    assert running.digest() == running.model_copy(update={"backend": "native"}).digest() == spec.digest()
 
 
 def test_an_exception_shows_the_function_s_line_and_skips_exit_handlers(on_one_rank):

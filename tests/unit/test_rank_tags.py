@@ -8,16 +8,17 @@ from importlib.resources import files
 import pytest
 
 from airflow_mpi_provider.lifecycle.rank_tags import Pieces
+from airflow_mpi_provider.lifecycle.reports import PART, Reports
 from airflow_mpi_provider.spec.command_line import with_hydra_tags
 
 TAGS = pytest.mark.parametrize("tag", ["[1,{}]<stdout>:", "[{}]<output>:"])
 RESULT = "::result::" + json.dumps({"text": "see [0] and [1] " * 20, "lists": [[0], [1]]})
 
 
-def forwarded(tag, seed):
+def forwarded(tag, seed, first=RESULT):
     """Rank 0's result and two other ranks' lines, cut anywhere and interleaved."""
     dice = random.Random(seed)
-    unsent = {0: [RESULT + "\n"], 1: ["step: 1\n"] * 9, 2: ["no colon\n"] * 9}
+    unsent = {0: [first + "\n"], 1: ["step: 1\n"] * 9, 2: ["no colon\n"] * 9}
     log = ""
     while ranks := [rank for rank, lines in unsent.items() if lines]:
         rank = dice.choice(ranks)
@@ -31,7 +32,7 @@ def forwarded(tag, seed):
 def test_the_reader_gets_the_report_whole(tag):
     for seed in range(200):
         pieces = Pieces()
-        lines = [pieces.join(line) for line in forwarded(tag, seed).splitlines()]
+        lines = [pieces.join(line)[0] for line in forwarded(tag, seed).splitlines()]
         assert ([line for line in lines if "::" in line], pieces.begun) == ([RESULT], {}), seed
 
 
@@ -41,6 +42,38 @@ def test_the_launcher_repeats_the_result_whole(tag):
     for seed in range(20):
         found = subprocess.run(awk, input=forwarded(tag, seed), capture_output=True, text=True, check=True)
         assert found.stdout.strip() == f"::airflow-mpi{RESULT}", seed
+
+
+@TAGS
+def test_a_part_of_a_return_value_is_put_together_and_other_ranks_lose_no_line_to_it(tag):
+    part = f"{PART}0 {'Q' * 300}"
+    for seed in range(200):
+        pieces = Pieces()
+        lines, shown = zip(*map(pieces.join, forwarded(tag, seed, part).splitlines()), strict=True)
+        shown = "".join(filter(None, shown))
+        assert (lines.count(part), shown.count("Q"), shown.count("l")) == (1, 0, 9), seed
+
+
+@pytest.mark.parametrize(
+    ("line", "result"),
+    [
+        ("  3: core::result::unwrap_failed", "7"),
+        ("use std::result::{self, Result};", "7"),
+        ("Foo<T>::result::type", "7"),
+        ('::metric::{"note": " ::result::1"}', "7"),
+        ("core::result::Err, so ::result::8", "8"),
+        ("done::result::null", "null"),
+        ('done::result::{"a": 1}', '{"a": 1}'),
+    ],
+)
+def test_the_launcher_and_the_reader_agree_on_what_is_a_result(line, result):
+    awk = ["awk", "-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
+    found = subprocess.run(awk, input=f"::result::7\n{line}\n", capture_output=True, text=True, check=True)
+    reports = Reports()
+    for each in ("::result::7", line):
+        reports.read(each, 0)
+    assert found.stdout.strip() == f"::airflow-mpi::result::{result}"
+    assert reports.result == json.loads(result)
 
 
 def test_hydra_gets_one_kind_of_tag():

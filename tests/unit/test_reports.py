@@ -39,6 +39,8 @@ def test_the_last_values_count_after_any_prefix():
     ("line", "words"),
     [
         ("::result::{oops", "not JSON"),
+        ("so ::result::done", "not JSON"),
+        ("epoch3::metric::{'loss': 1}", "not JSON"),
         ("::metric::[1]", "takes an object"),
         (f'::result::"{"x" * 40_000}"', "longer than 32 KiB"),
         (f"::result::[{'1e15,' * 6000}1]", "longer than 32 KiB"),
@@ -52,6 +54,20 @@ def test_a_malformed_line_says_why_and_changes_nothing(line, words):
     reports = after("::result::7")
     with pytest.raises(ValueError, match=words):
         reports.read(line, T0 + 1)
+    assert (reports.result, reports.metrics) == (7, {})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "core::result::Result<T,E>::unwrap",
+        "::core::result::",
+        "xgboost::metric::EvalAUC",
+        "a::metric::{b, c}",
+    ],
+)
+def test_a_name_in_rust_or_c_plus_plus_is_ordinary_output(line):
+    reports = after("::result::7", line)
     assert (reports.result, reports.metrics) == (7, {})
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from dataclasses import replace
 
 from airflow_mpi_provider.backends.base import Observation, Say
 from airflow_mpi_provider.backends.local.job import LocalJob
@@ -40,7 +41,8 @@ class LocalBackend:
         return self._jobs[ref.uid]
 
     async def plan(self, spec: JobSpec, attempt: Attempt, say: Say) -> Plan:
-        return plan_locally(spec, attempt, say)
+        plan = plan_locally(spec, attempt, say)
+        return replace(plan, record=plan.record.model_copy(update={"warnings": tuple(spec.warnings)}))
 
     async def create(self, plan: Plan) -> JobRef:
         assert isinstance(plan, LocalPlan), "only this back end's own plans can run here"

@@ -11,6 +11,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import select
 import selectors
 import shutil
@@ -29,6 +30,9 @@ GRACE = 3.0
 """Seconds between SIGTERM and SIGKILL. Airflow gives a task that it kills five in all."""
 ABORTING = 8.0
 """Seconds in which mpirun must end after a rank has failed. Open MPI 5's may hang if one was starting."""
+LINGERING = 5.0
+"""Seconds for which what the ranks left in the background may go on, once they have all ended."""
+_MPI_DAEMON = re.compile(r"orted|prted|orterun|prterun|prte|mpirun.*|mpiexec.*|.*pmi_proxy")
 _CHUNK = 64 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -65,6 +69,22 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
+def _leftovers() -> list[psutil.Process]:
+    """If mpirun has no rank left, the ranks' orphans for whose output it may be waiting."""
+    found = []
+    with contextlib.suppress(OSError, psutil.Error):
+        family = list(filter(_alive, psutil.Process().children(recursive=True)))
+        daemons = {process.pid for process in family if _MPI_DAEMON.fullmatch(process.name())}
+        others = [process for process in family if process.pid not in daemons]
+        if daemons and not any(process.ppid() in daemons for process in others):
+            for process in (each for each in others if each.ppid() == os.getpid()):
+                outputs = [Path(f"/proc/{process.pid}/fd/{number}") for number in (1, 2)]
+                piped = any(each.is_fifo() or each.resolve().is_relative_to("/dev/pts") for each in outputs)
+                if piped and {"OMPI_COMM_WORLD_RANK", "PMI_RANK"} & process.environ().keys():
+                    found.append(process)
+    return found
+
+
 def _report(name: str, **news: object) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(1, json.dumps({"name": name, "at": time.time(), **news}).encode() + b"\n")
@@ -76,6 +96,8 @@ class _Program:
         self._log = Path(order["log"]).open("ab", buffering=0)  # noqa: SIM115
         self._stamp, self._mid_line = b"", False
         self.due = math.inf
+        self._looked_at = self._busy_at = time.monotonic()
+        self._signalled = False
         self.output, writer = os.pipe()
         os.set_blocking(self.output, False)
         try:
@@ -99,6 +121,25 @@ class _Program:
             return None
         if self._rank_failed in chunk:
             self.due = min(self.due, time.monotonic() + ABORTING)
+        self._write(chunk)
+        return bool(chunk)
+
+    def end_leftovers(self) -> None:
+        """mpirun waits until its ranks' output is closed, which a process in the background may never do."""
+        if (now := time.monotonic()) < self._looked_at + 1:
+            return
+        self._looked_at = now
+        if not (found := _leftovers()):
+            self._busy_at = now
+        elif (overdue := now - self._busy_at - LINGERING) > 0:
+            if not (self._signalled or self._mid_line):
+                self._write(b"airflow-mpi: the ranks have ended; stopping what they left in the background\n")
+                self._signalled = True
+            for process in found:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL if overdue > GRACE else signal.SIGTERM)
+
+    def _write(self, chunk: bytes) -> None:
         if chunk:
             # Readers take a timestamp that goes back for a repeated line.
             self._stamp = max(
@@ -107,7 +148,6 @@ class _Program:
             stamped = chunk[:-1].replace(b"\n", b"\n" + self._stamp) + chunk[-1:]
             self._log.write(stamped if self._mid_line else self._stamp + stamped)
             self._mid_line = not chunk.endswith(b"\n")
-        return bool(chunk)
 
     def finish(self, code: int) -> None:
         # Something that the program left behind may go on writing, so this takes no more than a pipe holds.
@@ -144,6 +184,8 @@ def _keep(orders: list[dict[str, Any]], selector: selectors.BaseSelector, parent
                     stop = True
                 else:
                     stop |= bool(set(os.read(key.fd, 1024)) - {signal.SIGCHLD})
+            # A job with an mpirun has no other program.
+            next(iter(running.values())).end_leftovers()
             if stop and not ender:
                 # In a thread, because a program that cannot write its last words would not end.
                 ender = pool.submit(end_family, os.getpid())

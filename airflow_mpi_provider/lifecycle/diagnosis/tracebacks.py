@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from airflow_mpi_provider.lifecycle.diagnosis.transcript import Line
+from airflow_mpi_provider.lifecycle.diagnosis.transcript import Line, read_transcript
 
 _OPENING = re.compile(r'Traceback \(most recent call last\):$|^  File "[^"]{1,500}", line \d{1,9}$')
 _EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]{0,80}\.){0,12}_?[A-Za-z]\w{0,80}(?::(?: |$)|$)")
@@ -32,20 +32,26 @@ class Raised:
         return "\n".join((self.exception, *self.afterword))
 
 
-def find_raised(lines: list[Line]) -> list[Raised]:
+def last_exception(output: list[str]) -> str | None:
+    """The last exception that any rank printed, however long it carried on afterwards."""
+    raised = find_raised(read_transcript(output).lines, afterword=len(output))
+    return raised[-1].exception if raised else None
+
+
+def find_raised(lines: list[Line], afterword: int = _AFTERWORD) -> list[Raised]:
     """The exceptions among each rank's last words, in the order of their appearance."""
     speakers: dict[int | None, list[Line]] = {}
     for line in lines:
         speakers.setdefault(line.rank, []).append(line)
     found: list[Raised] = []
     for rank, spoken in speakers.items():
-        raised = _exceptions(spoken)
+        raised = _exceptions(spoken, afterword)
         # Untagged lines may come from any number of ranks, each with an exception of its own.
         found += raised if rank is None else raised[-1:]
     return sorted(found, key=lambda raised: raised.position)
 
 
-def _exceptions(lines: list[Line]) -> list[Raised]:
+def _exceptions(lines: list[Line], longest_afterword: int) -> list[Raised]:
     ends: list[tuple[int, int, str]] = []
     opened: list[int] = []
     chained_to = None
@@ -64,7 +70,7 @@ def _exceptions(lines: list[Line]) -> list[Raised]:
     limit = len(lines)
     for index, position, text in reversed(ends):
         afterword = _own_words(lines[index + 1 : limit], next_traceback=found[-1].position if found else None)
-        if len(afterword) > _AFTERWORD:
+        if len(afterword) > longest_afterword:
             break
         found.append(Raised(position, lines[index].rank, text, afterword))
         limit = index

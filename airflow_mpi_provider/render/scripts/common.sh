@@ -100,6 +100,44 @@ drain_ranks() {
     terminate $(programs_below "$top" no)
 }
 
+# Succeeds if MPI's daemons run in this container, and none of them has a rank left.
+ranks_have_ended() {
+    cat /proc/[0-9]*/stat 2>/dev/null | sed -n 's/^\([0-9]*\) (\(.*\)) [^Z] \([0-9]*\) .*/\1 \3 \2/p' | {
+        daemons= parents=
+        while read -r pid parent name; do
+            case $name in
+            orted | prted | orterun | prterun | prte | mpirun* | mpiexec* | *pmi_proxy) daemons="$daemons $pid" ;;
+            ssh | kubectl) ;;
+            *) parents="$parents $parent " ;;
+            esac
+        done
+        for pid in $daemons; do
+            case $parents in *" $pid "*) exit 1 ;; esac
+        done
+        [ -n "$daemons" ]
+    }
+}
+
+# Prints the ids of orphans that have the environment of one of this job's ranks, and write to a pipe or terminal.
+leftovers() {
+    for file in $(grep -ls -e _COMM_WORLD_RANK= -e PMI_RANK= /proc/[0-9]*/environ); do
+        proc=${file%/*}
+        grep -qsx 'PPid:.1' "$proc/status" && grep -qs "AIRFLOW_MPI_JOB_ID=$AIRFLOW_MPI_JOB_ID" "$file" || continue
+        # rank.sh's grep ends by itself, once it has passed the last line on.
+        ! grep -qsx grep "$proc/comm" || continue
+        case $(readlink "$proc/fd/1" "$proc/fd/2") in *pipe:* | */dev/pts/*) echo "${proc##*/}" ;; esac
+    done
+}
+
+# For every tick. mpirun waits until its ranks' output is closed, which a process in the background may never do.
+# Such processes get five seconds, then SIGTERM, and five more. Succeeds when it first sends a signal.
+end_leftovers() {
+    if ranks_have_ended; then am_idle=$((${am_idle:-0} + 1)); else am_idle=0 am_signalled=; fi
+    [ "$am_idle" -gt 5 ] && am_ids=$(leftovers) && [ -n "$am_ids" ] || return 1
+    if [ "$am_idle" -gt 10 ]; then kill -KILL $am_ids; else kill -TERM $am_ids; fi 2>/dev/null
+    [ -z "$am_signalled" ] && am_signalled=1
+}
+
 # Records the process from which all ranks descend. One that detaches itself is adopted by the first process.
 record_top() {
     if [ -e "$am_run/set-up" ]; then echo "$PPID"; else echo $$; fi >"$am_run/top"

@@ -23,7 +23,7 @@ echo "ready $host"
 
 while read -r order <&4; do
     case $order in
-    failed | terminated) echo "$order $host" ;;
+    failed | terminated | leftovers) echo "$order $host" ;;
     stop) { drain_ranks; echo "drained $host"; } & ;;
     done | bye)
         echo "bye $host"

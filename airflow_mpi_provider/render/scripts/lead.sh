@@ -2,7 +2,8 @@
 #
 # One session to each worker (hold.sh) lasts as long as this script.
 #   We say:      stop (terminate your ranks), done (no retry follows), bye.
-#   Workers say: ready, failed (a rank has), terminated (its pod was told to stop), drained (no rank is left), bye.
+#   Workers say: ready, failed (a rank has), terminated (its pod was told to stop), drained (no rank is left), bye,
+#                leftovers (it stops what its ranks left running).
 . /etc/airflow-mpi/common.sh
 export PATH="$am_home/bin:$PATH"
 # A controller's own agent comes later in the container's environment than ours.
@@ -134,7 +135,9 @@ until finished; do
     tick)
         seconds=$((seconds + 1)) left=$((left - 1))
         if [ "$phase" = waiting ] && { [ "$seconds" = 10 ] || [ $((seconds % 30)) = 0 ]; }; then explain_wait; fi
+        if [ "$phase" = running ] && end_leftovers; then echo "leftovers $myself" >&3; fi
         if [ "$phase" = leaving ] && [ "$left" -le 0 ]; then break; fi ;;
+    leftovers) say "the ranks on ${subject%%.*} have ended; stopping what they left running in the background" ;;
     ready)
         : >"$am_run/ready/$subject"
         ready=$((ready + 1)) connected=$((connected + 1)) busy=$((busy + 1))
@@ -168,5 +171,6 @@ until finished; do
 done
 
 cat "$am_run/result" 2>/dev/null
+[ "$code" != 0 ] || cat "$am_run/parts" 2>/dev/null
 [ -z "$interrupted" ] || exit 143
 exit "$code"

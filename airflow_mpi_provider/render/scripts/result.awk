@@ -1,10 +1,19 @@
-# Prints the text after the last ::result::, as a control line.
+# Prints the text after the last ::result::, as a control line. The parts of a return value go to the file `parts`.
 #
 # MPI forwards a rank's output in pieces and tags each, so one line of input may hold the start of
 # several ranks' lines. Only its last piece ends a line.
-function whole(line,    at) {
-    if (at = index(line, "::result::"))
-        result = substr(line, at + 10, 65536)
+function whole(line,    at, kind, named) {
+    if (!index(line, "::")) return
+    if ((at = index(line, "::airflow-mpi::value ")) && kept++ < 2000) print substr(line, at, 4096) >parts
+    # The first marker counts. Straight after a name it is one only if a value follows, as in reports.py.
+    while (match(line, /::(result|metric)::/)) {
+        kind = substr(line, RSTART + 2, 6)
+        named = RSTART > 1 && substr(line, RSTART - 1, 1) ~ /[A-Za-z0-9_>]/
+        line = substr(line, RSTART + 7)
+        if (named && line !~ /^.::[ \t]*([-0-9"'[]|[{][ \t]*["'}]|(true|false|null|NaN|Infinity)[ \t\r]*$)/) continue
+        if (kind == "result") result = substr(line, 4, 65536)
+        return
+    }
 }
 
 $0 == "::airflow-mpi::end" { exit }

@@ -62,6 +62,7 @@ while :; do
         [ -n "$session" ] || break
         tell "$session" terminated ;;
     tick)
+        ! end_leftovers || tell "$session" leftovers
         # The lead answers `stop`. If it cannot be heard, the ranks here must still have their warning.
         if [ -n "$told" ] && [ $((left -= 1)) = -1 ] && [ ! -e "$am_run/stopping" ]; then drain_ranks & fi
         [ -z "$session$am_keep_workers" ] || continue
