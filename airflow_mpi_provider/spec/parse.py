@@ -40,7 +40,8 @@ def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
         return parse_manifest(own, base_dir, defaults)
     kind = str(kind or own.get("kind", "")).strip().lower()
     if kind not in SPECS:
-        raise invalid([Problem("kind", f"must be one of {', '.join(SPECS)}")])
+        other = f", not {kind!r:.60}" if kind else ""
+        raise invalid([Problem("kind", f"must be one of {', '.join(SPECS)}{other}")])
     model = SPECS[kind]
     return validated(model, given(merge(fitting(defaults, model), own)) | {"kind": kind}, base_dir)
 

@@ -34,6 +34,7 @@ from airflow_mpi_provider.spec.values import (
     spelled,
 )
 
+_LONGEST_ARGUMENT = 128 * 1024
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _TOLERATION = re.compile(rf"([\w./-]+)(?:=([\w.-]*))?(?::({'|'.join(_EFFECTS)})?)?(?:,(Equal|Exists))?")
 
@@ -126,6 +127,10 @@ def _command(value: Any) -> Any:
         command = str(value).lower() if isinstance(value, bool) else as_text(value).strip()
     if not command or not command[0]:
         raise ValueError("must not be empty")
+    if re.match(r"[^ \t\n'\"#=]*\xa0", command if isinstance(command, str) else command[0]):
+        raise ValueError("has non-breaking spaces, as text copied from a web page does; replace them")
+    if isinstance(command, str) and len(command) > _LONGEST_ARGUMENT:
+        raise ValueError("is longer than 128 KiB, the most that Linux gives to a shell; put it in files")
     return command
 
 

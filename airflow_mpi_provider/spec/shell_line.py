@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 _SHELL = re.compile(r"(.*/)?(ba|da|a|k|z)?sh")
-_PIECE = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|`[^`]*`|\$\{[^}]*\}|[^\s;&|<>()]""", re.DOTALL)
+_PIECE = re.compile(r"""(?as)\\.|'[^']*'|"(?:\\.|[^"\\])*"|`[^`]*`|\$\{[^{}]*\}|[^\s;&|<>()]""")
 _BETWEEN_WORDS = re.compile(
-    r"(?:[^\S\n]|\\\n)+|#.*|(?P<redirection>\d*(?:<<[<-]?|[<>][&>|]?)(?!\()|&>>?)"
+    r"(?a)(?:[^\S\n]|\\\n)+|#.*|(?P<redirection>\d*(?:<<[<-]?|[<>][&>|]?)(?!\()|&>>?)"
     r"|(?P<operator>&&|\|[|&]?|;;?|[&()\n])"
 )
 _PREFIX = re.compile(r"(?s)\w+=.*|[!{]|if|then|elif|else|while|until|do|exec|env|time|nohup")
@@ -35,11 +35,13 @@ class _Command:
 
     @property
     def name(self) -> str:
-        return next((word.rpartition("/")[2] for word in self.words if not _PREFIX.fullmatch(word)), "")
+        return next((word for word in self.words if not _PREFIX.fullmatch(word)), "")
 
     @property
     def is_program(self) -> bool:
-        return bool(self.name) and not _UTILITY.fullmatch(self.name)
+        return bool(self.name) and not _UTILITY.fullmatch(
+            self.name.removeprefix("/usr").removeprefix("/bin/")
+        )
 
     @property
     def unquoted(self) -> list[str]:
@@ -151,7 +153,7 @@ def executed(words: Sequence[str]) -> Iterator[str]:
     """The names of the programs that a command line starts itself."""
     yield from (word.rpartition("/")[2] for word in words[:1])
     for line, _ in scripts(words):
-        yield from (command.name.strip("'\"") for command in _commands(line))
+        yield from (command.name.strip("'\"").rpartition("/")[2] for command in _commands(line))
 
 
 def hidden_by_pipe(words: Sequence[str]) -> Iterator[str]:

@@ -33,6 +33,7 @@ def run(spec, folder, code=0):
         "A='#' B=$(echo a | cat; echo ')') train >log 2>&1",
         "cd . &&\n  exec \\\n train",
         "echo data | train",
+        "cp train sort; train; ./sort",
         "test -f absent || train",
         'echo "$@"; train',
         'train "$@" | tee log',

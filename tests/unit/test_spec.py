@@ -204,6 +204,8 @@ class TestRefusals:
             ({"workers": 10_000}, "workers", "10,001 pods, and the limit is 10,000"),
             ({"command": None}, "command", "is required"),
             ({"command": ""}, "command", "must not be empty"),
+            ({"command": "python\xa0train.py"}, "command", "non-breaking spaces"),
+            ({"command": "a" * 2**18}, "command", "128 KiB"),
             ({"command": "OMP=1 mpirun -np 2 a"}, "command", "launcher="),
             ({"command": ["bash", "-c", "horovodrun a"]}, "command", "must not start horovodrun"),
             ({"launcher": {"command": "mpirun a"}}, "command", "no effect beside launcher.command"),
