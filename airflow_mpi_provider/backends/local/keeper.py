@@ -77,12 +77,18 @@ def _leftovers() -> list[psutil.Process]:
         daemons = {process.pid for process in family if _MPI_DAEMON.fullmatch(process.name())}
         others = [process for process in family if process.pid not in daemons]
         if daemons and not any(process.ppid() in daemons for process in others):
+            pipes = {name for pid in daemons for name in _open_files(pid) if name.startswith("pipe:")}
             for process in (each for each in others if each.ppid() == os.getpid()):
-                outputs = [Path(f"/proc/{process.pid}/fd/{number}") for number in (1, 2)]
-                piped = any(each.is_fifo() or each.resolve().is_relative_to("/dev/pts") for each in outputs)
-                if piped and {"OMPI_COMM_WORLD_RANK", "PMI_RANK"} & process.environ().keys():
+                holds = any(
+                    name in pipes or name.startswith("/dev/pts/") for name in _open_files(process.pid)
+                )
+                if holds and {"OMPI_COMM_WORLD_RANK", "PMI_RANK"} & process.environ().keys():
                     found.append(process)
     return found
+
+
+def _open_files(pid: int) -> list[str]:
+    return [str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()]
 
 
 def _report(name: str, **news: object) -> None:

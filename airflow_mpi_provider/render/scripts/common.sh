@@ -100,8 +100,8 @@ drain_ranks() {
     terminate $(programs_below "$top" no)
 }
 
-# Succeeds if MPI's daemons run in this container, and none of them has a rank left.
-ranks_have_ended() {
+# Prints the ids of MPI's daemons in this container, if none of them has a rank left.
+idle_daemons() {
     cat /proc/[0-9]*/stat 2>/dev/null | sed -n 's/^\([0-9]*\) (\(.*\)) [^Z] \([0-9]*\) .*/\1 \3 \2/p' | {
         daemons= parents=
         while read -r pid parent name; do
@@ -112,28 +112,31 @@ ranks_have_ended() {
             esac
         done
         for pid in $daemons; do
-            case $parents in *" $pid "*) exit 1 ;; esac
+            case $parents in *" $pid "*) exit ;; esac
         done
-        [ -n "$daemons" ]
+        echo $daemons
     }
 }
 
-# Prints the ids of orphans that have the environment of one of this job's ranks, and write to a pipe or terminal.
+# Prints the ids of orphans that have the environment of one of this job's ranks, and hold a rank's output open:
+# a terminal, rank.sh's pipe, or a pipe of one of the given daemons. Hydra leaves those on other descriptors too.
 leftovers() {
+    pipes=$(for pid; do readlink "/proc/$pid/fd/"*; done | grep '^pipe:')
     for file in $(grep -ls -e _COMM_WORLD_RANK= -e PMI_RANK= /proc/[0-9]*/environ); do
         proc=${file%/*}
         grep -qsx 'PPid:.1' "$proc/status" && grep -qs "AIRFLOW_MPI_JOB_ID=$AIRFLOW_MPI_JOB_ID" "$file" || continue
         # rank.sh's grep ends by itself, once it has passed the last line on.
         ! grep -qsx grep "$proc/comm" || continue
-        case $(readlink "$proc/fd/1" "$proc/fd/2") in *pipe:* | */dev/pts/*) echo "${proc##*/}" ;; esac
+        ! readlink "$proc/fd/"* | grep -qF -e /dev/pts/ -e "$am_run/lines." ${pipes:+-e "$pipes"} || echo "${proc##*/}"
     done
 }
 
 # For every tick. mpirun waits until its ranks' output is closed, which a process in the background may never do.
 # Such processes get five seconds, then SIGTERM, and five more. Succeeds when it first sends a signal.
 end_leftovers() {
-    if ranks_have_ended; then am_idle=$((${am_idle:-0} + 1)); else am_idle=0 am_signalled=; fi
-    [ "$am_idle" -gt 5 ] && am_ids=$(leftovers) && [ -n "$am_ids" ] || return 1
+    am_ids=$(idle_daemons)
+    if [ -n "$am_ids" ]; then am_idle=$((${am_idle:-0} + 1)); else am_idle=0 am_signalled=; fi
+    [ "$am_idle" -gt 5 ] && am_ids=$(leftovers $am_ids 2>/dev/null) && [ -n "$am_ids" ] || return 1
     if [ "$am_idle" -gt 10 ]; then kill -KILL $am_ids; else kill -TERM $am_ids; fi 2>/dev/null
     [ -z "$am_signalled" ] && am_signalled=1
 }
