@@ -193,7 +193,12 @@ def guarded(airflow, stored, tmp_path_factory):
         "core.auth_manager": "per_dag.PerDag",
         "database.sql_alchemy_conn": airflow.environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"],
     }
-    server = Airflow(tmp_path_factory.mktemp("guarded"), settings=settings, components=["api-server"])
+    server = Airflow(
+        tmp_path_factory.mktemp("guarded"),
+        settings=settings,
+        components=["api-server"],
+        program=airflow.program,
+    )
     (server.folder / "config/per_dag.py").write_text(AUTH_MANAGER)
     server.url = server.environment["AIRFLOW__API__BASE_URL"] = f"{server.url}/team/airflow"
     with server:

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from importlib import import_module
 
+import pytest
+
 from airflow_mpi_provider import __version__
 from airflow_mpi_provider.provider_info import get_provider_info
 from sandbox.airflow_home import PROGRAM
-from tests.support.airflow import EXAMPLES
+from tests.support.airflow import AIRFLOW, EXAMPLES, dagbag
 
 
 def test_airflow_providers_list_shows_the_provider():
@@ -41,12 +43,12 @@ print(*sys.modules)
     assert [name for name in loaded if name.startswith(clients)] == []
 
 
+@pytest.mark.skipif(AIRFLOW < (3, 1), reason="LazyDeserializedDAG has no from_dag")
 def test_every_example_dag_parses_and_serializes_the_same_each_time():
     """A DAG whose serialized form changes between parses gets a new version every time."""
-    from airflow.dag_processing.dagbag import DagBag
     from airflow.serialization.serialized_objects import LazyDeserializedDAG
 
-    bags = [DagBag(EXAMPLES) for _ in range(2)]
+    bags = [dagbag().DagBag(EXAMPLES) for _ in range(2)]
 
     assert bags[0].import_errors == {}
     assert {dag.fileloc for dag in bags[0].dags.values()} == set(map(str, EXAMPLES.glob("*.py")))

@@ -1,6 +1,8 @@
 """Tasks that must fail, and say why, with no pod involved: the API server here has no controllers."""
 
+import sqlite3
 import time
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -13,6 +15,7 @@ from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.lifecycle.verdict import State
 from airflow_mpi_provider.triggers.events import error_event, outcome_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger, TrainingJobTrigger
+from tests.support.airflow import AIRFLOW
 from tests.support.jobs import IMAGE
 
 RETRIES = {"retries": 1, "retry_delay": timedelta(0)}
@@ -142,6 +145,59 @@ def test_an_odd_trigger_event_is_never_a_success_and_its_job_is_stopped(dag_test
     assert tested.state == "failed"
     assert type(tested.error) is error
     assert live_jobs(kube) == []
+
+
+def test_a_trigger_of_a_later_version_is_refused(dag_test, kube, monkeypatch):
+    def serialize(self, serialize=TrainingJobTrigger.serialize):
+        path, arguments = serialize(self)
+        return path, arguments | {"version": 2}
+
+    monkeypatch.setattr(TrainingJobTrigger, "serialize", serialize)
+
+    tested = dag_test(train(deferrable=True))
+
+    assert "stored as version 2, and this release reads version 1" in str(tested.error)
+    assert live_jobs(kube) == []
+
+
+@pytest.mark.skipif(AIRFLOW < (3, 3), reason="There are no retry policies.")
+def test_a_retry_policy_that_fails_the_task_with_tries_left_has_its_job_stopped(dag_test, kube, monkeypatch):
+    from airflow.sdk import ExceptionRetryPolicy, RetryAction, RetryRule
+
+    async def fire(self):
+        assert live_jobs(kube)
+        yield TriggerEvent(error_event(ClusterError("the cluster is gone")))
+
+    monkeypatch.setattr(TrainingJobTrigger, "run", fire)
+    policy = ExceptionRetryPolicy(rules=[RetryRule(exception=ClusterError, action=RetryAction.FAIL)])
+
+    tested = dag_test(train(deferrable=True, retry_policy=policy, **RETRIES))
+
+    assert (tested.state, tested.tries["train"], type(tested.error)) == ("failed", 1, ClusterError)
+    assert live_jobs(kube) == []
+
+
+def test_a_resumption_keeps_the_deadline_and_a_finished_task_leaves_no_variable(
+    dag_test, airflow_database, monkeypatch
+):
+    deadlines = []
+
+    async def fire(self):
+        deadlines.append(self.deadline)
+        again = len(deadlines) == 1
+        ended = status(self, State.FAILED if again else State.SUCCEEDED)
+        yield TriggerEvent(outcome_event(ended.model_copy(update={"will_restart": again})))
+
+    monkeypatch.setattr(TrainingJobTrigger, "run", fire)
+
+    tested = dag_test(train(deferrable=True, execution_timeout=timedelta(hours=1)))
+
+    assert tested.state == "success"
+    first, second = deadlines
+    assert first == second
+    with closing(sqlite3.connect(airflow_database)) as database:
+        query = "SELECT key FROM variable WHERE description LIKE ?"
+        assert database.execute(query, (f"%{tested.run_id}",)).fetchall() == []
 
 
 def test_a_sensor_takes_no_odd_event_for_a_success_and_leaves_the_job(dag_test, kube, monkeypatch):
