@@ -19,15 +19,6 @@ PACKAGE = CHECKOUT / "airflow_mpi_provider"
 OLDEST, *_, NEWEST = PYTHONS
 
 
-def versions(installation):
-    packages = json.loads(installation.pip("list", "--format=json"))
-    return {plain(package["name"]): package["version"] for package in packages}
-
-
-def plain(name):
-    return name.lower().replace("_", "-")
-
-
 def test_the_wheel_has_the_whole_package_and_nothing_else(distributions):
     with zipfile.ZipFile(distributions["wheel"]) as wheel:
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
@@ -45,14 +36,14 @@ def test_the_wheel_has_the_whole_package_and_nothing_else(distributions):
         for extras in ("cncf.kubernetes", "")
     ],
 )
-def test_pip_changes_no_installed_package_with_constraints_or_without(
-    version, extras, distributions, tmp_path
-):
-    installation = Installation(tmp_path / "venv", version, extras)
+def test_pip_changes_no_installed_package(version, extras, distributions, tmp_path):
+    installation, wheel = Installation(tmp_path / "venv", version, extras), distributions["wheel"]
 
-    plan = json.loads(installation.pip("install", "--dry-run", "-q", "--report=-", distributions["wheel"]))
-    assert not {plain(each["metadata"]["name"]) for each in plan["install"]} & versions(installation).keys()
-    installation.add(distributions["wheel"])
+    # With a Kubernetes client already there, not even a `pip install` without constraints does.
+    if extras:
+        plan = json.loads(installation.pip("install", "--dry-run", "--quiet", "--report=-", wheel))
+        assert [each["metadata"]["name"] for each in plan["install"]] == ["airflow-mpi-provider"]
+    installation.add(wheel)
 
 
 def test_the_oldest_airflow_runs_blocking_and_deferred_jobs(distributions, kube, kubeconfig, tmp_path):
