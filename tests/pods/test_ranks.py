@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from airflow_mpi_provider.lifecycle.reports import PART
 from tests.support.kube import wait_for
 
 AWKWARD = [
@@ -114,6 +115,19 @@ def test_long_reports_arrive_whole_while_another_rank_chatters(run_job, mpi):
     assert run.value["result"] == "see [0] and [1] " * 1900
     assert run.value["metrics"] == {f"m{number}": "[1] " * 50 for number in range(90)}
     assert "malformed" not in run.log
+
+
+def test_the_launcher_repeats_a_return_value_s_parts_as_it_ends(runner):
+    part = f"{PART}0 {'Q' * 3000}"
+
+    async def last_line(backend, audience):
+        snapshot = await backend.read(ref)
+        return b"".join([chunk async for chunk in backend.log(ref, snapshot.lead, tail=1)]).decode()
+
+    ref = runner.start(command=f"echo {part}; echo later output")
+    runner.supervise(ref).result()
+
+    assert runner.call(last_line).result().partition(" ")[2] == f"{part}\n"
 
 
 # One child ends by itself, one ignores SIGTERM, and one has left the rank's session and standard error.

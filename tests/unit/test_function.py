@@ -37,10 +37,11 @@ RATE = 0.1
 def on_one_rank(tmp_path):
     """Run a call as a rank would, in a Python that has no packages. Gives the process and its result."""
 
-    def run(function, *args, rank=0, **kwargs):
+    def run(function, *args, rank=0, released=False, **kwargs):
         for path, file in call_files(function, args, kwargs).items():
             (tmp_path / Path(path).name).write_text(file["text"])
-        (tmp_path / Path(COMMAND[-1]).name).write_text(PROGRAM.read_text())
+        if not released:
+            (tmp_path / Path(COMMAND[-1]).name).write_text(PROGRAM.read_text())
         command = [sys.executable, "-S", tmp_path / Path(COMMAND[-1]).name]
         env = os.environ | {"OMPI_COMM_WORLD_RANK": str(rank)}
         process = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
@@ -148,6 +149,10 @@ def test_what_an_xcom_can_hold_arrives(on_one_rank, expression, expected):
 def test_a_value_that_cannot_travel_is_named_and_does_not_fail_the_rank(on_one_rank, expression, complaint):
     with pytest.raises(ValueError, match=complaint):
         received(*on_one_rank(evaluate, expression))
+
+
+def test_a_job_of_the_first_release_still_delivers_its_value(on_one_rank):
+    assert received(*on_one_rank(echo, {"loss": 0.5}, released=True)) == {"loss": 0.5}
 
 
 def test_a_damaged_value_is_not_taken_for_the_function_s(on_one_rank):
