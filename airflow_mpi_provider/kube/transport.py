@@ -92,10 +92,8 @@ class HttpTransport:
                 timeout=aiohttp.ClientTimeout(connect=10, sock_read=silence or REQUEST_TIMEOUT),
             ) as response:
                 if response.status >= 400:
-                    text, wait = (
-                        await response.text(errors="replace"),
-                        response.headers.get("Retry-After", ""),
-                    )
+                    text = await response.text(errors="replace")
+                    wait = response.headers.get("Retry-After", "")
                     refusal = from_response(response.status, text, wait, action, self.config.source)
                     if refusal.status == 401:
                         self.login.discard(credentials)

@@ -145,6 +145,7 @@ def test_jobs_that_cannot_be_read_are_shown_as_unknown_and_left_alone(cli, job, 
         changed(tracking.OUTCOME, version=2),
         changed(tracking.RECORD, version=2),
         lambda _: {"annotations": {tracking.OUTCOME: None, tracking.PROGRESS: "[1"}},
+        lambda _: {"annotations": {tracking.RECORD: None}},
         lambda _: {"annotations": {tracking.RECORD: "{"}},
     ]
     readable, unknown = job(0), {}

@@ -96,10 +96,11 @@ class KubernetesBackend:
         """Our jobs that match these label selectors, oldest first; with no namespace, everywhere."""
         selector = ",".join((tracking.KIND, *labels))
         found = [
-            listing.entry(raw, resource)
+            listing.entry(raw, resource) if decode.is_root(raw) else listing.unknown(raw, resource)
             for resource in await self.discovery.job_resources(namespace)
             for raw in await self.client.items(resource, namespace, labelSelector=selector)
-            if decode.is_root(raw)
+            # A copy under another name is not ours.
+            if raw["metadata"]["labels"].get(tracking.JOB) == raw["metadata"]["name"]
         ]
         return sorted(
             found, key=lambda pair: (pair[1].created_at, pair[1].record.attempt if pair[1].record else 0)

@@ -49,21 +49,25 @@ Entry = tuple[JobRef | UnknownJob, JobObject]
 
 
 def entry(raw: Json, resource: Resource) -> Entry:
-    metadata = raw["metadata"]
-    kind = metadata.get("labels", {}).get(tracking.KIND, "")
     try:
         ref, job = decode.job_ref(raw, resource), decode.job(raw)
         if job.outcome:
             Outcome.model_validate_json(job.outcome).summary()
         elif job.progress:
             Progress.model_validate_json(job.progress).status.summary()
-        if kind in KINDS or not ref.ours:
+        if not ref.ours or raw["metadata"]["labels"].get(tracking.KIND, ref.kind) in KINDS:
             return ref, job
     except (ValueError, KeyError, TypeError, OverflowError):
         pass
+    return unknown(raw, resource)
+
+
+def unknown(raw: Json, resource: Resource) -> Entry:
+    metadata = raw["metadata"]
+    kind = metadata.get("labels", {}).get(tracking.KIND, "")
     created_at = parse_time(metadata["creationTimestamp"]).timestamp()
-    unknown = UnknownJob(metadata["name"], metadata["namespace"], kind, resource)
-    return unknown, JobObject(metadata["name"], metadata["uid"], created_at)
+    job = UnknownJob(metadata["name"], metadata["namespace"], kind, resource)
+    return job, JobObject(metadata["name"], metadata["uid"], created_at)
 
 
 def readable(ref: JobRef | UnknownJob) -> JobRef:
