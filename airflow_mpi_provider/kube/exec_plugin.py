@@ -15,7 +15,7 @@ import psutil
 from airflow_mpi_provider._python import parse_time
 from airflow_mpi_provider.exceptions import ClusterError
 
-TIMEOUT = 60.0
+TIMEOUT = 30.0
 _EXTENSION = "client.authentication.k8s.io/exec"
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -33,6 +34,7 @@ def _failure(state: tenacity.RetryCallState) -> BaseException | None:
 async def retried(once: Callable[[], Awaitable[T]], cluster_exists: Callable[[], bool]) -> T:
     """Call ``once`` until it succeeds, or its failure is not one that passes."""
     forbidden, warned = 0, False
+    first_failed_at: float | None = None
 
     def warn_once(state: tenacity.RetryCallState) -> None:
         nonlocal warned
@@ -41,7 +43,7 @@ async def retried(once: Callable[[], Awaitable[T]], cluster_exists: Callable[[],
             log.warning("%s Trying again for up to %d minutes.", _failure(state), OUTAGE_SECONDS // 60)
 
     def should_retry(state: tenacity.RetryCallState) -> bool:
-        nonlocal forbidden
+        nonlocal forbidden, first_failed_at
         error = _failure(state)
         if not isinstance(error, ApiError):
             return False
@@ -49,7 +51,9 @@ async def retried(once: Callable[[], Awaitable[T]], cluster_exists: Callable[[],
             forbidden += 1
             return forbidden <= _FORBIDDEN_RETRIES
         limit = OUTAGE_SECONDS if cluster_exists() or error.status == 429 else FIRST_CONTACT_SECONDS
-        return error.transient and (state.seconds_since_start or 0) < limit
+        # Counted from the first failure, since on a busy worker the first login alone can take this long.
+        first_failed_at = first_failed_at or time.monotonic()
+        return error.transient and time.monotonic() - first_failed_at < limit
 
     retrying = tenacity.AsyncRetrying(
         retry=should_retry,
