@@ -114,7 +114,7 @@ class _Program:
                 stdin=subprocess.DEVNULL,
                 stdout=writer,
                 stderr=writer,
-                process_group=0,
+                preexec_fn=os.setpgrp,
             )
         finally:
             os.close(writer)
