@@ -42,7 +42,7 @@ def airflow_down(jobs):
     # Paused, so that no retry begins before the upgrade.
     airflow.api.request("PATCH", "dags/jobs", {"is_paused": True})
     for task in blocking:
-        assert airflow.signal_task(task, signal.SIGTERM, supervisor=True)
+        assert airflow.signal_task(task, signal.SIGKILL)
     for task in blocking:
         task.wait("up_for_retry")
     airflow.stop("triggerer")
