@@ -1,10 +1,12 @@
-"""What a task keeps in XCom for the page, which so outlives the cluster's objects."""
+"""What a task keeps in XCom: its results, and all that the page shows."""
 
 from typing import Any
 
 import yaml
+from airflow.sdk import Context
 from airflow.sdk.bases.xcom import BaseXCom
 
+from airflow_mpi_provider._airflow import VERSION
 from airflow_mpi_provider._airflow.masking import redact
 from airflow_mpi_provider.render.plan import Plan
 from airflow_mpi_provider.render.redact import shown
@@ -13,6 +15,12 @@ from airflow_mpi_provider.spec.tracking import TaskKey
 STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
 _MAX_MANIFEST = 48 * 1024
+
+
+def push(context: Context, key: str, value: Any) -> None:
+    # Airflow 3.0 refuses None, which is also what pulling a missing key gives.
+    if value is not None or VERSION >= (3, 1):
+        context["ti"].xcom_push(key, value)
 
 
 def push_for_page(task: TaskKey, key: str, value: Any) -> None:

@@ -126,7 +126,7 @@ class TaskRun:
     def push_results(self, summary: dict[str, Any]) -> None:
         if self.operator.do_xcom_push:
             for key in ("result", "metrics"):
-                self.ti.xcom_push(key, summary[key])
+                xcom.push(self.context, key, summary[key])
         for outlet in self.operator.outlets:
             if isinstance(outlet, Asset):
                 extra = self.context["outlet_events"][outlet].extra
