@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from unittest.mock import patch
 
 import pytest
 
@@ -96,3 +97,52 @@ def test_jobs_outlive_airflow_being_down_a_triggerer_restart_and_a_handover(airf
     for stage in (blocking, deferred, lasting):
         assert len(stage.starts()) == 1
         stage.kube.wait_for_no_pods()
+
+
+REMOTE_LOGS = """
+from pathlib import Path
+
+LOGGING_CONFIG = {{"version": 1, "disable_existing_loggers": False,
+    "handlers": {{"task": {{"class": "logging.NullHandler"}}}},
+    "loggers": {{"airflow.task": {{"handlers": ["task"]}}}}}}
+
+class Remote:
+    processors = ()
+
+    def upload(self, path, ti):
+        with open({uploads!r}, "ab") as uploads:
+            uploads.write(Path({logs!r}, path).read_bytes())
+
+REMOTE_TASK_LOG = Remote()
+"""
+
+
+@pytest.mark.matrix
+def test_a_triggerer_with_remote_logs_repeats_the_output_and_puts_no_status_into_object_storage(
+    airflow, new_stage, tmp_path, request
+):
+    uploads, objects = tmp_path / "uploads", tmp_path / "objects"
+    module = REMOTE_LOGS.format(uploads=str(uploads), logs=str(airflow.api.logs))
+    (airflow.folder / "config/remote_logs.py").write_text(module)
+    settings = {
+        "AIRFLOW__LOGGING__REMOTE_LOGGING": "True",
+        "AIRFLOW__LOGGING__LOGGING_CONFIG_CLASS": "remote_logs.LOGGING_CONFIG",
+        "AIRFLOW__CORE__XCOM_BACKEND": "airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
+        "AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_PATH": f"file://{objects}",
+        "AIRFLOW__COMMON_IO__XCOM_OBJECTSTORAGE_THRESHOLD": "0",
+    }
+    request.addfinalizer(lambda: airflow.stop("triggerer"))
+    stage = new_stage()
+    with patch.dict(airflow.environment, settings):
+        airflow.restart("triggerer")
+        task = stage.begin(deferrable=True)
+        stage.wait_until(lambda: (stage.annotation("progress") or {}).get("cursors"), "the log's position")
+        stage.wait_until(lambda: task.xcom("mpi_status"), "the status")
+        airflow.kill("triggerer")
+        airflow.start("triggerer")
+    stage.tell("echo the last line; exit 0")
+    task.wait("success")
+
+    stage.wait_until(lambda: uploads.exists() and "the last line" in uploads.read_text(), "the upload")
+    assert "the program began" in uploads.read_text()
+    assert not objects.exists()

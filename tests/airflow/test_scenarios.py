@@ -100,6 +100,29 @@ def test_clearing_a_success_trains_again_and_so_does_making_its_run_again(stage)
     assert len(set(names)) == len(set(stage.starts())) == len(stage.starts()) == 3
 
 
+def test_clearing_a_success_after_retries_was_lowered_trains_again(stage):
+    stage.tell("exit 0")
+    task = stage.submit(retries=1)
+    task.wait("success")
+    task.run.wait()
+    dag_file = stage.airflow.dags / f"{stage.name}.py"
+    dag_file.write_text(dag_file.read_text().replace("'retries': 1", "'retries': 0"))
+    path = f"dags/{stage.name}/tasks/train"
+    stage.wait_until(lambda: stage.airflow.api.request("GET", path)["retries"] == 0, "the changed DAG")
+
+    task.clear()
+
+    task.wait("success", try_number=2)
+    assert task.info()["max_tries"] == 1, "Had it changed, it would have shown the clear."
+    assert len(set(stage.starts())) == 2
+    wait_for_no_variable(stage)
+
+
+def wait_for_no_variable(stage):
+    statement = "SELECT key FROM variable WHERE description LIKE %s"
+    stage.wait_until(lambda: not query(stage.airflow, statement, f"% {stage.name}.%"), "the Variable to go")
+
+
 @pytest.mark.parametrize("deferrable", [MATRIX_BLOCKING, DEFERRED])
 def test_clearing_a_live_task_deletes_its_job_and_starts_a_new_one(stage, deferrable):
     task = stage.begin(deferrable=deferrable)
@@ -131,6 +154,67 @@ def test_marking_a_task_failed_deletes_its_job_though_a_retry_is_left(stage, def
 
     stage.wait_for_nothing_left()
     assert task.state() == "failed"
+    wait_for_no_variable(stage)
+
+
+_SENSOR = """
+MPIJobSensor(task_id="watch", job=train.output, delete_on_kill=True, poke_interval=3600, dag=train.dag)
+"""
+_SIGTERM_IN_A_CALL = """
+import os, signal
+from airflow.sdk.execution_time.comms import CommsDecoder
+
+def read_frame(*arguments, read_frame=CommsDecoder._read_frame, **options):
+    if os.environ.get("AIRFLOW_CTX_TASK_ID") == "watch":
+        CommsDecoder._read_frame = read_frame
+        signal.raise_signal(signal.SIGTERM)
+    return read_frame(*arguments, **options)
+
+CommsDecoder._read_frame = read_frame
+"""
+
+
+@pytest.mark.parametrize("moment", ["in a call", pytest.param("between pokes", marks=matrix)])
+def test_a_killed_sensor_with_delete_on_kill_deletes_the_job(stage, moment):
+    task = stage.submit(wait=False, more=_SENSOR + _SIGTERM_IN_A_CALL * (moment == "in a call"))
+    sensor = task.run.task("watch")
+    task.wait("success")
+
+    if moment == "between pokes":
+        stage.wait_until(lambda: sensor.xcom("mpi_status"), "the first poke")
+        sensor.mark("failed")
+
+    sensor.wait("failed")
+    stage.wait_for_nothing_left()
+
+
+def test_a_deferred_job_keeps_its_output_across_a_restart_and_its_secrets_are_masked(stage):
+    password, token = (f"{word}-{secrets.token_hex(8)}" for word in ("first", "second"))
+    api, name = stage.airflow.api, stage.name
+    api.request(
+        "POST", "connections", {"connection_id": f"{name}-db", "conn_type": "http", "password": password}
+    )
+    api.request("POST", "variables", {"key": f"{name}-token", "value": token})
+    words = {"A": f"{{{{ conn['{name}-db'].password }}}}", "B": f"{{{{ var.value.get('{name}-token') }}}}"}
+    task = stage.begin(deferrable=True, env_vars=words)
+    stage.tell('echo "restart $AIRFLOW_MPI_RESTART says $A and $B"')
+    task.wait_for_log("restart 0 says")
+    stored = str(query(stage.airflow, "SELECT kwargs FROM trigger"))
+    assert f"{name}-db" in stored, "Encrypted, they would prove nothing."
+
+    stage.kube.evict(stage.kube.names("pods", "airflow-mpi/role=worker")[0])
+    task.wait_for_log("restart 1 says")
+    stage.tell("exit 3")
+    task.wait("failed")
+
+    lines = [str(record["event"]) for record in task.records() if record["level"] == "info"]
+    said = [line[line.index("restart") :] for line in lines if " says " in line and "Failed" not in line]
+    assert said == [f"restart {number} says *** and ***" for number in (0, 1)]
+    report = json.dumps(task.xcom("mpi_status"))
+    assert "says *** and ***" in report
+    stored += report + json.dumps([task.records(), stage.job()["metadata"]["annotations"]])
+    assert password not in stored
+    assert token not in stored
 
 
 @pytest.mark.parametrize("deferrable", [MATRIX_BLOCKING, DEFERRED])

@@ -98,6 +98,25 @@ def test_sensors_fail_for_a_failed_job_a_missing_one_or_another_kind_and_time_ou
     assert "Waiting for task absent" in tested.log
 
 
+def test_a_sensor_checks_the_kind_of_a_succeeded_value_and_applies_its_own_policy(dag_test, kube):
+    def tasks():
+        train = MPIJobOperator(
+            task_id="train", image=IMAGE, command="true", backend="native", clean_pod_policy="None"
+        )
+        ChainerJobSensor(task_id="other_kind", job=train.output)
+        MPIJobSensor(task_id="clean", job=train.output, clean_pod_policy="All")
+        gone = {"name": "gone", "state": "Succeeded", "finished_at": None, "result": 1, "metrics": {}}
+        MPIJobSensor(task_id="gone", job=gone, clean_pod_policy="All")
+
+    tested = dag_test(tasks)
+
+    assert list(tested.errors) == ["other_kind"]
+    assert "it is of kind mpi, and a ChainerJob is wanted" in str(tested.error)
+    assert tested.xcom("clean") == tested.xcom("train")
+    assert tested.xcom("gone", "result") == 1
+    kube.wait_for_no_pods()
+
+
 def test_the_hook_submits_looks_waits_lists_and_deletes(dag_test, kube, tmp_path):
     @task
     def use_hook():
