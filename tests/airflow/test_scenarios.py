@@ -154,7 +154,8 @@ def test_marking_a_task_failed_deletes_its_job_though_a_retry_is_left(stage, def
 
     stage.wait_for_nothing_left()
     assert task.state() == "failed"
-    wait_for_no_variable(stage)
+    if deferrable:  # A blocking task is killed before it learns that its job is gone.
+        wait_for_no_variable(stage)
 
 
 _SENSOR = """

@@ -49,7 +49,7 @@ del context.context_to_airflow_vars, task_runner.RuntimeTaskInstance.get_task_st
 for name in ("sdk._shared.secrets_masker", "sdk.execution_time.secrets_masker"):
     vars(sys.modules.get(f"airflow.{name}", json)).pop("redact", None)
     vars(sys.modules.get(f"airflow.{name}", json)).pop("__getattr__", None)
-sys.modules["airflow.models.xcom"] = None
+sys.modules["airflow.api_fastapi.app"] = None
 
 from airflow_mpi_provider import MPIJobOperator, MPIJobSensor, TrainingJobHook
 from airflow_mpi_provider.decorators.mpi import mpi_task
