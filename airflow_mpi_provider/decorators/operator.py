@@ -20,6 +20,8 @@ class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
 
     custom_operator_name = "@task.mpi"
     template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *MPIJobOperator.template_fields)
+    xcom_push = None
+    """Airflow 3.0's decorators read this, though its operators lack it, and never call it."""
 
     def __init__(self, **kwargs: Any) -> None:
         if given := [name for name in ("command", "args") if kwargs.get(name) is not None]:

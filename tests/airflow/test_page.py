@@ -8,10 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbox.airflow import Airflow
+from tests.support.airflow import AIRFLOW
 from tests.support.browser import browser
 from tests.support.statuses import MARKUP, status
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(AIRFLOW < (3, 1), reason="Plugins have no views.")]
 
 RUN_ID = "night:2026-01-01T00:00:00+00:00"
 
