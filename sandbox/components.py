@@ -1,6 +1,7 @@
 """The configuration and command line of each program in the cluster."""
 
 import json
+from pathlib import Path
 
 from sandbox import control_plane
 from sandbox.credentials import Credentials
@@ -8,13 +9,14 @@ from sandbox.layout import (
     API_PORT,
     CONDA,
     CONTAINERD_SOCKET,
+    DNS_ADDRESS,
+    DNS_REPLICAS,
     NODE_ADDRESS,
-    NODE_NAME,
     PKI,
-    POD_NETWORK,
     RUN,
     RUNTIME,
 )
+from sandbox.node import FIRST, TAINT, Node
 from sandbox.recipes import PAUSE
 
 API_URL = f"https://{NODE_ADDRESS}:{API_PORT}"
@@ -22,6 +24,9 @@ API_URL = f"https://{NODE_ADDRESS}:{API_PORT}"
 _CREDENTIALS = Credentials(PKI)
 _CONFIG = RUN / "config"
 _KUBECONFIG = _CONFIG / "kubeconfig"
+# Each node has a /var/lib of its own.
+_NODE_CONFIG = Path("/var/lib/sandbox")
+_CNI_FOLDER = _NODE_CONFIG / "cni"
 _ETCD_PORT = 2379
 # The defaults (20 to 50 requests a second) are felt when a job has many pods.
 _QPS = 500
@@ -40,35 +45,18 @@ disable_hugetlb_controller = true
 
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{RUNTIME}/usr/lib/cni"
-conf_dir = "{_CONFIG}/cni"
+conf_dir = "{_CNI_FOLDER}"
 """
-
-_CNI = {
-    "cniVersion": "1.0.0",
-    "name": "sandbox",
-    "plugins": [
-        {
-            "type": "bridge",
-            "bridge": "cni0",
-            "ipam": {
-                "type": "host-local",
-                "ranges": [[{"subnet": POD_NETWORK, "gateway": NODE_ADDRESS}]],
-                "routes": [{"dst": "0.0.0.0/0", "gw": NODE_ADDRESS}],
-            },
-        }
-    ],
-}
 
 _KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
-    "address": NODE_ADDRESS,
     "tlsCertFile": str(_CREDENTIALS.certificate_file),
     "tlsPrivateKeyFile": str(_CREDENTIALS.key_file),
     "authentication": {"x509": {"clientCAFile": str(_CREDENTIALS.ca_file)}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     "containerRuntimeEndpoint": f"unix://{CONTAINERD_SOCKET}",
-    "clusterDNS": [NODE_ADDRESS],
+    "clusterDNS": [DNS_ADDRESS],
     "clusterDomain": "cluster.local",
     "resolvConf": "",
     "maxPods": 250,
@@ -88,24 +76,56 @@ _KUBELET = {
     "volumePluginDir": "/var/lib/kubelet/volume-plugins",
 }
 
-# No cache, so a new pod resolves at once; no forwarding, so other names fail at once.
-_COREFILE = f"""
+# Times as kubeadm and AKS set them. Nothing is forwarded out, so other names fail at once.
+_DNS_REPLICA = """
 cluster.local in-addr.arpa {{
-    bind {NODE_ADDRESS}
+    bind {address}
     errors
     kubernetes {{
-        kubeconfig {_KUBECONFIG} sandbox
+        kubeconfig {kubeconfig} sandbox
         pods insecure
-        ttl 0
+        ttl 30
+    }}
+    cache 30
+}}
+"""
+
+# In place of a Service, which would need kube-proxy.
+_DNS_SERVICE = f"""
+cluster.local in-addr.arpa {{
+    bind {DNS_ADDRESS}
+    errors
+    forward . {" ".join(DNS_REPLICAS)} {{
+        policy random
+        max_fails 0
     }}
 }}
 . {{
-    bind {NODE_ADDRESS}
+    bind {DNS_ADDRESS}
     template ANY ANY {{
         rcode NXDOMAIN
     }}
 }}
 """
+
+
+RUNTIME_COMMAND = {
+    "containerd": [f"{RUNTIME}/usr/bin/containerd", f"--config={_NODE_CONFIG}/containerd.toml"]
+}
+
+
+def kubelet(node: Node) -> dict[str, list[str]]:
+    """Return the command of a node's kubelet."""
+    return {
+        "kubelet": [
+            f"{CONDA}/bin/kubelet",
+            f"--config={_NODE_CONFIG}/kubelet.json",
+            f"--kubeconfig={_KUBECONFIG}",
+            f"--hostname-override={node.name}",
+            f"--node-ip={node.address}",
+        ]
+    }
+
 
 SERVERS = {
     "etcd": control_plane.etcd(RUN / "etcd", _ETCD_PORT, _ETCD_PORT + 1),
@@ -116,7 +136,7 @@ SERVERS = {
         f"--kubelet-certificate-authority={_CREDENTIALS.ca_file}",
         "--kubelet-preferred-address-types=InternalIP",
     ],
-    "containerd": [f"{RUNTIME}/usr/bin/containerd", f"--config={_CONFIG}/containerd.toml"],
+    **RUNTIME_COMMAND,
 }
 
 _CONTROLLER_FLAGS = [
@@ -134,26 +154,33 @@ API_CLIENTS = {
         f"--root-ca-file={_CREDENTIALS.ca_file}",
         f"--service-account-private-key-file={_CREDENTIALS.key_file}",
         "--flex-volume-plugin-dir=/var/lib/kubelet/volume-plugins",
-        # A busy machine must not look like a lost node.
-        "--node-monitor-grace-period=10m",
     ],
     "kube-scheduler": [f"{CONDA}/bin/kube-scheduler", *_CONTROLLER_FLAGS],
-    "kubelet": [
-        f"{CONDA}/bin/kubelet",
-        f"--config={_CONFIG}/kubelet.json",
-        f"--kubeconfig={_KUBECONFIG}",
-        f"--hostname-override={NODE_NAME}",
-        f"--node-ip={NODE_ADDRESS}",
-    ],
+    **kubelet(FIRST),
     "coredns": [f"{CONDA}/bin/coredns", "-conf", f"{_CONFIG}/Corefile"],
 }
 
 
 def write_configuration() -> None:
     """Write the files that the commands above name."""
-    (_CONFIG / "cni").mkdir(parents=True)
-    (_CONFIG / "cni/sandbox.conflist").write_text(json.dumps(_CNI))
-    (_CONFIG / "containerd.toml").write_text(_CONTAINERD)
-    (_CONFIG / "kubelet.json").write_text(json.dumps(_KUBELET))
-    (_CONFIG / "Corefile").write_text(_COREFILE)
+    _CONFIG.mkdir()
+    replicas = [_DNS_REPLICA.format(address=each, kubeconfig=_KUBECONFIG) for each in DNS_REPLICAS]
+    (_CONFIG / "Corefile").write_text("".join([*replicas, _DNS_SERVICE]))
     _CREDENTIALS.write_kubeconfig(_KUBECONFIG, API_URL)
+    write_node_configuration(FIRST, tainted=False)
+
+
+def write_node_configuration(node: Node, tainted: bool) -> None:
+    """Write the files of a node's runtime and kubelet, from inside its namespaces."""
+    addresses = {
+        "type": "host-local",
+        "ranges": [[{"subnet": str(node.network), "gateway": node.address}]],
+        "routes": [{"dst": "0.0.0.0/0", "gw": node.address}],
+    }
+    bridge = {"type": "bridge", "bridge": "cni0", "ipam": addresses}
+    cni = {"cniVersion": "1.0.0", "name": "sandbox", "plugins": [bridge]}
+    own = {"address": node.address, "registerWithTaints": [TAINT] if tainted else []}
+    _CNI_FOLDER.mkdir(parents=True)
+    (_CNI_FOLDER / "sandbox.conflist").write_text(json.dumps(cni))
+    (_NODE_CONFIG / "containerd.toml").write_text(_CONTAINERD)
+    (_NODE_CONFIG / "kubelet.json").write_text(json.dumps(_KUBELET | own))

@@ -5,11 +5,14 @@ import io
 import json
 import tarfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from sandbox import layers
 from sandbox.layout import CONTAINERD_SOCKET, RUN, RUNTIME
-from sandbox.namespaces import command_inside, is_running
+from sandbox.namespaces import command_inside, is_running, running_nodes
+from sandbox.node import FIRST, Node
 from sandbox.recipes import Image
 from sandbox.system import SYSTEM_PATH, run
 
@@ -18,29 +21,49 @@ def loaded() -> set[str]:
     """Return the names, as pods spell them, of the images in the cluster; none if it is not running."""
     if not is_running():
         return set()
-    return {_short_name(name) for name in _references() if not name.startswith("sha256:")}
+    return {_short_name(name) for name in _references(FIRST) if not name.startswith("sha256:")}
 
 
 def load(images: Sequence[Image]) -> None:
-    """Import those images that the cluster lacks or has in another version. Their layers must be built."""
+    """Give each node those images that it lacks or has in another version. Their layers must be built."""
     # containerd also lists each image under the digest of its configuration.
-    present = _references()
-    missing = [image for image in images if _identity(image) not in present]
-    if not missing:
+    present = {node: _references(node) for node in running_nodes()}
+    missing = {node: [each for each in images if _identity(each) not in present[node]] for node in present}
+    lacking = [node for node in missing if missing[node]]
+    if not lacking:
         return
+    bundled = [image for image in images if any(image in each for each in missing.values())]
     bundle = RUN / "images.tar"
-    _write_docker_archive(missing, bundle)
-    # That listing is made only for a new name, so an outdated image gives up its name first.
-    names = {image.name for image in missing}
-    if outdated := [reference for reference in present if _short_name(reference) in names]:
-        _ctr("images", "remove", *outdated)
-    import_archive(bundle)
+    _write_docker_archive(bundled, bundle)
+    for node in lacking:
+        # That listing is made only for a new name, so an outdated image gives up its name first.
+        names = {image.name for image in missing[node]}
+        if outdated := [reference for reference in present[node] if _short_name(reference) in names]:
+            _ctr(node, "images", "remove", *outdated)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(import_archive, bundle), lacking))
     bundle.unlink()
+    for node in lacking:
+        _share_layers(bundled, node)
 
 
-def import_archive(path: Path) -> None:
-    """Import the images of an archive in the format of ``docker save``."""
-    _ctr("images", "import", path)
+def import_archive(path: Path, node: Node = FIRST) -> None:
+    """Import the images of an archive in the format of ``docker save``.
+
+    A further node unpacks an image only when a pod first needs it.
+    """
+    _ctr(node, "images", "import", f"--no-unpack={node != FIRST}", path)
+
+
+def _share_layers(images: Sequence[Image], node: Node) -> None:
+    """Replace containerd's copy of each layer's tar file with a link to ours."""
+    blobs = node.folder / "var/lib/containerd/io.containerd.content.v1.content/blobs"
+    link = node.folder / "layer.tar"
+    for layer in {layer for image in images for layer in image.layers}:
+        blob = blobs / layers.digest(layer).replace(":", "/")
+        if not blob.samefile(layers.archive(layer)):
+            link.hardlink_to(layers.archive(layer))
+            link.replace(blob)
 
 
 def _write_docker_archive(images: Sequence[Image], path: Path) -> None:
@@ -88,10 +111,10 @@ def _short_name(reference: str) -> str:
     return reference.rpartition("/")[2]
 
 
-def _references() -> set[str]:
-    return set(_ctr("images", "list", "--quiet").split())
+def _references(node: Node) -> set[str]:
+    return set(_ctr(node, "images", "list", "--quiet").split())
 
 
-def _ctr(*arguments: str | Path) -> str:
+def _ctr(node: Node, *arguments: str | Path) -> str:
     ctr = (RUNTIME / "usr/bin/ctr", f"--address={CONTAINERD_SOCKET}", "--namespace=k8s.io")
-    return run(*command_inside(*ctr, *arguments))
+    return run(*command_inside(*ctr, *arguments, node=node))

@@ -4,21 +4,27 @@ import os
 import socket
 from pathlib import Path
 
+from sandbox import network
 from sandbox.errors import SandboxError
-from sandbox.layout import API_SERVICE_ADDRESS, BUSYBOX, NODE_ADDRESS, NODE_NAME, RUN
+from sandbox.namespaces import record_supervisor
+from sandbox.node import FIRST, Node
 from sandbox.system import run
 
 
-def isolate() -> None:
-    """Set up the mounts and the network. Must run before any part of the cluster does."""
+def isolate(node: Node) -> None:
+    """Set up a node's network and mounts. Must run before any part of it does."""
     if os.getpid() != 1:
         raise SandboxError("The supervisor runs only in its own namespaces: use `python -m sandbox up`.")
-    socket.sethostname(NODE_NAME)
-    _set_up_mounts()
-    _set_up_network()
+    record_supervisor(node)
+    socket.sethostname(node.name)
+    network.set_up(node)
+    if node != FIRST:
+        # These copies of the first node's mounts would keep its pods' volumes in use.
+        run("umount", "--no-mtab", "--lazy", "/run", "/var/lib", "/var/log")
+    _set_up_mounts(node.folder)
 
 
-def _set_up_mounts() -> None:
+def _set_up_mounts(folder: Path) -> None:
     _mount("-t", "proc", "proc", "/proc")
     # A kubelet rewrites sysctls and cgroups wherever it can.
     for line in Path("/proc/mounts").read_text().splitlines():
@@ -30,26 +36,11 @@ def _set_up_mounts() -> None:
         _mount("-o", "remount,bind,ro", target)
     _mount("-t", "tmpfs", "tmpfs", "/run")
     for target in ("var/lib", "var/log"):
-        (RUN / target).mkdir(parents=True)
-        _mount("--bind", RUN / target, f"/{target}")
+        (folder / target).mkdir(parents=True)
+        _mount("--bind", folder / target, f"/{target}")
     _mount("--make-rshared", "/")
 
 
 def _mount(*arguments: str | Path) -> None:
     # Without the flag, mount keeps notes in the host's /run.
     run("mount", "--no-mtab", *arguments)
-
-
-def _set_up_network() -> None:
-    for command in (
-        "link set lo up",
-        "link add cni0 type bridge",
-        # Otherwise a bridge borrows a port's hardware address, and changes it as pods come and go.
-        "link set cni0 address 02:00:0a:f4:00:01",
-        f"address add {NODE_ADDRESS}/16 dev cni0",
-        f"address add {API_SERVICE_ADDRESS}/32 dev cni0",
-        "link set cni0 up",
-    ):
-        run(BUSYBOX, "ip", *command.split())
-    # There is no route out. A router says so at once, where a plain host lets the pod time out.
-    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from sandbox.layout import API_SOCKET, CHECKOUT, LOOPBACK, RUN
+from sandbox.namespaces import KINDS
 from sandbox.relay import relay
 
 # A program has root's powers in a user namespace only if it starts after the ids are mapped,
@@ -23,7 +24,7 @@ def main(port: int) -> int:
     relay(socket.create_server((LOOPBACK, port), backlog=1024), _connect)
     command = [
         *("unshare", "--user", "sh", "-c", _AWAIT_ID_MAPS, "sh"),
-        *("unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child"),
+        *("unshare", *KINDS, "--fork", "--kill-child"),
         *(sys.executable, "-m", "sandbox.supervisor", str(port)),
     ]
     pipe = subprocess.PIPE

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from ipaddress import ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,6 +15,7 @@ import sandbox
 from sandbox import cluster, host, layout
 from sandbox.apiserver import bare_api_server
 from sandbox.namespaces import supervisor_pid
+from sandbox.node import FIRST, named
 from sandbox.system import run
 
 LOOPBACK_IN_PROC = "0100007F"
@@ -33,7 +35,7 @@ def parent(pid: int) -> int:
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
-def test_the_host_is_as_it_was_before_the_start(supervisor: int) -> None:
+def test_the_host_is_as_it_was_before_the_start(supervisor: int, nodes) -> None:
     before, now = json.loads(layout.HOST_RECORD.read_text()), host.snapshot()
 
     assert now == before
@@ -44,8 +46,21 @@ def test_the_supervisor_shares_no_namespace_with_the_host(supervisor: int, kind:
     assert Path(f"/proc/{supervisor}/ns/{kind}").readlink() != Path(f"/proc/self/ns/{kind}").readlink()
 
 
-def test_kernel_settings_and_cgroups_are_read_only_inside(supervisor: int) -> None:
-    mounts = [line.split() for line in Path(f"/proc/{supervisor}/mounts").read_text().splitlines()]
+@pytest.mark.parametrize("kind", ["mnt", "net", "pid", "uts", "ipc"])
+def test_each_node_has_namespaces_of_its_own(nodes, kind: str) -> None:
+    link = f"/proc/self/ns/{kind}"
+    inside = [
+        run(*sandbox.command_inside("readlink", link, node=named(name)))
+        for name in (FIRST.name, *nodes.names)
+    ]
+
+    assert len({*inside, run("readlink", link)}) == 4
+
+
+@pytest.mark.parametrize("name", ["sandbox", "sandbox-2"])
+def test_kernel_settings_and_cgroups_are_read_only_inside(nodes, name: str) -> None:
+    table = run(*sandbox.command_inside("cat", "/proc/mounts", node=named(name)))
+    mounts = [line.split() for line in table.splitlines()]
     modes = {target: options.split(",")[0] for _, target, _, options, *_ in mounts}
     cgroups = [target for _, target, kind, *_ in mounts if kind.startswith("cgroup")]
 
@@ -54,10 +69,12 @@ def test_kernel_settings_and_cgroups_are_read_only_inside(supervisor: int) -> No
         assert modes[target] == "ro", target
 
 
-def test_the_network_inside_has_no_route_out(supervisor: int) -> None:
+def test_the_network_inside_has_no_route_out(nodes) -> None:
     routes = run(*sandbox.command_inside(layout.BUSYBOX, "ip", "route"))
 
-    assert [line.split()[0] for line in routes.splitlines()] == [layout.POD_NETWORK]
+    networks = [ip_network(line.split()[0]) for line in routes.splitlines()]
+    assert len(networks) >= 3
+    assert all(network.subnet_of(ip_network(layout.POD_NETWORK)) for network in networks)
 
 
 def test_the_only_listener_on_the_host_is_the_api_on_loopback(supervisor: int) -> None:

@@ -5,17 +5,22 @@ import secrets
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import sandbox
 from airflow_mpi_provider.spec.kinds import KINDS
 from sandbox.apiserver import bare_api_server
-from sandbox.layout import CHECKOUT
+from sandbox.cluster import is_ready
+from sandbox.layout import CHECKOUT, HOME
+from sandbox.node import FURTHER, TAINT, named
 from sandbox.proxy import Proxy
+from sandbox.system import locked
 from tests.support import crds, rbac
 from tests.support.controllers import probe
-from tests.support.kube import Kube, KubeError
+from tests.support.kube import Kube, KubeError, wait_for
 from tests.support.session import leave_out
 
 _SERVERS = ("api_server_v1", "api_server_without_crds", "api_server", "cluster")
@@ -27,13 +32,29 @@ def pytest_configure(config):
     )
 
 
-def _bring_up(once, image_set):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests with ``nodes`` take turns, so one xdist worker runs those that are in no other group."""
+    for item in items:
+        if "nodes" in item.fixturenames and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("nodes"))
+
+
+def _bring_up(once, image_set, nodes=1):
     def up():
-        command = [sys.executable, "-m", "sandbox", "up", "--images", image_set]
+        command = [
+            sys.executable,
+            "-m",
+            "sandbox",
+            "up",
+            f"--images={image_set}",
+            f"--nodes={nodes}",
+            "--taint",
+        ]
         result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
         return result.stdout + result.stderr if result.returncode else None
 
-    if failure := once(f"sandbox-{image_set}", up):
+    if failure := once(f"sandbox-{image_set}-{nodes}", up):
         pytest.fail(f"The sandbox did not come up:\n{failure}", pytrace=False)
 
 
@@ -51,6 +72,52 @@ def cluster(once):
 def extra_images(cluster, once):
     """Also load the images with Open MPI 5 and Intel MPI."""
     _bring_up(once, "extra")
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The further nodes. Their taint keeps other tests' pods off them, so they may be cut."""
+
+    admin: Kube
+    names: tuple[str, ...]
+
+    cut = staticmethod(sandbox.cut)
+    mend = staticmethod(sandbox.mend)
+
+    def on(self, name):
+        """The options of a job's ``pod``, ``launcher`` or ``worker`` that put its pods on one node."""
+        return {"tolerations": [dict(TAINT)], "node_selector": {"kubernetes.io/hostname": name}}
+
+    @property
+    def anywhere(self):
+        """Those that leave the scheduler to choose among the further nodes."""
+        among = {"key": "kubernetes.io/hostname", "operator": "In", "values": list(self.names)}
+        required = {"nodeSelectorTerms": [{"matchExpressions": [among]}]}
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+        return {"tolerations": [dict(TAINT)], "affinity": affinity}
+
+    def restore(self):
+        """Mend them all, and wait until they take pods."""
+        for name in self.names:
+            self.mend(name)
+        wait_for(lambda: all(map(self._is_back, self.names)), "the further nodes to be ready")
+
+    def _is_back(self, name):
+        # A node that was cut for under 50 s still counts as ready, but may be about to lose that.
+        renewed = self.admin.within("kube-node-lease").get("leases", name)["spec"]["renewTime"]
+        recent = datetime.now(UTC) - datetime.fromisoformat(renewed) < timedelta(seconds=20)
+        return recent and is_ready(named(name))
+
+
+@pytest.fixture
+def nodes(cluster, once):
+    """Two further nodes, which no other test uses meanwhile, even in another run of pytest."""
+    further = Nodes(cluster, tuple(node.name for node in FURTHER[:2]))
+    with locked(HOME / "nodes.lock"):
+        _bring_up(once, "all", nodes=1 + len(further.names))
+        further.restore()  # A run that was killed may have left one cut.
+        yield further
+        further.restore()
 
 
 @contextmanager
