@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_MODULES = {
     "ChainerJobOperator": "operators.chainer",
     "ChainerJobSensor": "sensors.training_job",
     "MPIJobOperator": "operators.mpi",
@@ -30,10 +30,10 @@ _HOMES = {
     "TrainingJobOperator": "operators.manifest",
     "TrainingJobSensor": "sensors.training_job",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -13,12 +13,13 @@ from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import backfill, first_output, fleet, imports, logs, scale, waiting
-from benchmarks.stage import Settings, Stage, bare_stage, note
+from benchmarks import backfill, first_output, fleet, imports, logs, rendering, scale, waiting
 from benchmarks.table import HEADER, Row
+from benchmarks.testbed import Settings, Testbed, bare_testbed, note
 
 ROWS = {
     "imports": "the time to import the operator",
+    "rendering": "the time to render the largest job",
     "first-output": "from submitting to the first rank's output; needs the sandbox",
     "waiting": "requests, CPU, memory, delays and stalls with 1,000 jobs",
     "quiet": "requests while 1,000 quiet logs are followed",
@@ -54,26 +55,27 @@ async def _measure(settings: Settings, table: _Table) -> None:
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n\n{HEADER}", flush=True)
     await table.add("imports", imports.measure(settings))
+    await table.add("rendering", rendering.measure(settings))
     await table.add("first-output", first_output.measure(settings))
-    if table.wanted - {"imports", "first-output"}:
-        async with bare_stage(settings) as stage:
-            await _measure_on(stage, table)
+    if table.wanted - {"imports", "rendering", "first-output"}:
+        async with bare_testbed(settings) as testbed:
+            await _measure_on(testbed, table)
     note("Done.")
 
 
-async def _measure_on(stage: Stage, table: _Table) -> None:
+async def _measure_on(testbed: Testbed, table: _Table) -> None:
     jobs = []
     if {"quiet", "unrelated"} & table.wanted:
-        jobs = await fleet.our_jobs(stage, await stage.namespace("fleet"), stage.settings.size(1000))
-    async with logs.quiet(stage, jobs) if "quiet" in table.wanted else nullcontext() as quiet:
-        await table.add("waiting", waiting.measure(stage))
-        await table.add("flood", logs.flood(stage))
-        await table.add("wide", scale.wide(stage))
-        await table.add("unrelated", scale.unrelated(stage, jobs))
+        jobs = await fleet.our_jobs(testbed, await testbed.namespace("fleet"), testbed.settings.size(1000))
+    async with logs.quiet(testbed, jobs) if "quiet" in table.wanted else nullcontext() as quiet:
+        await table.add("waiting", waiting.measure(testbed))
+        await table.add("flood", logs.flood(testbed))
+        await table.add("wide", scale.wide(testbed))
+        await table.add("unrelated", scale.unrelated(testbed, jobs))
         if quiet:
             await table.add("quiet", quiet.rows())
     # Last, because it leaves the server heavy.
-    await table.add("many", scale.many(stage))
+    await table.add("many", scale.many(testbed))
 
 
 def main() -> int:

@@ -11,8 +11,8 @@ from typing import Any
 
 import sandbox
 from airflow_mpi_provider.kube.resources import JOBS, PODS, Resource
-from airflow_mpi_provider.spec import tracking
-from benchmarks.stage import NAMESPACES, Settings, Stage, existing_stage, note
+from airflow_mpi_provider.state import tracking
+from benchmarks.testbed import NAMESPACES, Settings, Testbed, existing_testbed, note
 from sandbox.airflow import Airflow
 from sandbox.airflow_api import FINISHED, Run, poll
 from tests.support.postgres import postgres
@@ -29,17 +29,17 @@ async def run(settings: Settings) -> bool:
     if not sandbox.is_running():
         raise SystemExit("The backfill runs on real pods. Start the sandbox with `make sandbox`.")
     days = [str(_FIRST_DAY + timedelta(days=number)) for number in range(settings.size(100))]
-    async with existing_stage(settings, sandbox.KUBECONFIG) as stage:
-        namespace = await stage.namespace("bench-backfill")
+    async with existing_testbed(settings, sandbox.KUBECONFIG) as testbed:
+        namespace = await testbed.namespace("bench-backfill")
         try:
-            with stage.proxy() as proxy:
+            with testbed.proxy() as proxy:
                 connection = {"kube_config_path": str(proxy.kubeconfig), "namespace": namespace}
                 with postgres(settings.folder / "postgres") as database:
                     runs, seconds = await asyncio.to_thread(_backfill, settings, database, connection, days)
                 created = len(proxy.seen("POST", "/services"))
-            left = await _left_behind(stage, namespace)
+            left = await _left_behind(testbed, namespace)
         finally:
-            await stage.admin.call("DELETE", NAMESPACES, None, namespace)
+            await testbed.admin.call("DELETE", NAMESPACES, None, namespace)
     counts = {
         "runs, one for each day": len({each["day"] for each in runs} & set(days)),
         "succeeded at their first try": sum(each["succeeded"] for each in runs),
@@ -109,12 +109,13 @@ def _facts(airflow: Airflow, dag_run: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-async def _left_behind(stage: Stage, namespace: str) -> dict[str, int]:
+async def _left_behind(testbed: Testbed, namespace: str) -> dict[str, int]:
     """Our objects that remain once the cluster has had time to remove the expired jobs."""
     deadline = time.monotonic() + 180
     while True:
         found = {
-            each: await stage.admin.items(each, namespace, labelSelector=tracking.JOB) for each in _RESOURCES
+            each: await testbed.admin.items(each, namespace, labelSelector=tracking.JOB)
+            for each in _RESOURCES
         }
         left = {str(resource): len(items) for resource, items in found.items() if items}
         if not left or time.monotonic() > deadline:

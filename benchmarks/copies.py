@@ -17,7 +17,7 @@ import aiohttp
 
 from airflow_mpi_provider.kube.errors import ignore_not_found
 from airflow_mpi_provider.kube.resources import JOBS, PODS, Resource
-from benchmarks.stage import Stage
+from benchmarks.testbed import Testbed
 
 TOKEN_LENGTH = 10
 """Tokens are all of one length, so that swapping them leaves the stored protobuf valid."""
@@ -59,7 +59,7 @@ def token_of(name: str) -> str:
 
 @asynccontextmanager
 async def originals(
-    stage: Stage, resource: Resource, namespace: str, prefix: str
+    testbed: Testbed, resource: Resource, namespace: str, prefix: str
 ) -> AsyncIterator[Originals]:
     """The objects whose names start with this prefix, of the form ``<stem>-<token>…``."""
     start, token = f"/registry/{resource.plural}/{namespace}/{prefix}".encode(), token_of(prefix)
@@ -67,7 +67,7 @@ async def originals(
     def marked(uid: re.Match[bytes]) -> bytes:
         return copied_uid(uid[0].decode(), token).encode()
 
-    async with aiohttp.ClientSession(stage.etcd_url, raise_for_status=True) as session:
+    async with aiohttp.ClientSession(testbed.etcd_url, raise_for_status=True) as session:
         found = await _etcd(session, "range", {"key": _text(start), "range_end": _text(start + b"\xff")})
         stored = [
             (b64decode(kv["key"]), _UID.sub(marked, b64decode(kv["value"]))) for kv in found.get("kvs", ())
@@ -75,15 +75,15 @@ async def originals(
         yield Originals(session, token, stored)
 
 
-async def multiply(stage: Stage, namespace: str, stem: str, token: str, count: int) -> list[str]:
+async def multiply(testbed: Testbed, namespace: str, stem: str, token: str, count: int) -> list[str]:
     """Copy the Jobs and pods whose names start with ``<stem>-<token>``. Return each copy's own token."""
     tokens = [new_token() for _ in range(count)]
     for resource in (JOBS, PODS):
-        async with originals(stage, resource, namespace, f"{stem}-{token}") as found:
+        async with originals(testbed, resource, namespace, f"{stem}-{token}") as found:
             if found.stored and tokens:
                 await found.copy(tokens)
                 last = found.stored[-1][0].decode().rpartition("/")[2].replace(token, tokens[-1])
-                await _await_cache(stage, resource.path(namespace, last))
+                await _await_cache(testbed, resource.path(namespace, last))
     return tokens
 
 
@@ -92,11 +92,11 @@ async def _etcd(session: aiohttp.ClientSession, verb: str, body: object) -> Any:
         return await response.json()
 
 
-async def _await_cache(stage: Stage, path: str) -> None:
+async def _await_cache(testbed: Testbed, path: str) -> None:
     async with asyncio.timeout(300):
         while True:
             with ignore_not_found():
-                await stage.admin.request("GET", path, "find a copy", params={"resourceVersion": "0"})
+                await testbed.admin.request("GET", path, "find a copy", params={"resourceVersion": "0"})
                 return
             await asyncio.sleep(0.1)
 

@@ -15,13 +15,13 @@ from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.kube.credentials import ClusterConfig
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, Resource
-from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.jobs import JobSpec
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state import tracking
 from benchmarks import fleet
-from benchmarks.stage import NAMESPACES, Settings, Stage, existing_stage, note
 from benchmarks.table import Row, figure
+from benchmarks.testbed import NAMESPACES, Settings, Testbed, existing_testbed, note
 
 _MEASURE = "Submit → first rank's output, two workers"
 _MPI_JOBS = Resource("kubeflow.org/v2beta1", "mpijobs")
@@ -38,12 +38,12 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
     if not sandbox.is_running():
         yield Row(_MEASURE, "not measured: the sandbox is down (`make sandbox`)")
         return
-    async with existing_stage(settings, sandbox.KUBECONFIG) as stage:
-        namespace = await stage.namespace("bench-first-output")
+    async with existing_testbed(settings, sandbox.KUBECONFIG) as testbed:
+        namespace = await testbed.namespace("bench-first-output")
         try:
-            times = await _rounds(stage, namespace)
+            times = await _rounds(testbed, namespace)
         finally:
-            await stage.admin.call("DELETE", NAMESPACES, None, namespace)
+            await testbed.admin.call("DELETE", NAMESPACES, None, namespace)
     for way, seconds in times.items():
         note(f"{way}: {', '.join(map(figure, seconds))} s")
     native = times["native"]
@@ -62,34 +62,34 @@ def _mean(seconds: list[float]) -> str:
     return f"{statistics.mean(seconds):.2f} ± {error:.2f} s"
 
 
-async def _rounds(stage: Stage, namespace: str) -> dict[str, list[float]]:
+async def _rounds(testbed: Testbed, namespace: str) -> dict[str, list[float]]:
     """The ways take turns, so that a slow minute hits them all."""
     times: dict[str, list[float]] = {way: [] for way in ("native", *_OTHERS)}
     # Without it the first job's pods are refused, and their controller backs off.
     async with asyncio.timeout(180):
-        while not await stage.admin.get(Resource("v1", "serviceaccounts"), namespace, "default"):
+        while not await testbed.admin.get(Resource("v1", "serviceaccounts"), namespace, "default"):
             await asyncio.sleep(0.25)
     dice = random.Random(0)
-    for _ in range(max(2, stage.settings.size(15))):
+    for _ in range(max(2, testbed.settings.size(15))):
         for way in list(times):
             by_controller = way in ("plain", "kubeflow")
-            if by_controller and not await _served(stage, namespace):
+            if by_controller and not await _served(testbed, namespace):
                 del times[way]
                 continue
             backend = "kubeflow" if by_controller else "native"
             spec = fleet.job_spec(2, command=_COMMAND, namespace=namespace, backend=backend)
             # The kubelet looks at its containers once a second, and the last round ended at such a look.
             await asyncio.sleep(dice.random())
-            began = await {"kubectl": _kubectl, "plain": _plain}.get(way, _ours)(stage, spec, namespace)
-            if by_controller and not await _answered(stage, namespace):
+            began = await {"kubectl": _kubectl, "plain": _plain}.get(way, _ours)(testbed, spec, namespace)
+            if by_controller and not await _answered(testbed, namespace):
                 del times[way]
             else:
-                times[way].append(await _first_output(stage, namespace) - began)
-            await _clear(stage, namespace, _MPI_JOBS if by_controller else JOBS)
+                times[way].append(await _first_output(testbed, namespace) - began)
+            await _clear(testbed, namespace, _MPI_JOBS if by_controller else JOBS)
     return times
 
 
-async def _plain(stage: Stage, spec: JobSpec, namespace: str) -> float:
+async def _plain(testbed: Testbed, spec: JobSpec, namespace: str) -> float:
     """An MPIJob without our scripts. Its options are what an image made for mpi-operator has built in."""
     ssh = "-o ConnectionAttempts=10 -o StrictHostKeyChecking=no"
     mpirun = ["mpirun", "--allow-run-as-root", "-np", "2", "--mca", "plm_rsh_args", ssh, *_COMMAND]
@@ -110,18 +110,18 @@ async def _plain(stage: Stage, spec: JobSpec, namespace: str) -> float:
         "spec": {"mpiReplicaSpecs": roles},
     }
     began = time.time()
-    await stage.admin.create(_MPI_JOBS, manifest)
+    await testbed.admin.create(_MPI_JOBS, manifest)
     return began
 
 
-async def _ours(stage: Stage, spec: JobSpec, namespace: str) -> float:
+async def _ours(testbed: Testbed, spec: JobSpec, namespace: str) -> float:
     began = time.time()
-    async with KubernetesBackend.open(ClusterConfig(kube_config_path=str(stage.kubeconfig))) as backend:
-        await start(backend, spec, fleet.new_attempt(), Audience())
+    async with KubernetesBackend.open(ClusterConfig(kube_config_path=str(testbed.kubeconfig))) as backend:
+        await start(backend, spec, fleet.new_attempt(), Reporter())
     return began
 
 
-async def _kubectl(stage: Stage, spec: JobSpec, namespace: str) -> float:
+async def _kubectl(testbed: Testbed, spec: JobSpec, namespace: str) -> float:
     plan = fleet.native_plan(spec, namespace)
     manifests = {"apiVersion": "v1", "kind": "List", "items": [*plan.children, fleet.released(plan)]}
     began = time.time()
@@ -129,9 +129,9 @@ async def _kubectl(stage: Stage, spec: JobSpec, namespace: str) -> float:
         *(
             sandbox.KUBECTL,
             "--kubeconfig",
-            stage.kubeconfig,
+            testbed.kubeconfig,
             "--cache-dir",
-            stage.settings.folder / "kubectl",
+            testbed.settings.folder / "kubectl",
         ),
         *("create", "--validate=false", "-f", "-"),
         stdin=PIPE,
@@ -143,9 +143,9 @@ async def _kubectl(stage: Stage, spec: JobSpec, namespace: str) -> float:
     return began
 
 
-async def _served(stage: Stage, namespace: str) -> bool:
+async def _served(testbed: Testbed, namespace: str) -> bool:
     try:
-        await stage.admin.items(_MPI_JOBS, namespace)
+        await testbed.admin.items(_MPI_JOBS, namespace)
     except ApiError as error:
         if error.status != 404:
             raise
@@ -153,29 +153,29 @@ async def _served(stage: Stage, namespace: str) -> bool:
     return True
 
 
-async def _answered(stage: Stage, namespace: str) -> bool:
+async def _answered(testbed: Testbed, namespace: str) -> bool:
     for _ in range(_CONTROLLER_PATIENCE):
         await asyncio.sleep(1)
-        if any(job.get("status") for job in await stage.admin.items(_MPI_JOBS, namespace)):
+        if any(job.get("status") for job in await testbed.admin.items(_MPI_JOBS, namespace)):
             return True
     return False
 
 
-async def _first_output(stage: Stage, namespace: str) -> float:
+async def _first_output(testbed: Testbed, namespace: str) -> float:
     """The earliest time that a rank printed. Pods share the host's clock, so slow polling costs nothing."""
     async with asyncio.timeout(180):
         query = {"labelSelector": f"{tracking.ROLE}=launcher", "fieldSelector": "status.phase=Succeeded"}
-        while not (pods := await stage.admin.items(PODS, namespace, **query)):
+        while not (pods := await testbed.admin.items(PODS, namespace, **query)):
             await asyncio.sleep(0.25)
     path = POD_LOGS.path(namespace, pods[0]["metadata"]["name"])
-    async with stage.admin.open("GET", path, "read the launcher's log") as response:
+    async with testbed.admin.http.open("GET", path, "read the launcher's log") as response:
         return min(map(float, re.findall(r"first output at ([\d.]+)", await response.text())))
 
 
-async def _clear(stage: Stage, namespace: str, resource: Resource) -> None:
+async def _clear(testbed: Testbed, namespace: str, resource: Resource) -> None:
     """Remove the job, and wait until the node is idle again."""
     options = {"propagationPolicy": "Background"}
-    await stage.admin.request("DELETE", resource.path(namespace), "delete the job", body=options)
+    await testbed.admin.request("DELETE", resource.path(namespace), "delete the job", body=options)
     async with asyncio.timeout(180):
-        while await stage.admin.items(PODS, namespace):
+        while await testbed.admin.items(PODS, namespace):
             await asyncio.sleep(0.25)

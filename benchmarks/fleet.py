@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from airflow_mpi_provider.backends.kubernetes import decode
+from airflow_mpi_provider.controllers import NATIVE
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.resources import JOBS, PODS, Json, Resource
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Plan, Target
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef
 from benchmarks.copies import copied_uid, multiply, new_token, originals, token_of
-from benchmarks.stage import Stage, for_each
+from benchmarks.testbed import Testbed, for_each
 
 IMAGE = "airflow-mpi-demo:dev"
 COMMAND = ["python3", "train.py", "--day", "2026-01-01"]
@@ -121,8 +122,8 @@ async def our_job(admin: Client, namespace: str, workers: int = 2) -> OurJob:
     return await run_pods(admin, [await admin.call("POST", JOBS, namespace, body=each) for each in manifests])
 
 
-async def our_jobs(stage: Stage, namespace: str, count: int) -> list[OurJob]:
-    first = await our_job(stage.admin, namespace)
+async def our_jobs(testbed: Testbed, namespace: str, count: int) -> list[OurJob]:
+    first = await our_job(testbed.admin, namespace)
     stem, token, *_ = first.name.split("-")
 
     def copy(new: str) -> OurJob:
@@ -131,7 +132,7 @@ async def our_jobs(stage: Stage, namespace: str, count: int) -> list[OurJob]:
             first.ref.model_copy(update=change), first.launcher.replace(token, new), first.started_at
         )
 
-    return [first, *map(copy, await multiply(stage, namespace, stem, token, count - 1))]
+    return [first, *map(copy, await multiply(testbed, namespace, stem, token, count - 1))]
 
 
 async def run_pods(admin: Client, jobs: Sequence[Json]) -> OurJob:
@@ -145,27 +146,27 @@ async def run_pods(admin: Client, jobs: Sequence[Json]) -> OurJob:
 
     pods = (_pod(job, index) for job in jobs for index in range(job["spec"].get("parallelism", 1)))
     launcher, *_ = await for_each(pods, run)
-    return OurJob(decode.job_ref(jobs[0], JOBS), launcher, started_at)
+    return OurJob(decode.job_ref(jobs[0], NATIVE), launcher, started_at)
 
 
-async def peer_jobs(stage: Stage, namespace: str, count: int) -> list[PeerJob]:
+async def peer_jobs(testbed: Testbed, namespace: str, count: int) -> list[PeerJob]:
     """Jobs of one plain container. The peer's trigger never looks at their pods, so they get none."""
     token = new_token()
     labels = {"dag_id": "bench", "task_id": "train", "run_id": f"backfill-{token}"}
     template = {"metadata": {"labels": labels}, "spec": _plain_pod_spec("base")}
     manifest = {"metadata": {"name": f"train-{token}", "labels": labels}, "spec": {"template": template}}
-    await stage.admin.call("POST", JOBS, namespace, body=manifest)
-    tokens = [token, *await multiply(stage, namespace, "train", token, count - 1)]
+    await testbed.admin.call("POST", JOBS, namespace, body=manifest)
+    tokens = [token, *await multiply(testbed, namespace, "train", token, count - 1)]
     return [PeerJob(f"train-{each}", namespace) for each in tokens]
 
 
-async def unrelated_pods(stage: Stage, namespace: str, count: int) -> None:
+async def unrelated_pods(testbed: Testbed, namespace: str, count: int) -> None:
     token = new_token()
     metadata = {"name": f"unrelated-{token}", "labels": {"app": "unrelated"}}
-    await stage.admin.call(
+    await testbed.admin.call(
         "POST", PODS, namespace, body={"metadata": metadata, "spec": _plain_pod_spec("web")}
     )
-    await multiply(stage, namespace, "unrelated", token, count - 1)
+    await multiply(testbed, namespace, "unrelated", token, count - 1)
 
 
 async def end_evenly(admin: Client, jobs: Sequence[Waitable], seconds: float) -> dict[str, float]:
@@ -174,10 +175,10 @@ async def end_evenly(admin: Client, jobs: Sequence[Waitable], seconds: float) ->
 
 
 async def end_like(
-    stage: Stage, ended: Waitable, jobs: Sequence[Waitable], seconds: float
+    testbed: Testbed, ended: Waitable, jobs: Sequence[Waitable], seconds: float
 ) -> dict[str, float]:
     """The same for copies of a job that has ended, inside etcd: the API takes fewer than 100 a second."""
-    async with originals(stage, *ended.ending, ended.name) as found:
+    async with originals(testbed, *ended.ending, ended.name) as found:
         return await _evenly(jobs, seconds, lambda job: found.copy([token_of(job.name)]))
 
 

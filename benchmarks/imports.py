@@ -6,8 +6,8 @@ import sys
 from collections.abc import AsyncIterator
 from subprocess import PIPE
 
-from benchmarks.stage import Settings
 from benchmarks.table import Row, figure
+from benchmarks.testbed import Settings
 from benchmarks.triggerer import airflow_environment
 
 _OURS = "from airflow_mpi_provider import MPIJobOperator"

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.state import tracking
 from benchmarks import fleet
-from benchmarks.stage import Stage, note
 from benchmarks.table import Row, figure
+from benchmarks.testbed import Testbed, note
 from benchmarks.triggerer import Sample, Triggerer, triggerer
 from benchmarks.waiting import collection, stall
 from sandbox.proxy_log import ScriptedLog
@@ -69,8 +69,8 @@ class Quiet:
 
 
 @asynccontextmanager
-async def quiet(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Quiet]:
-    async with triggerer(stage) as subject:
+async def quiet(testbed: Testbed, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Quiet]:
+    async with triggerer(testbed) as subject:
         base = await subject.warm_up()
         for job in jobs:
             subject.logs[job.launcher].write(tracking.BEGIN, _LINE)
@@ -81,14 +81,14 @@ async def quiet(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Qui
         while saves != (saves := len(subject.proxy.seen("PATCH"))):
             await asyncio.sleep(_SAVE_DELAY)
         await subject.profile("open-logs")
-        yield Quiet(subject, jobs, base, await subject.sample(), stage.settings.period(300, at_least=10))
+        yield Quiet(subject, jobs, base, await subject.sample(), testbed.settings.period(300, at_least=10))
 
 
-async def flood(stage: Stage) -> AsyncIterator[Row]:
-    lines = _whole(stage.settings.size(200_000_000) // _LINE_BYTES)
-    namespace = await stage.namespace("flood")
-    ours, theirs = await fleet.our_jobs(stage, namespace, 2)
-    async with triggerer(stage) as subject:
+async def flood(testbed: Testbed) -> AsyncIterator[Row]:
+    lines = _whole(testbed.settings.size(200_000_000) // _LINE_BYTES)
+    namespace = await testbed.namespace("flood")
+    ours, theirs = await fleet.our_jobs(testbed, namespace, 2)
+    async with triggerer(testbed) as subject:
         await subject.warm_up()
         log = subject.logs[ours.launcher]
         log.write(tracking.BEGIN)
@@ -105,7 +105,7 @@ async def flood(stage: Stage) -> AsyncIterator[Row]:
 
     # A rate needs no more than a tenth, and the whole would take the peer minutes.
     peer_lines = _whole(lines // 10)
-    async with triggerer(stage, "peer") as subject:
+    async with triggerer(testbed, "peer") as subject:
         _fill(subject.logs[theirs.launcher], peer_lines)
         await subject.end([theirs], 0)
         peer_rate = peer_lines / await subject.call("follow_as_peer", namespace, theirs.launcher)

@@ -9,8 +9,8 @@ from airflow_mpi_provider.backends.kubernetes.submit import submit
 from airflow_mpi_provider.kube.discovery import Discovery
 from airflow_mpi_provider.kube.resources import JOBS
 from benchmarks import fleet
-from benchmarks.stage import Stage, note
 from benchmarks.table import Row, figure, quotient
+from benchmarks.testbed import Testbed, note
 from benchmarks.triggerer import Sample, triggerer
 
 OBJECT_LIMIT = 1024 * 1024
@@ -36,9 +36,9 @@ class Cost:
         return f"{figure(self.seconds)} s, {figure(self.cpu)} s CPU, {figure(self.megabytes)} MB"
 
 
-async def take_up(stage: Stage, jobs: Sequence[fleet.OurJob], phase: str) -> Cost:
+async def start_triggers(testbed: Testbed, jobs: Sequence[fleet.OurJob], phase: str) -> Cost:
     """What it costs a new triggerer until every trigger has seen its job run."""
-    async with triggerer(stage) as subject:
+    async with triggerer(testbed) as subject:
         before = await subject.warm_up()
         await subject.profile()
         await subject.start(jobs)
@@ -46,20 +46,20 @@ async def take_up(stage: Stage, jobs: Sequence[fleet.OurJob], phase: str) -> Cos
         return Cost.between(before, await subject.sample())
 
 
-async def unrelated(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Row]:
+async def unrelated(testbed: Testbed, jobs: Sequence[fleet.OurJob]) -> AsyncIterator[Row]:
     """The pods arrive while one triggerer waits, and are there when another starts."""
-    count = stage.settings.size(10_000)
-    async with triggerer(stage) as subject:
+    count = testbed.settings.size(10_000)
+    async with triggerer(testbed) as subject:
         before = await subject.warm_up()
         await subject.start(jobs)
         started = await subject.sample()
-        await fleet.unrelated_pods(stage, jobs[0].ref.namespace, count)
+        await fleet.unrelated_pods(testbed, jobs[0].ref.namespace, count)
         arrived = Cost.between(started, await subject.sample())
     yield Row(f"Waiting while {count:,} unrelated pods arrive", f"{arrived}, {arrived.requests} requests")
-    without, among = Cost.between(before, started), await take_up(stage, jobs, "unrelated")
+    without, among = Cost.between(before, started), await start_triggers(testbed, jobs, "unrelated")
     cpu, memory = quotient(among.cpu, without.cpu), quotient(among.megabytes, without.megabytes)
     yield Row(
-        f"Taking up {len(jobs):,} jobs among {count:,} unrelated pods",
+        f"Starting {len(jobs):,} triggers among {count:,} unrelated pods",
         f"{among}, {among.requests} requests",
         f"{without}, {without.requests} requests without them",
         f"{figure(cpu)} CPU, {figure(memory)} memory",
@@ -69,23 +69,23 @@ async def unrelated(stage: Stage, jobs: Sequence[fleet.OurJob]) -> AsyncIterator
     )
 
 
-async def many(stage: Stage) -> AsyncIterator[Row]:
-    jobs = await fleet.our_jobs(stage, await stage.namespace("many"), stage.settings.size(1000))
-    tenth = await take_up(stage, jobs, "tenth")
-    more = await fleet.our_jobs(stage, jobs[0].ref.namespace, 9 * len(jobs))
+async def many(testbed: Testbed) -> AsyncIterator[Row]:
+    jobs = await fleet.our_jobs(testbed, await testbed.namespace("many"), testbed.settings.size(1000))
+    tenth = await start_triggers(testbed, jobs, "tenth")
+    more = await fleet.our_jobs(testbed, jobs[0].ref.namespace, 9 * len(jobs))
     note("The jobs exist.")
-    whole = await take_up(stage, [*jobs, *more], "many")
+    whole = await start_triggers(testbed, [*jobs, *more], "many")
     times = {"time": whole.seconds / tenth.seconds, "CPU": whole.cpu / tenth.cpu}
     times["memory"] = quotient(whole.megabytes, tenth.megabytes)
     yield _tenfold(
-        f"Taking up {10 * len(jobs):,} jobs in one process", whole, f"{tenth} for {len(jobs):,}", times
+        f"Starting {10 * len(jobs):,} triggers in one process", whole, f"{tenth} for {len(jobs):,}", times
     )
 
 
-async def wide(stage: Stage) -> AsyncIterator[Row]:
-    workers = stage.settings.size(1000)
-    tenth, _ = await _follow_wide(stage, max(1, workers // 10))
-    whole, largest = await _follow_wide(stage, workers)
+async def wide(testbed: Testbed) -> AsyncIterator[Row]:
+    workers = testbed.settings.size(1000)
+    tenth, _ = await _follow_wide(testbed, max(1, workers // 10))
+    whole, largest = await _follow_wide(testbed, workers)
     # The time from start to end is the server's, which the benchmark keeps busy with the pods' statuses.
     times = {"CPU": whole.cpu / tenth.cpu, "memory": quotient(whole.megabytes, max(tenth.megabytes, 1))}
     yield _tenfold(f"One job of {workers:,} workers, start to end", whole, f"{tenth} for a tenth", times)
@@ -97,17 +97,19 @@ async def wide(stage: Stage) -> AsyncIterator[Row]:
     )
 
 
-async def _follow_wide(stage: Stage, workers: int) -> tuple[Cost, int]:
-    namespace = await stage.namespace("wide")
+async def _follow_wide(testbed: Testbed, workers: int) -> tuple[Cost, int]:
+    namespace = await testbed.namespace("wide")
     plan = fleet.native_plan(fleet.job_spec(workers), namespace)
-    ref = await submit(stage.admin, Discovery(stage.admin), plan)
-    jobs = sorted(await stage.admin.items(JOBS, namespace), key=lambda job: job["metadata"]["uid"] != ref.uid)
-    async with triggerer(stage) as subject:
+    ref = await submit(testbed.admin, Discovery(testbed.admin), plan)
+    jobs = sorted(
+        await testbed.admin.items(JOBS, namespace), key=lambda job: job["metadata"]["uid"] != ref.uid
+    )
+    async with triggerer(testbed) as subject:
         before = await subject.warm_up()
         await subject.profile()
         await subject.add([fleet.OurJob(ref, "", "")])
         await asyncio.sleep(0.5)  # So that it sees the pods come one by one, the costly way.
-        job = await fleet.run_pods(stage.admin, jobs)
+        job = await fleet.run_pods(testbed.admin, jobs)
         await subject.all_running()
         await subject.delays(await subject.end([job], 0))
         await subject.profile("wide")

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from benchmarks import fleet
 from benchmarks.fleet import Waitable
-from benchmarks.stage import Stage
+from benchmarks.testbed import Testbed
 from sandbox.layout import CHECKOUT
 from sandbox.proxy import Proxy
 from sandbox.system import log_tail
@@ -52,9 +52,9 @@ def airflow_environment(home: Path, kubeconfig: Path | None = None) -> dict[str,
 
 
 class Triggerer:
-    def __init__(self, stage: Stage, side: Side, proxy: Proxy, process: Any, folder: Path) -> None:
+    def __init__(self, testbed: Testbed, side: Side, proxy: Proxy, process: Any, folder: Path) -> None:
         self.proxy, self.logs, self.log_file = proxy, proxy.script_logs(), folder / "log"
-        self._stage, self._side, self._process, self._folder = stage, side, process, folder
+        self._testbed, self._side, self._process, self._folder = testbed, side, process, folder
         self._started = 0
 
     async def call(self, method: str, *arguments: object) -> Any:
@@ -68,8 +68,10 @@ class Triggerer:
 
     async def warm_up(self) -> Sample:
         """See one job through in a namespace of its own, so that no import counts as a job's memory."""
-        namespace = await self._stage.namespace("warm-up")
-        jobs = await (fleet.our_jobs if self._side == "ours" else fleet.peer_jobs)(self._stage, namespace, 1)
+        namespace = await self._testbed.namespace("warm-up")
+        jobs = await (fleet.our_jobs if self._side == "ours" else fleet.peer_jobs)(
+            self._testbed, namespace, 1
+        )
         await self.sample()
         await self.start(jobs)
         if self._side == "ours":
@@ -107,8 +109,8 @@ class Triggerer:
             if isinstance(job, fleet.OurJob):
                 self.logs[job.launcher].close()
         if like:
-            return await fleet.end_like(self._stage, like, jobs, seconds)
-        return await fleet.end_evenly(self._stage.admin, jobs, seconds)
+            return await fleet.end_like(self._testbed, like, jobs, seconds)
+        return await fleet.end_evenly(self._testbed.admin, jobs, seconds)
 
     async def delays(self, ended: Mapping[str, float]) -> list[float]:
         """Wait for these jobs' events, and return how long after its job's end each came."""
@@ -122,7 +124,7 @@ class Triggerer:
 
     async def profile(self, finished_phase: str | None = None) -> None:
         """If profiles are wanted, save that of the phase which is over, and begin the next."""
-        if (folder := self._stage.settings.profiles) and self._side == "ours":
+        if (folder := self._testbed.settings.profiles) and self._side == "ours":
             await self.call("profile", finished_phase and str(folder / f"{finished_phase}.prof"))
 
     async def _running(self) -> int:
@@ -138,9 +140,9 @@ class Triggerer:
 
 
 @asynccontextmanager
-async def triggerer(stage: Stage, side: Side = "ours") -> AsyncIterator[Triggerer]:
-    folder = stage.settings.new_folder(side)
-    with stage.proxy() as proxy, (folder / "stderr").open("wb") as errors:
+async def triggerer(testbed: Testbed, side: Side = "ours") -> AsyncIterator[Triggerer]:
+    folder = testbed.settings.new_folder(side)
+    with testbed.proxy() as proxy, (folder / "stderr").open("wb") as errors:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "benchmarks.subject", folder / "log"),
             cwd=CHECKOUT,
@@ -151,7 +153,7 @@ async def triggerer(stage: Stage, side: Side = "ours") -> AsyncIterator[Triggere
             limit=2**30,
         )
         try:
-            yield Triggerer(stage, side, proxy, process, folder)
+            yield Triggerer(testbed, side, proxy, process, folder)
         finally:
             if process.returncode is None:
                 process.kill()

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from benchmarks import fleet
 from benchmarks.fleet import Waitable
-from benchmarks.stage import Stage, note
 from benchmarks.table import Row, figure, p95, quotient
+from benchmarks.testbed import Testbed, note
 from benchmarks.triggerer import Sample, Triggerer, triggerer
 
 WATCHDOG_LIMIT = 0.2
 _POLL = 10
-"""The peer's polling period. Endings are spread over one, so that they fall on every phase of it."""
+"""The peer's polling period. EndDelays are spread over one, so that they fall on every phase of it."""
 
 
 @dataclass(frozen=True)
-class Endings:
+class EndDelays:
     one_by_one: float
     burst: float
     burst_seconds: float
@@ -25,14 +25,14 @@ class Endings:
     sample: Sample
 
 
-async def measure(stage: Stage) -> AsyncIterator[Row]:
-    settings = stage.settings
+async def measure(testbed: Testbed) -> AsyncIterator[Row]:
+    settings = testbed.settings
     count, spare = settings.size(1000), max(5, settings.size(50))
-    our_jobs = await fleet.our_jobs(stage, await stage.namespace("ours"), count + spare)
-    peer_jobs = await fleet.peer_jobs(stage, await stage.namespace("peer"), count + spare)
+    our_jobs = await fleet.our_jobs(testbed, await testbed.namespace("ours"), count + spare)
+    peer_jobs = await fleet.peer_jobs(testbed, await testbed.namespace("peer"), count + spare)
     note("The jobs exist.")
     async with AsyncExitStack() as stack:
-        ours = await stack.enter_async_context(triggerer(stage))
+        ours = await stack.enter_async_context(triggerer(testbed))
         our_base = await ours.warm_up()
         await ours.profile()
         await ours.start(our_jobs[:count])
@@ -43,9 +43,9 @@ async def measure(stage: Stage) -> AsyncIterator[Row]:
         async with AsyncExitStack() as smaller:
             sizes, subjects = [settings.size(10), settings.size(100)], []
             for size in sizes:
-                subjects.append(await smaller.enter_async_context(triggerer(stage)))
-                await subjects[-1].start(await fleet.our_jobs(stage, await stage.namespace("few"), size))
-            peer = await stack.enter_async_context(triggerer(stage, "peer"))
+                subjects.append(await smaller.enter_async_context(triggerer(testbed)))
+                await subjects[-1].start(await fleet.our_jobs(testbed, await testbed.namespace("few"), size))
+            peer = await stack.enter_async_context(triggerer(testbed, "peer"))
             peer_base = await peer.warm_up()
             await peer.start(peer_jobs[:count])
             peer_start = await peer.sample()
@@ -66,13 +66,13 @@ async def measure(stage: Stage) -> AsyncIterator[Row]:
         yield _less("Added memory per waiting job", "kB", *(each / count / 1000 for each in added), goal=5)
         yield Row(f"XCom writes a minute, {count:,} waiting", *map(figure, per_minute("messages")[-2:]))
         cpu = our_start.cpu - our_base.cpu, peer_start.cpu - peer_base.cpu
-        yield _less(f"Triggerer CPU to take up {count:,} jobs", "s", *cpu)
+        yield _less(f"Triggerer CPU to start {count:,} triggers", "s", *cpu)
 
         yield await collection(ours, f"{count:,} waiting", peer)
 
-        theirs = await _endings(peer, peer_jobs, spare)
+        theirs = await _end_delays(peer, peer_jobs, spare)
         await ours.sample()
-        mine = await _endings(ours, our_jobs, spare)
+        mine = await _end_delays(ours, our_jobs, spare)
 
     measure = f"Job ends → event, p95, {count:,} waiting"
     yield _less(f"{measure}, one by one", "s", mine.one_by_one, theirs.one_by_one, goal=100)
@@ -90,14 +90,14 @@ async def measure(stage: Stage) -> AsyncIterator[Row]:
     yield stall("The same while the first trigger loads its code", [our_base], [peer_base])
 
 
-async def _endings(subject: Triggerer, jobs: Sequence[Waitable], spare: int) -> Endings:
+async def _end_delays(subject: Triggerer, jobs: Sequence[Waitable], spare: int) -> EndDelays:
     await subject.start(jobs[-spare:])
     one_by_one = await subject.delays(await subject.end(jobs[:spare], _POLL))
     await subject.profile("one-by-one")
     ended = await subject.end(jobs[spare:], _POLL, like=jobs[0])
     burst = await subject.delays(ended)
     await subject.profile("burst")
-    return Endings(
+    return EndDelays(
         p95(one_by_one), p95(burst), max(ended.values()) - min(ended.values()), await subject.sample()
     )
 

@@ -9,16 +9,7 @@ from threading import Thread
 from sandbox import components, processes
 from sandbox.credentials import Credentials
 from sandbox.isolation import isolate
-from sandbox.layout import (
-    API_PORT,
-    API_SERVICE_ADDRESS,
-    API_SOCKET,
-    LOGS,
-    LOOPBACK,
-    NODE_ADDRESS,
-    PKI,
-    RUN,
-)
+from sandbox.layout import API_PORT, API_SERVICE_ADDRESS, API_SOCKET, LOGS, LOOPBACK, NODE_ADDRESS, PKI, RUN
 from sandbox.node import FIRST
 from sandbox.relay import relay
 from sandbox.system import wait_until

@@ -5,6 +5,7 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.jobs",
     "tests.support.runs",
+    "tests.support.release",
     "tests.support.loopback",
     "tests.support.installations",
     "tests.support.airflow",

@@ -11,8 +11,8 @@ from sqlalchemy.sql.expression import ColumnElement
 
 from airflow_mpi_provider._airflow import needed_for
 from airflow_mpi_provider._airflow.xcom import MANIFEST, STATUS
-from airflow_mpi_provider.lifecycle.outcome import Status
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.state.status import Status
+from airflow_mpi_provider.state.tracking import TaskKey
 
 with needed_for("the job pages"):
     from airflow.models.taskinstance import TaskInstance

@@ -1,4 +1,4 @@
-"""Airflow's public names that have moved between its versions."""
+"""Airflow's public names that have moved between its versions, and the settings that bear on jobs."""
 
 from typing import TYPE_CHECKING
 
@@ -17,3 +17,18 @@ else:
     from airflow.configuration import conf
 
 __all__ = ["BaseHook", "airflow_errors", "conf"]
+
+
+def defaults() -> dict[str, str | bool]:
+    return {
+        "backend": conf.get("mpi", "backend", fallback="auto"),
+        "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
+    }
+
+
+def remote_logging() -> bool:
+    return conf.getboolean("logging", "remote_logging", fallback=False)
+
+
+def min_deferral() -> int:
+    return conf.getint("mpi", "min_deferral", fallback=30)

@@ -8,7 +8,7 @@ from airflow.sdk import Context, Variable
 from airflow_mpi_provider._airflow import VERSION
 from airflow_mpi_provider._airflow.task_state import FINISHED, task_key, task_state
 from airflow_mpi_provider.exceptions import TrainingJobError
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.state.tracking import TaskKey
 
 KEY = "airflow-mpi"
 USES_VARIABLES = VERSION < (3, 3)

@@ -1,29 +1,29 @@
-"""The task log as a job's audience."""
+"""The task log as a job's reporter."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from airflow_mpi_provider._airflow.masking import redact
-from airflow_mpi_provider.lifecycle.outcome import Status
-from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.state.status import Status
 
 _FLOOD = 40
 """Lines at once, beyond which they share one record: a record costs as much as some hundred lines."""
 
 
-def task_audience(
+def task_reporter(
     log: Any,
     *,
     get_logs: bool = True,
     reader: str | None = None,
     publish: Callable[[Status], Awaitable[None]] | None = None,
-) -> Audience:
+) -> Reporter:
     def output(lines: list[str]) -> None:
         for record in ["\n".join(lines)] if len(lines) > _FLOOD else lines:
             log.info("%s", record)
 
-    return Audience(
-        say=lambda text: log.info("%s", text),
+    return Reporter(
+        info=lambda text: log.info("%s", text),
         warn=lambda text: log.warning("%s", text),
         output=output if get_logs else None,
         publish=publish,

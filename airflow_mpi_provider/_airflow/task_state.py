@@ -1,9 +1,9 @@
 """Asking Airflow what has become of a task, since a kill does not say why it came."""
 
-from typing import Any
+from typing import Any, cast
 
 from airflow_mpi_provider._airflow import needed_for
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.state.tracking import TaskKey
 
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 _WILL_RETRY: dict[str | None, tuple[bool | None, bool]] = {
@@ -43,5 +43,4 @@ def task_state(task: TaskKey) -> str | None:
     except Exception:
         return "unknown"
     name = task.task_id if index is None else f"{task.task_id}_{index}"
-    state: str | None = states.get(task.run_id, {}).get(name, "removed")
-    return state
+    return cast(str | None, states.get(task.run_id, {}).get(name, "removed"))

@@ -8,9 +8,8 @@ from airflow.sdk.bases.xcom import BaseXCom
 
 from airflow_mpi_provider._airflow import VERSION
 from airflow_mpi_provider._airflow.masking import redact
-from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.render.redact import shown
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.backends.base import JobPlan
+from airflow_mpi_provider.state.tracking import TaskKey
 
 STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
@@ -28,10 +27,10 @@ def push_for_page(task: TaskKey, key: str, value: Any) -> None:
     BaseXCom.set(key, value, **task.model_dump())
 
 
-def manifest_value(plan: Plan) -> dict[str, Any]:
+def manifest_value(plan: JobPlan) -> dict[str, Any]:
     """The job's objects as YAML, without the contents of Secrets or anything that Airflow masks."""
     text = yaml.dump_all(
-        [_masked(manifest) for manifest in shown(plan)], Dumper=yaml.CSafeDumper, sort_keys=False
+        [_masked(manifest) for manifest in plan.shown()], Dumper=yaml.CSafeDumper, sort_keys=False
     )
     return {
         "version": 1,

@@ -2,19 +2,39 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
-from airflow_mpi_provider.lifecycle.snapshot import JobRef, Pod, Snapshot
-from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state.status import JobRef, Outcome, Progress, Status
+from airflow_mpi_provider.state.tracking import Attempt, Record
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 
 
 class LogGoneError(Exception):
     """The container has no log: it never started, or its pod no longer exists."""
+
+
+class LogQuery(NamedTuple):
+    container: str | None = None
+    since: str | None = None
+    """A line's timestamp. Somewhat older lines may come too."""
+    tail: int | None = None
+    follow: bool = False
+
+
+class JobPlan(Protocol):
+    """What a back end is going to create for one attempt."""
+
+    @property
+    def record(self) -> Record: ...
+
+    def shown(self) -> list[Manifest]:
+        """For the user to see, without secrets."""
 
 
 class Observation(Protocol):
@@ -23,7 +43,7 @@ class Observation(Protocol):
     def snapshot(self) -> Snapshot | None:
         """The latest view, which may lag behind `Backend.read`; None until there is one."""
 
-    def trouble(self) -> str | None:
+    def connection_error(self) -> str | None:
         """Why the view is not being kept current, if it is not.
 
         :raises ClusterError: if it never will be.
@@ -36,19 +56,19 @@ class Backend(Protocol):
     def now(self) -> float:
         """The time on the clock that stamps the job's objects."""
 
-    async def plan(self, spec: JobSpec, attempt: Attempt, say: Say) -> Plan:
+    async def plan(self, spec: JobSpec, attempt: Attempt, info: Log) -> JobPlan:
         """Decide how the job runs here, creating nothing.
 
         :raises InvalidJobError: if it cannot.
         """
 
-    async def create(self, plan: Plan) -> JobRef:
+    async def create(self, plan: JobPlan) -> JobRef:
         """Create whatever part of the plan does not exist yet, and set the job going."""
 
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
         """The attempts of this job that still exist, oldest first."""
 
-    async def await_vacancy(self, job_id: str, namespace: str | None, say: Say) -> None:
+    async def wait_until_stopped(self, job_id: str, namespace: str | None, info: Log) -> None:
         """Return once no process of this job runs any more, and no deleted attempt holds its name."""
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
@@ -57,20 +77,10 @@ class Backend(Protocol):
     def observe(self, ref: JobRef, changed: Callable[[], None]) -> AbstractAsyncContextManager[Observation]:
         """Watch the job, calling ``changed`` whenever the observation may have changed."""
 
-    def log(
-        self,
-        ref: JobRef,
-        pod: Pod,
-        *,
-        container: str | None = None,
-        since: str | None = None,
-        tail: int | None = None,
-        follow: bool = False,
-    ) -> AsyncGenerator[bytes, None]:
+    def log(self, ref: JobRef, pod: Pod, query: LogQuery) -> AsyncGenerator[bytes, None]:
         """A container's output in arbitrary chunks, starting with an empty one once the log is open.
 
-        Each line is a fixed-width RFC 3339 timestamp, a space and the text. ``since`` is such a timestamp;
-        somewhat older lines may come too.
+        Each line is a fixed-width RFC 3339 timestamp, a space and the text.
 
         :raises LogGoneError: if there is no such log.
         """
@@ -92,3 +102,48 @@ class Backend(Protocol):
 
     async def delete(self, ref: JobRef) -> None:
         """Remove the job and everything that belongs to it."""
+
+
+@dataclass(frozen=True)
+class UnknownJob:
+    """A job with our labels that this release cannot read, and so never changes."""
+
+    name: str
+    namespace: str
+    kind: str
+    backend: str
+    resource: str
+    reason: str = "a later release made it, or its labels or annotations are damaged"
+
+    def summary(self) -> dict[str, Any]:
+        """With the keys of `Status.summary`."""
+        ref = JobRef.model_construct(**vars(self))
+        return Status.submitted(ref).summary() | {"state": "Unknown"}
+
+    def error(self) -> ClusterError:
+        return ClusterError(
+            f"Job {self.name} cannot be read, and was left alone: {self.reason}. Upgrade this package, or "
+            f"run `kubectl delete {self.resource} {self.name} --namespace {self.namespace}`."
+        )
+
+
+Entry = tuple[JobRef | UnknownJob, JobObject]
+
+
+class Cluster(Backend, Protocol):
+    """A back end whose jobs outlive the process that made them, so that others can find them."""
+
+    async def namespace(self, given: str | None) -> str:
+        """The given one, or else the connection's."""
+
+    async def all_jobs(self, namespace: str | None) -> list[Entry]:
+        """Our jobs, oldest first; with no namespace, everywhere."""
+
+    async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
+        """Those that match these label selectors and can be read.
+
+        :raises ClusterError: if the newest with these labels cannot. Missing it could mean training twice.
+        """
+
+    async def named(self, name: str, namespace: str) -> list[JobRef]:
+        """The jobs of that name: ours, or anyone's of a custom resource."""

@@ -6,17 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from airflow_mpi_provider.backends.kubernetes import decode, permissions
+from airflow_mpi_provider.backends.kubernetes import decode
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.cli.image_trial import try_image
+from airflow_mpi_provider.backends.kubernetes.select_controller import (
+    describe_permissions,
+    needed_permissions,
+    root_resource,
+)
+from airflow_mpi_provider.cli.image_check import check_image
+from airflow_mpi_provider.controllers import NATIVE, api_kinds
+from airflow_mpi_provider.controllers.base import Controller
+from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import Resource
-from airflow_mpi_provider.lifecycle import waiting
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Plan, Target
-from airflow_mpi_provider.spec.kinds import KINDS, Kind
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.lifecycle import pending
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 
 _SCHEDULERS = {
     "kueue.x-k8s.io": "Kueue",
@@ -68,18 +75,18 @@ async def doctor(
     findings.note(f"Queues and gang schedulers: {', '.join(schedulers) or 'none'}.")
 
     if choice != "kubeflow":
-        await _check_permissions(backend, _probe(KINDS["mpi"], Target("native", namespace)), findings)
+        await _check_permissions(backend, NATIVE, _probe("mpi", Target(NATIVE.backend, namespace)), findings)
     if choice != "native":
         await _check_kubeflow(backend, namespace, findings, required=choice == "kubeflow")
     for option, resource in _FOR_OPTIONS.items():
         if missing := await backend.discovery.missing([("create", resource), ("get", resource)], namespace):
-            findings.note(f"Jobs with `{option}` also need to {permissions.spelled(missing)}.")
+            findings.note(f"Jobs with `{option}` also need to {describe_permissions(missing)}.")
 
     if image and findings.problems:
         findings.note(f"Image {image} was not tried, since the problems above come first.")
     elif image:
         findings.note(f"Running a job with two workers of image {image}.")
-        worked, text = await try_image(backend, {**sample, "namespace": namespace, "backend": choice})
+        worked, text = await check_image(backend, {**sample, "namespace": namespace, "backend": choice})
         (findings.ok if worked else findings.problem)(text)
     return 1 if findings.problems else 0
 
@@ -87,46 +94,50 @@ async def doctor(
 async def _check_kubeflow(
     backend: KubernetesBackend, namespace: str, findings: _Findings, *, required: bool
 ) -> None:
-    served = {kind: resource for kind in KINDS.values() if (resource := await backend.discovery.best(kind))}
-    if absent := [kind.api_kind for kind in KINDS.values() if kind not in served]:
+    served = {name: each for name in FRAMEWORKS if (each := await backend.discovery.best(name))}
+    if absent := [kind for name in FRAMEWORKS if name not in served for kind in api_kinds(name)]:
         report = findings.problem if required and not served else findings.note
         report(f'Not served: {", ".join(absent)}. Such jobs run with backend="auto" or "native".')
     probes = []
-    for kind, resource in served.items():
-        findings.ok(f"The cluster serves {kind.api_kind} {resource.api_version}.")
-        plan = _probe(kind, Target("kubeflow", namespace, resource.api_version.partition("/")[2]))
-        if await _check_permissions(backend, plan, findings):
-            probes.append(plan)
-    await asyncio.gather(*(_check_controller(backend, plan, findings) for plan in probes))
+    for name, controller in served.items():
+        findings.ok(f"The cluster serves {controller.kind} {controller.api_version}.")
+        plan = _probe(name, Target(controller.backend, namespace, controller.version))
+        if await _check_permissions(backend, controller, plan, findings):
+            probes.append((controller, plan))
+    await asyncio.gather(*(_check_controller(backend, *probe, findings) for probe in probes))
 
 
-def _probe(kind: Kind, target: Target) -> Plan:
+def _probe(kind: str, target: Target) -> Plan:
     """A job that needs what any job of its kind does, and whose pods no node would take."""
     params = {"name": "doctor", "image": "none", "command": ["true"], "pod": {"node_selector": _NO_NODE}}
     # A file makes the job need a Secret, even where it has no SSH keys.
-    spec = parse_job(kind.name, params | {"files": {"/doctor": {"text": "probe"}}}, Path())
+    spec = parse_job(kind, params | {"files": {"/doctor": {"text": "probe"}}}, Path())
     return render(spec, Attempt(job_id=new_job_id()), target)
 
 
-async def _check_permissions(backend: KubernetesBackend, plan: Plan, findings: _Findings) -> bool:
+async def _check_permissions(
+    backend: KubernetesBackend, controller: Controller, plan: Plan, findings: _Findings
+) -> bool:
     root, *children = [await backend.discovery.resource_of(manifest) for manifest in plan.manifests]
-    namespace, kind = plan.root["metadata"]["namespace"], plan.root["kind"]
-    missing = await backend.discovery.missing(permissions.needed(root, children), namespace)
-    subject, role = ("native jobs", "native") if kind == "Job" else (kind, "kubeflow")
+    namespace = plan.root["metadata"]["namespace"]
+    missing = await backend.discovery.missing(needed_permissions(root, children), namespace)
+    subject = controller.kind if controller.is_custom else "native jobs"
     if missing:
         findings.problem(
-            f"Missing permissions for {subject}: {permissions.spelled(missing)}.\n"
-            f"deploy/rbac/{role}.yaml grants them. To check only one back end, use --backend."
+            f"Missing permissions for {subject}: {describe_permissions(missing)}.\n"
+            f"deploy/rbac/{controller.backend}.yaml grants them. To check only one back end, use --backend."
         )
     else:
         findings.ok(f"All permissions for {subject} are granted.")
     return not missing
 
 
-async def _check_controller(backend: KubernetesBackend, plan: Plan, findings: _Findings) -> None:
-    kind = plan.root["kind"]
+async def _check_controller(
+    backend: KubernetesBackend, controller: Controller, plan: Plan, findings: _Findings
+) -> None:
+    kind = controller.kind
     try:
-        answered = await _is_answered(backend, plan)
+        answered = await _gets_status(backend, controller, plan)
     except ApiError as error:
         if error.status in (0, 401):
             raise
@@ -136,18 +147,18 @@ async def _check_controller(backend: KubernetesBackend, plan: Plan, findings: _F
         findings.ok(f"A controller for {kind} is running.")
     else:
         findings.problem(
-            f"No controller took up a trial {kind} in {waiting.CONTROLLER_SILENCE:.0f} s.\n"
+            f"No controller gave a status to a trial {kind} in {pending.CONTROLLER_SILENCE:.0f} s.\n"
             'Start one that watches this namespace, or use backend="native".'
         )
 
 
-async def _is_answered(backend: KubernetesBackend, plan: Plan) -> bool:
+async def _gets_status(backend: KubernetesBackend, controller: Controller, plan: Plan) -> bool:
     """Whether the probe is given a status. A controller may run anywhere, so its pod is no evidence."""
-    if "runPolicy" in plan.root["spec"]:
-        plan.root["spec"]["runPolicy"]["suspend"] = True
-    resource = await backend.discovery.resource_of(plan.root)
-    ref = decode.job_ref(await backend.client.create(resource, plan.root), resource)
-    until = time.monotonic() + waiting.CONTROLLER_SILENCE
+    for key, change in (controller.suspend_patch or {}).get("spec", {}).items():
+        plan.root["spec"][key] |= change
+    resource = root_resource(controller)
+    ref = decode.job_ref(await backend.client.create(resource, plan.root), controller)
+    until = time.monotonic() + pending.CONTROLLER_SILENCE
     try:
         while time.monotonic() < until:
             if "status" in (await backend.client.get(resource, ref.namespace, ref.name) or ()):

@@ -7,16 +7,16 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.spec.conduct import Conduct, parse_task
-from airflow_mpi_provider.spec.job_file import load_job_file
-from airflow_mpi_provider.spec.jobs import JobSpec
+from airflow_mpi_provider.planning.job_file import load_job_file
+from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
 
 if TYPE_CHECKING:
     from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
     from airflow_mpi_provider.kube.credentials import ClusterConfig
 
 
-def job(arguments: Namespace) -> tuple[JobSpec, Conduct]:
+def job(arguments: Namespace) -> tuple[JobSpec, TaskOptions]:
     flags = {name: value for name in ("backend", "namespace") if (value := getattr(arguments, name))}
     return parse_task(None, load_job_file(arguments.file) | flags, arguments.file.parent)
 

@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="airflow-mpi",
-        description="Run and look after multi-node training jobs.",
+        description="Run and manage multi-node training jobs.",
         epilog="Exit codes: 0 success, 1 the job failed, 2 bad input, 3 cluster unreachable.",
     )
     top.add_argument("--version", action="version", version=__version__)
@@ -54,7 +54,7 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("--conn-id", help="an Airflow connection to use instead of KUBECONFIG")
         return sub
 
-    render = command("offline:render", "print a job's manifests; needs no cluster", cluster=False)
+    render = command("offline_commands:render", "print a job's manifests; needs no cluster", cluster=False)
     render.add_argument("file", type=Path)
     render.add_argument(
         "--backend", choices=_ON_CLUSTER, help="auto renders kubeflow where that can express it"
@@ -62,28 +62,28 @@ def parser() -> argparse.ArgumentParser:
     render.add_argument("--api-version", help="the Kubeflow version to render, such as v1")
     render.add_argument("-n", "--namespace")
 
-    run = command("run:run", "run a job to its end, showing its output; Ctrl-C stops it")
+    run = command("run_command:run", "run a job to its end, showing its output; Ctrl-C stops it")
     run.add_argument("file", type=Path)
     run.add_argument("--backend", choices=(*_ON_CLUSTER, "local"))
     run.add_argument(
         "--json", action="store_true", help="print only the task's return value on standard output"
     )
 
-    ls = command("jobs:ls", "list our jobs")
+    ls = command("cluster_commands:ls", "list our jobs")
     ls.add_argument("--json", action="store_true")
 
-    logs = command("jobs:logs", "print a job's output")
+    logs = command("cluster_commands:logs", "print a job's output")
     logs.add_argument("name")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
 
-    why = command("jobs:why", "say why a job failed, or what it waits for")
+    why = command("cluster_commands:why", "say why a job failed, or what it waits for")
     why.add_argument("name")
     why.add_argument("--json", action="store_true")
 
-    delete = command("jobs:delete", "delete our jobs of these names, with their pods")
+    delete = command("cluster_commands:delete", "delete our jobs of these names, with their pods")
     delete.add_argument("names", nargs="+", metavar="name")
 
-    gc = command("jobs:gc", "delete our jobs that ended longer ago than their time_limits.keep")
+    gc = command("cluster_commands:gc", "delete our jobs that ended longer ago than their time_limits.keep")
     gc.add_argument("--older-than", metavar="TIME", help="use this time instead, such as 0 or 2h")
 
     for each in (ls, gc):
@@ -91,9 +91,11 @@ def parser() -> argparse.ArgumentParser:
     for each in (delete, gc):
         each.add_argument("--dry-run", action="store_true", help="only say what would be deleted")
 
-    doctor = command("jobs:doctor", "check the connection, the served kinds, controllers and permissions")
+    doctor = command(
+        "cluster_commands:doctor", "check the connection, the served kinds, controllers and permissions"
+    )
     doctor.add_argument("--image", help="also run a two-pod job with this image")
     doctor.add_argument("--backend", choices=_ON_CLUSTER, default="auto")
 
-    command("offline:schema", "print the JSON Schema of job files", cluster=False)
+    command("offline_commands:schema", "print the JSON Schema of job files", cluster=False)
     return top

@@ -1,4 +1,4 @@
-"""A terminal or a pipe as a job's audience."""
+"""A terminal or a pipe as a job's reporter."""
 
 import contextlib
 import sys
@@ -8,32 +8,36 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TextIO
 
-from airflow_mpi_provider.lifecycle.outcome import Status
-from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.state.status import Status
 
 _SHOWN_METRICS = 4
 
 
-def tell(text: str) -> None:
+def print_status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def plain_audience(output: TextIO | None) -> Audience:
+def plain_reporter(output: TextIO | None) -> Reporter:
     def write(lines: list[str]) -> None:
         print(*lines, sep="\n", file=output, flush=True)
 
-    return Audience(say=tell, warn=lambda text: tell(f"Warning: {text}"), output=write if output else None)
+    return Reporter(
+        info=print_status,
+        warn=lambda text: print_status(f"Warning: {text}"),
+        output=write if output else None,
+    )
 
 
 @contextlib.contextmanager
-def live_audience(*, get_logs: bool, keep_stdout: bool) -> Iterator[Audience]:
+def live_reporter(*, get_logs: bool, keep_stdout: bool) -> Iterator[Reporter]:
     """On a terminal, a line of progress stays below the output. In a pipe there are plain lines only."""
 
-    def audience() -> Audience:
-        return plain_audience((sys.stderr if keep_stdout else sys.stdout) if get_logs else None)
+    def reporter() -> Reporter:
+        return plain_reporter((sys.stderr if keep_stdout else sys.stdout) if get_logs else None)
 
     if not sys.stderr.isatty():
-        yield audience()
+        yield reporter()
         return
 
     from rich.console import Console
@@ -52,7 +56,7 @@ def live_audience(*, get_logs: bool, keep_stdout: bool) -> Iterator[Audience]:
 
     console = Console(file=sys.stderr, soft_wrap=True)
     with Live(console=console, get_renderable=progress, transient=True, redirect_stdout=sys.stdout.isatty()):
-        yield replace(audience(), publish=publish)
+        yield replace(reporter(), publish=publish)
 
 
 def _progress(status: Status) -> str:

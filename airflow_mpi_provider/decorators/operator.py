@@ -11,7 +11,7 @@ from airflow_mpi_provider.operators.mpi import MPIJobOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_mpi_provider.lifecycle.outcome import Outcome
+    from airflow_mpi_provider.state.status import Status
     from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 
@@ -29,21 +29,21 @@ class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
         super().__init__(**kwargs)
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
-        from airflow_mpi_provider.spec.values import spelled
+        from airflow_mpi_provider.spec.values import parse_literal
 
         function, args, kwargs = self.python_callable, list(self.op_args), dict(self.op_kwargs)
         call = call_files(function, args, kwargs | from_context(function, args, kwargs, context))
         given = super().job_parameters(context)
-        files = spelled(given.get("files") or {})
+        files = parse_literal(given.get("files") or {})
         # Anything but a mapping is left for validation to refuse.
         files = {**files, **call} if isinstance(files, Mapping) else files
         return given | {"command": COMMAND, "args": (), "files": files}
 
-    def task_value(self, outcome: "Outcome") -> Any:
+    def task_value(self, outcome: "Status") -> Any:
         return outcome.result
 
     def _task_run(self, context: "Context") -> "OperatorRun":
-        from airflow_mpi_provider.decorators.task import FunctionTask
+        from airflow_mpi_provider.decorators.function_run import FunctionTask
 
         self._task = FunctionTask(self, context, self.kind, self.job_parameters)
         return self._task

@@ -8,21 +8,18 @@ from typing import Any, TypeVar
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider._airflow.connection import DEFAULT_CONNECTION, cluster_config
-from airflow_mpi_provider._airflow.names import BaseHook
-from airflow_mpi_provider._airflow.settings import defaults
-from airflow_mpi_provider._airflow.task_log import task_audience
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider._airflow.names import BaseHook, defaults
+from airflow_mpi_provider._airflow.task_log import task_reporter
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend, connected
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
-from airflow_mpi_provider.lifecycle.outcome import Status
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.follow import Address, follow, locate
-from airflow_mpi_provider.runner.housekeeping import survey
-from airflow_mpi_provider.runner.settle import settle
-from airflow_mpi_provider.runner.start import start
-from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec.conduct import parse_task
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.runner.finalize import finalize
+from airflow_mpi_provider.runner.follow import Address, follow, list_jobs, locate
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.runner.run import run
+from airflow_mpi_provider.runner.supervise import current_status
+from airflow_mpi_provider.state.status import JobRef, Status
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 
 T = TypeVar("T")
 Job = Mapping[str, Any] | str
@@ -47,19 +44,18 @@ class TrainingJobHook(BaseHook):
         given = {**(job or {}), **params}
         kind = None if "kind" in given or "manifest" in given else "mpi"
         spec, _ = parse_task(kind, given, Path.cwd(), defaults())
-        if spec.backend == "local":
+        if spec.is_local:
             raise InvalidJobError("backend: a local job ends with its caller, so it cannot be submitted.")
 
         async def submit(backend: KubernetesBackend) -> Status:
             attempt = Attempt(job_id=new_job_id(), supervised=False)
-            ref, _ = await start(backend, spec, attempt, task_audience(self.log))
-            return Status.submitted(ref)
+            return await run(backend, spec, attempt, task_reporter(self.log), wait=False)
 
         return self._run(submit).summary()
 
     def status(self, job: Job) -> dict[str, Any]:
         """The job as it is now, in the form that operators return."""
-        return self._look(job, Audience()).summary()
+        return self._look(job, Reporter()).summary()
 
     def wait(self, job: Job, *, timeout: float | None = None, get_logs: bool = True) -> dict[str, Any]:
         """Wait for the job's end, apply its clean-pod policy, and return what an operator would.
@@ -71,14 +67,14 @@ class TrainingJobHook(BaseHook):
             try:
                 async with _python.timeout(timeout):
                     outcome = await follow(
-                        backend, Address.of(job), task_audience(self.log, get_logs=get_logs)
+                        backend, Address.of(job), task_reporter(self.log, get_logs=get_logs)
                     )
             except asyncio.TimeoutError:
                 raise JobTimeoutError(
                     f"The job did not end within {timeout} s. It was left running."
                 ) from None
             assert outcome is not None
-            return await settle(backend, outcome)
+            return await finalize(backend, outcome)
 
         outcome = self._run(wait)
         if error := outcome.error():
@@ -88,7 +84,7 @@ class TrainingJobHook(BaseHook):
     def logs(self, job: Job) -> builtins.list[str]:
         """The lines of output that the cluster has."""
         lines: list[str] = []
-        self._look(job, Audience(output=lines.extend))
+        self._look(job, Reporter(output=lines.extend))
         return lines
 
     def list(self, namespace: str | None = None) -> builtins.list[dict[str, Any]]:
@@ -96,7 +92,7 @@ class TrainingJobHook(BaseHook):
 
         async def listed(backend: KubernetesBackend) -> list[dict[str, Any]]:
             return [
-                status.summary() for status, _ in await survey(backend, await backend.namespace(namespace))
+                status.summary() for status, _ in await list_jobs(backend, await backend.namespace(namespace))
             ]
 
         return self._run(listed)
@@ -113,20 +109,14 @@ class TrainingJobHook(BaseHook):
 
         self._run(delete)
 
-    def _look(self, job: Job, audience: Audience) -> Status:
+    def _look(self, job: Job, reporter: Reporter) -> Status:
         async def look(backend: KubernetesBackend) -> Status:
-            return await supervise(backend, await _located(backend, job), audience, once=True)
+            return await current_status(backend, await _located(backend, job), reporter)
 
         return self._run(look)
 
     def _run(self, work: Callable[[KubernetesBackend], Awaitable[T]]) -> T:
-        config = cluster_config(self.kubernetes_conn_id)
-
-        async def connected() -> T:
-            async with KubernetesBackend.open(config) as backend:
-                return await work(backend)
-
-        return asyncio.run(connected())
+        return asyncio.run(connected(cluster_config(self.kubernetes_conn_id), work))
 
 
 async def _located(backend: KubernetesBackend, job: Job) -> JobRef:

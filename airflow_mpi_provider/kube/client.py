@@ -5,17 +5,15 @@ Objects are plain dicts. The generated client's models take longer to build than
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import TypeVar
+from typing import Any, cast
 
 import msgspec
 
 from airflow_mpi_provider.kube.credentials import ClusterConfig, Credentials
 from airflow_mpi_provider.kube.errors import ApiError, ignore_not_found
+from airflow_mpi_provider.kube.http import HttpTransport
 from airflow_mpi_provider.kube.resources import Json, Resource, describe
 from airflow_mpi_provider.kube.retries import retried
-from airflow_mpi_provider.kube.transport import HttpTransport
-
-T = TypeVar("T")
 
 _CONCURRENCY = 16
 _PAGE = 200
@@ -59,7 +57,7 @@ class Client:
         path, action = resource.path(namespace), describe("list", resource, namespace)
         more = {"limit": str(_PAGE)}
         while more:
-            page = await self._send("GET", path, action, params | more, None, _decode_page)
+            page = await self.request("GET", path, action, params | more, None, _decode_page)
             yield page
             token = page.metadata.get("continue")
             more = more | {"continue": token} if token else {}
@@ -102,31 +100,20 @@ class Client:
     ) -> Json:
         verb = "list" if method == "GET" and name is None else _VERBS[method]
         action = describe(verb, resource, namespace)
-        return await self.request(method, resource.path(namespace, name), action, params=params, body=body)
+        return cast(Json, await self.request(method, resource.path(namespace, name), action, params, body))
 
     async def request(
         self,
         method: str,
         path: str,
         action: str,
-        *,
         params: Mapping[str, str] | None = None,
         body: Json | None = None,
-    ) -> Json:
+        decode: Callable[[bytes], Any] = msgspec.json.decode,
+    ) -> Any:
         """One request, repeated while its failure may pass."""
-        reply: Json = await self._send(method, path, action, params, body, msgspec.json.decode)
-        return reply
 
-    async def _send(
-        self,
-        method: str,
-        path: str,
-        action: str,
-        params: Mapping[str, str] | None,
-        body: Json | None,
-        decode: Callable[[bytes], T],
-    ) -> T:
-        async def once() -> T:
+        async def once() -> Any:
             async with self._slots, self.http.open(method, path, action, params, body) as response:
                 return decode(await response.read())
 

@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 import yaml
@@ -184,8 +184,7 @@ def _user_authorization(user: _Entry, persist: Callable[[], None] | None) -> str
 
 def _authorization(settings: Any) -> str | None:
     # The key is "authorization" up to version 35 of the client.
-    header: str | None = settings.api_key.get("BearerToken") or settings.api_key.get("authorization")
-    return header
+    return cast(str | None, settings.api_key.get("BearerToken") or settings.api_key.get("authorization"))
 
 
 def _impersonation(user: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,12 +1,11 @@
 """Which failed requests are repeated, and for how long."""
 
+import asyncio
 import logging
 import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
-
-import tenacity
 
 from airflow_mpi_provider.kube.errors import ApiError
 
@@ -27,41 +26,25 @@ def backoff(failures: int, error: BaseException | None = None) -> float:
     return asked + min(5.0, 0.2 * 2.0 ** min(failures, 8)) * random.uniform(0.5, 1)
 
 
-def _failure(state: tenacity.RetryCallState) -> BaseException | None:
-    return state.outcome.exception() if state.outcome else None
-
-
 async def retried(once: Callable[[], Awaitable[T]], cluster_exists: Callable[[], bool]) -> T:
     """Call ``once`` until it succeeds, or its failure is not one that passes."""
-    forbidden, warned = 0, False
-    first_failed_at: float | None = None
-
-    def warn_once(state: tenacity.RetryCallState) -> None:
-        nonlocal warned
-        if not warned and (state.seconds_since_start or 0) > FIRST_CONTACT_SECONDS:
-            warned = True
-            log.warning("%s Trying again for up to %d minutes.", _failure(state), OUTAGE_SECONDS // 60)
-
-    def should_retry(state: tenacity.RetryCallState) -> bool:
-        nonlocal forbidden, first_failed_at
-        error = _failure(state)
-        if not isinstance(error, ApiError):
-            return False
-        if error.status == 403:
-            forbidden += 1
-            return forbidden <= _FORBIDDEN_RETRIES
-        limit = OUTAGE_SECONDS if cluster_exists() or error.status == 429 else FIRST_CONTACT_SECONDS
-        # Counted from the first failure, since on a busy worker the first login alone can take this long.
-        first_failed_at = first_failed_at or time.monotonic()
-        return error.transient and time.monotonic() - first_failed_at < limit
-
-    retrying = tenacity.AsyncRetrying(
-        retry=should_retry,
-        wait=lambda state: backoff(state.attempt_number, _failure(state)),
-        before_sleep=warn_once,
-        reraise=True,
-    )
-    async for attempt in retrying:
-        with attempt:
-            reply = await once()
-    return reply
+    failures, forbidden, warned, first_failed_at = 0, 0, False, 0.0
+    while True:
+        try:
+            return await once()
+        except ApiError as error:
+            failures, forbidden = failures + 1, forbidden + (error.status == 403)
+            # Counted from the first failure, since on a busy worker the first login alone can take this long.
+            first_failed_at = first_failed_at or time.monotonic()
+            lasted = time.monotonic() - first_failed_at
+            limit = OUTAGE_SECONDS if cluster_exists() or error.status == 429 else FIRST_CONTACT_SECONDS
+            if (
+                forbidden > _FORBIDDEN_RETRIES
+                if error.status == 403
+                else not error.transient or lasted >= limit
+            ):
+                raise
+            if not warned and lasted > FIRST_CONTACT_SECONDS:
+                warned = True
+                log.warning("%s Trying again for up to %d minutes.", error, OUTAGE_SECONDS // 60)
+            await asyncio.sleep(backoff(failures, error))

@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import msgspec
 from typing_extensions import Self
@@ -29,9 +29,9 @@ log = logging.getLogger(__name__)
 
 
 class Watched(Protocol):
-    def vanished(self, now: float) -> Self: ...
+    def as_deleted(self, now: float) -> Self: ...
 
-    def following(self, earlier: Self | None) -> Self: ...
+    def updated_from(self, earlier: Self | None) -> Self: ...
 
 
 T = TypeVar("T", bound=Watched)
@@ -169,8 +169,7 @@ class Watch(Generic[T]):
                     self.status_written_at = self._client.now()
                 objects[uid] = value
             self._notify([key])
-        version: str = raw["metadata"]["resourceVersion"]
-        return version
+        return cast(str, raw["metadata"]["resourceVersion"])
 
     def _decode(self, raw: Json) -> tuple[str, T] | None:
         try:
@@ -182,11 +181,11 @@ class Watch(Generic[T]):
             return None
         if not key or value is None:
             return None
-        return key, value.following(self._objects.get(key, {}).get(raw["metadata"]["uid"]))
+        return key, value.updated_from(self._objects.get(key, {}).get(raw["metadata"]["uid"]))
 
     def _remember_deleted(self, key: str, uid: str, value: T) -> None:
         if key in self._listeners:
-            self._vanished.setdefault(key, {})[uid] = value.vanished(self._client.now())
+            self._vanished.setdefault(key, {})[uid] = value.as_deleted(self._client.now())
 
     def _set_error(self, error: ClusterError | None) -> None:
         if error and not self.error:

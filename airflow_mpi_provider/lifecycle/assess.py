@@ -1,23 +1,72 @@
-"""One snapshot and the time give one verdict. Every caller that waits for a job gets its verdicts here."""
+"""One snapshot and the time give one verdict. Every caller that waits for a job gets its verdicts here.
 
-from dataclasses import replace
+Time limits count from the cluster's timestamps, so they survive a change of supervisor.
+"""
 
-from airflow_mpi_provider.lifecycle.clocks import Clocks, apply_limits
-from airflow_mpi_provider.lifecycle.ending import ending
-from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
-from airflow_mpi_provider.lifecycle.verdict import Verdict
-from airflow_mpi_provider.lifecycle.waiting import running_since, waiting
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from airflow_mpi_provider.lifecycle.pending import pending_verdict, running_since
+from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot, Verdict
+from airflow_mpi_provider.lifecycle.termination import termination_verdict
+from airflow_mpi_provider.state.status import Cause, State
+from airflow_mpi_provider.state.tracking import Limits
 
 
-def assess(snapshot: Snapshot, now: float, clocks: Clocks | None = None) -> Verdict:
+@dataclass(frozen=True, slots=True)
+class Timers:
+    """The times that a snapshot does not show."""
+
+    banked_seconds: float = 0
+    """Time spent running in earlier attempts, and before suspensions."""
+    silent_since: float | None = None
+    """Since when the log has been reachable and silent; None while that is not known."""
+    deadline: float | None = None
+
+
+def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Timers, now: float) -> Verdict:
+    """Turn a waiting verdict into a timeout, or say when it will become one."""
+    due: list[tuple[float, Cause, str]] = []
+
+    def limit(name: str, seconds: float | None, since: float, cause: Cause, lapse: str) -> None:
+        if seconds is not None:
+            span = timedelta(seconds=round(seconds))
+            due.append((since + seconds, cause, f"{lapse} {span} (time_limits.{name})"))
+
+    if verdict.state is State.QUEUED:
+        suspension = root.true_condition("Suspended")
+        since = suspension.at if suspension else now if root.resumed_at else root.created_at
+        limit("queued", limits.queued, since, Cause.QUEUED_TIMEOUT, "it was not admitted within")
+    elif verdict.state is State.STARTING:
+        # Just after a resumption, the controller has not stamped it yet.
+        since = now if root.paused and not root.incomplete else root.resumed_at or root.created_at
+        limit("start", limits.start, since, Cause.START_TIMEOUT, "it did not start within")
+    elif verdict.started_at is not None:
+        since = verdict.started_at - timers.banked_seconds
+        limit("run", limits.run, since, Cause.RUN_TIMEOUT, "it ran for longer than")
+        if timers.silent_since is not None:
+            since = max(timers.silent_since, verdict.started_at)
+            limit("stall", limits.stall, since, Cause.STALL_TIMEOUT, "it printed nothing for")
+    if timers.deadline is not None:
+        due.append((timers.deadline, Cause.DEADLINE, "the task's execution_timeout passed"))
+    if not due:
+        return verdict
+    moment, cause, lapse = min(due)
+    if now < moment:
+        return replace(verdict, recheck_at=min(moment, verdict.recheck_at or moment))
+    reason = f"{lapse}: {verdict.reason}" if verdict.reason else lapse
+    return Verdict(State.FAILED, reason, cause, started_at=verdict.started_at)
+
+
+def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verdict:
     current = replace(snapshot, pods=tuple(pod for pod in snapshot.pods if not _suspended(pod, snapshot)))
-    verdict = ending(current, now)
+    verdict = termination_verdict(current, now)
     if verdict is None:
         assert current.root is not None, "a job without a root object has ended"
-        verdict = waiting(current, current.root, now)
+        verdict = pending_verdict(current, current.root, now)
         if not verdict.state.terminal:
-            clocks = clocks or Clocks(banked_seconds=snapshot.record.run_seconds)
-            verdict = apply_limits(verdict, current.root, current.record.limits, clocks, now)
+            timers = timers or Timers(banked_seconds=snapshot.record.run_seconds)
+            verdict = apply_limits(verdict, current.root, current.record.limits, timers, now)
     else:
         verdict = replace(verdict, started_at=running_since(current))
     if verdict.state.terminal and verdict.finished_at is None:
@@ -30,6 +79,6 @@ def _suspended(pod: Pod, snapshot: Snapshot) -> bool:
     root = snapshot.root
     if root is None or root.resumed_at is None or pod.deleted_at is None:
         return False
-    if snapshot.ref.backend == "native" and pod.role != snapshot.ref.facts.lead:
+    if snapshot.controller.root_is_lead_job and pod.role != snapshot.framework.lead:
         return False  # Suspending the root Job leaves the other Jobs alone.
     return pod.deleted_at <= root.resumed_at or root.predates_resumption(pod)

@@ -1,9 +1,8 @@
 """What must go once a job has ended."""
 
-from airflow_mpi_provider.lifecycle.outcome import Outcome
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
-from airflow_mpi_provider.lifecycle.verdict import Cause
-from airflow_mpi_provider.spec.tracking import CleanPodPolicy
+from airflow_mpi_provider.state.status import Cause, Outcome
+from airflow_mpi_provider.state.tracking import CleanPodPolicy
 
 _UNREACHABLE_AFTER = 30.0
 """Seconds past its grace period after which a terminating pod is taken to be on a dead node."""
@@ -23,21 +22,21 @@ def effective_policy(policy: CleanPodPolicy, outcome: Outcome) -> CleanPodPolicy
     return "Running" if policy == "None" and outcome.cause not in (None, Cause.PROGRAM) else policy
 
 
-def doomed(snapshot: Snapshot, policy: CleanPodPolicy) -> list[Pod]:
+def pods_to_delete(snapshot: Snapshot, policy: CleanPodPolicy) -> list[Pod]:
     """The pods that the policy does not allow to remain."""
     if policy == "None":
         return []
-    idle = snapshot.ref.facts.idle
+    idle = snapshot.framework.host_roles
 
-    def spared(pod: Pod) -> bool:
+    def is_kept(pod: Pod) -> bool:
         # A worker that stopped by itself after its launcher was running when the job ended. Whether it
         # remains should not depend on who was quicker.
         return pod.finished and (pod.role not in idle or pod.phase == "Failed")
 
-    return [pod for pod in snapshot.pods if not pod.gone and (policy == "All" or not spared(pod))]
+    return [pod for pod in snapshot.pods if not pod.gone and (policy == "All" or not is_kept(pod))]
 
 
-def winding_down(snapshot: Snapshot) -> bool:
+def is_finishing(snapshot: Snapshot) -> bool:
     """Whether the job's objects are about to finish unaided, and would show a failure if halted now."""
     root, lead = snapshot.root, snapshot.lead
     if root is None or lead is None or not _exited(lead):
@@ -52,7 +51,7 @@ def winding_down(snapshot: Snapshot) -> bool:
     return any(not pod.finished for pod in exited) or (unfinished and len(exited) == len(snapshot.pods))
 
 
-def at_rest(snapshot: Snapshot) -> bool:
+def creates_no_pods(snapshot: Snapshot) -> bool:
     """Whether no controller will make another pod for this job."""
     root = snapshot.root
     return root is None or (
@@ -64,6 +63,6 @@ def _exited(pod: Pod) -> bool:
     return pod.main.state == "terminated" and all(sidecar.state != "running" for sidecar in pod.sidecars)
 
 
-def beyond_reach(pod: Pod, now: float) -> bool:
+def stuck_terminating(pod: Pod, now: float) -> bool:
     """Whether waiting for this deleted pod to go is pointless."""
     return pod.deleted_at is not None and now > pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER

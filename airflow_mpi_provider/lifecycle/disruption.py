@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
-from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import Cause, State
 
 NODE_LOSS_DELAY = 60.0
 """Seconds that the cluster may take to notice a dead node, which its peers' connections notice sooner."""
 _SIMULTANEOUS = 2.0
 """Timestamps are whole seconds, from the clocks of different machines."""
 
-_DEEDS = {
+_DESCRIPTIONS = {
     "PreemptionByScheduler": "was preempted",
     "Preempting": "was preempted",
     "DeletionByTaintManager": "lost its node",
@@ -32,11 +32,11 @@ def _first(verdicts: Iterable[Verdict]) -> Verdict | None:
     return min(verdicts, key=lambda verdict: verdict.finished_at or 0, default=None)
 
 
-def taken(pods: Iterable[Pod], before: float) -> Verdict | None:
+def marked(pods: Iterable[Pod], before: float) -> Verdict | None:
     """The first pod that the cluster marked as disrupted before that time and before its own end."""
     return _first(
         disrupted(
-            f"{_where(pod)} {_DEEDS.get(mark.reason, 'was evicted')} ({mark.message or mark.reason})",
+            f"{_where(pod)} {_DESCRIPTIONS.get(mark.reason, 'was evicted')} ({mark.message or mark.reason})",
             pod,
             mark.at,
         )
@@ -52,7 +52,7 @@ def deleted(pods: Iterable[Pod], before: float) -> Verdict | None:
     return _first(
         disrupted(f"{_where(pod)} was deleted", pod, pod.deleted_at)
         for pod in pods
-        if pod.deleted_at is not None and pod.deleted_at < before and was_cut_short(pod)
+        if pod.deleted_at is not None and pod.deleted_at < before and deleted_while_running(pod)
     )
 
 
@@ -63,21 +63,21 @@ def counted_as_failure(snapshot: Snapshot) -> Verdict | None:
         return disrupted(f"pod {snapshot.lost_pod} was evicted or deleted")
     if lead is None or lead.restartable:
         return None  # A Job deletes a pod whose container has crashed too often.
-    launchers = snapshot.children if snapshot.ref.backend == "kubeflow" else ()
+    launchers = () if snapshot.controller.root_is_lead_job else snapshot.children
     for job in (snapshot.root, *launchers):
         if job and job.failed and job.failed.reason == "BackoffLimitExceeded":
             return deleted([lead], job.failed.at + _SIMULTANEOUS)
     return None
 
 
-def was_cut_short(pod: Pod) -> bool:
+def deleted_while_running(pod: Pod) -> bool:
     """Whether the pod's deletion began before its main container ended."""
     if pod.deleted_at is None:
         return False
     if pod.main.finished_at is None:
         return not pod.finished
     if pod.wrapped and pod.main.message == tracking.TERMINATED:
-        return True  # Whoever first sees it now may find a later stamp: see `Pod.following`.
+        return True  # Whoever first sees it now may find a later stamp: see `Pod.updated_from`.
     # Our scripts never exit with 0 when told to stop, which settles a tie.
     tie_is_clean = pod.wrapped and pod.main.exit_code == 0
     return pod.deleted_at < pod.main.finished_at or (
@@ -94,7 +94,7 @@ def reported(snapshot: Snapshot) -> Verdict | None:
     return None
 
 
-def behind_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
+def explaining_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
     """A marked disruption, or a dead node, that explains a failure at that time."""
     lost = (
         disrupted(f"{_where(pod)} lost its node, which stopped answering", pod, pod.node_lost_at)
@@ -103,13 +103,13 @@ def behind_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
         and pod.node_lost_at <= failed_at + NODE_LOSS_DELAY
         and pod.main.state != "terminated"
     )
-    if verdict := taken(snapshot.pods, failed_at + _SIMULTANEOUS) or _first(lost):
+    if verdict := marked(snapshot.pods, failed_at + _SIMULTANEOUS) or _first(lost):
         return verdict
     verdict = reported(snapshot)
     return verdict if verdict and (verdict.finished_at or 0) <= failed_at + NODE_LOSS_DELAY else None
 
 
-def last_word(snapshot: Snapshot) -> tuple[str, str]:
+def termination_message(snapshot: Snapshot) -> tuple[str, str]:
     """What our script in the lead pod said as it ended: one of `tracking`'s words, and a host name."""
     lead = snapshot.lead
     words = lead.main.message.split() if lead and lead.main.state == "terminated" else []
@@ -117,9 +117,9 @@ def last_word(snapshot: Snapshot) -> tuple[str, str]:
     return word, host
 
 
-def told_by_lead(snapshot: Snapshot) -> Verdict | None:
+def reported_by_lead(snapshot: Snapshot) -> Verdict | None:
     """A termination that the lead pod witnessed, of a pod that may be long gone."""
-    word, host = last_word(snapshot)
+    word, host = termination_message(snapshot)
     if word == tracking.TERMINATED and snapshot.lead:
         return disrupted(f"{_where(snapshot.lead)} was told to stop", snapshot.lead)
     if word == tracking.WORKER_TERMINATED:

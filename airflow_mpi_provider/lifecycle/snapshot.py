@@ -1,32 +1,20 @@
-"""What a back end saw of one job at one moment. Times are Unix seconds on the cluster's clock.
+"""What a back end saw of one job at one moment, and a verdict on it. Times are Unix seconds on its clock.
 
 A triggerer keeps these for thousands of jobs, so they hold only what a verdict or a report needs.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
-from airflow_mpi_provider.spec.kinds import KINDS, Kind, KindName
-from airflow_mpi_provider.spec.tracking import Record, Stored
+from airflow_mpi_provider.controllers import controller_of
+from airflow_mpi_provider.controllers.base import Controller
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.frameworks.base import Framework
+from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, State
+from airflow_mpi_provider.state.tracking import Record
 
-BackendName = Literal["kubeflow", "native", "local"]
 _STAMP_DELAY = 2.0
-
-
-class JobRef(Stored):
-    """The address of one job object."""
-
-    name: str
-    namespace: str
-    uid: str
-    kind: KindName
-    backend: BackendName
-    api_version: str
-    ours: bool = True
-
-    @property
-    def facts(self) -> Kind:
-        return KINDS[self.kind]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +76,10 @@ class Pod:
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 
-    def vanished(self, now: float) -> "Pod":
+    def as_deleted(self, now: float) -> "Pod":
         return replace(self, gone=True, deleted_at=self.deleted_at or now)
 
-    def following(self, earlier: "Pod | None") -> "Pod":
+    def updated_from(self, earlier: "Pod | None") -> "Pod":
         """The kubelet deletes a pod again once it has ended, which stamps it anew. The first time counts."""
         asked_at = earlier.deleted_at if earlier else None
         return replace(self, deleted_at=min(asked_at, self.deleted_at or asked_at)) if asked_at else self
@@ -111,21 +99,26 @@ class JobObject:
     incomplete: bool = False
     deleting: bool = False
     queue: str = ""
+    may_own_data: bool = False
+    claims: tuple[str, ...] = ()
+    """The PersistentVolumeClaims that its pods mount."""
+    restarts_containers: bool = False
+    """It is a batch Job whose pods restart their containers in place."""
     progress: str | None = None
     outcome: str | None = None
     """Like ``progress``, the annotation's JSON: it is large and rarely needed, so it stays undecoded."""
 
-    def holding(self, *types: str) -> Condition | None:
+    def true_condition(self, *types: str) -> Condition | None:
         """The first condition of one of these types that is true, wherever it stands in the list."""
         return next((c for kind in types for c in self.conditions if c.type == kind and c.holds), None)
 
     @property
     def succeeded(self) -> Condition | None:
-        return self.holding("Succeeded", "Complete")
+        return self.true_condition("Succeeded", "Complete")
 
     @property
     def failed(self) -> Condition | None:
-        return self.holding("Failed", "FailureTarget")
+        return self.true_condition("Failed", "FailureTarget")
 
     @property
     def finished(self) -> bool:
@@ -134,7 +127,7 @@ class JobObject:
     @property
     def paused(self) -> bool:
         """Suspended, or resumed so lately that its controller has yet to notice."""
-        return self.suspended or self.holding("Suspended") is not None
+        return self.suspended or self.true_condition("Suspended") is not None
 
     @property
     def resumed_at(self) -> float | None:
@@ -144,10 +137,10 @@ class JobObject:
         """A controller creates the new pods first and stamps the resumption afterwards, hence the slack."""
         return pod.created_at + _STAMP_DELAY < (self.resumed_at or 0)
 
-    def vanished(self, now: float) -> "JobObject":
+    def as_deleted(self, now: float) -> "JobObject":
         return replace(self, deleting=True)
 
-    def following(self, earlier: "JobObject | None") -> "JobObject":
+    def updated_from(self, earlier: "JobObject | None") -> "JobObject":
         return self
 
 
@@ -161,14 +154,14 @@ class Event:
     message: str
     at: float
 
-    def vanished(self, now: float) -> "Event":
+    def as_deleted(self, now: float) -> "Event":
         return self
 
-    def following(self, earlier: "Event | None") -> "Event":
+    def updated_from(self, earlier: "Event | None") -> "Event":
         return self
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Snapshot:
     ref: JobRef
     root: JobObject | None
@@ -180,6 +173,22 @@ class Snapshot:
     """When a controller was last seen writing the status of any job of this kind."""
     lost_pod: str | None = None
     """The pod that failed the job and is gone, if events show that it was removed before it ended."""
+    starting: str = "pulling images and starting containers"
+    """What the back end does between placing a pod and running it."""
+
+    @property
+    def framework(self) -> Framework:
+        return FRAMEWORKS[self.ref.kind]
+
+    @property
+    def controller(self) -> Controller:
+        return controller_of(self.ref)
+
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        """The outcome that stands for good, if someone has recorded one."""
+        stored = self.root and self.root.outcome
+        return Outcome.model_validate_json(stored) if stored else None
 
     @property
     def record(self) -> Record:
@@ -191,16 +200,33 @@ class Snapshot:
     @property
     def lead(self) -> Pod | None:
         """The newest pod of the leading role; in-cluster retries leave older ones."""
-        return max(self.with_role(self.ref.facts.lead), key=lambda pod: pod.created_at, default=None)
+        return max(self.with_role(self.framework.lead), key=lambda pod: pod.created_at, default=None)
 
-    def remembering(self, earlier: "Snapshot", now: float) -> "Snapshot":
+    def with_deleted_from(self, earlier: "Snapshot", now: float) -> "Snapshot":
         """This snapshot, with the last that was seen of whatever has vanished since ``earlier``."""
         known = {pod.uid: pod for pod in earlier.pods}
-        present = tuple(pod.following(known.pop(pod.uid, None)) for pod in self.pods)
-        lost = tuple(pod.vanished(now) for pod in known.values())
-        root = self.root or (earlier.root and earlier.root.vanished(now))
+        present = tuple(pod.updated_from(known.pop(pod.uid, None)) for pod in self.pods)
+        lost = tuple(pod.as_deleted(now) for pod in known.values())
+        root = self.root or (earlier.root and earlier.root.as_deleted(now))
         seen_at = max(self.controller_seen_at, earlier.controller_seen_at)
         return replace(self, root=root, pods=present + lost, controller_seen_at=seen_at)
 
 
 _UNTRACKED = Record(elastic=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    state: State
+    reason: str = ""
+    """Why the job waits, or what the cluster says ended it: a clause without the job's name."""
+    cause: Cause | None = None
+    pod: Pod | None = None
+    """The pod that failed or was taken away first."""
+    container: str | None = None
+    """The container of ``pod`` that failed, if it is not the main one."""
+    started_at: float | None = None
+    """When the program began to run."""
+    finished_at: float | None = None
+    recheck_at: float | None = None
+    """When time alone will change this verdict."""

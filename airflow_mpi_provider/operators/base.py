@@ -10,8 +10,7 @@ from airflow_mpi_provider.operators.templating import JobTemplating
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_mpi_provider.lifecycle.outcome import Outcome
-    from airflow_mpi_provider.spec.kinds import KindName
+    from airflow_mpi_provider.state.status import Status
     from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 Settings = Mapping[str, Any] | str | None
@@ -34,7 +33,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     metrics}``, and fails with a subclass of `TrainingJobError`.
     """
 
-    kind: ClassVar["KindName | None"] = None
+    kind: ClassVar[str | None] = None
     job_fields: ClassVar[tuple[str, ...]] = (
         *("image", "command", "args", "shell", "setup", "working_dir", "env_vars", "resources_per_worker"),
         *("mounts", "files", "code", "pod", "name", "namespace", "labels", "annotations", "clean_pod_policy"),
@@ -80,36 +79,17 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.image = image
-        self.command = command
-        self.args = args
-        self.shell = shell
-        self.setup = setup
-        self.working_dir = working_dir
-        self.env_vars = env_vars
-        self.resources_per_worker = resources_per_worker
-        self.mounts = mounts
-        self.files = files
-        self.code = code
-        self.pod = pod
-        self.name = name
-        self.namespace = namespace
-        self.labels = labels
-        self.annotations = annotations
-        self.clean_pod_policy = clean_pod_policy
-        self.time_limits = time_limits
-        self.max_restarts = max_restarts
-        self.backoff_limit = backoff_limit
-        self.scheduling = scheduling
-        self.tensorboard = tensorboard
-        self.network_policy = network_policy
-        self.job_defaults = job_defaults
-        self.backend = backend
-        self.kubernetes_conn_id = kubernetes_conn_id
-        self.deferrable = deferrable
-        self.wait = wait
-        self.get_logs = get_logs
-        self.delete_on_kill = delete_on_kill
+        self.image, self.command, self.args, self.shell = image, command, args, shell
+        self.setup, self.working_dir, self.env_vars = setup, working_dir, env_vars
+        self.resources_per_worker, self.pod = resources_per_worker, pod
+        self.mounts, self.files, self.code = mounts, files, code
+        self.name, self.namespace, self.labels, self.annotations = name, namespace, labels, annotations
+        self.clean_pod_policy, self.time_limits = clean_pod_policy, time_limits
+        self.max_restarts, self.backoff_limit, self.scheduling = max_restarts, backoff_limit, scheduling
+        self.tensorboard, self.network_policy = tensorboard, network_policy
+        self.job_defaults, self.backend = job_defaults, backend
+        self.kubernetes_conn_id, self.deferrable, self.wait = kubernetes_conn_id, deferrable, wait
+        self.get_logs, self.delete_on_kill = get_logs, delete_on_kill
         self._task: OperatorRun | None = None
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
@@ -120,7 +100,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
             del given["clean_pod_policy"]
         return given
 
-    def task_value(self, outcome: "Outcome") -> Any:
+    def task_value(self, outcome: "Status") -> Any:
         return outcome.summary()
 
     def execute(self, context: "Context") -> Any:

@@ -26,7 +26,5 @@ class ChainerJobOperator(BaseTrainingJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.master = master
-        self.worker_sets = worker_sets
-        self.mpirun_args = mpirun_args
-        self.ssh = ssh
+        self.mpirun_args, self.ssh = mpirun_args, ssh
+        self.master, self.worker_sets = master, worker_sets

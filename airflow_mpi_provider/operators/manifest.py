@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, Number, Settings
+from airflow_mpi_provider.operators.chainer import ChainerJobOperator
+from airflow_mpi_provider.operators.mpi import MPIJobOperator
+from airflow_mpi_provider.operators.mxnet import MXNetJobOperator
 
 
 class TrainingJobOperator(BaseTrainingJobOperator):
@@ -13,20 +16,10 @@ class TrainingJobOperator(BaseTrainingJobOperator):
     """
 
     job_fields = (
-        *BaseTrainingJobOperator.job_fields,
+        *dict.fromkeys(
+            (*MPIJobOperator.job_fields, *ChainerJobOperator.job_fields, *MXNetJobOperator.job_fields)
+        ),
         "manifest",
-        "workers",
-        "slots_per_worker",
-        "mpi_implementation",
-        "mpirun_args",
-        "ssh",
-        "launcher",
-        "worker",
-        "master",
-        "worker_sets",
-        "servers",
-        "scheduler",
-        "server",
     )
     template_fields: Sequence[str] = job_fields
 
@@ -49,16 +42,9 @@ class TrainingJobOperator(BaseTrainingJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.workers, self.slots_per_worker = workers, slots_per_worker
+        self.mpi_implementation, self.mpirun_args, self.ssh = mpi_implementation, mpirun_args, ssh
+        self.launcher, self.worker = launcher, worker
+        self.master, self.worker_sets = master, worker_sets
+        self.servers, self.scheduler, self.server = servers, scheduler, server
         self.manifest = manifest
-        self.workers = workers
-        self.slots_per_worker = slots_per_worker
-        self.mpi_implementation = mpi_implementation
-        self.mpirun_args = mpirun_args
-        self.ssh = ssh
-        self.launcher = launcher
-        self.worker = worker
-        self.master = master
-        self.worker_sets = worker_sets
-        self.servers = servers
-        self.scheduler = scheduler
-        self.server = server

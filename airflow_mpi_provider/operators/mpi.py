@@ -38,10 +38,6 @@ class MPIJobOperator(BaseTrainingJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.workers = workers
-        self.slots_per_worker = slots_per_worker
-        self.mpi_implementation = mpi_implementation
-        self.mpirun_args = mpirun_args
-        self.ssh = ssh
-        self.launcher = launcher
-        self.worker = worker
+        self.workers, self.slots_per_worker = workers, slots_per_worker
+        self.mpi_implementation, self.mpirun_args, self.ssh = mpi_implementation, mpirun_args, ssh
+        self.launcher, self.worker = launcher, worker

@@ -27,8 +27,5 @@ class MXNetJobOperator(BaseTrainingJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.workers = workers
-        self.servers = servers
-        self.scheduler = scheduler
-        self.server = server
-        self.worker = worker
+        self.workers, self.servers = workers, servers
+        self.scheduler, self.server, self.worker = scheduler, server, worker

@@ -1,22 +1,11 @@
 """A group's pod template while it is being put together."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.spec.command_line import literal
 from airflow_mpi_provider.spec.groups import Group
-
-_EXPANDED = re.compile(r"\$(?=[$(])")
-
-
-def literal(text: str) -> str:
-    """Text that Kubernetes passes on as it is, in a command, an argument or a variable.
-
-    >>> literal("$(date) $$ $HOME")
-    '$$(date) $$$ $HOME'
-    """
-    return _EXPANDED.sub("$$", text)
 
 
 def merged(under: Iterable[Manifest] | None, over: Iterable[Manifest], key: str = "name") -> list[Manifest]:
@@ -24,11 +13,15 @@ def merged(under: Iterable[Manifest] | None, over: Iterable[Manifest], key: str 
     return list({entry.get(key): entry for entry in (*(under or ()), *over)}.values())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pods:
     group: Group
     template: Manifest
     """Its first container is the main one, which is where Kubeflow's controllers look."""
+    user_command: tuple[str, ...] = ()
+    """What the main container runs of the user's, as far as the template shows it. Set by `wrapper.wrap`."""
+    wrapped: bool = False
+    """Whether that runs under our script."""
 
     @property
     def spec(self) -> Manifest:

@@ -5,11 +5,11 @@ from copy import deepcopy
 from pathlib import PurePosixPath
 
 from airflow_mpi_provider.render import wrapper
-from airflow_mpi_provider.render.frame import Frame
+from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods, is_within, merged
-from airflow_mpi_provider.spec.pod import Mount
-from airflow_mpi_provider.spec.shipped import Code
+from airflow_mpi_provider.spec.files import Code
+from airflow_mpi_provider.spec.pod_options import Mount
 
 _FILES = "files"
 _ARCHIVE = "code.tar.gz"
@@ -19,7 +19,7 @@ _CODE_TARGET = "/run/airflow-mpi-code"
 _CODE_SOURCE = "/etc/airflow-mpi-code"
 
 
-def attach_given(frame: Frame, pods: Pods) -> None:
+def attach_given(context: RenderContext, pods: Pods) -> None:
     pod = pods.group.pod
     if pod.volumes:
         pods.spec["volumes"] = merged(pods.spec.get("volumes"), deepcopy(pod.volumes))
@@ -30,27 +30,27 @@ def attach_given(frame: Frame, pods: Pods) -> None:
         pods.mount(_volume_for(pods, mount), path, **_options(mount))
     if pod.shm_size:
         _attach_shared_memory(pods, {"sizeLimit": pod.shm_size})
-    _attach_files(frame, pods)
+    _attach_files(context, pods)
 
 
-def attach_ours(frame: Frame, pods: Pods) -> None:
+def attach_ours(context: RenderContext, pods: Pods) -> None:
     """Our scripts, what they fetch, and a ``/dev/shm`` that only the pod's memory bounds."""
     # Arena's gpu_topology, whose meaning this keeps, goes without.
     if not (pods.group.pod.gpu_topology or pods.has_mount_within(_SHARED_MEMORY)):
         _attach_shared_memory(pods, {})
-    wrapper.attach(frame, pods)
-    if frame.spec.code:
-        _attach_code(frame, pods, frame.spec.code)
+    wrapper.attach(context, pods)
+    if context.spec.code:
+        _attach_code(context, pods, context.spec.code)
 
 
-def secrets(frame: Frame) -> list[Manifest]:
+def secrets(context: RenderContext) -> list[Manifest]:
     """The Secret that carries ``files`` and local ``code``, if there are any."""
-    spec = frame.spec
+    spec = context.spec
     contents = {f"file-{number}": file.content for number, file in enumerate(spec.files.values())}
     if spec.code and spec.code.path:
         contents[_ARCHIVE] = spec.code.archive
     data = {key: base64.b64encode(content).decode() for key, content in contents.items()}
-    return [frame.child("v1", "Secret", _FILES, immutable=True, data=data)] if data else []
+    return [context.child("v1", "Secret", _FILES, immutable=True, data=data)] if data else []
 
 
 def _options(mount: Mount) -> Manifest:
@@ -83,30 +83,30 @@ def _attach_shared_memory(pods: Pods, options: Manifest) -> None:
     pods.mount("airflow-mpi-shm", _SHARED_MEMORY)
 
 
-def _attach_files(frame: Frame, pods: Pods) -> None:
+def _attach_files(context: RenderContext, pods: Pods) -> None:
     items = []
-    for number, (path, file) in enumerate(frame.spec.files.items()):
+    for number, (path, file) in enumerate(context.spec.files.items()):
         key = f"file-{number}"
         items.append({"key": key, "path": key, "mode": 0o555 if file.executable else 0o444})
         # One mount for each file leaves the rest of its folder visible.
         pods.mount("airflow-mpi-files", path, subPath=key, readOnly=True)
     if items:
         pods.add_volume(
-            "airflow-mpi-files", {"secret": {"secretName": f"{frame.name}-{_FILES}", "items": items}}
+            "airflow-mpi-files", {"secret": {"secretName": f"{context.name}-{_FILES}", "items": items}}
         )
 
 
-def _attach_code(frame: Frame, pods: Pods, code: Code) -> None:
+def _attach_code(context: RenderContext, pods: Pods, code: Code) -> None:
     source = code.git or code.rsync or f"{_CODE_SOURCE}/{_ARCHIVE}"
     method = "git" if code.git else "rsync" if code.rsync else "tar"
     command = ["sh", f"{wrapper.HOME}/code.sh", method, source, code.ref or "HEAD"]
     fetcher = pods.helper("code", command, code.image)
     mounts: list[Manifest] = [{"name": "airflow-mpi-code", "mountPath": _CODE_TARGET}]
-    if secret := code.secret or (code.path and f"{frame.name}-{_FILES}"):
+    if secret := code.secret or (code.path and f"{context.name}-{_FILES}"):
         pods.add_volume("airflow-mpi-code-source", {"secret": {"secretName": secret}})
         mounts.append({"name": "airflow-mpi-code-source", "mountPath": _CODE_SOURCE, "readOnly": True})
     # The launcher lacks the job's mounts, and the source may lie on one.
-    for path, mount in frame.spec.mounts.items():
+    for path, mount in context.spec.mounts.items():
         if mount and is_within(source.removeprefix("file://"), path) and path not in pods.group.mounts:
             mounts.append({"name": _volume_for(pods, mount), "mountPath": path, **_options(mount)})
     fetcher["volumeMounts"] = merged(fetcher["volumeMounts"], mounts, "mountPath")

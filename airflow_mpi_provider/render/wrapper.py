@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Literal
 
-from airflow_mpi_provider.render.frame import Frame
+from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods, literal
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.command_line import literal
+from airflow_mpi_provider.spec.groups import Entrypoint
+from airflow_mpi_provider.spec.parsed_manifest import command_line, runs_its_arguments
+from airflow_mpi_provider.state import tracking
 
 HOME = "/etc/airflow-mpi"
 RUN = "/run/airflow-mpi"
@@ -21,59 +24,82 @@ _SCRIPTS = {
 }
 _IN_HOME = (*(name for name in _SCRIPTS if name != "discover_hosts.sh"), "settings.sh", "ssh_config")
 _KUBERNETES_GRACE = 30
-_SUPERVISOR_FIRST = 60
+_START_MARGIN = 60
 """Seconds by which pods outwait ``time_limits.start``, so that the supervisor can give the reason."""
+_HOST_RANKS = f"sh {HOME}/start.sh worker"
+_BESIDE = f"""\
+{_HOST_RANKS} &
+host=$!
+trap 'kill -TERM $host' TERM
+trap 'exit 1' USR1
+{{ "$@" || {{ echo "airflow-mpi: the container's command ended with exit code $?" >&2; kill -USR1 $$; }}; }} &
+while :; do wait $host; code=$?; kill -0 $host 2>/dev/null || exit $code; done
+"""
 
 Settings = Mapping[str, str | int | bool]
 
 
-def attach(frame: Frame, pods: Pods) -> None:
+def attach(context: RenderContext, pods: Pods) -> None:
     items = [{"key": name, "path": "bin/ssh" if name == "ssh.sh" else name} for name in _IN_HOME]
-    scripts = {"name": f"{frame.name}-{CONFIG_MAP}", "defaultMode": 0o555, "items": items}
+    scripts = {"name": f"{context.name}-{CONFIG_MAP}", "defaultMode": 0o555, "items": items}
     pods.add_volume("airflow-mpi", {"configMap": scripts})
     pods.mount("airflow-mpi", HOME, readOnly=True)
     pods.add_volume("airflow-mpi-run", {"emptyDir": {}})
     pods.mount("airflow-mpi-run", RUN)
 
 
-def wrap(pods: Pods, script: Literal["lead", "worker"], program: Sequence[str] = ()) -> bool:
-    """Run the program, or else the template's own command, under our script. Returns whether that could be.
+def wrap(
+    pods: Pods, script: Literal["lead", "worker"], program: Sequence[str] = (), prefix: Sequence[str] = ()
+) -> None:
+    """Run the program, or else the template's own command, under our script, or as the group says.
 
-    It cannot for a container that relies on its image's ENTRYPOINT, which only the node knows.
+    Nothing can be put before an image's ENTRYPOINT, which only the node knows.
     """
-    main = pods.main
+    main, how = pods.main, pods.group.entrypoint
     # The template's words are written for Kubernetes, and may mean its $(NAME).
-    args = [literal(word) for word in program] or [*main.get("command", ()), *main.get("args", ())]
-    if not program and not main.get("command") and (args or script == "lead"):
-        return False
-    main["command"] = ["sh", f"{HOME}/start.sh", script]
-    main.pop("args", None)
-    if args:
-        main["args"] = args
-    if script == "lead":
+    written = command_line(main)
+    if how is None:
+        unknown = not main.get("command") and (written or script == "lead")
+        how = Entrypoint.UNTOUCHED if unknown else Entrypoint.WRAPPED
+    kept = written if how in (Entrypoint.WRAPPED, Entrypoint.UNTOUCHED) else ()
+    pods.user_command = tuple(map(literal, program)) or kept
+    pods.wrapped = bool(program) or how is not Entrypoint.UNTOUCHED
+    if how is Entrypoint.POST_START:
+        hook = ["sh", "-c", f"{_HOST_RANKS} </dev/null >/dev/null 2>&1 &"]
+        main.setdefault("lifecycle", {})["postStart"] = {"exec": {"command": hook}}
+    if how is Entrypoint.POST_START or not pods.wrapped:
+        return
+    command, args = [*prefix, "sh", f"{HOME}/start.sh", script], list(pods.user_command)
+    if how is Entrypoint.BESIDE:
+        command, args = ["sh", "-c", literal(_BESIDE), "sh"], list(written)
+    if how in (Entrypoint.WRAPPED, Entrypoint.BESIDE) and runs_its_arguments(main):
+        command, args = [], [*command, *args]  # The ENTRYPOINT comes first, and may print before our script.
+    elif script == "lead":
         pods.annotations[tracking.WRAPPED] = "true"
-    return True
+    for key, words in (("command", command), ("args", args)):
+        main.pop(key, None)
+        main |= {key: words} if words else {}
 
 
 def config_map(
-    frame: Frame, all_pods: Sequence[Pods], settings: Settings, data: Mapping[str, str]
+    context: RenderContext, all_pods: Sequence[Pods], settings: Settings, data: Mapping[str, str]
 ) -> Manifest:
     """``settings`` become the scripts' ``am_*`` variables, and ``data`` further entries."""
-    spec = frame.spec
+    spec = context.spec
     values: Settings = {
-        "job": frame.name,
+        "job": context.name,
         "shell": spec.shell,
         "setup": spec.setup or "",
         "grace": max(each.spec.get("terminationGracePeriodSeconds", _KUBERNETES_GRACE) for each in all_pods),
-        "patience": frame.start_seconds + _SUPERVISOR_FIRST if frame.start_seconds else 0,
-        "run_limit": frame.run_seconds or "",
+        "patience": context.start_seconds + _START_MARGIN if context.start_seconds else 0,
+        "run_limit": context.run_seconds or "",
         "backoff_limit": spec.backoff_limit,
-        "elastic": frame.elastic,
+        "elastic": spec.elastic,
         **settings,
     }
     text = "".join(f"am_{name}={_word(value)}\n" for name, value in values.items())
     entries = {"settings.sh": text, "ssh_config": "", **data, **_SCRIPTS}
-    return frame.child("v1", "ConfigMap", CONFIG_MAP, immutable=True, data=entries)
+    return context.child("v1", "ConfigMap", CONFIG_MAP, immutable=True, data=entries)
 
 
 def _word(value: str | int | bool) -> str:

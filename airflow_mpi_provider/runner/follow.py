@@ -1,4 +1,4 @@
-"""Finding a job that someone else started, and following it through its restarts."""
+"""Jobs that someone else started: listing them, finding one, and following it through its restarts."""
 
 import asyncio
 import contextlib
@@ -7,18 +7,21 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.base import Cluster, UnknownJob
+from airflow_mpi_provider.controllers import api_kinds
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError
-from airflow_mpi_provider.lifecycle.outcome import Status
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.settle import stop
-from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.kinds import KINDS, KindName
-from airflow_mpi_provider.spec.values import spelled
+from airflow_mpi_provider.lifecycle.assess import assess
+from airflow_mpi_provider.lifecycle.snapshot import JobObject
+from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
+from airflow_mpi_provider.runner.finalize import stop
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.runner.supervise import current_status, supervise
+from airflow_mpi_provider.spec.values import parse_literal
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef, Outcome, Status
+from airflow_mpi_provider.state.tracking import Record
 
-_LOOK_AGAIN = 5.0
+_POLL_SECONDS = 5.0
 
 
 class Address(tracking.Stored):
@@ -28,15 +31,15 @@ class Address(tracking.Stored):
     name: str | None = None
     task: tracking.TaskKey | None = None
     namespace: str | None = None
-    kind: KindName | None = None
+    kind: str | None = None
 
     @classmethod
-    def of(cls, job: Any, kind: KindName | None = None, **own_task: str) -> "Address":
+    def of(cls, job: Any, kind: str | None = None, **own_task: str) -> "Address":
         """From a task's return value, ``{name, namespace}``, a name, or ``{dag_id, task_id, run_id, …}``.
 
         :param own_task: the DAG and run that are meant where a task is named without them.
         """
-        job = spelled(job)
+        job = parse_literal(job)
         job = {"name": job} if isinstance(job, str) else job
         if not isinstance(job, dict) or not (job.get("name") or job.get("task_id")):
             raise InvalidJobError(
@@ -54,13 +57,17 @@ class Address(tracking.Stored):
             raise InvalidJobError(problems) from None
 
 
-def check_kind(job: dict[str, Any], kind: KindName | None) -> None:
+def check_kind(job: dict[str, Any], kind: str | None) -> None:
     """Refuse a task's return value that is of another kind."""
-    if kind and job.get("kind", kind) not in (kind, KINDS[kind].api_kind):
-        raise InvalidJobError(f"job: it is of kind {job['kind']}, and a {KINDS[kind].api_kind} is wanted.")
+    if kind and job.get("kind", kind) not in (kind, *api_kinds(kind)):
+        raise InvalidJobError(f"job: it is of kind {job['kind']}, and a {_title(kind)} is wanted.")
 
 
-async def locate(backend: KubernetesBackend, address: Address) -> JobRef | None:
+def _title(kind: str | None) -> str:
+    return " or ".join(api_kinds(kind)) or f"{kind} job"
+
+
+async def locate(backend: Cluster, address: Address) -> JobRef | None:
     """The job's newest attempt; None if its task has not made one yet.
 
     :raises JobFailedError: if no job has that name.
@@ -70,10 +77,10 @@ async def locate(backend: KubernetesBackend, address: Address) -> JobRef | None:
         made = await backend.select(namespace, f"{tracking.TASK}={address.task.label}")
         found = [ref for ref, job in made if not job.deleting]
     else:
-        found = await _called(backend, address.name or "", namespace)
+        found = await _find_by_name(backend, address.name or "", namespace)
     fitting = [ref for ref in found if address.kind in (None, ref.kind)]
     if found and not fitting:
-        wanted = KINDS[address.kind or "mpi"].api_kind
+        wanted = _title(address.kind)
         raise InvalidJobError(f"Job {found[-1].name} is of kind {found[-1].kind}, and a {wanted} is wanted.")
     if not fitting and address.name:
         raise JobFailedError(
@@ -82,13 +89,13 @@ async def locate(backend: KubernetesBackend, address: Address) -> JobRef | None:
     return fitting[-1] if fitting else None
 
 
-async def locate_and_stop(backend: KubernetesBackend, address: Address) -> None:
+async def locate_and_stop(backend: Cluster, address: Address) -> None:
     with contextlib.suppress(JobFailedError):
         if ref := await locate(backend, address):
             await stop(backend, ref)
 
 
-async def _called(backend: KubernetesBackend, name: str, namespace: str) -> list[JobRef]:
+async def _find_by_name(backend: Cluster, name: str, namespace: str) -> list[JobRef]:
     found = await backend.named(name, namespace)
     if not found and tracking.NAME_PATTERN.match(name):
         # A disrupted attempt goes once its successor exists.
@@ -98,13 +105,13 @@ async def _called(backend: KubernetesBackend, name: str, namespace: str) -> list
 
 
 async def follow(
-    backend: KubernetesBackend,
+    backend: Cluster,
     address: Address,
-    audience: Audience,
+    reporter: Reporter,
     *,
     once: bool = False,
     found: Callable[[JobRef], None] = lambda _: None,
-) -> Status | None:
+) -> Outcome | None:
     """Wait for the job's last outcome, restarting nothing. With ``once``, None means "not yet"."""
     awaited = disrupted = None
     while True:
@@ -115,13 +122,47 @@ async def follow(
         else:
             if ref != disrupted:
                 found(ref)
-                status = await supervise(backend, ref, audience, once=once)
+                status = await (current_status if once else supervise)(backend, ref, reporter)
                 if not status.will_restart:
-                    return status if status.state.terminal else None
+                    return status if isinstance(status, Outcome) else None
                 disrupted = ref
             wait = f"Waiting for the task of job {ref.name} to restart it."
         if wait != awaited:
-            audience.say(awaited := wait)
+            reporter.info(awaited := wait)
         if once:
             return None
-        await asyncio.sleep(_LOOK_AGAIN)
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def list_jobs(backend: Cluster, namespace: str | None) -> list[tuple[Status | UnknownJob, JobObject]]:
+    """Our jobs, oldest first, without reading their logs; with no namespace, in the whole cluster."""
+    return [
+        (await _status_without_logs(backend, ref, job) if isinstance(ref, JobRef) else ref, job)
+        for ref, job in await backend.all_jobs(namespace)
+    ]
+
+
+async def _status_without_logs(backend: Cluster, ref: JobRef, job: JobObject) -> Status:
+    if job.outcome:
+        return Outcome.model_validate_json(job.outcome)
+    snapshot, now = await backend.read(ref), backend.now()
+    tracker, verdict = StatusTracker(snapshot), assess(snapshot, now)
+    tracker.note(snapshot, verdict, now)
+    return tracker.status(snapshot, verdict, now)
+
+
+async def expired(backend: Cluster, namespace: str | None, keep: float | None = None) -> list[JobRef]:
+    """Our jobs that ended, or ran out of time, more than ``keep`` seconds ago: by default their own."""
+    found = []
+    for ref, job in await backend.all_jobs(namespace):
+        if isinstance(ref, UnknownJob):
+            continue
+        then = backend.now() - ((job.record or Record()).limits.keep if keep is None else keep)
+        if job.outcome:
+            outcome = Outcome.model_validate_json(job.outcome)
+            ended_at: float | None = outcome.finished_at or outcome.updated_at
+        else:
+            ended_at = assess(await backend.read(ref), then).finished_at
+        if ended_at is not None and ended_at <= then and not job.deleting:
+            found.append(ref)
+    return found

@@ -1,38 +1,42 @@
-"""A job from its start to its last outcome, for those who wait in the same process."""
+"""A job from its start to its last outcome. Tasks and the terminal make every start and restart here."""
 
 from collections.abc import Callable
 
-from airflow_mpi_provider.backends.base import Backend
-from airflow_mpi_provider.lifecycle.outcome import Outcome
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
-from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.settle import settle
+from airflow_mpi_provider.backends.base import Backend, JobPlan
+from airflow_mpi_provider.runner.finalize import finalize
+from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state.status import JobRef, Outcome, Status
+from airflow_mpi_provider.state.tracking import Attempt
 
 
 async def run(
     backend: Backend,
     spec: JobSpec,
     attempt: Attempt,
-    audience: Audience,
+    reporter: Reporter,
     *,
+    after: Outcome | None = None,
+    wait: bool = True,
     deadline: float | None = None,
-    started: Callable[[JobRef, Plan], None] = lambda *_: None,
+    started: Callable[[JobRef, JobPlan], None] = lambda *_: None,
     ended: Callable[[Outcome], None] = lambda _: None,
-) -> Outcome:
-    """Start, supervise and settle the job, and start it again after each disruption while restarts are left.
+) -> Status:
+    """Start, supervise and finalize the job, and restart it after each disruption while restarts are left.
 
+    :param after: the outcome of an attempt that another process has waited for.
+    :param wait: otherwise return once an attempt has started, with a status that is no `Outcome`.
     :param ended: hears of each attempt's end before its clean-up begins.
     """
-    outcome = None
+    outcome = after
     while outcome is None or outcome.will_restart:
-        ref, plan = await start(backend, spec, attempt, audience, after=outcome)
+        ref, plan = await start(backend, spec, attempt, reporter, after=outcome)
         started(ref, plan)
-        outcome = await supervise(backend, ref, audience, deadline=deadline)
+        if not wait:
+            return Status.submitted(ref)
+        outcome = await supervise(backend, ref, reporter, deadline=deadline)
         ended(outcome)
-        outcome = await settle(backend, outcome)
+        outcome = await finalize(backend, outcome)
     return outcome

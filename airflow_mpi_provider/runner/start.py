@@ -4,83 +4,83 @@ import asyncio
 import contextlib
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.backends.base import Backend, JobPlan
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
-from airflow_mpi_provider.lifecycle.snapshot import JobRef, Snapshot
-from airflow_mpi_provider.lifecycle.verdict import Cause, State
-from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.settle import settle, stop
-from airflow_mpi_provider.runner.supervise import recorded, supervise
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.shape import describe
-from airflow_mpi_provider.spec.tracking import RECORD, Attempt, Record, stem
+from airflow_mpi_provider.lifecycle.snapshot import Snapshot
+from airflow_mpi_provider.runner.finalize import finalize, stop
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.runner.supervise import supervise
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.spec.summary import describe
+from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, Progress, State
+from airflow_mpi_provider.state.tracking import Attempt, stem
 
 _CLEAN_UP_SECONDS = 20.0
 """How long deleting earlier attempts may keep the live one from being watched."""
 
 
 async def start(
-    backend: Backend, spec: JobSpec, attempt: Attempt, audience: Audience, *, after: Outcome | None = None
-) -> tuple[JobRef, Plan]:
+    backend: Backend, spec: JobSpec, attempt: Attempt, reporter: Reporter, *, after: Outcome | None = None
+) -> tuple[JobRef, JobPlan]:
     """See that exactly one attempt with this job id is live or has succeeded, and return it.
 
     :param after: the disruption that this start follows, whose job object may be gone.
     :raises InvalidJobError: before anything is created or stopped.
     """
-    say = audience.say
+    info = reporter.info
     earlier = await backend.find(attempt.job_id, spec.namespace)
     snapshot = await backend.read(earlier[-1]) if earlier else None
     if snapshot and snapshot.root and not snapshot.root.deleting:
         unchanged = snapshot.record.spec_hash == spec.digest()
-        outcome = recorded(snapshot) or (await _unnoticed_failure(backend, snapshot, audience))
+        outcome = snapshot.outcome or (await _unrecorded_failure(backend, snapshot, reporter))
         if unchanged and (outcome is None or outcome.state is State.SUCCEEDED):
             plan = await _adopt(backend, spec, attempt, snapshot)
-            say(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
-            await _remove_superseded(backend, earlier[:-1], audience)
+            info(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
+            await _remove_superseded(backend, earlier[:-1], reporter)
             return snapshot.ref, plan
         if not unchanged:
-            say(f"The parameters have changed since job {snapshot.ref.name} was made; replacing it.")
+            info(f"The parameters have changed since job {snapshot.ref.name} was made; replacing it.")
         after = outcome
 
     names = [ref.name for ref in earlier] + ([after.job.name] if after else [])
     attempt = _successor(attempt, names, after)
-    plan = await backend.plan(spec, attempt, say)
-    say(describe(spec))
+    plan = await backend.plan(spec, attempt, info)
+    info(describe(spec))
+    for warning in spec.warnings:
+        reporter.warn(warning)
     for ref in earlier:
-        await stop(backend, ref, vacate=True)
-    await _await_vacancy(backend, spec, attempt, audience)
+        await stop(backend, ref, stop_kept_pods=True)
+    await _wait_until_stopped(backend, spec, attempt, reporter)
     ref = await backend.create(plan)
-    say(f"Created job {ref.name}" + (f" in namespace {ref.namespace}." if ref.backend != "local" else "."))
-    if tensorboard := Record.model_validate_json(plan.root["metadata"]["annotations"][RECORD]).tensorboard:
-        say(tensorboard)
+    info(f"Created job {ref.name}" + ("." if ref.is_local else f" in namespace {ref.namespace}."))
+    if tensorboard := plan.record.tensorboard:
+        info(tensorboard)
     if after and after.will_restart:
         # The timeline and the metrics go on. Losing them is better than losing sight of the new job.
         with contextlib.suppress(ClusterError):
             await backend.save(ref, Progress(status=after, banked_seconds=after.run_seconds))
-    await _remove_superseded(backend, earlier, audience)
+    await _remove_superseded(backend, earlier, reporter)
     return ref, plan
 
 
-async def _unnoticed_failure(backend: Backend, snapshot: Snapshot, audience: Audience) -> Outcome | None:
+async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Reporter) -> Outcome | None:
     """The outcome of a job that failed while nobody watched, with its logs read and its pods cleaned."""
     incomplete = snapshot.root and snapshot.root.incomplete
     verdict = assess(snapshot, backend.now())
     if incomplete or not verdict.state.terminal or verdict.state is State.SUCCEEDED:
         return None
-    audience.say(f"Job {snapshot.ref.name} ended while nobody watched it.")
-    return await settle(backend, await supervise(backend, snapshot.ref, audience))
+    reporter.info(f"Job {snapshot.ref.name} ended while no task was watching it.")
+    return await finalize(backend, await supervise(backend, snapshot.ref, reporter))
 
 
-async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> Plan:
+async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan:
     record = snapshot.record
     its_own = {"number": record.attempt, "restarts": record.restarts, "run_seconds": record.run_seconds}
     plan = await backend.plan(
         spec.model_copy(update={"backend": snapshot.ref.backend}),
         attempt.model_copy(update=its_own),
-        Audience().say,
+        Reporter().info,
     )
     if snapshot.root and snapshot.root.incomplete:
         await backend.create(plan)
@@ -97,10 +97,10 @@ def _successor(attempt: Attempt, names: list[str], after: Outcome | None) -> Att
     return attempt.model_copy(update=change)
 
 
-async def _await_vacancy(backend: Backend, spec: JobSpec, attempt: Attempt, audience: Audience) -> None:
+async def _wait_until_stopped(backend: Backend, spec: JobSpec, attempt: Attempt, reporter: Reporter) -> None:
     try:
         async with _python.timeout(spec.limits.start and max(spec.limits.start, 60)):
-            await backend.await_vacancy(attempt.job_id, spec.namespace, audience.say)
+            await backend.wait_until_stopped(attempt.job_id, spec.namespace, reporter.info)
     except asyncio.TimeoutError:
         raise JobTimeoutError(
             "An earlier attempt of this job is still being deleted, so a new one could not start within "
@@ -108,13 +108,13 @@ async def _await_vacancy(backend: Backend, spec: JobSpec, attempt: Attempt, audi
         ) from None
 
 
-async def _remove_superseded(backend: Backend, refs: list[JobRef], audience: Audience) -> None:
+async def _remove_superseded(backend: Backend, refs: list[JobRef], reporter: Reporter) -> None:
     """A failed attempt stays as the record of its failure; a disrupted one lives on in its successor."""
     try:
         async with _python.timeout(_CLEAN_UP_SECONDS):
             for ref in refs:
-                outcome = recorded(await backend.read(ref))
+                outcome = (await backend.read(ref)).outcome
                 if outcome is None or outcome.will_restart:
                     await backend.delete(ref)
     except (ClusterError, asyncio.TimeoutError) as error:
-        audience.warn(f"Could not delete an earlier attempt of this job. {str(error) or 'It took too long.'}")
+        reporter.warn(f"Could not delete an earlier attempt of this job. {str(error) or 'It took too long.'}")

@@ -8,19 +8,15 @@ from dataclasses import replace
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend, Observation
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
-from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.clocks import Clocks
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
-from airflow_mpi_provider.lifecycle.snapshot import JobRef, Snapshot
-from airflow_mpi_provider.lifecycle.story import Story
-from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.evidence import explain, unheeded_exception
-from airflow_mpi_provider.runner.logs import JobLogs
-from airflow_mpi_provider.runner.pace import Pace
-from airflow_mpi_provider.runner.returned import Caller
+from airflow_mpi_provider.lifecycle.assess import Timers, assess
+from airflow_mpi_provider.lifecycle.snapshot import Snapshot, Verdict
+from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
+from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
+from airflow_mpi_provider.runner.log_reader import JobLogs
+from airflow_mpi_provider.runner.reporter import Reporter, Throttle
+from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, State, Status
 
-_SECOND_LOOK = 3.0
+_RECHECK_SECONDS = 3.0
 """Seconds until a verdict that could not be confirmed is looked at again."""
 _PAST_DEADLINE = 20.0
 """Seconds past the deadline for which an unreachable cluster is waited for."""
@@ -30,19 +26,19 @@ _PODS_PER_SECOND = 2000
 
 
 async def supervise(
-    backend: Backend, ref: JobRef, audience: Audience, *, deadline: float | None = None, once: bool = False
-) -> Status:
-    """Wait until the job has ended and its logs are read, or with ``once`` take a single look.
+    backend: Backend, ref: JobRef, reporter: Reporter, *, deadline: float | None = None
+) -> Outcome:
+    """Wait until the job has ended and its logs are read.
 
-    The job is left as it is: `settle` comes next.
+    The job is left as it is: `finalize` comes next.
 
     :param deadline: Unix time, on this machine's clock, at which the job has failed.
     :raises ClusterError: if the job cannot be watched.
     """
-    supervisor = _Supervisor(backend, ref, audience, deadline)
+    supervisor = _Supervisor(backend, ref, reporter, deadline)
     try:
         async with _python.timeout(deadline and max(0, deadline - time.time()) + _PAST_DEADLINE):
-            status = await (supervisor.look() if once else supervisor.wait())
+            outcome = await supervisor.wait()
     except asyncio.TimeoutError:
         if deadline is None or time.time() < deadline:
             raise
@@ -51,27 +47,30 @@ async def supervise(
         ) from None
     finally:
         await supervisor.close()
-    if isinstance(audience, Caller) and status.state is State.SUCCEEDED:
-        await audience.collect(backend, status)
-    return status
+    if reporter.on_success and outcome.state is State.SUCCEEDED:
+        await reporter.on_success(backend, outcome)
+    return outcome
 
 
-def recorded(snapshot: Snapshot) -> Outcome | None:
-    """The outcome that stands for good, if someone has recorded one."""
-    stored = snapshot.root and snapshot.root.outcome
-    return Outcome.model_validate_json(stored) if stored else None
+async def current_status(backend: Backend, ref: JobRef, reporter: Reporter) -> Status:
+    """Like `supervise`, without waiting. It is an `Outcome` if the job has ended."""
+    supervisor = _Supervisor(backend, ref, reporter, None)
+    try:
+        return await supervisor.look()
+    finally:
+        await supervisor.close()
 
 
 class _Supervisor:
-    def __init__(self, backend: Backend, ref: JobRef, audience: Audience, deadline: float | None) -> None:
-        self._backend, self._ref, self._audience, self._deadline = backend, ref, audience, deadline
+    def __init__(self, backend: Backend, ref: JobRef, reporter: Reporter, deadline: float | None) -> None:
+        self._backend, self._ref, self._reporter, self._deadline = backend, ref, reporter, deadline
         self._wake = asyncio.Event()
-        self._said: dict[tuple[State, str], None] = {}
-        self._trouble: str | None = None
-        self._saving, self._publishing = Pace(5), Pace(2)
+        self._reported: dict[tuple[State, str], None] = {}
+        self._connection_error: str | None = None
+        self._saving, self._publishing = Throttle(5), Throttle(2)
         self._published: State | None = None
         self._latest: tuple[Snapshot, Verdict] | None = None
-        self._story: Story
+        self._tracker: StatusTracker
         self._logs: JobLogs
 
     async def look(self) -> Status:
@@ -82,7 +81,7 @@ class _Supervisor:
         async with self._backend.observe(self._ref, self._wake.set) as observation:
             while True:
                 self._wake.clear()
-                self._mention_trouble(observation)
+                self._report_connection_error(observation)
                 if snapshot := observation.snapshot():
                     if outcome := await self._judge(snapshot, fresh=False):
                         return outcome
@@ -111,18 +110,18 @@ class _Supervisor:
             if timer:
                 timer.cancel()
 
-    def _log_moved(self) -> None:
+    def _on_output(self) -> None:
         # A flood of output must not become a flood of verdicts.
         if self._saving.due_in is None and self._publishing.due_in is None:
             self._wake.set()
 
-    def _mention_trouble(self, observation: Observation) -> None:
-        trouble = observation.trouble()
-        if trouble and not self._trouble:
-            self._audience.warn(f"{trouble} The job carries on; trying again.")
-        elif self._trouble and not trouble:
-            self._audience.say("The cluster answers again.")
-        self._trouble = trouble
+    def _report_connection_error(self, observation: Observation) -> None:
+        connection_error = observation.connection_error()
+        if connection_error and not self._connection_error:
+            self._reporter.warn(f"{connection_error} The job keeps running; trying again.")
+        elif self._connection_error and not connection_error:
+            self._reporter.info("The cluster is reachable again.")
+        self._connection_error = connection_error
 
     async def _judge(self, snapshot: Snapshot, *, fresh: bool) -> Outcome | None:
         first = self._latest is None
@@ -132,112 +131,120 @@ class _Supervisor:
         if first:
             self._begin(snapshot)
         verdict = self._assess(snapshot)
-        if verdict.state.terminal and not _is_proven(snapshot, verdict):
+        if verdict.state.terminal and not _is_final(snapshot, verdict):
             snapshot, verdict = await self._confirm(snapshot, fresh=fresh)
-        if outcome := recorded(snapshot):
+        if outcome := snapshot.outcome:
             self._latest = snapshot, Verdict(outcome.state)
-            if self._audience.output:
+            if self._reporter.output:
                 await self._logs.catch_up(snapshot, last=True)
-            return await self._announce(outcome)
-        self._story.note(snapshot, verdict, self._backend.now())
+            return await self._report_outcome(outcome)
+        self._tracker.note(snapshot, verdict, self._backend.now())
         self._latest = snapshot, verdict
         if verdict.state.terminal:
             return await self._conclude(snapshot, verdict)
-        self._tell(verdict)
+        self._report_state(verdict)
         self._logs.update(snapshot, follow=True)
         if first:
-            self._saving.done(self._worth_saving())
+            self._saving.done(self._progress_value())
         await self._save()
         await self._publish(snapshot, verdict)
         return None
 
     def _begin(self, snapshot: Snapshot) -> None:
-        self._story = Story(snapshot)
-        earlier = self._story.earlier
-        cursors = earlier.cursors if earlier and earlier.reader == self._audience.reader else {}
-        reports = self._story.reports
-        self._logs = JobLogs(self._backend, self._ref, self._audience, reports, cursors, self._log_moved)
+        self._tracker = StatusTracker(snapshot)
+        earlier = self._tracker.earlier
+        cursors = earlier.cursors if earlier and earlier.reader == self._reporter.reader else {}
+        results = self._tracker.results
+        self._logs = JobLogs(self._backend, self._ref, self._reporter, results, cursors, self._on_output)
 
     def _assess(self, snapshot: Snapshot, *, log_reachable: bool = True) -> Verdict:
         now = self._backend.now()
         deadline = self._deadline and self._deadline + now - time.time()
-        silent_since = self._logs.heard_at if log_reachable else None
-        return assess(snapshot, now, Clocks(self._story.banked_seconds, silent_since, deadline))
+        silent_since = self._logs.last_output_at if log_reachable else None
+        return assess(snapshot, now, Timers(self._tracker.banked_seconds, silent_since, deadline))
 
     async def _confirm(self, seen: Snapshot, *, fresh: bool) -> tuple[Snapshot, Verdict]:
         """Judge again on what the cluster says now: watches lag, each by its own measure."""
         snapshot = seen
         if not fresh:
             read = await self._backend.read(self._ref, events=not seen.events)
-            snapshot = replace(read.remembering(seen, self._backend.now()), events=seen.events or read.events)
+            snapshot = replace(
+                read.with_deleted_from(seen, self._backend.now()), events=seen.events or read.events
+            )
         verdict = self._assess(snapshot)
         if verdict.cause is Cause.STALL_TIMEOUT:
             verdict = self._assess(snapshot, log_reachable=await self._logs.catch_up(snapshot))
             if verdict.recheck_at and verdict.recheck_at > self._backend.now():
                 return snapshot, verdict
-        soon = self._backend.now() + _SECOND_LOOK
+        soon = self._backend.now() + _RECHECK_SECONDS
         return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
 
     async def _conclude(self, snapshot: Snapshot, verdict: Verdict) -> Outcome:
         await self._logs.catch_up(snapshot, last=True)
-        report = None if verdict.state is State.SUCCEEDED else await explain(snapshot, verdict, self._logs)
-        if report is None and snapshot.record.warnings and (raised := await unheeded_exception(self._logs)):
+        report = (
+            None
+            if verdict.state is State.SUCCEEDED
+            else await diagnose_failure(snapshot, verdict, self._logs)
+        )
+        if report is None and snapshot.record.warnings and (raised := await printed_exception(self._logs)):
             warnings = " ".join(snapshot.record.warnings)
-            self._audience.warn(f"The job succeeded, but printed a traceback: {raised}\n{warnings}")
-        return await self._announce(self._story.status(snapshot, verdict, self._backend.now(), report))
+            self._reporter.warn(f"The job succeeded, but printed a traceback: {raised}\n{warnings}")
+        return await self._report_outcome(
+            Outcome.of(self._tracker.status(snapshot, verdict, self._backend.now(), report))
+        )
 
-    async def _announce(self, outcome: Outcome) -> Outcome:
+    async def _report_outcome(self, outcome: Outcome) -> Outcome:
         why = f" {outcome.report.headline}" if outcome.report else ""
-        self._audience.say(f"Job {self._ref.name}: {outcome.state}.{why}")
+        self._reporter.info(f"Job {self._ref.name}: {outcome.state}.{why}")
         return outcome
 
     async def _catch_up(self) -> Status:
         assert self._latest is not None
         snapshot, verdict = self._latest
-        if self._audience.output:
+        if self._reporter.output:
             await self._logs.catch_up(snapshot)
-        return self._story.status(snapshot, verdict, self._backend.now())
+        return self._tracker.status(snapshot, verdict, self._backend.now())
 
-    def _tell(self, verdict: Verdict) -> None:
+    def _report_state(self, verdict: Verdict) -> None:
         """Say each change of state, and each reason once: an image pull alternates between two for ever."""
-        if any(state is not verdict.state for state, _ in self._said) or len(self._said) > 20:
-            self._said.clear()
-        if (verdict.state, verdict.reason) not in self._said and (verdict.reason or not self._said):
-            self._said[verdict.state, verdict.reason] = None
-            self._audience.say(Status(job=self._ref, state=verdict.state, reason=verdict.reason).headline())
+        if any(state is not verdict.state for state, _ in self._reported) or len(self._reported) > 20:
+            self._reported.clear()
+        if (verdict.state, verdict.reason) not in self._reported and (verdict.reason or not self._reported):
+            self._reported[verdict.state, verdict.reason] = None
+            self._reporter.info(Status(job=self._ref, state=verdict.state, reason=verdict.reason).headline())
 
-    def _worth_saving(self) -> object:
+    def _progress_value(self) -> object:
         """What a successor could not work out from the job itself."""
         assert self._latest is not None
-        return self._logs.cursors, self._story.banked_seconds, self._latest[1].state is State.QUEUED
+        return self._logs.cursors, self._tracker.banked_seconds, self._latest[1].state is State.QUEUED
 
     async def _save(self, *, at_once: bool = False) -> None:
         assert self._latest is not None
-        reader, value = self._audience.reader, self._worth_saving()
+        reader, value = self._reporter.reader, self._progress_value()
         if reader is None or not self._ref.ours:
             return
         if self._saving.is_due(value) or (at_once and self._saving.differs(value)):
             self._saving.done(value)
-            status = self._story.status(*self._latest, self._backend.now())
+            status = self._tracker.status(*self._latest, self._backend.now())
             # Without it a successor repeats some lines, which is no reason to stop watching.
             with contextlib.suppress(ClusterError, asyncio.TimeoutError):
                 async with _python.timeout(1 if at_once else _SAVING):
                     await self._backend.save(
-                        self._ref, self._story.progress(status, reader, self._logs.cursors)
+                        self._ref, self._tracker.progress(status, reader, self._logs.cursors)
                     )
 
     async def _publish(self, snapshot: Snapshot, verdict: Verdict) -> None:
-        if publish := self._audience.publish:
-            reports = self._story.reports
+        if publish := self._reporter.publish:
+            results = self._tracker.results
             pods = hash(tuple((pod.uid, pod.node, pod.main.state) for pod in snapshot.pods))
-            value = (verdict.reason, pods, dict(reports.metrics), reports.result)
+            value = (verdict.reason, pods, dict(results.metrics), results.result)
             if self._publishing.is_due(value) or verdict.state is not self._published:
                 self._publishing.done(value)
                 self._published = verdict.state
-                await publish(self._story.status(snapshot, verdict, self._backend.now()))
+                await publish(self._tracker.status(snapshot, verdict, self._backend.now()))
 
 
-def _is_proven(snapshot: Snapshot, verdict: Verdict) -> bool:
+def _is_final(snapshot: Snapshot, verdict: Verdict) -> bool:
     """Whether no later news can change this verdict, which spares a thousand ending jobs a read each."""
     lead = snapshot.lead
     if verdict.state is not State.SUCCEEDED or lead is None:
@@ -245,4 +252,4 @@ def _is_proven(snapshot: Snapshot, verdict: Verdict) -> bool:
     if lead.main.exit_code != 0 and (not lead.main.started_at or snapshot.record.backoff_limit != 0):
         return False  # The watch on pods lags, and does not yet show whose log holds the result.
     # Our script ends with 0 only if nothing was told to stop, so its Job's success is proof as well.
-    return lead.wrapped and bool(snapshot.ref.facts.idle)
+    return lead.wrapped and bool(snapshot.framework.host_roles)

@@ -10,7 +10,6 @@ from airflow_mpi_provider._airflow.names import conf
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_mpi_provider.spec.kinds import KindName
     from airflow_mpi_provider.tasks.sensor_run import SensorRun
 
 
@@ -23,7 +22,7 @@ class TrainingJobSensor(BaseSensorOperator):
     :param delete_on_kill: whether killing the sensor deletes the job.
     """
 
-    kind: ClassVar["KindName | None"] = None
+    kind: ClassVar[str | None] = None
     template_fields: Sequence[str] = ("job", "kubernetes_conn_id", "clean_pod_policy", "get_logs")
     ui_color = "#e8f0ff"
 

@@ -24,6 +24,15 @@ _PROGRAM = re.compile(r"\./.*|.*(\.py|\.sh|;)|(.*/)?python[\d.]*|&&|\|\|?")
 _OWN_PLACEMENT = re.compile(r"(?i:oversubscribe)|^(-H|-f|--?hosts?|--?hostfile|--?machinefile|--?ppn)(=|$)")
 
 
+def literal(text: str) -> str:
+    """Text that Kubernetes passes on as it is, in a command, an argument or a variable.
+
+    >>> literal("$(date) $$ $HOME")
+    '$$(date) $$$ $HOME'
+    """
+    return re.sub(r"\$(?=[$(])", "$$", text)
+
+
 def argv(command: str | Sequence[str] | None, args: Sequence[str], shell: str) -> tuple[str, ...]:
     """The exact arguments to execute. ``args`` reach a shell line as parameters, so they stay text.
 

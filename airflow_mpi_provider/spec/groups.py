@@ -1,12 +1,28 @@
 """A set of identical pods, with every level of parameters merged."""
 
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import TypeVar
 
-from airflow_mpi_provider.spec.pod import Mount, PodOptions, Role, Variable
-from airflow_mpi_provider.spec.resources import Resources
+from airflow_mpi_provider.spec.pod_options import Mount, PodOptions, Role, Variable
+from airflow_mpi_provider.spec.quantities import Resources
 
 T = TypeVar("T")
+
+
+class Entrypoint(Enum):
+    """How a manifest's main container starts without its own controller."""
+
+    WRAPPED = auto()
+    """Its command runs under our script; a worker's is its sshd."""
+    UNTOUCHED = auto()
+    """Only its image knows what it runs."""
+    OURS = auto()
+    """A worker for which the controller would have chosen the command."""
+    BESIDE = auto()
+    """A worker that idles until its controller's ``kubectl exec``: our sshd runs beside its command."""
+    POST_START = auto()
+    """The same, where only the image knows the command: a postStart hook starts our sshd."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,11 @@ class Group:
     """None leaves it to ``pod.template``."""
     program: tuple[str, ...] = ()
     """The role's own command line: a hand-written mpirun line, or what an MXNet role runs."""
+    line: tuple[str, ...] = ()
+    """The command line of a manifest's container, with what parameters replace in it."""
+    entrypoint: Entrypoint | None = None
+    restarts: bool = False
+    """The kubelet restarts its containers when they fail."""
     env_vars: dict[str, Variable] = field(default_factory=dict)
     resources: Resources = field(default_factory=Resources)
     mounts: dict[str, Mount] = field(default_factory=dict)
@@ -47,7 +68,7 @@ class Group:
             pod=self.pod.model_copy(update=pod),
         )
 
-    def hosting(self, slots: int | None) -> "Group":
+    def with_slots(self, slots: int | None) -> "Group":
         return replace(self, slots=slots or self.resources.gpus or 1)
 
 

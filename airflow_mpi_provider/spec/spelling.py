@@ -46,7 +46,7 @@ def written(value: float, text: str, *, in_yaml: bool = False) -> Written:
     return made
 
 
-def meant(value: Any) -> Any:
+def numeric_value(value: Any) -> Any:
     """For a field that is not text. YAML would take 010 for octal."""
     if not isinstance(value, Written):
         return value
@@ -87,7 +87,7 @@ def typed(value: Any, model: str | None = None, path: tuple[str, ...] = ()) -> A
     if wanted in ("str", "bytes"):
         return value.text
     octal = wanted != "int" or path[-1].lower().endswith("mode")
-    return value.value if octal else meant(value)
+    return value.value if octal else numeric_value(value)
 
 
 def model_of(api_version: str, kind: str) -> str | None:

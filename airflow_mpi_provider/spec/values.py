@@ -23,7 +23,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 from typing_extensions import Self
 
-from airflow_mpi_provider.spec.spelling import meant, read_json, typed
+from airflow_mpi_provider.spec.spelling import numeric_value, read_json, typed
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?) ?"
@@ -34,7 +34,7 @@ _LONGEST_PATH = 4000
 MAX_ENTRIES = 10_000
 
 
-def spelled(value: Any) -> Any:
+def parse_literal(value: Any) -> Any:
     """The mapping or list that a string spells, as JSON or as Jinja prints one. Anything else is kept."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         for read in (read_json, ast.literal_eval):
@@ -68,7 +68,7 @@ class Value(BaseModel):
     @classmethod
     def _suggest(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         try:
-            return validate(spelled(data))
+            return validate(parse_literal(data))
         except ValidationError as error:
             raise ValidationError.from_exception_data(
                 cls.__name__, [cls._reworded(problem) for problem in error.errors()]
@@ -110,8 +110,8 @@ def as_text(value: Any) -> str:
     return value
 
 
-def _whole(value: Any) -> Any:
-    value = meant(value)
+def whole_number(value: Any) -> Any:
+    value = numeric_value(value)
     if isinstance(value, bool) or (
         isinstance(value, str) and not re.fullmatch(r"\s*[-+]?\d+(\.0*)?\s*", value)
     ):
@@ -122,7 +122,9 @@ def _whole(value: Any) -> Any:
 def _seconds(value: Any) -> float | None:
     if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
         return None
-    text = str(value.total_seconds() if isinstance(value, timedelta) else meant(value)).strip().lower()
+    text = (
+        str(value.total_seconds() if isinstance(value, timedelta) else numeric_value(value)).strip().lower()
+    )
     if re.fullmatch(r"\d+(\.\d+)?", text):
         seconds = float(text)
     elif re.fullmatch(f"(?:{_SPAN})+", text):
@@ -188,18 +190,18 @@ def without_nulls(value: Any) -> Any:
 
 def as_in(model: str) -> BeforeValidator:
     """For part of a manifest, whose text fields are those of this model of the Kubernetes client."""
-    return BeforeValidator(lambda value: typed(spelled(value), model))
+    return BeforeValidator(lambda value: typed(parse_literal(value), model))
 
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?"
 
-Spelled = BeforeValidator(spelled)
+ParsedLiteral = BeforeValidator(parse_literal)
 Text = Annotated[str, BeforeValidator(as_text, json_schema_input_type=str | float | bool)]
 Filled = Annotated[Text, matching(r"(?s).*\S.*", 100_000, "text that is not empty")]
-Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
-Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(meant)]
+Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(whole_number)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(whole_number)]
+Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(numeric_value)]
 Seconds = Annotated[float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)]
 PodPath = Annotated[Text, AfterValidator(_pod_path)]
 Image = Annotated[Text, matching(r"\S+", 1000, "an image reference without spaces")]
@@ -218,7 +220,7 @@ LabelValue = Annotated[
     Text,
     matching(f"(?a)({_WORD})?", 63, "letters, digits and inner -, _ and . (an annotation takes any text)"),
 ]
-Labels = Annotated[dict[MetadataKey, LabelValue | None], Spelled]
-Annotations = Annotated[dict[MetadataKey, Text | None], Spelled]
-Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: typed(without_nulls(spelled(value))))]
+Labels = Annotated[dict[MetadataKey, LabelValue | None], ParsedLiteral]
+Annotations = Annotated[dict[MetadataKey, Text | None], ParsedLiteral]
+Raw = Annotated[dict[str, Any], BeforeValidator(lambda value: typed(without_nulls(parse_literal(value))))]
 """Part of a Kubernetes manifest, which the API server validates."""

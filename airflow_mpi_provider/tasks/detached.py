@@ -11,22 +11,13 @@ import signal
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend, connected
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
 
-T = TypeVar("T")
 _SECONDS = 50
 """The process's whole life. It inherits the task's output, for which Airflow's supervisor waits a minute."""
-
-
-async def connected(
-    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, retry_outages: bool = False
-) -> T:
-    async with KubernetesBackend.open(config, retry_outages=retry_outages) as backend:
-        return await work(backend)
 
 
 def run_detached(config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[None]]) -> bool:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from airflow.sdk import Context
 
 from airflow_mpi_provider._airflow import store
-from airflow_mpi_provider.lifecycle.outcome import Outcome
-from airflow_mpi_provider.spec.tracking import Stored, new_job_id
+from airflow_mpi_provider.state.status import Outcome
+from airflow_mpi_provider.state.tracking import Stored, new_job_id
 
 
 class JobLocation(Stored):

@@ -12,22 +12,16 @@ from typing import Any, NoReturn
 from airflow.sdk import BaseOperator, Context
 
 from airflow_mpi_provider._airflow import store, xcom
-from airflow_mpi_provider._airflow.names import airflow_errors
+from airflow_mpi_provider._airflow.names import airflow_errors, defaults
 from airflow_mpi_provider._airflow.rendering import context_variables, secret_sources
-from airflow_mpi_provider._airflow.settings import defaults
-from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.backends.base import JobPlan
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
-from airflow_mpi_provider.lifecycle.verdict import State
-from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.runner.finalize import finalize, stop_all
 from airflow_mpi_provider.runner.run import run
-from airflow_mpi_provider.runner.settle import settle, stop_all
-from airflow_mpi_provider.runner.start import start
-from airflow_mpi_provider.spec.conduct import Conduct, parse_task
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.kinds import KindName
-from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.state.status import JobRef, Outcome, State, Status
+from airflow_mpi_provider.state.tracking import Attempt
 from airflow_mpi_provider.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider.tasks.loop_thread import TaskKilledError
 from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
@@ -51,7 +45,7 @@ class OperatorRun(TaskRun):
         self,
         operator: BaseOperator,
         context: Context,
-        kind: KindName | None,
+        kind: str | None,
         given: Callable[[Context], dict[str, Any]],
     ) -> None:
         """:param given: returns the operator's parameters."""
@@ -59,7 +53,7 @@ class OperatorRun(TaskRun):
         self._kind, self._given = kind, given
 
     @cached_property
-    def _parameters(self) -> tuple[JobSpec, Conduct]:
+    def _parameters(self) -> tuple[JobSpec, TaskOptions]:
         folder = Path(self.operator.dag.fileloc).parent
         return parse_task(self._kind, self._given(self.context), folder, defaults())
 
@@ -70,34 +64,27 @@ class OperatorRun(TaskRun):
         started_at = last.started_at if last and last.id == now.id else now.started_at
         return started_at + limit.total_seconds() if limit else None
 
-    def execute(self) -> Outcome:
+    def execute(self) -> Status:
         with self.stopping_job_on_error(resuming=False):
-            spec, conduct = self._parameters
+            spec, options = self._parameters
             identity = Identity.claim(
-                self.context, self._identity, conduct.kubernetes_conn_id, spec.namespace, spec.digest()
+                self.context, self._identity, options.kubernetes_conn_id, spec.namespace, spec.digest()
             )
             self._identity = identity
             if identity.abandoned:
-                self._stop_abandoned(identity, conduct)
+                self._stop_abandoned(identity, options)
             if identity.success:
                 self.log.info("Job %s has succeeded in an earlier try.", identity.success.job.name)
                 return self._conclude(identity.success)
-            if not conduct.wait:
-                submitted = Status.submitted(self._start())
-                self._job_may_be_live, self._pods_may_remain = False, True
-                self.show(submitted)
-                return submitted
-            if conduct.deferrable and spec.backend != "local":
-                self._defer(self._start())
-            return self._block()
+            return self._run()
 
-    def resume(self, event: Any) -> Outcome:
+    def resume(self, event: Any) -> Status:
         with self.stopping_job_on_error():
             outcome = read_event(event)
             if outcome.will_restart:
                 self.show(outcome)
                 self.log.warning("%s", outcome.error())
-                self._defer(self._start(after=outcome))
+                return self._run(after=outcome)
             return self._conclude(outcome)
 
     @contextlib.contextmanager
@@ -129,21 +116,21 @@ class OperatorRun(TaskRun):
         """Whether the try after a clear would have something to stop."""
         left = self._job_may_be_live or self._pods_may_remain or bool(identity.abandoned)
         with contextlib.suppress(InvalidJobError):
-            spec, conduct = self._parameters
-            return conduct.delete_on_kill and (left or spec.clean_pod_policy == "None")
+            spec, options = self._parameters
+            return options.delete_on_kill and (left or spec.clean_pod_policy == "None")
         return left
 
     def _must_stop(self, error: BaseException) -> bool:
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
             return True
         if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
-            self.log.info("The job runs on, since delete_on_kill is off.")
+            self.log.info("The job keeps running, since delete_on_kill is off.")
             return False
         self._kept_for_retry = self.will_retry()
         return not self._kept_for_retry
 
     def _stop_for_good(self, identity: Identity) -> None:
-        self.log.info("Stopping the job, since no later try will come back for it.")
+        self.log.info("Stopping the job, since no later try will adopt it.")
         self._job_may_be_live = not self._stop(identity.place, detached=True)
 
     def _deletes_on_kill(self) -> bool:
@@ -151,8 +138,10 @@ class OperatorRun(TaskRun):
             return self._parameters[1].delete_on_kill
         return True
 
-    def _stop(self, place: JobLocation, *, vacate: bool = False, detached: bool = False) -> bool:
-        work = partial(stop_all, job_id=place.job_id, namespace=place.namespace, vacate=vacate)
+    def _stop(self, place: JobLocation, *, stop_kept_pods: bool = False, detached: bool = False) -> bool:
+        work = partial(
+            stop_all, job_id=place.job_id, namespace=place.namespace, stop_kept_pods=stop_kept_pods
+        )
         try:
             (self.on_cluster_detached if detached else self.on_cluster)(place.kubernetes_conn_id, work)
         except ClusterError as error:
@@ -162,10 +151,12 @@ class OperatorRun(TaskRun):
             return False
         return True
 
-    def _stop_abandoned(self, identity: Identity, conduct: Conduct) -> None:
+    def _stop_abandoned(self, identity: Identity, options: TaskOptions) -> None:
         # Local jobs are never left behind, and with delete_on_kill=False the others are meant to be.
-        stopping = conduct.delete_on_kill and self._parameters[0].backend != "local"
-        left = tuple(place for place in identity.abandoned if stopping and not self._stop(place, vacate=True))
+        stopping = options.delete_on_kill and not self._parameters[0].is_local
+        left = tuple(
+            place for place in identity.abandoned if stopping and not self._stop(place, stop_kept_pods=True)
+        )
         self._identity = identity.saved(self.context, abandoned=left[-5:])
 
     def _attempt(self) -> Attempt:
@@ -178,49 +169,47 @@ class OperatorRun(TaskRun):
             context=context_variables(self.context),
         )
 
-    def _started(self, ref: JobRef, plan: Plan) -> None:
+    def _started(self, ref: JobRef, plan: JobPlan) -> None:
         self.loop.call_on_main_thread(lambda: self.push_for_page(xcom.MANIFEST, xcom.manifest_value(plan)))
 
-    def _start(self, after: Outcome | None = None) -> JobRef:
-        spec, conduct = self._parameters
-        attempt, audience = self._attempt(), self.audience(get_logs=conduct.get_logs)
-
-        async def work(backend: Backend) -> JobRef:
-            self._job_may_be_live = True
-            ref, plan = await start(backend, spec, attempt, audience, after=after)
-            self._started(ref, plan)
-            return ref
-
-        return self.on_cluster(conduct.kubernetes_conn_id, work, retry_outages=self._job_may_be_live)
-
-    def _block(self) -> Outcome:
-        spec, conduct = self._parameters
+    def _run(self, after: Outcome | None = None) -> Status:
+        """Start or restart the job, and then wait for it, defer, or leave it."""
+        spec, options = self._parameters
+        defers = options.wait and (options.deferrable or after is not None) and not spec.is_local
+        waits = options.wait and not defers
         work = partial(
             run,
             spec=spec,
             attempt=self._attempt(),
-            audience=self.audience(get_logs=conduct.get_logs),
+            reporter=self.reporter(get_logs=options.get_logs),
+            after=after,
+            wait=waits,
             deadline=self._deadline,
             started=self._started,
             ended=lambda outcome: self.loop.call_on_main_thread(lambda: self._save_success(outcome)),
         )
 
-        async def locally() -> Outcome:
+        async def locally() -> Status:
             from airflow_mpi_provider.backends.local.backend import LocalBackend
 
             async with LocalBackend.open() as backend:
                 return await work(backend)
 
-        if spec.backend == "local":
-            self._job_may_be_live = False
-            outcome = self.loop.run(locally(), knows_deadline=True)
+        known, self._job_may_be_live = self._job_may_be_live, not spec.is_local
+        if spec.is_local:
+            status = self.loop.run(locally(), knows_deadline=True)
         else:
-            known, self._job_may_be_live = self._job_may_be_live, True
-            outcome = self.on_cluster(
-                conduct.kubernetes_conn_id, work, retry_outages=known, knows_deadline=True
+            status = self.on_cluster(
+                options.kubernetes_conn_id, work, retry_outages=known, knows_deadline=waits
             )
+        if defers:
+            self._defer(status.job)
         self._job_may_be_live = False
-        return self.finish(outcome)
+        if isinstance(status, Outcome):
+            return self.finish(status)
+        self._pods_may_remain = True
+        self.show(status)
+        return status
 
     def _save_success(self, outcome: Outcome) -> None:
         if outcome.state is State.SUCCEEDED and self._identity and self._identity.success is None:
@@ -230,11 +219,11 @@ class OperatorRun(TaskRun):
     def _conclude(self, outcome: Outcome) -> Outcome:
         """Clean up after an outcome that another process saw."""
         self._save_success(outcome)
-        if outcome.job.backend != "local":
+        if not outcome.job.is_local:
             place = self._identity.place if self._identity else self._parameters[1]
             try:
                 outcome = self.on_cluster(
-                    place.kubernetes_conn_id, partial(settle, outcome=outcome), retry_outages=True
+                    place.kubernetes_conn_id, partial(finalize, outcome=outcome), retry_outages=True
                 )
             except ClusterError as error:
                 self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)
@@ -243,13 +232,13 @@ class OperatorRun(TaskRun):
         return self.finish(outcome)
 
     def _defer(self, ref: JobRef) -> NoReturn:
-        conduct, deadline = self._parameters[1], self._deadline
+        options, deadline = self._parameters[1], self._deadline
         left = max(0, deadline - time.time()) if deadline else math.inf
         trigger = TrainingJobTrigger(
             job=ref.model_dump_json(),
-            kubernetes_conn_id=conduct.kubernetes_conn_id,
-            get_logs=conduct.get_logs,
-            delete_on_kill=conduct.delete_on_kill,
+            kubernetes_conn_id=options.kubernetes_conn_id,
+            get_logs=options.get_logs,
+            delete_on_kill=options.delete_on_kill,
             deadline=deadline,
             reader=self.reader,
             not_before=self.earliest_resumption(left),

@@ -12,20 +12,18 @@ from pydantic import ValidationError
 from airflow_mpi_provider._airflow import store
 from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
-from airflow_mpi_provider.lifecycle.outcome import Outcome
-from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.finalize import finalize
 from airflow_mpi_provider.runner.follow import Address, check_kind, follow, locate_and_stop
-from airflow_mpi_provider.runner.settle import settle
-from airflow_mpi_provider.spec.conduct import Conduct
-from airflow_mpi_provider.spec.jobs import PolicyInAnyCase
-from airflow_mpi_provider.spec.kinds import KindName
-from airflow_mpi_provider.spec.values import spelled
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.spec.job import PolicyInAnyCase, TaskOptions
+from airflow_mpi_provider.spec.values import parse_literal
+from airflow_mpi_provider.state.status import Outcome
 from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
 
 
-class SensorOptions(Conduct):
+class SensorOptions(TaskOptions):
     clean_pod_policy: PolicyInAnyCase | None = None
 
 
@@ -34,9 +32,7 @@ class SensorRun(TaskRun):
     _between_pokes = False
     _stopped_job = False
 
-    def __init__(
-        self, operator: BaseSensorOperator, context: Context, kind: KindName | None, job: object
-    ) -> None:
+    def __init__(self, operator: BaseSensorOperator, context: Context, kind: str | None, job: object) -> None:
         super().__init__(operator, context)
         self._kind, self._job = kind, job
 
@@ -62,21 +58,21 @@ class SensorRun(TaskRun):
             return value
 
     def _look(self) -> dict[str, Any] | None:
-        job = spelled(self._job)
+        job = parse_literal(self._job)
         if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
             # The task that returned this has seen the job through, and its object may be gone.
             check_kind(job, self._kind)
             if self._options.clean_pod_policy and job.get("backend") != "local":
                 with contextlib.suppress(JobFailedError):
-                    if outcome := self._outcome(Audience()):
-                        self._settle(outcome)
+                    if outcome := self._outcome(Reporter()):
+                        self._finalize(outcome)
             self.push_results(job)
             return job
-        outcome = self._outcome(self.audience(get_logs=self._options.get_logs))
-        return self.finish(self._settle(outcome)).summary() if outcome else None
+        outcome = self._outcome(self.reporter(get_logs=self._options.get_logs))
+        return self.finish(self._finalize(outcome)).summary() if outcome else None
 
-    def _outcome(self, audience: Audience) -> Outcome | None:
-        work = partial(follow, address=self._address, audience=audience, once=True)
+    def _outcome(self, reporter: Reporter) -> Outcome | None:
+        work = partial(follow, address=self._address, reporter=reporter, once=True)
         return self.on_cluster(self._options.kubernetes_conn_id, work)
 
     def defer(self) -> NoReturn:
@@ -94,7 +90,7 @@ class SensorRun(TaskRun):
 
     def resume(self, event: Any) -> dict[str, Any]:
         with self.stopping_job_on_kill():
-            return self.finish(self._settle(read_event(event))).summary()
+            return self.finish(self._finalize(read_event(event))).summary()
 
     def kill(self) -> None:
         """For the signal handler, which may have interrupted a call to Airflow and so must make none."""
@@ -123,7 +119,7 @@ class SensorRun(TaskRun):
                 work = partial(locate_and_stop, address=self._address)
                 self.on_cluster_detached(self._options.kubernetes_conn_id, work)
 
-    def _settle(self, outcome: Outcome) -> Outcome:
+    def _finalize(self, outcome: Outcome) -> Outcome:
         conn_id, policy = self._options.kubernetes_conn_id, self._options.clean_pod_policy
         if store.USES_VARIABLES:
             # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
@@ -132,5 +128,5 @@ class SensorRun(TaskRun):
             ).record
             if record.task and (policy or record.clean_pod_policy) != "None":
                 store.delete_variable_if_finished(record.task)
-        work = partial(settle, outcome=outcome, policy=policy)
+        work = partial(finalize, outcome=outcome, policy=policy)
         return self.on_cluster(conn_id, work, retry_outages=True)

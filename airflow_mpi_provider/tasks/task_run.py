@@ -11,14 +11,13 @@ from airflow.sdk import Asset, BaseOperator, Context
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow import xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
-from airflow_mpi_provider._airflow.names import airflow_errors
-from airflow_mpi_provider._airflow.settings import min_deferral
-from airflow_mpi_provider._airflow.task_log import task_audience
+from airflow_mpi_provider._airflow.names import airflow_errors, min_deferral
+from airflow_mpi_provider._airflow.task_log import task_reporter
 from airflow_mpi_provider._airflow.task_state import task_key, task_state, will_retry
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.tasks.detached import connected, run_detached
+from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend, connected
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.state.status import Outcome, Status
+from airflow_mpi_provider.tasks.detached import run_detached
 from airflow_mpi_provider.tasks.loop_thread import LoopThread
 
 T = TypeVar("T")
@@ -59,11 +58,11 @@ class TaskRun:
     def after_try(self, retrying: bool) -> None:
         """Called once Airflow has decided how the try ends, which a ``retry_policy`` has a say in."""
 
-    def audience(self, *, get_logs: bool) -> Audience:
+    def reporter(self, *, get_logs: bool) -> Reporter:
         async def publish(status: Status) -> None:
             self.loop.call_on_main_thread(lambda: self.show(status))
 
-        return task_audience(self.log, get_logs=get_logs, reader=self.reader, publish=publish)
+        return task_reporter(self.log, get_logs=get_logs, reader=self.reader, publish=publish)
 
     def show(self, status: Status) -> None:
         self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))

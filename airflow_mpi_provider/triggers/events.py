@@ -1,11 +1,12 @@
 """What a trigger tells its task. Events are stored, so later releases must keep reading them."""
 
+import contextlib
 from typing import Any
 
 from pydantic import ValidationError
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.lifecycle.outcome import Outcome
+from airflow_mpi_provider.state.status import Outcome
 
 VERSION = 1
 
@@ -29,11 +30,6 @@ def read_event(event: Any) -> Outcome:
         if "error" in event:
             known = {cls.__name__: cls for cls in exceptions.TrainingJobError.__subclasses__()}
             raise known.get(event["error"], exceptions.TrainingJobError)(str(event.get("message")))
-        try:
-            outcome = Outcome.model_validate_json(event.get("outcome", ""))
-        except ValidationError:
-            pass
-        else:
-            if outcome.state.terminal:
-                return outcome
+        with contextlib.suppress(ValidationError):
+            return Outcome.model_validate_json(event.get("outcome", ""))
     raise exceptions.TrainingJobError(f"The trigger's event does not say how the job ended: {event!r:.300}")

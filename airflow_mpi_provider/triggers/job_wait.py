@@ -12,21 +12,19 @@ from typing import TYPE_CHECKING, Any
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
 from airflow_mpi_provider._airflow.masking import mask_sources
-from airflow_mpi_provider._airflow.settings import remote_logging
-from airflow_mpi_provider._airflow.task_log import task_audience
+from airflow_mpi_provider._airflow.names import remote_logging
+from airflow_mpi_provider._airflow.task_log import task_reporter
 from airflow_mpi_provider._airflow.task_state import task_state, will_retry
 from airflow_mpi_provider._airflow.triggerer import call_airflow, shielded
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Status
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
-from airflow_mpi_provider.lifecycle.verdict import State
-from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.runner.finalize import finalize, stop
 from airflow_mpi_provider.runner.follow import Address, follow
-from airflow_mpi_provider.runner.settle import settle, stop
+from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.state.status import JobRef, Outcome, State, Status
+from airflow_mpi_provider.state.tracking import TaskKey
 from airflow_mpi_provider.triggers.events import VERSION, error_event, outcome_event
 from airflow_mpi_provider.triggers.output_copy import OutputCopy
 
@@ -66,10 +64,10 @@ class JobWait:
                     f"The trigger was stored as version {self._given.version}, and this release reads "
                     f"version {VERSION}. Upgrade airflow-mpi-provider in the triggerer."
                 )
-            audience = await self._audience()
+            reporter = await self._reporter()
             self._config = await call_airflow(partial(cluster_config, self._given.kubernetes_conn_id))
             async with KubernetesBackend.open(self._config, single_job=False, retry_outages=True) as backend:
-                outcome = await self._wait(backend, audience)
+                outcome = await self._wait(backend, reporter)
             if self._copy and outcome.will_restart:
                 self._copy.keep()
             event = outcome_event(outcome)
@@ -81,9 +79,9 @@ class JobWait:
         self._fired = True
         return event
 
-    async def _audience(self) -> Audience:
+    async def _reporter(self) -> Reporter:
         given = self._given
-        audience = task_audience(
+        reporter = task_reporter(
             self._log, get_logs=given.get_logs, reader=given.reader, publish=self._publish
         )
         try:
@@ -93,27 +91,27 @@ class JobWait:
             self._log.warning(
                 "The job's output is hidden, since the triggerer cannot read a secret to mask: %s", error
             )
-            return replace(audience, output=None, redact=lambda _: "***")
+            return replace(reporter, output=None, redact=lambda _: "***")
         if remote_logging():
             # A log is uploaded only when its trigger ends, so a successor cannot continue it.
-            return replace(audience, reader=secrets.token_hex(8))
-        if not (self._task and given.reader and (log_lines := audience.output) and self._may_defer_again):
-            return audience
+            return replace(reporter, reader=secrets.token_hex(8))
+        if not (self._task and given.reader and (log_lines := reporter.output) and self._may_defer_again):
+            return reporter
         self._copy = copy = await OutputCopy.resume(given.reader, log_lines)
 
         def output(lines: list[str]) -> None:
             log_lines(lines)
             copy.add(lines)
 
-        return replace(audience, output=output)
+        return replace(reporter, output=output)
 
-    async def _wait(self, backend: KubernetesBackend, audience: Audience) -> Outcome:
+    async def _wait(self, backend: KubernetesBackend, reporter: Reporter) -> Outcome:
         ref = JobRef.model_validate_json(self._given.job)
-        outcome = await supervise(backend, ref, audience, deadline=self._given.deadline)
+        outcome = await supervise(backend, ref, reporter, deadline=self._given.deadline)
         if outcome.state is not State.SUCCEEDED:
             # Its pods may be live, and the task may have long to wait for a worker. That tries again.
             with contextlib.suppress(ClusterError):
-                return await settle(backend, outcome, hurry=True)
+                return await finalize(backend, outcome, no_wait=True)
         return outcome
 
     def _known_job(self) -> JobRef | None:
@@ -138,7 +136,7 @@ class JobWait:
         # A triggerer that shuts down, or has stalled and lost the trigger to another, may call on_kill too.
         state = await call_airflow(partial(task_state, task))
         if will_retry(state, in_trigger=True):
-            self._log.info("Job %s runs on, since the task's state is %s.", ref.name, state)
+            self._log.info("Job %s keeps running, since the task's state is %s.", ref.name, state)
             return
         if self._given.delete_on_kill:
             try:
@@ -151,7 +149,7 @@ class JobWait:
                 self._log.warning("Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error)
                 return
         else:
-            self._log.info("Job %s runs on, since delete_on_kill is off.", ref.name)
+            self._log.info("Job %s keeps running, since delete_on_kill is off.", ref.name)
         await call_airflow(partial(store.delete_variable_if_finished, task))
 
 
@@ -159,9 +157,9 @@ class SensorWait(JobWait):
     _may_defer_again = False
     _found: JobRef | None = None
 
-    async def _wait(self, backend: KubernetesBackend, audience: Audience) -> Outcome:
+    async def _wait(self, backend: KubernetesBackend, reporter: Reporter) -> Outcome:
         outcome = await follow(
-            backend, Address.model_validate_json(self._given.job), audience, found=self._remember
+            backend, Address.model_validate_json(self._given.job), reporter, found=self._remember
         )
         assert outcome is not None
         return outcome

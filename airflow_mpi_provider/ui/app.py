@@ -1,5 +1,6 @@
 """The routes, and who may see what."""
 
+import re
 import time
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +11,9 @@ from fastapi.staticfiles import StaticFiles
 
 from airflow_mpi_provider._airflow import database
 from airflow_mpi_provider._airflow.web import GetUserDep, SessionDep, may_read
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.state.tracking import TaskKey
 from airflow_mpi_provider.ui import pages
-from airflow_mpi_provider.ui.entry import Entry
+from airflow_mpi_provider.ui.pages import Entry
 
 PAGE_SIZE = 50
 _HEADERS = {
@@ -40,6 +41,8 @@ def job(
     if not may_read(user, dag_id):
         raise HTTPException(403, "You may not read this DAG's XComs.")
     index = -1 if map_index == "{MAP_INDEX}" else int(map_index)
+    # Airflow 3.1 puts the run's id into the address unencoded, so the + of its time zone arrives as a space.
+    run_id = re.sub(r"(?<=\d) (?=\d\d:\d\d)", "+", run_id)
     task = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=index)
     row = database.entry(session, task)
     html = pages.job(Entry(*row) if row else None, database.manifest(session, task), time.time())

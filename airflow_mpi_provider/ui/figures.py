@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from airflow_mpi_provider.lifecycle.outcome import Status, Step
+from airflow_mpi_provider.state.status import Status, Step
 
 _SHARE_OF_AN_INSTANT = 0.01
 """Every stretch gets this much of the whole on top of its own, so that the shortest can be seen."""
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class Interval:
     step: Step
     seconds: float | None
     """None for the job's end."""
@@ -19,7 +19,7 @@ class Stretch:
     width: float
 
 
-def timeline(status: Status) -> list[Stretch]:
+def timeline(status: Status) -> list[Interval]:
     steps = status.timeline
     if not steps:
         return []
@@ -31,7 +31,7 @@ def timeline(status: Status) -> list[Stretch]:
     for step, length in zip(steps, lengths, strict=True):
         width = (length + padding) * scale
         stretches.append(
-            Stretch(step, None if step is steps[-1] and step.state.terminal else length, left, width)
+            Interval(step, None if step is steps[-1] and step.state.terminal else length, left, width)
         )
         left += width
     return stretches

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import sandbox
-from benchmarks.chaos.arena import Arena, open_arena
+from benchmarks.chaos.deployment import Deployment, open_deployment
 from benchmarks.chaos.judge import Evidence, second_runs, wrong_verdict
 from benchmarks.chaos.plan import Fault, Job, plan
 from benchmarks.chaos.trial import Trial
@@ -25,9 +25,11 @@ def _say(text: str) -> None:
     print(text, flush=True)
 
 
-def _try_all(arena: Arena, jobs: list[Job], pool: ThreadPoolExecutor, last_start: float) -> list[Evidence]:
+def _try_all(
+    deployment: Deployment, jobs: list[Job], pool: ThreadPoolExecutor, last_start: float
+) -> list[Evidence]:
     def attempt(job: Job) -> Evidence | None:
-        return Trial(arena, job).run() if time.monotonic() < last_start else None
+        return Trial(deployment, job).run() if time.monotonic() < last_start else None
 
     done: list[Evidence] = []
     for future in as_completed([pool.submit(attempt, job) for job in jobs]):
@@ -45,9 +47,9 @@ def _try_all(arena: Arena, jobs: list[Job], pool: ThreadPoolExecutor, last_start
     return done
 
 
-def _leftover_pods(arena: Arena) -> int:
+def _leftover_pods(deployment: Deployment) -> int:
     deadline = time.monotonic() + _TERMINATION
-    while (pods := arena.kube.pods()) and time.monotonic() < deadline:
+    while (pods := deployment.kube.pods()) and time.monotonic() < deadline:
         time.sleep(1)
     for pod in pods:
         _say(f"  LEFTOVER POD: {pod['metadata']['name']} is {pod['status']['phase']}")
@@ -99,15 +101,15 @@ def main() -> int:
     folder, began = Path(tempfile.mkdtemp(prefix="airflow-mpi-chaos-")), time.monotonic()
     _say(f"Seed {options.seed}. Marks and Airflow's logs are in {folder}, which stays unless all is well.")
     pool = ThreadPoolExecutor(options.at_once)
-    with open_arena(folder, options.at_once) as arena:
+    with open_deployment(folder, options.at_once) as deployment:
         try:
             jobs = plan(options.jobs, options.seed, options.backends)
-            done = _try_all(arena, jobs, pool, began + options.minutes * 60)
+            done = _try_all(deployment, jobs, pool, began + options.minutes * 60)
         finally:
             # A trial that is still running could start a component after Airflow has been stopped.
-            arena.closing.set()
+            deployment.closing.set()
             pool.shutdown(cancel_futures=True)
-        all_well = _summarise(done, _leftover_pods(arena))
+        all_well = _summarise(done, _leftover_pods(deployment))
     _say(f"It took {(time.monotonic() - began) / 60:.0f} min on {os.cpu_count()} cores.")
     if all_well:
         shutil.rmtree(folder)

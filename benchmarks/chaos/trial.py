@@ -1,9 +1,9 @@
-"""One job: start it, strike at the planned moment, let it end, and collect the evidence."""
+"""One job: start it, inject the fault at the planned moment, let it end, and collect the evidence."""
 
 import time
 from collections.abc import Callable
 
-from benchmarks.chaos.arena import Arena
+from benchmarks.chaos.deployment import Deployment
 from benchmarks.chaos.judge import Evidence, Execution, executions, same_attempt
 from benchmarks.chaos.plan import EVICTIONS, WORKER_FAULTS, Job, Moment
 from sandbox.airflow_api import FINISHED
@@ -14,9 +14,9 @@ _ASK_AIRFLOW_EVERY = 6.0
 
 
 class Trial:
-    def __init__(self, arena: Arena, job: Job) -> None:
-        self._arena, self._job = arena, job
-        self._folder = arena.folder / "marks" / job.name
+    def __init__(self, deployment: Deployment, job: Job) -> None:
+        self._deployment, self._job = deployment, job
+        self._folder = deployment.folder / "marks" / job.name
         self._folder.mkdir(parents=True)
         (self._folder / "marks").touch()
         conf = {
@@ -28,7 +28,7 @@ class Trial:
             "max_restarts": job.max_restarts,
         }
         dag_id = "chaos_deferred" if job.deferred else "chaos_blocking"
-        self._task = arena.airflow.api.trigger(dag_id, conf, job.name).task("train")
+        self._task = deployment.airflow.api.trigger(dag_id, conf, job.name).task("train")
         self._asked_at = time.monotonic()
         self._deadline = self._asked_at + PATIENCE
         self._finished = self._struck = False
@@ -37,15 +37,15 @@ class Trial:
     def run(self) -> Evidence:
         moment = self._job.moment
         if moment is Moment.SUBMITTED and self._until(self._submitted):
-            self._strike()
+            self._inject_fault()
         if self._until(self._executions) and moment is Moment.RUNNING:
-            self._strike()
+            self._inject_fault()
         # An evicted run must not get to its end, so only its successor is let go.
         if self._until(self._spared):
             time.sleep(self._job.linger_seconds)
         (self._folder / "go").touch()
         if moment is Moment.ENDED and self._until(lambda: self._executions()[-1].ended):
-            self._strike()
+            self._inject_fault()
         self._until(lambda: False)
         return self._evidence()
 
@@ -56,13 +56,13 @@ class Trial:
                 return True
             if now > self._asked_at + _ASK_AIRFLOW_EVERY:
                 self._asked_at, self._finished = now, self._task.state() in FINISHED
-            if self._arena.closing.wait(0.4):
+            if self._deployment.closing.wait(0.4):
                 break
         return False
 
     def _submitted(self) -> object:
         plural = "jobs" if self._job.backend == "native" else "mpijobs"
-        return self._arena.kube.names(plural, f"chaos={self._job.name}")
+        return self._deployment.kube.names(plural, f"chaos={self._job.name}")
 
     def _executions(self) -> list[Execution]:
         return executions((self._folder / "marks").read_text())
@@ -70,20 +70,20 @@ class Trial:
     def _spared(self) -> bool:
         return any(not same_attempt(self._evicted or "", each.host) for each in self._executions())
 
-    def _strike(self) -> None:
+    def _inject_fault(self) -> None:
         job = self._job
         if job.fault in EVICTIONS or job.fault in WORKER_FAULTS:
             self._until(lambda: self._hit() or self._too_late())
         else:
-            self._arena.break_service(job)
+            self._deployment.break_service(job)
             self._struck = True
 
     def _hit(self) -> bool:
         if self._job.fault in EVICTIONS:
-            self._evicted = self._arena.evict(self._job)
+            self._evicted = self._deployment.evict(self._job)
             self._struck = self._evicted is not None
         else:
-            self._struck = self._arena.signal_worker(self._job, self._task)
+            self._struck = self._deployment.signal_worker(self._job, self._task)
             time.sleep(0 if self._struck else 1)
         return self._struck
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from sandbox.proxy import Proxy
-from tests.support.airflow import query
+from tests.support.airflow import AIRFLOW, query
 from tests.support.jobs import IMAGE
 
 pytestmark = pytest.mark.timeout(900)
@@ -244,6 +244,7 @@ def test_sigterm_with_no_retry_left_is_no_success_and_deletes_the_job(stage, tar
     stage.wait_for_nothing_left()
 
 
+@pytest.mark.skipif(AIRFLOW < (3, 1), reason="Airflow 3.0 does not retry a task whose process was killed.")
 def test_a_worker_shut_down_and_then_one_killed_with_retries_left_each_adopt_the_same_job(stage):
     task = stage.begin(retries=2)
     job, pods = uid(stage.job()), stage.live_pods()
@@ -408,7 +409,9 @@ def everything_stored(stage):
     airflow = stage.airflow
     texts = []
     for (table,) in query(airflow, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
-        texts += [row for (row,) in query(airflow, f'SELECT whole::text FROM "{table}" AS whole')]
+        rows = query(airflow, f'SELECT whole::text FROM "{table}" AS whole')
+        # Airflow 3.1's audit log keeps the request with which the test added its connection.
+        texts += [row for (row,) in rows if not (table == "log" and "post_connection" in row)]
     logs = [*airflow.folder.glob("*.log"), *airflow.folder.glob(f"logs/dag_id={stage.name}/**/*.log")]
     texts += [log.read_text(errors="replace") for log in logs]
     plurals = {stage.plural, "jobs", "pods", "configmaps", "events"}

@@ -11,9 +11,9 @@ from datetime import date, timedelta
 import psutil
 import pytest
 from airflow.sdk import task
-from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from airflow_mpi_provider.decorators.task import FunctionTask
+from airflow_mpi_provider._airflow.names import airflow_errors
+from airflow_mpi_provider.decorators.function_run import FunctionTask
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from tests.support.airflow import EXAMPLES
 from tests.support.jobs import IMAGE
@@ -146,7 +146,7 @@ def test_execution_timeout_ends_local_ranks(locally):
     tested = locally(train)
 
     # On a busy machine the time can be up before the job exists.
-    assert isinstance(tested.error, JobTimeoutError | AirflowTaskTimeout), tested
+    assert isinstance(tested.error, JobTimeoutError | airflow_errors.AirflowTaskTimeout), tested
     assert set(psutil.Process().children()) <= before
 
 

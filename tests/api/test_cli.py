@@ -1,4 +1,4 @@
-"""The commands that look after jobs, which must touch ours and no others."""
+"""The commands that manage jobs, which must touch ours and no others."""
 
 import json
 import os
@@ -10,8 +10,9 @@ import pytest
 import yaml
 
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.hooks.training_job import TrainingJobHook
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
 from tests.support.stage import Stage, condition
 
 
@@ -24,14 +25,14 @@ def log(proxy):
 def job(runner, kube):
     """``job(code)`` makes another job of ours that has ended with that code, or with None still runs."""
 
-    def make(code, settled=True, **params):
+    def make(code, finalized=True, **params):
         task = TaskKey(dag_id="nightly", task_id="train", run_id="run 1")
         runner.attempt = Attempt(job_id=new_job_id(), task=task)
         stage = Stage(kube, runner.start(**params)).run(ago=10)
         if code is not None:
             stage.finish(code)
-            if settled:
-                runner.settle(runner.supervise(stage.ref).result())
+            if finalized:
+                runner.finalize(runner.supervise(stage.ref).result())
         return stage.ref.name
 
     return make
@@ -45,7 +46,7 @@ def theirs(kube):
 
 
 def test_ls_lists_our_jobs_and_no_others(cli, job, theirs):
-    names = {job(0): "Succeeded", job(None, backend="kubeflow"): "Running", job(1, settled=False): "Failed"}
+    names = {job(0): "Succeeded", job(None, backend="kubeflow"): "Running", job(1, finalized=False): "Failed"}
     listed = cli("ls", "--json").value
     assert {each["name"]: each["state"] for each in listed} == names
     assert listed[0]["task"]["run_id"] == "run 1"
@@ -84,7 +85,7 @@ def test_delete_refuses_all_names_if_one_is_not_ours(cli, job, theirs, kube):
 
 def test_gc_removes_only_our_ended_jobs_whose_time_is_up(cli, job, theirs, kube):
     brief = {"time_limits": {"keep": 0}}
-    due = {job(0, **brief), job(1, settled=False, **brief)}
+    due = {job(0, **brief), job(1, finalized=False, **brief)}
     kept, live = job(0, backend="kubeflow"), job(None, **brief)
 
     def remaining():
@@ -166,6 +167,21 @@ def test_jobs_that_cannot_be_read_are_shown_as_unknown_and_left_alone(cli, job, 
         runner.start()  # Its own task must not train again beside it.
     assert {name: kube.get("jobs", name) for name in unknown} == unknown
     assert cli("why", job(None)).code == 0
+
+
+def test_the_hook_lists_a_job_that_cannot_be_read_as_unknown(job, kube, route, monkeypatch):
+    connection = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(route)}}
+    monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps(connection))
+    readable, damaged = job(0), job(0)
+    kube.patch("jobs", damaged, {"metadata": {"annotations": {tracking.RECORD: "{"}}})
+
+    listed = {each["name"]: each for each in TrainingJobHook("cluster").list()}
+
+    assert {name: each["state"] for name, each in listed.items()} == {
+        readable: "Succeeded",
+        damaged: "Unknown",
+    }
+    assert listed[damaged].keys() == listed[readable].keys()
 
 
 def test_bad_input_is_exit_code_2_with_every_problem_and_no_request(cli, job_file, proxy):

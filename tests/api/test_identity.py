@@ -3,8 +3,8 @@
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
 from tests.support.kube import wait_for
 from tests.support.stage import Stage
 
@@ -35,7 +35,7 @@ def test_a_second_try_takes_a_success(runner, kube, log, where, recorded):
     log.write(tracking.BEGIN, "::result::42")
     stage.finish()
     if recorded:
-        runner.settle(runner.supervise(stage.ref).result())
+        runner.finalize(runner.supervise(stage.ref).result())
     outcome = runner.run(backend=where).result()
     assert (outcome.job, outcome.state, outcome.result) == (stage.ref, "Succeeded", 42)
     assert len(roots(kube)) == 1

@@ -2,8 +2,8 @@
 
 import pytest
 
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
 from tests.support import rbac
 from tests.support.kube import wait_for
 from tests.support.manifests import config_map, mpi_job, role
@@ -103,7 +103,7 @@ def test_waiting_for_a_new_job_asks_nothing_about_claims(start, runner, kube, pr
     proxy.requests.clear()
     watching = runner.supervise(stage.ref, get_logs=False).wait_for("Running")
     stage.finish()
-    runner.settle(watching.result())
+    runner.finalize(watching.result())
     assert proxy.seen(path="persistentvolumeclaims|selfsubject") == []
 
 

@@ -6,10 +6,10 @@ import time
 import psutil
 import pytest
 
-from airflow_mpi_provider.lifecycle.reports import PART
-from airflow_mpi_provider.runner.returned import read_parts
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.tracking import BEGIN
+from airflow_mpi_provider.logs.results import PART
+from airflow_mpi_provider.runner.log_reader import read_parts
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.tracking import BEGIN
 from sandbox.proxy import LOG
 from tests.support.jobs import Running
 from tests.support.kube import wait_for
@@ -133,7 +133,9 @@ def test_odd_bytes_progress_bars_and_a_huge_line_are_readable(runner, stage, log
     assert len(watching.lines[2]) < 50_000
 
 
-def test_reports_are_read_without_get_logs_and_a_malformed_one_is_a_warning(runner, stage, proxy, log):
+def test_results_and_metrics_are_read_without_get_logs_and_a_malformed_one_is_a_warning(
+    runner, stage, proxy, log
+):
     log.write(BEGIN, '[1,0]<stdout>:::metric::{"loss": 3}', "::result::{oops", '::result::"{{ ds }}"')
     watching = runner.supervise(stage.ref, get_logs=False).wait_for("Running")
     assert proxy.seen(path=LOG) == []
@@ -188,7 +190,7 @@ def test_what_is_stored_on_the_job_stays_within_the_size_of_annotations(runner, 
             f"::metric::{json.dumps({f'metric-{n}': step / 7 for n in range(100)})}", at=time.time() + step
         )
     stage.finish(code=1)
-    outcome = runner.settle(runner.supervise(stage.ref).result())
+    outcome = runner.finalize(runner.supervise(stage.ref).result())
     assert len(outcome.metrics) == 100
     assert max(map(len, outcome.history.values())) <= 128
     assert tracking.OUTCOME in stage.root["metadata"]["annotations"]

@@ -2,10 +2,9 @@
 
 import pytest
 
-from airflow_mpi_provider.render.job import inexpressible, render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from tests.support.manifests import RUNNABLE, chainer_job, config_map, mpi_job, mx_job, role, service
 
 RESTARTING = {"restartPolicy": "OnFailure"}
@@ -46,7 +45,11 @@ def test_every_object_is_valid(kube, tmp_path, backend, mpi_version):
             spec = parse_job(None, {"manifest": manifest} | params, tmp_path)
             target = Target(backend, kube.namespace, mpi_version if spec.kind == "mpi" else None)
             # Only v1 has less to offer than the manifests use.
-            if mpi_version == "v1" and spec.manifest.version == "v2beta1" and inexpressible(spec, target):
+            if (
+                mpi_version == "v1"
+                and spec.manifest.job["apiVersion"].partition("/")[2] == "v2beta1"
+                and unsupported_reason(spec, target)
+            ):
                 continue
             for each in render(spec, Attempt(job_id=new_job_id()), target).manifests:
                 kinds.add(kube.create(each, dry_run=True)["kind"])

@@ -8,17 +8,18 @@ from itertools import pairwise
 
 import pytest
 
+from airflow_mpi_provider.backends.base import LogQuery
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.lifecycle.verdict import State
-from airflow_mpi_provider.runner.audience import Audience
-from airflow_mpi_provider.runner.logs import JobLogs
+from airflow_mpi_provider.runner.log_reader import JobLogs
+from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
+from airflow_mpi_provider.state.status import State
 from benchmarks import fleet
 from benchmarks.scale import OBJECT_LIMIT
-from benchmarks.stage import for_each
+from benchmarks.testbed import for_each
 from sandbox.proxy import LOG, WATCH, Proxy
 
 
@@ -40,11 +41,11 @@ async def running_jobs(admin, namespace, count):
 async def requests_until_all_run(proxy, admin, jobs):
     """Wait for the jobs as a triggerer does, and end them. Return the requests made before the first end."""
     running = asyncio.Queue()
-    audience = Audience(publish=running.put, reader="1")
+    reporter = Reporter(publish=running.put, reader="1")
 
     async def wait(job):
         async with KubernetesBackend.open(config(proxy.kubeconfig), single_job=False) as backend:
-            return await supervise(backend, job.ref, audience)
+            return await supervise(backend, job.ref, reporter)
 
     proxy.requests.clear()
     async with asyncio.TaskGroup() as group:
@@ -58,7 +59,7 @@ async def requests_until_all_run(proxy, admin, jobs):
     return waiting
 
 
-def besides_watches(requests):
+def non_watch_requests(requests):
     """Watches are renewed by the clock, so their number depends on the machine's speed."""
     return sorted((each.method, each.path) for each in requests if not each.matches("GET", WATCH))
 
@@ -68,10 +69,10 @@ async def test_requests_stay_flat_as_jobs_grow_and_an_end_costs_one(admin, proxy
     few = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 2))
     many = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 40))
 
-    assert len(besides_watches(few)) == 3
-    assert besides_watches(many) == besides_watches(few)
+    assert len(non_watch_requests(few)) == 3
+    assert non_watch_requests(many) == non_watch_requests(few)
     assert len(proxy.seen("GET", LOG)) == 40
-    assert len(besides_watches(proxy.requests)) == 3 + 40
+    assert len(non_watch_requests(proxy.requests)) == 3 + 40
     assert len(proxy.seen("GET", WATCH)) < 40
 
 
@@ -96,7 +97,7 @@ async def test_a_log_that_does_not_open_holds_up_no_other(admin, proxy, namespac
     async with KubernetesBackend.open(config(proxy.kubeconfig), single_job=False) as backend:
 
         async def read(job, lead):
-            async with aclosing(backend.log(job.ref, lead, follow=job is stuck)) as chunks:
+            async with aclosing(backend.log(job.ref, lead, LogQuery(follow=job is stuck))) as chunks:
                 return b"".join([chunk async for chunk in chunks])
 
         stuck_lead, healthy_lead = [(await backend.read(job.ref)).lead for job in (stuck, healthy)]
@@ -112,7 +113,7 @@ async def test_a_followed_log_loses_nothing(admin, proxy, namespace):
     proxy.script_log().write("x" * 99, repeat=5000)
     async with KubernetesBackend.open(config(proxy.kubeconfig)) as backend:
         lead, lines = (await backend.read(job.ref)).lead, 0
-        async with aclosing(backend.log(job.ref, lead, follow=True)) as chunks:
+        async with aclosing(backend.log(job.ref, lead, LogQuery(follow=True))) as chunks:
             while lines < 5000:
                 lines += (await anext(chunks)).count(b"\n")
     assert lines == 5000
@@ -143,7 +144,7 @@ async def test_a_burst_of_submissions_waits_as_each_429_asks(server, kube, tmp_p
         async def submit(namespace):
             spec = fleet.job_spec(1, namespace=namespace, backend="native")
             async with KubernetesBackend.open(config(proxy.kubeconfig), single_job=False) as backend:
-                return (await start(backend, spec, fleet.new_attempt(), Audience()))[0]
+                return (await start(backend, spec, fleet.new_attempt(), Reporter()))[0]
 
         refs = await asyncio.gather(*map(submit, namespaces))
 
@@ -166,7 +167,7 @@ def test_a_job_of_10001_pods_is_refused_before_any_request(run_job, proxy):
 async def test_the_server_accepts_a_very_wide_job(kubeconfig, kube, chosen, workers):
     spec = fleet.job_spec(workers, backend=chosen, name="a-prefix-of-full-size")
     async with KubernetesBackend.open(config(kubeconfig)) as backend:
-        ref, plan = await start(backend, spec, fleet.new_attempt(), Audience())
+        ref, plan = await start(backend, spec, fleet.new_attempt(), Reporter())
 
     assert max(len(json.dumps(manifest)) for manifest in plan.manifests) < OBJECT_LIMIT
     assert kube.get("jobs" if chosen == "native" else "mpijobs", ref.name)

@@ -2,11 +2,10 @@
 
 import pytest
 
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.spec.job_file import load_job_file
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.planning.job_file import load_job_file
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
 from sandbox.layout import CHECKOUT
 
 EXAMPLES = CHECKOUT / "dags/jobs"

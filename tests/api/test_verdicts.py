@@ -1,12 +1,15 @@
 """What a supervisor makes of the statuses that controllers and kubelets write."""
 
 import time
+from datetime import datetime, timedelta
+from email.utils import parsedate_to_datetime
 
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.lifecycle import waiting
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.lifecycle import pending
+from airflow_mpi_provider.state import tracking
+from tests.support.kube import wait_for
 from tests.support.stage import Stage, condition, stamp
 
 BACKENDS = pytest.mark.parametrize("where", ["native", "kubeflow"])
@@ -15,6 +18,12 @@ BACKENDS = pytest.mark.parametrize("where", ["native", "kubeflow"])
 @pytest.fixture(autouse=True)
 def log(proxy):
     return proxy.script_log()
+
+
+def wait_for_server_clock(kube, timestamp, seconds):
+    """Return once the API server's clock is more than ``seconds`` past the timestamp."""
+    moment = datetime.fromisoformat(timestamp) + timedelta(seconds=seconds)
+    wait_for(lambda: parsedate_to_datetime(kube.request("GET", "/version").headers["Date"]) > moment)
 
 
 def test_conditions_that_end_with_running_after_succeeded_are_a_success(runner, kube):
@@ -36,7 +45,7 @@ def test_an_mxjob_that_says_succeeded_fails_if_a_worker_exited_with_1(runner, ku
 def test_an_mpijob_that_failed_by_eviction_is_disrupted_and_its_pods_are_stopped(runner, kube):
     stage = Stage(kube, runner.start(backend="kubeflow", clean_pod_policy="None")).run()
     stage.conditions(condition("Failed", "MPIJobEvicted", "1/1 workers are evicted"))
-    outcome = runner.settle(runner.supervise(stage.ref).result())
+    outcome = runner.finalize(runner.supervise(stage.ref).result())
     assert (outcome.state, outcome.will_restart) == ("Disrupted", True)
     assert kube.pods() == []
 
@@ -49,7 +58,7 @@ def test_a_suspended_job_is_queued_past_its_start_limit(runner, kube, where):
         stage.plural, stage.ref.name, {"spec": suspend if where == "native" else {"runPolicy": suspend}}
     )
     stage.conditions(condition("Suspended", ago=3600))
-    time.sleep(2)
+    wait_for_server_clock(kube, stage.root["metadata"]["creationTimestamp"], 1)
     assert runner.supervise(stage.ref, once=True).result().state == "Queued"
 
 
@@ -57,7 +66,7 @@ def test_a_job_that_stays_queued_past_its_limit_times_out_and_is_deleted(runner,
     stage = Stage(kube, runner.start(time_limits={"queued": "30m"}))
     kube.patch("jobs", stage.ref.name, {"spec": {"suspend": True}})
     stage.conditions(condition("Suspended", ago=3600))
-    error = runner.settle(runner.supervise(stage.ref).result()).error()
+    error = runner.finalize(runner.supervise(stage.ref).result()).error()
     assert isinstance(error, exceptions.JobTimeoutError)
     assert "time_limits.queued" in str(error)
     assert stage.root is None
@@ -69,7 +78,7 @@ def test_a_job_that_stays_queued_past_its_limit_times_out_and_is_deleted(runner,
 )
 def test_a_new_supervisor_counts_from_the_true_start(runner, kube, where, limit, state, cause):
     stage = Stage(kube, runner.start(backend=where, time_limits={"start": 1, "run": limit})).run(ago=3 * 3600)
-    time.sleep(1)
+    wait_for_server_clock(kube, stage.root["metadata"]["creationTimestamp"], 1)
     status = runner.supervise(stage.ref, once=True).result()
     assert (status.state, status.cause) == (state, cause)
     assert status.run_seconds >= 3 * 3600
@@ -133,7 +142,7 @@ def test_a_deletion_is_a_disruption_though_the_kubelet_stamps_it_anew(runner, ku
     watching = runner.supervise(stage.ref).wait_for("Running")
     kube.delete("pods", pod, grace=30)
     stage.exit(role, code)
-    time.sleep(1)
+    wait_for_server_clock(kube, kube.get("pods", pod)["metadata"]["deletionTimestamp"], -30)
     kube.delete("pods", pod, grace=0)
     outcome = watching.result()
     kube.patch("pods", pod, {"metadata": {"finalizers": None}})
@@ -142,14 +151,14 @@ def test_a_deletion_is_a_disruption_though_the_kubelet_stamps_it_anew(runner, ku
 
 
 def test_a_definition_without_a_controller_fails_saying_so(runner, kube, monkeypatch):
-    monkeypatch.setattr(waiting, "CONTROLLER_SILENCE", 2)
+    monkeypatch.setattr(pending, "CONTROLLER_SILENCE", 2)
     error = runner.run(backend="kubeflow").result().error()
     assert isinstance(error, exceptions.ClusterError)
     assert "no controller" in str(error)
     assert kube.list("mpijobs") == []
 
 
-def test_a_job_that_the_controller_rejects_with_only_an_event_fails_with_its_words(runner, kube):
+def test_a_job_that_the_controller_rejects_with_only_an_event_fails_with_its_message(runner, kube):
     stage = Stage(kube, runner.start(backend="kubeflow"))
     watching = runner.supervise(stage.ref).wait_for("waiting for the MPIJob controller")
     stage.warn("ValidationError", "Found validation errors: spec.slotsPerWorker")
@@ -164,7 +173,7 @@ def test_a_controller_that_ignores_the_gang_request_fails_the_job(runner, kube):
     assert "ignored the request for gang scheduling" in str(runner.supervise(stage.ref).result().error())
 
 
-def test_one_failed_pull_is_logged_and_the_job_carries_on(runner, kube):
+def test_one_failed_pull_is_logged_and_the_job_keeps_running(runner, kube):
     stage = Stage(kube, runner.start())
     launcher, *others = sorted(stage.create_pods())
     stage.container(launcher, "Pending", {"waiting": {"reason": "ErrImagePull", "message": "i/o timeout"}})
@@ -179,8 +188,8 @@ def test_one_failed_pull_is_logged_and_the_job_carries_on(runner, kube):
 def test_the_first_recorded_outcome_stands(runner, kube):
     stage = Stage(kube, runner.start()).run()
     stage.finish(code=3)
-    failure = runner.settle(runner.supervise(stage.ref).result())
-    assert runner.settle(failure.model_copy(update={"state": "Succeeded"})) == failure
+    failure = runner.finalize(runner.supervise(stage.ref).result())
+    assert runner.finalize(failure.model_copy(update={"state": "Succeeded"})) == failure
     assert kube.pods() == []
     assert runner.supervise(stage.ref).result() == failure
 

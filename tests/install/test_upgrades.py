@@ -1,14 +1,10 @@
 """This package, or Airflow, is upgraded while jobs run."""
 
-import io
 import signal
-import subprocess
-import tarfile
 from contextlib import contextmanager
 
 import pytest
 
-from sandbox.layout import CHECKOUT
 from sandbox.system import run
 from tests.install.jobs import Jobs, pages
 from tests.support.airflow import running_airflow
@@ -16,19 +12,7 @@ from tests.support.installations import Installation
 
 pytestmark = pytest.mark.timeout(1200)
 
-RELEASE = "c4185fe"
 COMPONENTS = ("api-server", "scheduler", "dag-processor", "triggerer")
-
-
-@pytest.fixture
-def released(tmp_path):
-    """A folder with the release's package."""
-    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=CHECKOUT, capture_output=True).returncode:
-        pytest.skip(f"The upgrade test needs commit {RELEASE}, which this checkout lacks.")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_mpi_provider"], cwd=CHECKOUT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(tmp_path / "released", filter="data")
-    return tmp_path / "released"
 
 
 @contextmanager
@@ -64,11 +48,11 @@ def airflow_down(jobs):
     assert [jobs.uids()[name] for name in names] == uids
 
 
-def test_the_jobs_that_the_release_started_end_under_this_code(released, kube, kubeconfig, tmp_path):
-    with running_airflow(tmp_path, variables={"PYTHONPATH": str(released)}) as airflow:
+def test_the_jobs_that_the_release_started_end_under_this_code(release, kube, kubeconfig, tmp_path):
+    with running_airflow(tmp_path, variables={"PYTHONPATH": str(release)}) as airflow:
         where = "import airflow_mpi_provider as package; print(package.__file__)"
         python = airflow.program.with_name("python")
-        assert str(released) in run(python, "-c", where, cwd=airflow.folder, env=airflow.environment)
+        assert str(release) in run(python, "-c", where, cwd=airflow.folder, env=airflow.environment)
 
         with airflow_down(Jobs(airflow, kube, kubeconfig)):
             del airflow.environment["PYTHONPATH"]

@@ -11,9 +11,9 @@ def route(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path_factory, monkeypatch, loopback_only):
+def temp_folder(tmp_path_factory, monkeypatch, loopback_only):
     """Where jobs put their folders. Every test ends by checking that they took them away."""
-    folder = tmp_path_factory.mktemp("scratch")
+    folder = tmp_path_factory.mktemp("temp_folder")
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield folder

@@ -1,30 +1,30 @@
-"""The scratch folder and the log files, with no process running."""
+"""The temp_folder folder and the log files, with no process running."""
 
 from pathlib import Path
 
 import pytest
 
 from airflow_mpi_provider.backends.base import LogGoneError
+from airflow_mpi_provider.backends.local.job_folder import JobFolder
 from airflow_mpi_provider.backends.local.log_file import read_log
-from airflow_mpi_provider.backends.local.scratch import Scratch
-from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.planning.parse import parse_job
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("/shipped/a.py", "ROOT/shipped/a.py"),
+        ("/project/a.py", "ROOT/project/a.py"),
         ("--config=/etc/own.ini", "--config=ROOT/etc/own.ini"),
-        ("cd /shipped && cat '/shipped/a.py'", "cd ROOT/shipped && cat 'ROOT/shipped/a.py'"),
-        ("/usr/lib:/shipped:/shipped/lib", "/usr/lib:ROOT/shipped:ROOT/shipped/lib"),
-        ("/etc /etc/hosts /etc/own.ini.bak /shipped-too /x/shipped ./shipped s3://shipped/a.py", None),
+        ("cd /project && cat '/project/a.py'", "cd ROOT/project && cat 'ROOT/project/a.py'"),
+        ("/usr/lib:/project:/project/lib", "/usr/lib:ROOT/project:ROOT/project/lib"),
+        ("/etc /etc/hosts /etc/own.ini.bak /project-too /x/project ./project s3://project/a.py", None),
     ],
 )
-def test_only_the_paths_of_shipped_files_move(text, expected):
-    files = {"/shipped/a.py": {"text": "a"}, "/etc/own.ini": {"text": "b"}}
-    scratch = Scratch(parse_job("mpi", {"backend": "local", "command": "true", "files": files}, Path()))
+def test_only_the_paths_of_the_jobs_files_move(text, expected):
+    files = {"/project/a.py": {"text": "a"}, "/etc/own.ini": {"text": "b"}}
+    temp_folder = JobFolder(parse_job("mpi", {"backend": "local", "command": "true", "files": files}, Path()))
 
-    assert scratch.relocated(text).replace(str(scratch.root), "ROOT") == (expected or text)
+    assert temp_folder.relocated(text).replace(str(temp_folder.root), "ROOT") == (expected or text)
 
 
 @pytest.mark.parametrize(

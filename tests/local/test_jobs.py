@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-SELF_PORTRAIT = """
+REPORTS_WHAT_IT_SEES = """
 import json, os, sys
 from mpi4py import MPI
 
@@ -33,7 +33,10 @@ def test_ranks_get_the_job_and_nothing_of_the_worker(run_job, tmp_path, monkeypa
             "slots_per_worker": 2,
             "command": ["python", "/no-such-folder/main.py"],
             "args": [TRICKY, "/etc/passwd"],
-            "files": {"/no-such-folder/main.py": {"text": SELF_PORTRAIT}, "/etc/own.ini": {"text": "mine"}},
+            "files": {
+                "/no-such-folder/main.py": {"text": REPORTS_WHAT_IT_SEES},
+                "/etc/own.ini": {"text": "mine"},
+            },
             "code": {"path": "lib"},
             "setup": "export MODE=$MODE-set-up",
             "env_vars": {
@@ -151,7 +154,9 @@ def test_what_cannot_run_here_is_refused(run_job, job, complaint):
 
 
 def test_a_machine_without_mpi_is_told_what_to_install(run_job, monkeypatch, tmp_path):
-    monkeypatch.setattr("airflow_mpi_provider.backends.local.mpi.search_path", lambda: str(tmp_path))
+    monkeypatch.setattr(
+        "airflow_mpi_provider.backends.local.installed_mpi.search_path", lambda: str(tmp_path)
+    )
     finished = run_job({"command": "true"}, "local")
 
     assert finished.code == 2, finished

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.state import tracking
 from tests.support.kube import wait_for
 
 

@@ -10,13 +10,13 @@ import pytest
 import yaml
 
 import sandbox
-from airflow_mpi_provider.backends.kubernetes import permissions
+from airflow_mpi_provider.backends.kubernetes.select_controller import needed_permissions
+from airflow_mpi_provider.controllers import custom_controllers
+from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.kube.resources import Resource
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.spec.kinds import KINDS
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from sandbox.layout import CHECKOUT
 from tests.support import rbac
 from tests.support.jobs import IMAGE
@@ -31,13 +31,15 @@ def resource_of(manifest):
 def needed(backend, **options):
     """The permissions that the product asks for, over all kinds and versions."""
     asked = set()
-    for kind in KINDS.values():
+    for kind in FRAMEWORKS:
         params = {"image": IMAGE, "command": ["true"], "files": {"/a": {"text": "a"}}} | options
-        spec = parse_job(kind.name, params, Path())
-        for version in kind.versions if backend == "kubeflow" else [None]:
+        spec = parse_job(kind, params, Path())
+        for version in (
+            [each.version for each in custom_controllers(kind)] if backend == "kubeflow" else [None]
+        ):
             plan = render(spec, Attempt(job_id=new_job_id()), Target(backend, "training", version))
             root, *children = map(resource_of, plan.manifests)
-            asked |= {(verb, r.group, r.plural) for verb, r in permissions.needed(root, children)}
+            asked |= {(verb, r.group, r.plural) for verb, r in needed_permissions(root, children)}
     return asked
 
 
@@ -72,7 +74,7 @@ def kubeconfig(kube, backend, tmp_path):
     return kube.write_kubeconfig(tmp_path / "kubeconfig", rbac.grant(kube, [backend, "network-policy"]))
 
 
-def test_a_fenced_job_runs_as_non_root_under_its_own_role_alone(backend, kube, run_job):
+def test_a_job_with_a_network_policy_runs_as_non_root_under_its_own_role_alone(backend, kube, run_job):
     if backend == "kubeflow" and kube.serves("mpijobs") == "v1":
         pytest.skip("Pod Security `restricted` refuses the init container of MPIJob v1's controller.")
     rbac.restrict(kube)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_mpi_provider.lifecycle import waiting
-from airflow_mpi_provider.spec.kinds import KINDS
+from airflow_mpi_provider.lifecycle import pending
 from tests.support import rbac
+from tests.support.crds import RESOURCES
 from tests.support.jobs import IMAGE
 
 
@@ -13,7 +13,7 @@ def problems(end):
 
 
 def jobs(kube):
-    plurals = ["jobs", *(kind.plural for kind in KINDS.values() if kube.serves(kind.plural))]
+    plurals = ["jobs", *(kind.plural for kind in RESOURCES.values() if kube.serves(kind.plural))]
     return [name for plural in plurals for name in kube.names(plural)]
 
 
@@ -24,7 +24,7 @@ def test_a_sound_cluster_and_image_pass(cli, kube, controllers):
     assert f"the namespace is {kube.namespace}" in end.out
     assert "ran a rank on each of 2 workers" in end.out
     for kind in controllers:
-        assert f"A controller for {KINDS[kind].api_kind} is running." in end.out
+        assert f"A controller for {RESOURCES[kind].kind} is running." in end.out
     kube.wait_for(lambda: not jobs(kube) and not kube.pods(), "the trial jobs to go")
 
 
@@ -56,22 +56,22 @@ def test_each_missing_permission_is_named(api_server, cli, kube, route):
 
     assert end.code == 1
     assert problems(end) == [
-        f"Missing permissions for {kind.api_kind}: "
+        f"Missing permissions for {kind.kind}: "
         f"create, get, list, watch, patch, delete {kind.plural}.kubeflow.org."
-        for kind in KINDS.values()
+        for kind in RESOURCES.values()
     ]
     assert "`tensorboard` also need to create, get deployments.apps" in end.out
     assert "was not tried" in end.out
 
 
 def test_a_definition_without_a_controller_is_a_problem(api_server, cli, kube, monkeypatch):
-    monkeypatch.setattr(waiting, "CONTROLLER_SILENCE", 1.0)
+    monkeypatch.setattr(pending, "CONTROLLER_SILENCE", 1.0)
 
     end = cli("doctor")
 
     assert end.code == 1
     assert sorted(problems(end)) == sorted(
-        f"No controller took up a trial {kind.api_kind} in 1 s." for kind in KINDS.values()
+        f"No controller gave a status to a trial {kind.kind} in 1 s." for kind in RESOURCES.values()
     )
     assert not jobs(kube)
 

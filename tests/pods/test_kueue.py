@@ -5,10 +5,9 @@ import re
 import pytest
 import yaml
 
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 

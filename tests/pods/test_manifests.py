@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from airflow_mpi_provider.runner.settle import stop
+from airflow_mpi_provider.runner.finalize import stop
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 from tests.support.manifests import chainer_job, config_map, mpi_job, mx_job, role, service
@@ -31,7 +31,7 @@ def seen(finished, key):
     return [rank[key] for rank in finished.value["result"]]
 
 
-def test_a_saved_file_with_entrypoints_a_non_root_user_and_objects_beside(kube, run_job, cli, tmp_path):
+def test_a_saved_file_with_entrypoints_a_non_root_user_and_extra_objects(kube, run_job, cli, tmp_path):
     common = {"image": ENTRYPOINT, "envFrom": [{"configMapRef": {"name": "settings"}}]} | NON_ROOT
     job = mpi_job(
         launcher=role("starter", 1, args=["mpirun", "-mca", "plm_rsh_args", "-p 2200", *PROGRAM], **common),

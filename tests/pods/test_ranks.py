@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from airflow_mpi_provider.lifecycle.reports import PART
+from airflow_mpi_provider.backends.base import LogQuery
+from airflow_mpi_provider.logs.results import PART
 from tests.support.kube import wait_for
 
 AWKWARD = [
@@ -107,7 +108,7 @@ def test_every_rank_sees_exact_text_and_its_own_container(run_job, backend, mpi)
 
 
 @pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS)
-def test_long_reports_arrive_whole_while_another_rank_chatters(run_job, mpi):
+def test_long_reports_arrive_whole_while_another_rank_prints(run_job, mpi):
     files = {"/app/long.py": {"text": LONG_REPORTS}}
 
     run = run_job({"files": files, "command": ["python", "/app/long.py"], "slots_per_worker": 2} | mpi)
@@ -120,9 +121,9 @@ def test_long_reports_arrive_whole_while_another_rank_chatters(run_job, mpi):
 def test_the_launcher_repeats_a_return_value_s_parts_as_it_ends(runner):
     part = f"{PART}0 {'Q' * 3000}"
 
-    async def last_line(backend, audience):
+    async def last_line(backend, reporter):
         snapshot = await backend.read(ref)
-        return b"".join([chunk async for chunk in backend.log(ref, snapshot.lead, tail=1)]).decode()
+        return b"".join([chunk async for chunk in backend.log(ref, snapshot.lead, LogQuery(tail=1))]).decode()
 
     ref = runner.start(command=f"echo {part}; echo later output")
     runner.supervise(ref).result()

@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.state import tracking
 from tests.support.kube import wait_for
 
 # It exits with 0 when told to stop, as a program that saves a checkpoint does.
@@ -39,7 +39,9 @@ def test_evicted_workers_and_launchers_restart_the_job_until_it_succeeds(runner,
 
 
 @pytest.mark.parametrize("role", ["worker", pytest.param("launcher", marks=pytest.mark.matrix)])
-def test_a_deleted_pod_with_no_restart_left_is_a_disruption_and_nothing_runs_on(runner, kube, backend, role):
+def test_a_deleted_pod_with_no_restart_left_is_a_disruption_and_nothing_keeps_running(
+    runner, kube, backend, role
+):
     running = runner.run(command=PROGRAM, max_restarts=0, clean_pod_policy="None", backend=backend)
     running.wait_for("restart 0 of job")
     take(kube, role, "delete")

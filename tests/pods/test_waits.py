@@ -3,9 +3,9 @@
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.state import tracking
 
-OBSTACLES = {
+PENDING_REASONS = {
     "pvc": ({"mounts": {"/data": {"pvc": "absent"}}}, 'persistentvolumeclaim "absent" not found'),
     "secret": ({"env_vars": {"KEY": {"secret": "absent", "key": "k"}}}, 'secret "absent" not found'),
     "priority class": ({"pod": {"priority_class_name": "absent"}}, "no PriorityClass with name absent"),
@@ -14,12 +14,12 @@ OBSTACLES = {
 }
 
 
-@pytest.mark.parametrize("obstacle", OBSTACLES)
-def test_an_obstacle_is_logged_and_is_in_the_error_when_start_passes(runner, kube, backend, obstacle):
-    params, words = OBSTACLES[obstacle]
-    if backend == "kubeflow" and kube.serves("mpijobs") == "v1" and obstacle in ("quota", "priority class"):
+@pytest.mark.parametrize("reason", PENDING_REASONS)
+def test_a_pending_reason_is_logged_and_is_in_the_error_when_start_passes(runner, kube, backend, reason):
+    params, words = PENDING_REASONS[reason]
+    if backend == "kubeflow" and kube.serves("mpijobs") == "v1" and reason in ("quota", "priority class"):
         words = "only the controller's log says why"
-    if obstacle == "quota":
+    if reason == "quota":
         kube.add("ResourceQuota", "none", spec={"hard": {"pods": "0"}})
         kube.wait_for(lambda: kube.get("resourcequotas", "none")["status"].get("used"))
     ref = runner.start(backend=backend, **params)
@@ -34,7 +34,7 @@ def test_an_obstacle_is_logged_and_is_in_the_error_when_start_passes(runner, kub
     kube.patch(
         plural, ref.name, {"metadata": {"annotations": {tracking.RECORD: shortened.model_dump_json()}}}
     )
-    error = runner.settle(runner.supervise(ref).result()).error()
+    error = runner.finalize(runner.supervise(ref).result()).error()
     assert isinstance(error, exceptions.JobTimeoutError)
     assert words in str(error).splitlines()[0]
     assert kube.get(plural, ref.name) is None

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider.cli.main import parser
+from airflow_mpi_provider.planning.parse import parse_task
 from airflow_mpi_provider.provider_info import get_provider_info
-from airflow_mpi_provider.spec.conduct import parse_task
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "c4185fe.json").read_text())

@@ -2,19 +2,30 @@
 
 import yaml
 
-from airflow_mpi_provider.spec.kinds import KINDS, KUBEFLOW_GROUP
+from airflow_mpi_provider.controllers import custom_controllers
+from airflow_mpi_provider.frameworks import FRAMEWORKS
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 
 UPSTREAM = CHECKOUT.parent / "shared" / "upstream"
 
+KUBEFLOW_GROUP = "kubeflow.org"
+RESOURCES = {name: next(custom_controllers(name)) for name in FRAMEWORKS}
+"""For each framework, a controller that has the kind and plural of its custom resource."""
+
 
 def definition(kind_name, version):
-    kind = KINDS[kind_name]
-    upstream = UPSTREAM / "crds" / f"{kind.api_kind.lower()}-{version}.yaml"
+    kind = RESOURCES[kind_name]
+    upstream = UPSTREAM / "crds" / f"{kind.kind.lower()}-{version}.yaml"
     # Upstream's ChainerJob definition is of a version that Kubernetes has dropped.
     if kind_name != "chainer" and upstream.exists():
         return yaml.load(upstream.read_bytes(), yaml.CSafeLoader)
+    return open_definition(kind, version)
+
+
+def open_definition(kind, version=None):
+    """For a controller's resource, with any fields."""
+    group, version = kind.api_version.partition("/")[0], version or kind.version
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     served = {
         "name": version,
@@ -23,16 +34,16 @@ def definition(kind_name, version):
         "schema": {
             "openAPIV3Schema": {"type": "object", "properties": {"spec": anything, "status": anything}}
         },
-        "subresources": {} if kind_name == "chainer" else {"status": {}},
+        "subresources": {} if kind.framework == "chainer" else {"status": {}},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.plural}.{KUBEFLOW_GROUP}"},
+        "metadata": {"name": f"{kind.plural}.{group}"},
         "spec": {
-            "group": KUBEFLOW_GROUP,
+            "group": group,
             "scope": "Namespaced",
-            "names": {"kind": kind.api_kind, "plural": kind.plural},
+            "names": {"kind": kind.kind, "plural": kind.plural},
             "versions": [served],
         },
     }
@@ -43,5 +54,5 @@ def install(kube, versions):
     for kind_name, version in versions.items():
         kube.create(definition(kind_name, version))
     wait_for(
-        lambda: all(kube.serves(KINDS[name].plural) for name in versions), "the definitions to be served"
+        lambda: all(kube.serves(RESOURCES[name].plural) for name in versions), "the definitions to be served"
     )

@@ -10,29 +10,29 @@ import pytest
 
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.runner.audience import Audience
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.runner.finalize import finalize
+from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.run import run
-from airflow_mpi_provider.runner.settle import settle
 from airflow_mpi_provider.runner.start import start
-from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.runner.supervise import current_status, supervise
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
 
 
 class Call:
-    """``work(backend, audience)`` on a thread and loop of its own."""
+    """``work(backend, reporter)`` on a thread and loop of its own."""
 
     def __init__(self, kubeconfig, work, get_logs=True, reader="test"):
         self.said, self.warned, self.lines = [], [], []
         output = self.lines.extend if get_logs else None
-        audience = Audience(self.said.append, self.warned.append, output, reader=reader)
+        reporter = Reporter(self.said.append, self.warned.append, output, reader=reader)
         self._result, self._loop = Future(), asyncio.new_event_loop()
 
         async def connected():
             async with KubernetesBackend.open(ClusterConfig(kube_config_path=str(kubeconfig))) as backend:
-                return await work(backend, audience)
+                return await work(backend, reporter)
 
         self._task = self._loop.create_task(connected())
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -83,8 +83,8 @@ class Runner:
     def starting(self, **params):
         spec, attempt = _spec(params), self.attempt
 
-        async def work(backend, audience):
-            return (await start(backend, spec, attempt, audience))[0]
+        async def work(backend, reporter):
+            return (await start(backend, spec, attempt, reporter))[0]
 
         return self.call(work)
 
@@ -93,16 +93,20 @@ class Runner:
 
     def supervise(self, ref, deadline=None, once=False, **options):
         return self.call(
-            lambda backend, audience: supervise(backend, ref, audience, deadline=deadline, once=once),
+            lambda backend, reporter: (
+                current_status(backend, ref, reporter)
+                if once
+                else supervise(backend, ref, reporter, deadline=deadline)
+            ),
             **options,
         )
 
-    def settle(self, outcome, **options):
-        return self.call(lambda backend, _: settle(backend, outcome, **options)).result()
+    def finalize(self, outcome, **options):
+        return self.call(lambda backend, _: finalize(backend, outcome, **options)).result()
 
     def run(self, **params):
         spec = _spec(params)
-        return self.call(lambda backend, audience: run(backend, spec, self.attempt, audience))
+        return self.call(lambda backend, reporter: run(backend, spec, self.attempt, reporter))
 
 
 def _spec(params):

@@ -11,7 +11,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import sandbox
-from airflow_mpi_provider.spec.kinds import KINDS
 from sandbox.apiserver import bare_api_server
 from sandbox.cluster import is_ready
 from sandbox.layout import CHECKOUT, HOME
@@ -229,7 +228,7 @@ def need_controller(controllers):
 
     def version(kind):
         if kind not in controllers:
-            pytest.skip(f"No controller for {KINDS[kind].api_kind} runs in the sandbox.")
+            pytest.skip(f"No controller for {crds.RESOURCES[kind].kind} runs in the sandbox.")
         return controllers[kind]
 
     return version

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, JobObject, JobRef, Pod, Snapshot
-from airflow_mpi_provider.spec.kinds import KINDS
-from airflow_mpi_provider.spec.tracking import Limits, Record
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, JobObject, Pod, Snapshot
+from airflow_mpi_provider.state.status import JobRef
+from airflow_mpi_provider.state.tracking import Limits, Record
+from tests.support.crds import RESOURCES
 
 T0 = 1_800_000_000.0
 NAME = "train-0123456789-0"
@@ -51,9 +53,10 @@ def child(*conditions):
 
 def job(*present, conditions=(), kind="mpi", backend="native", children=(), events=(), root=None, **record):
     """``root`` holds further fields of the root object, and the other keywords those of its record."""
-    sizes = {KINDS[kind].lead: 1, "worker": 2}
+    sizes = {FRAMEWORKS[kind].lead: 1, "worker": 2}
     usual = {"pods": sizes, "backoff_limit": 0, "max_restarts": 3, "limits": Limits(start=600)}
-    ref = JobRef(name=NAME, namespace="ns", uid="root", kind=kind, backend=backend, api_version="batch/v1")
+    version = RESOURCES[kind].api_version if backend == "kubeflow" else "batch/v1"
+    ref = JobRef(name=NAME, namespace="ns", uid="root", kind=kind, backend=backend, api_version=version)
     made = JobObject(NAME, "root", T0, Record(**usual | record), tuple(conditions), **root or {})
     return Snapshot(ref, made, tuple(children), present, tuple(events))
 

@@ -3,7 +3,9 @@
 import time
 from datetime import UTC, datetime
 
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.controllers import controller_of
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.state import tracking
 
 
 def stamp(ago=0):
@@ -18,7 +20,7 @@ def condition(kind, reason="", message="", ago=0, status="True"):
 class Stage:
     def __init__(self, kube, ref):
         self.kube, self.ref = kube, ref
-        self.plural = "jobs" if ref.backend == "native" else ref.facts.plural
+        self.plural = controller_of(ref).plural
 
     @property
     def root(self):
@@ -55,7 +57,7 @@ class Stage:
         return self
 
     def container(self, pod, phase, state, **status):
-        main = {"name": self.ref.facts.container, "image": "any", "imageID": "", "restartCount": 0}
+        main = {"name": FRAMEWORKS[self.ref.kind].container, "image": "any", "imageID": "", "restartCount": 0}
         main |= {"ready": phase == "Running", "state": state}
         self.kube.patch_status("pods", pod, {"phase": phase, "containerStatuses": [main]} | status)
 
@@ -69,7 +71,7 @@ class Stage:
 
     def finish(self, code=0):
         """End every pod, the lead with this code, and have the job's objects say so."""
-        lead = self.ref.facts.lead
+        lead = FRAMEWORKS[self.ref.kind].lead
         self.exit(lead, code)
         for pod in self.kube.list("pods", f"{tracking.JOB}={self.ref.name},{tracking.ROLE}!={lead}"):
             self.exit(pod["metadata"]["labels"][tracking.ROLE], 0, pod["metadata"]["name"].rpartition("-")[2])
@@ -84,7 +86,7 @@ class Stage:
             )
 
     def warn(self, reason, message):
-        kind = "Job" if self.ref.backend == "native" else self.ref.facts.api_kind
+        kind = controller_of(self.ref).kind
         subject = {"kind": kind, "name": self.ref.name, "namespace": self.ref.namespace}
         fields = {"type": "Warning", "reason": reason, "message": message, "lastTimestamp": stamp()}
         self.kube.add("Event", f"{self.ref.name}.{time.time_ns()}", involvedObject=subject, **fields)

@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.clocks import Clocks
-from airflow_mpi_provider.lifecycle.diagnosis import diagnose
+from airflow_mpi_provider.lifecycle.assess import Timers, assess
+from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
 from airflow_mpi_provider.lifecycle.snapshot import Condition, Event
-from airflow_mpi_provider.spec.tracking import CONTROL, Limits
+from airflow_mpi_provider.state.tracking import CONTROL, Limits
 from sandbox.layout import CHECKOUT
 from tests.support.snapshots import LAUNCHER, NAME, T0, WORKERS, evicted, exited, job, pending, running
 
@@ -20,13 +19,13 @@ RULE = "-" * 74
 IN_W1 = f"in pod {W1.name} on node node-1"
 
 
-def explain(snapshot, output=(), pod=LAUNCHER, **clocks):
-    verdict = assess(snapshot, T0 + 1000, Clocks(**clocks))
+def report_of(snapshot, output=(), pod=LAUNCHER, **timers):
+    verdict = assess(snapshot, T0 + 1000, Timers(**timers))
     return diagnose(snapshot, verdict, {pod.name: list(output)})
 
 
-def launcher_said(*lines, code=1):
-    return explain(job(exited(LAUNCHER, code, 50), *WORKERS), lines)
+def report_of_output(*lines, code=1):
+    return report_of(job(exited(LAUNCHER, code, 50), *WORKERS), lines)
 
 
 def tagged(rank, *lines):
@@ -77,7 +76,7 @@ KILLED = {
 
 @pytest.mark.parametrize("source", KILLED)
 def test_a_rank_killed_by_signal_9(source):
-    report = launcher_said(*tagged(1, "epoch 3"), *KILLED[source], code=137)
+    report = report_of_output(*tagged(1, "epoch 3"), *KILLED[source], code=137)
     assert report.headline == (
         f"Rank 1 {IN_W1} was killed by signal 9 (SIGKILL, exit code 137), "
         "most likely for lack of memory: the pod's memory limit is 2Gi"
@@ -87,7 +86,7 @@ def test_a_rank_killed_by_signal_9(source):
 
 def test_mpich_names_the_host_but_not_the_rank():
     ending = "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Segmentation fault (signal 11)"
-    report = launcher_said(*hydra(139), ending, code=139)
+    report = report_of_output(*hydra(139), ending, code=139)
     assert report.headline == f"A rank {IN_W1} was killed by signal 11 (SIGSEGV, exit code 139)"
     assert "PYTHONFAULTHANDLER" in report.advice[0]
 
@@ -132,7 +131,7 @@ RAISED = {
 
 @pytest.mark.parametrize("case", RAISED)
 def test_the_first_rank_to_raise(case):
-    report = launcher_said(*RAISED[case])
+    report = report_of_output(*RAISED[case])
     assert report.headline == f"Rank 1 {IN_W1} failed with exit code 1: ValueError: bad shard"
     assert report.output[-1] == "ValueError: bad shard"
 
@@ -143,7 +142,7 @@ def test_an_abort_is_traced_to_the_exception_before_it():
         "  Proc: [[50440,1],1]",
         "  Errorcode: 1",
     ]
-    report = launcher_said(
+    report = report_of_output(
         *tagged(1, *traceback("ValueError: bad shard"), RULE, *abort, RULE),
         RULE,
         f"prterun has exited due to process rank 1 with PID 0 on node {W1.name} calling",
@@ -154,14 +153,16 @@ def test_an_abort_is_traced_to_the_exception_before_it():
 
 def test_an_exception_that_was_caught_long_ago_is_not_blamed():
     carried_on = [f"step {step}" for step in range(40)]
-    report = launcher_said(*tagged(1, *traceback("OSError: retrying"), *carried_on), rank_exit(1, 3), code=3)
+    report = report_of_output(
+        *tagged(1, *traceback("OSError: retrying"), *carried_on), rank_exit(1, 3), code=3
+    )
     assert report.headline == (
         f'Rank 1 {IN_W1} failed with exit code 3; the cause is unknown, and its last output was "step 39"'
     )
 
 
 def test_a_silent_failure_says_that_its_cause_is_unknown():
-    assert launcher_said(code=5).headline == (
+    assert report_of_output(code=5).headline == (
         f"The launcher in pod {LAUNCHER.name} on node node-0 failed with exit code 5; "
         "the cause is unknown, and it gave no reason"
     )
@@ -180,7 +181,7 @@ def test_a_silent_failure_says_that_its_cause_is_unknown():
     ],
 )
 def test_exceptions_that_are_recognised(exception, cause, advice):
-    report = launcher_said(*tagged(1, *traceback(exception)), rank_exit(1, 1))
+    report = report_of_output(*tagged(1, *traceback(exception)), rank_exit(1, 1))
     assert report.headline.endswith(f": {exception} ({cause})")
     assert advice in report.advice[0]
 
@@ -201,25 +202,26 @@ def test_exceptions_that_are_recognised(exception, cause, advice):
     ],
 )
 def test_launch_failures_that_are_recognised(line, cause):
-    report = launcher_said("starting", line, "goodbye")
+    report = report_of_output("starting", line, "goodbye")
     assert f"failed with exit code 1: {cause}" in report.headline
     assert f'("{line}")' in report.headline
 
 
 def test_a_worker_without_sshd_is_explained_even_when_its_log_is_gone():
-    report = explain(job(LAUNCHER, W0, exited(W1, 1, 6, "no sshd in the image: workers need it")))
+    report = report_of(job(LAUNCHER, W0, exited(W1, 1, 6, "no sshd in the image: workers need it")))
     assert report.headline.startswith(f"The worker {IN_W1} failed with exit code 1: the image has no sshd")
 
 
 def test_a_worker_that_left_early_is_not_said_to_have_failed_with_0():
     assert (
-        f"worker {W1.name} ended before the program did" in explain(job(LAUNCHER, exited(W1, 0, 9))).headline
+        f"worker {W1.name} ended before the program did"
+        in report_of(job(LAUNCHER, exited(W1, 0, 9))).headline
     )
 
 
 def test_a_worker_that_the_kernel_killed_for_memory():
     ended = {"exitCode": 137, "reason": "OOMKilled", "finishedAt": "2027-01-15T08:00:52Z"}
-    starved = decode.pod(
+    oom_killed = decode.pod(
         {
             "metadata": {
                 "name": W1.name,
@@ -238,7 +240,9 @@ def test_a_worker_that_the_kernel_killed_for_memory():
             },
         }
     )
-    report = explain(job(exited(LAUNCHER, 1, 45), W0, starved), ["ORTE has lost communication with a daemon"])
+    report = report_of(
+        job(exited(LAUNCHER, 1, 45), W0, oom_killed), ["ORTE has lost communication with a daemon"]
+    )
     assert report.headline == (
         f"The worker {IN_W1} ran out of memory and was OOMKilled with exit code 137: "
         "the pod's memory limit is 32Gi"
@@ -247,20 +251,20 @@ def test_a_worker_that_the_kernel_killed_for_memory():
 
 def test_an_mxnet_role_is_explained_from_its_own_output():
     snapshot = job(running("scheduler"), W0, exited(W1, 1, 50), kind="mxnet")
-    report = explain(snapshot, traceback("mxnet.base.MXNetError: bad shape"), W1)
+    report = report_of(snapshot, traceback("mxnet.base.MXNetError: bad shape"), W1)
     assert report.headline == f"The worker {IN_W1} failed with exit code 1: mxnet.base.MXNetError: bad shape"
 
 
 def test_a_stall_is_traced_to_the_rank_that_raised():
     stalled = job(LAUNCHER, *WORKERS, limits=Limits(stall=60))
     output = tagged(1, f"{CONTROL}rank-start 1 {W1.name}", *traceback("ValueError: bad shard"))
-    report = explain(stalled, output, silent_since=T0)
+    report = report_of(stalled, output, silent_since=T0)
     assert report.headline == (
         f"Rank 1 {IN_W1} raised ValueError: bad shard, and the job did not end: "
         "it printed nothing for 0:01:00 (time_limits.stall)"
     )
     assert "python -m mpi4py" in report.advice[0]
-    silent = explain(stalled, ["step 9"], silent_since=T0)
+    silent = report_of(stalled, ["step 9"], silent_since=T0)
     assert (silent.headline.startswith(f"Job {NAME} timed out"), silent.output) == (True, ("step 9",))
 
 
@@ -291,7 +295,7 @@ def refused(message):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_the_cluster_said_is_in_the_first_line(snapshot, words, advice):
-    report = explain(snapshot)
+    report = report_of(snapshot)
     assert words in report.headline
     assert advice in report.advice[0]
 
@@ -299,7 +303,7 @@ def test_what_the_cluster_said_is_in_the_first_line(snapshot, words, advice):
 def test_the_text_has_the_headline_then_output_events_and_advice():
     warnings = [Event("Pod", pod.name, "Unhealthy", f"{pod.name} is slow", T0 + 9) for pod in WORKERS]
     snapshot = job(exited(LAUNCHER, 137, 50), *WORKERS, events=warnings)
-    report = explain(snapshot, [*tagged(0, "other"), *tagged(1, "epoch 3"), rank_exit(1, 137)])
+    report = report_of(snapshot, [*tagged(0, "other"), *tagged(1, "epoch 3"), rank_exit(1, 137)])
     assert report.text().split("\n\n") == [
         report.headline,
         "Last output of rank 1:\n  epoch 3",
@@ -318,6 +322,6 @@ FRAGMENTS += ["", RULE, "😀" * 20_000, "\0\r\x1b[", "a." * 20_000, "[1,1]<stdo
 def test_any_output_gives_one_line_and_a_small_report(output, code):
     launcher = exited(LAUNCHER, code, 50) if code else LAUNCHER
     snapshot = job(launcher, *WORKERS, limits=Limits(stall=1))
-    report = explain(snapshot, output, silent_since=T0)
+    report = report_of(snapshot, output, silent_since=T0)
     assert report.headline.isprintable()
     assert len(json.dumps(report.model_dump())) < 12_000

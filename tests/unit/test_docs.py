@@ -6,13 +6,12 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.spec.conduct import parse_task
-from airflow_mpi_provider.spec.tracking import Attempt, new_job_id
+from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from sandbox.layout import CHECKOUT
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": code
     for page in PAGES
@@ -35,7 +34,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(CHECKOUT)})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_modules_that_a_page_names_exist(page):
+    roots = (CHECKOUT, CHECKOUT / "airflow_mpi_provider")
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text())
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -24,11 +24,11 @@ from airflow_mpi_provider.decorators.call import (
     call_files,
     from_context,
 )
-from airflow_mpi_provider.decorators.function_spec import FunctionSpec
-from airflow_mpi_provider.decorators.value import unpack
+from airflow_mpi_provider.decorators.function_run import FunctionSpec
+from airflow_mpi_provider.decorators.return_value import unpack
 from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
-from airflow_mpi_provider.lifecycle.reports import PART, Reports
-from airflow_mpi_provider.spec.parse import parse_job
+from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
+from airflow_mpi_provider.planning.parse import parse_job
 
 RATE = 0.1
 
@@ -45,7 +45,7 @@ def on_one_rank(tmp_path):
         command = [sys.executable, "-S", tmp_path / Path(COMMAND[-1]).name]
         env = os.environ | {"OMPI_COMM_WORLD_RANK": str(rank)}
         process = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
-        reports = Reports()
+        reports = ResultsAndMetrics()
         for line in process.stdout.split("\n"):
             reports.read(line, 0)
         return process, reports.result

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.spec.job_file import load_job_file
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.pod import Mount
+from airflow_mpi_provider.planning.job_file import load_job_file
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.spec.pod_options import Mount
 from tests.support.manifests import config_map, mpi_job, role
 
 JOB = {"kind": "mpi", "image": "trainer", "command": ["echo", "größe 🙂"], "workers": 2}
@@ -88,7 +88,7 @@ def test_json_keeps_its_spelling_too_in_a_file_and_in_a_parameter(parse, tmp_pat
 
 
 @pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump])
-def test_a_manifest_and_the_objects_beside_it_keep_their_spelling(parse, dump):
+def test_a_manifest_and_its_extra_objects_keep_their_spelling(parse, dump):
     def objects(text):
         container = {
             "command": ["mpirun", text],
@@ -107,7 +107,7 @@ def test_a_manifest_and_the_objects_beside_it_keep_their_spelling(parse, dump):
         ]
 
     origin = parse(re.sub('"?UNQUOTED"?', "1.10", dump(objects("UNQUOTED")))).manifest
-    assert json.dumps([origin.job, *origin.beside], sort_keys=True) == json.dumps(
+    assert json.dumps([origin.job, *origin.extra_objects], sort_keys=True) == json.dumps(
         objects("1.10"), sort_keys=True
     )
 

@@ -6,13 +6,11 @@ import pytest
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.lifecycle import cleanup
-from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.clocks import Clocks
-from airflow_mpi_provider.lifecycle.outcome import Report, Status
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event
-from airflow_mpi_provider.lifecycle.story import MAX_PODS, MAX_STEPS, Story
-from airflow_mpi_provider.lifecycle.verdict import Cause, State, Verdict
-from airflow_mpi_provider.spec.tracking import Limits
+from airflow_mpi_provider.lifecycle.assess import Timers, assess
+from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, Verdict
+from airflow_mpi_provider.lifecycle.status_tracker import MAX_PODS, MAX_STEPS, StatusTracker
+from airflow_mpi_provider.state.status import Cause, FailureReport, State, Status
+from airflow_mpi_provider.state.tracking import Limits
 from tests.support.snapshots import (
     EVICTED_BY_POLICY,
     LAUNCHER,
@@ -36,7 +34,7 @@ BACKOFF = holds("Failed", 52, "BackoffLimitExceeded", "Job has reached the speci
 
 
 def at(seconds, snapshot, **clocks):
-    return assess(snapshot, T0 + seconds, Clocks(**clocks) if clocks else None)
+    return assess(snapshot, T0 + seconds, Timers(**clocks) if clocks else None)
 
 
 def warning(kind, name, reason, message):
@@ -102,7 +100,7 @@ FAILURES = {
         "BackoffLimitExceeded",
     ),
     "the launcher vanished unwatched, after the failure": (
-        job(LAUNCHER.vanished(T0 + 59), conditions=[BACKOFF]),
+        job(LAUNCHER.as_deleted(T0 + 59), conditions=[BACKOFF]),
         "BackoffLimitExceeded",
     ),
     "both conditions hold": (job(conditions=[BACKOFF, holds("Succeeded", 53)]), "BackoffLimitExceeded"),
@@ -150,7 +148,7 @@ DISRUPTIONS = {
         f"{LAUNCHER.name} on node node-0 was deleted",
     ),
     "only events remember the launcher, which vanished while the watch was cut": (
-        replace(job(LAUNCHER.vanished(T0 + 59), conditions=[BACKOFF]), lost_pod=LAUNCHER.name),
+        replace(job(LAUNCHER.as_deleted(T0 + 59), conditions=[BACKOFF]), lost_pod=LAUNCHER.name),
         f"{LAUNCHER.name} was evicted or deleted",
     ),
     "the kubelet has stamped a worker's deletion anew": (
@@ -192,7 +190,7 @@ def test_no_verdict_yet(case):
 
 
 @pytest.mark.parametrize("case", list(UNDECIDED)[3:])
-def test_a_doubt_is_settled_at_the_time_that_it_names(case):
+def test_an_open_verdict_is_decided_at_its_recheck_time(case):
     due = at(60, UNDECIDED[case]).recheck_at
     assert assess(UNDECIDED[case], due).state.terminal
 
@@ -206,7 +204,7 @@ def test_released_workers_are_not_blamed_while_the_launchers_status_is_late(laun
 def test_a_job_that_vanishes_has_failed():
     before = job(LAUNCHER, *WORKERS)
     gone = replace(before, root=None, pods=())
-    for snapshot in (gone, gone.remembering(before, T0 + 60)):
+    for snapshot in (gone, gone.with_deleted_from(before, T0 + 60)):
         verdict = at(60, snapshot)
         assert (verdict.cause, verdict.reason) == (Cause.DELETED, "the job was deleted before it ended")
 
@@ -277,12 +275,12 @@ def test_suspension_is_no_failure():
 def test_a_native_job_whose_workers_left_during_a_suspension_restarts_for_free():
     successor = running("launcher", since=82, created=79)
     snapshot = job(successor, exited(W0, 0, 52), exited(W1, 0, 52), conditions=[resumed(80)], restarts=3)
-    status = told(snapshot, 90)
+    status = status_at(snapshot, 90)
     assert (status.cause, status.will_restart) == (Cause.SUSPENSION, True)
 
 
 UNSCHEDULABLE = Condition("PodScheduled", False, T0, "Unschedulable", "1 Insufficient nvidia.com/gpu")
-OBSTACLES = {
+PENDING_REASONS = {
     "Insufficient nvidia.com/gpu": job(LAUNCHER, W0, pending("worker", 1, unscheduled=UNSCHEDULABLE)),
     "ErrImagePull": job(pending("launcher", 0, "ErrImagePull", "connection reset")),
     'secret "key" not found': job(
@@ -293,9 +291,9 @@ OBSTACLES = {
 }
 
 
-@pytest.mark.parametrize("words", OBSTACLES)
-def test_an_obstacle_is_the_reason_for_the_wait_and_for_the_timeout(words):
-    waiting, late = at(2, OBSTACLES[words]), at(600, OBSTACLES[words])
+@pytest.mark.parametrize("words", PENDING_REASONS)
+def test_the_pending_reason_is_given_for_the_wait_and_for_the_timeout(words):
+    waiting, late = at(2, PENDING_REASONS[words]), at(600, PENDING_REASONS[words])
     assert (waiting.state, late.cause) == (State.STARTING, Cause.START_TIMEOUT)
     assert words in waiting.reason
     assert words in late.reason
@@ -318,14 +316,14 @@ def test_what_cannot_succeed_fails_at_once(snapshot, cause, words):
 def test_an_absent_controller_is_told_from_a_busy_one():
     unanswered = job(backend="kubeflow")
     assert at(29, unanswered).state is State.STARTING
-    assert "no controller has taken up the job" in at(30, unanswered).reason
+    assert "no controller has seen the job" in at(30, unanswered).reason
     assert at(300, replace(unanswered, controller_seen_at=T0 + 290)).state is State.STARTING
 
 
-def told(snapshot, seconds, report=None):
-    story, verdict = Story(snapshot), at(seconds, snapshot)
-    story.note(snapshot, verdict, T0 + seconds)
-    return story.status(snapshot, verdict, T0 + seconds, report)
+def status_at(snapshot, seconds, report=None):
+    tracker, verdict = StatusTracker(snapshot), at(seconds, snapshot)
+    tracker.note(snapshot, verdict, T0 + seconds)
+    return tracker.status(snapshot, verdict, T0 + seconds, report)
 
 
 def outcome(cause, **fields):
@@ -336,14 +334,16 @@ def outcome(cause, **fields):
 @pytest.mark.parametrize(("policy", "left"), [("All", 0), ("Running", 1), ("None", 3)])
 def test_exactly_the_promised_pods_remain(policy, left, code, cause):
     snapshot = job(exited(LAUNCHER, code, 50), W0, exited(W1, 0, 50))
-    doomed = cleanup.doomed(snapshot, cleanup.effective_policy(policy, outcome(cause)))
+    doomed = cleanup.pods_to_delete(snapshot, cleanup.effective_policy(policy, outcome(cause)))
     assert [pod for pod in snapshot.pods if pod not in doomed] == list(snapshot.pods[:left])
 
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.PROGRAM}))
 def test_a_job_that_did_not_end_by_itself_is_stopped_under_any_policy(cause):
     snapshot = job(LAUNCHER, *WORKERS)
-    assert cleanup.doomed(snapshot, cleanup.effective_policy("None", outcome(cause))) == list(snapshot.pods)
+    assert cleanup.pods_to_delete(snapshot, cleanup.effective_policy("None", outcome(cause))) == list(
+        snapshot.pods
+    )
 
 
 def test_a_job_that_could_still_start_is_deleted():
@@ -356,43 +356,45 @@ def test_a_job_that_could_still_start_is_deleted():
 def test_clean_up_lets_the_controller_record_the_end_first():
     ended = (exited(LAUNCHER, 0, 50), exited(W0, 0, 50))
     complete = holds("Complete", 52)
-    assert not cleanup.winding_down(job(LAUNCHER, W0))
-    assert cleanup.winding_down(job(*ended))
-    assert cleanup.winding_down(job(*ended, conditions=[complete], children=[child()]))
-    assert not cleanup.winding_down(job(*ended, conditions=[complete], children=[child(complete)]))
+    assert not cleanup.is_finishing(job(LAUNCHER, W0))
+    assert cleanup.is_finishing(job(*ended))
+    assert cleanup.is_finishing(job(*ended, conditions=[complete], children=[child()]))
+    assert not cleanup.is_finishing(job(*ended, conditions=[complete], children=[child(complete)]))
 
 
 def test_a_pod_on_a_dead_node_is_not_waited_for():
-    assert [cleanup.beyond_reach(deleted(W0, 50), T0 + now) for now in (100, 111)] == [False, True]
+    assert [cleanup.stuck_terminating(deleted(W0, 50), T0 + now) for now in (100, 111)] == [False, True]
 
 
 @pytest.mark.parametrize(
     ("restarts", "sequel"), [(0, "restart 1 of 3 follows"), (3, "no restart is left (3 of 3 used)")]
 )
 def test_a_disruption_says_which_restart_follows(restarts, sequel):
-    status = told(job(LAUNCHER, evicted(W0, 50), restarts=restarts), 60, Report(headline="Evicted."))
+    status = status_at(
+        job(LAUNCHER, evicted(W0, 50), restarts=restarts), 60, FailureReport(headline="Evicted.")
+    )
     assert (status.report.headline, status.will_restart) == (f"Evicted; {sequel}", restarts < 3)
 
 
 def test_a_bug_uses_no_restart():
-    assert not told(job(exited(LAUNCHER, 1, 50), *WORKERS), 60).will_restart
+    assert not status_at(job(exited(LAUNCHER, 1, 50), *WORKERS), 60).will_restart
 
 
-def test_the_story_of_a_job_that_nobody_watched():
-    status = told(job(exited(LAUNCHER, 0, 50), *(replace(pod, gpus=4) for pod in WORKERS)), 9000)
+def test_the_status_of_a_job_that_nobody_watched():
+    status = status_at(job(exited(LAUNCHER, 0, 50), *(replace(pod, gpus=4) for pod in WORKERS)), 9000)
     steps = [(step.state, step.at - T0) for step in status.timeline]
     assert steps == [(State.STARTING, 0), (State.RUNNING, 5), (State.SUCCEEDED, 50)]
     assert (status.run_seconds, status.gpu_seconds) == (45, 360)
     assert status.summary()["finished_at"] == "2027-01-15T08:00:50+00:00"
 
 
-def test_the_story_is_bounded():
-    crowd = job(LAUNCHER, *(running("worker", index) for index in range(1000)))
-    story = Story(crowd)
+def test_the_status_is_bounded():
+    large_job = job(LAUNCHER, *(running("worker", index) for index in range(1000)))
+    tracker = StatusTracker(large_job)
     for second in range(200):
         verdict = Verdict([State.QUEUED, State.STARTING][second % 2], "x" * 5000)
-        story.note(crowd, verdict, T0 + second)
-    status = story.status(crowd, verdict, T0 + 200)
+        tracker.note(large_job, verdict, T0 + second)
+    status = tracker.status(large_job, verdict, T0 + 200)
     assert (len(status.timeline), len(status.pods), status.pod_count) == (MAX_STEPS, MAX_PODS, 1001)
     assert len(status.model_dump_json()) < 25_000
 
@@ -410,7 +412,7 @@ def test_the_story_is_bounded():
     ],
 )
 def test_each_cause_has_its_exception(cause, error):
-    raised = outcome(cause, report=Report(headline="Why.")).error()
+    raised = outcome(cause, report=FailureReport(headline="Why.")).error()
     assert (type(raised), str(raised), raised.job["name"]) == (error, "Why.", NAME)
 
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.clocks import Clocks
-from airflow_mpi_provider.lifecycle.diagnosis import diagnose
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.lifecycle.assess import Timers, assess
+from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
 from airflow_mpi_provider.lifecycle.snapshot import Condition
-from airflow_mpi_provider.lifecycle.story import Story
-from airflow_mpi_provider.lifecycle.verdict import Cause, State
-from airflow_mpi_provider.spec.kinds import KINDS
-from airflow_mpi_provider.spec.tracking import Limits
+from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
+from airflow_mpi_provider.state.status import Cause, State
+from airflow_mpi_provider.state.tracking import Limits
 from tests.support.snapshots import (
     EVICTED_BY_POLICY,
     LAUNCHER,
@@ -47,7 +46,7 @@ def any_pod(draw, role, index):
 @st.composite
 def any_snapshot(draw):
     """Also those that no cluster would show."""
-    kind = KINDS[draw(st.sampled_from(sorted(KINDS)))]
+    kind = FRAMEWORKS[draw(st.sampled_from(sorted(FRAMEWORKS)))]
     places = [(kind.lead, 0), ("worker", 0), ("worker", 1)]
     pods = [draw(any_pod(*place)) for place in places if draw(st.integers(0, 5)) < 5]
     condition = st.builds(
@@ -72,7 +71,7 @@ def any_snapshot(draw):
 @given(any_snapshot())
 def test_no_success_without_proof(snapshot):
     if assess(snapshot, T0 + 21).state is State.SUCCEEDED:
-        deciding = snapshot.with_role(*snapshot.ref.facts.deciding)
+        deciding = snapshot.with_role(*snapshot.framework.success_roles)
         everyone = 3 if snapshot.ref.kind == "mxnet" else 1
         by_pods = [pod.main.exit_code for pod in deciding] == [0] * everyone
         assert by_pods or (snapshot.root.succeeded and not snapshot.root.failed)
@@ -95,7 +94,7 @@ def test_the_order_of_conditions_and_pods_decides_nothing(snapshot, random):
 @seeded
 @given(any_snapshot())
 def test_waking_only_when_told_reaches_an_explained_end(snapshot):
-    now, clocks = T0 + 21, Clocks(deadline=T0 + 500)
+    now, clocks = T0 + 21, Timers(deadline=T0 + 500)
     while not (verdict := assess(snapshot, now, clocks)).state.terminal:
         assert now < verdict.recheck_at <= T0 + 500
         now = verdict.recheck_at
@@ -181,10 +180,10 @@ def test_the_verdict_is_right_whatever_lags_and_whenever_the_supervisor_crashes(
             pods_until, jobs_until = (
                 data.draw(st.integers(max(t, now - 40), now)) for t in (pods_until, jobs_until)
             )
-            seen = shown(changes, pods_until, jobs_until).remembering(seen, T0 + now)
+            seen = shown(changes, pods_until, jobs_until).with_deleted_from(seen, T0 + now)
         verdict = assess(seen, T0 + now)
         if verdict.cause:
-            verdict = assess(shown(changes, now, now).remembering(seen, T0 + now), T0 + now)
+            verdict = assess(shown(changes, now, now).with_deleted_from(seen, T0 + now), T0 + now)
         if verdict.state.terminal:
             break
         assert now < 200
@@ -207,16 +206,16 @@ def test_crashes_change_neither_the_timeline_nor_the_time_run(stretches, data):
     views[-1] = ended
 
     def watched(crashes):
-        story = saved = state = None
+        tracker = saved = state = None
         for second, view in views:
             snapshot = replace(view, root=replace(view.root, progress=saved))
-            if story is None or crashes():
-                story = Story(snapshot)
-            verdict = assess(snapshot, T0 + second, Clocks(story.banked_seconds))
-            story.note(snapshot, verdict, T0 + second)
-            status = story.status(snapshot, verdict, T0 + second)
+            if tracker is None or crashes():
+                tracker = StatusTracker(snapshot)
+            verdict = assess(snapshot, T0 + second, Timers(tracker.banked_seconds))
+            tracker.note(snapshot, verdict, T0 + second)
+            status = tracker.status(snapshot, verdict, T0 + second)
             if verdict.state is not state:
-                saved, state = story.progress(status, "", {}).model_dump_json(), verdict.state
+                saved, state = tracker.progress(status, "", {}).model_dump_json(), verdict.state
         return status
 
     status = watched(lambda: data.draw(st.booleans()))

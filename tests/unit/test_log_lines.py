@@ -5,8 +5,8 @@ import tracemalloc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.lifecycle.log_lines import MAX_LINE_BYTES, LogLines, unix_time
-from airflow_mpi_provider.lifecycle.outcome import Cursor
+from airflow_mpi_provider.logs.lines import MAX_LINE_BYTES, LogLines, unix_time
+from airflow_mpi_provider.state.status import Cursor
 
 
 def stamp(tenths):
@@ -64,7 +64,7 @@ def test_a_last_line_needs_no_newline():
     assert (texts(reader.close()), reader.close()) == (["last words"], [])
 
 
-def test_the_kubelets_complaint_is_not_output():
+def test_the_kubelets_error_is_not_output():
     assert LogLines().feed(b"unable to retrieve container logs for containerd://1\n") == []
 
 

@@ -10,12 +10,10 @@ import pytest
 import yaml
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.render.job import inexpressible, render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.render.redact import shown
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.shape import describe
+from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
+from airflow_mpi_provider.spec.summary import describe
+from airflow_mpi_provider.state import tracking
 from tests.support.manifests import (
     EXAMPLES,
     RUNNABLE,
@@ -114,8 +112,8 @@ class TestForms:
             "managedFields": [{}],
             "annotations": {"kubectl.kubernetes.io/last-applied-configuration": "{}"},
         }
-        beside = service({"app": "a"}, clusterIP="10.0.0.7", clusterIPs=["10.0.0.7"])
-        assert parse([dumped, beside]) == parse([mpi_job(), service({"app": "a"})])
+        extra = service({"app": "a"}, clusterIP="10.0.0.7", clusterIPs=["10.0.0.7"])
+        assert parse([dumped, extra]) == parse([mpi_job(), service({"app": "a"})])
 
     def test_numbers_that_a_template_left_as_text_are_numbers_again(self):
         assert parse(mpi_job(worker=role("ranks", "2"), slotsPerWorker="3")) == parse(
@@ -304,7 +302,7 @@ class TestWithoutItsController:
             (mpi_job(worker=sshd, runPolicy=policy), V1),
         ):
             made = plan(job, target)
-            assert made.root["apiVersion"] == f"kubeflow.org/{target.api_version}"
+            assert made.root["apiVersion"] == f"kubeflow.org/{target.version}"
             assert made.root["spec"]["runPolicy"].items() >= policy.items()
             assert (main(made, "worker")["command"], "args" in main(made, "worker")) == (
                 [*START, "worker"],
@@ -353,7 +351,7 @@ class TestWithoutItsController:
     )
     def test_what_cannot_be_carried_over_is_named(self, job, target, field):
         assert field in refusal(job, target)
-        assert inexpressible(parse(job), KUBEFLOW) is None
+        assert unsupported_reason(parse(job), KUBEFLOW) is None
 
     def test_setup_needs_a_command_to_go_before(self):
         assert "no room for setup" in refusal(mpi_job(launcher=role()), NATIVE, setup="true")
@@ -361,14 +359,14 @@ class TestWithoutItsController:
 
 
 @pytest.mark.parametrize("target", [NATIVE, KUBEFLOW], ids=["native", "kubeflow"])
-class TestObjectsBeside:
+class TestExtraObjects:
     def test_they_keep_their_names_and_secrets_stay_hidden(self, target):
         secret = config_map("token") | {"kind": "Secret", "stringData": {"key": "hunter2"}}
         made = plan([config_map(a="1"), mpi_job(), secret], target)
         metadata = {"name": "settings", "namespace": "team", "labels": {tracking.SHARED: "true"}}
         assert made.shared[0] == config_map(a="1") | {"metadata": metadata}
         assert made.shared[1]["stringData"] == {"key": "hunter2"}
-        assert "hunter2" not in json.dumps(shown(made))
+        assert "hunter2" not in json.dumps(made.shown())
 
     def test_selectors_for_the_jobs_name_follow_it(self, target):
         own = {"training.kubeflow.org/job-name": "old"}

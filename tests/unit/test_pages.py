@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.spec.tracking import TaskKey
+from airflow_mpi_provider.state.tracking import TaskKey
 from airflow_mpi_provider.ui import figures, pages
-from airflow_mpi_provider.ui.entry import Entry
+from airflow_mpi_provider.ui.pages import Entry
 from tests.support.statuses import BEGUN, MARKUP, status
 
 TASK = TaskKey(dag_id="dag", task_id="group.train", run_id="manual__2026-01-01T00:00:00+00:00")
@@ -93,7 +93,7 @@ def test_a_job_of_which_nothing_is_known_yet_is_shown():
 
 def test_loading_the_plugin_loads_neither_the_pages_nor_the_database_models():
     code = (
-        "import sys, airflow_mpi_provider._airflow.plugins; before = set(sys.modules);"
+        "import sys, airflow_mpi_provider._airflow.plugin_api; before = set(sys.modules);"
         "import airflow_mpi_provider.ui.plugin; print(*set(sys.modules) - before)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

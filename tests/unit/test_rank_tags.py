@@ -7,8 +7,8 @@ from importlib.resources import files
 
 import pytest
 
-from airflow_mpi_provider.lifecycle.rank_tags import Pieces
-from airflow_mpi_provider.lifecycle.reports import PART, Reports
+from airflow_mpi_provider.logs.lines import LineJoiner
+from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
 from airflow_mpi_provider.spec.command_line import with_hydra_tags
 
 TAGS = pytest.mark.parametrize("tag", ["[1,{}]<stdout>:", "[{}]<output>:"])
@@ -31,7 +31,7 @@ def forwarded(tag, seed, first=RESULT):
 @TAGS
 def test_the_reader_gets_the_report_whole(tag):
     for seed in range(200):
-        pieces = Pieces()
+        pieces = LineJoiner()
         lines = [pieces.join(line)[0] for line in forwarded(tag, seed).splitlines()]
         assert ([line for line in lines if "::" in line], pieces.begun) == ([RESULT], {}), seed
 
@@ -48,7 +48,7 @@ def test_the_launcher_repeats_the_result_whole(tag):
 def test_a_part_of_a_return_value_is_put_together_and_other_ranks_lose_no_line_to_it(tag):
     part = f"{PART}0 {'Q' * 300}"
     for seed in range(200):
-        pieces = Pieces()
+        pieces = LineJoiner()
         lines, shown = zip(*map(pieces.join, forwarded(tag, seed, part).splitlines()), strict=True)
         shown = "".join(filter(None, shown))
         assert (lines.count(part), shown.count("Q"), shown.count("l")) == (1, 0, 9), seed
@@ -69,7 +69,7 @@ def test_a_part_of_a_return_value_is_put_together_and_other_ranks_lose_no_line_t
 def test_the_launcher_and_the_reader_agree_on_what_is_a_result(line, result):
     awk = ["awk", "-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
     found = subprocess.run(awk, input=f"::result::7\n{line}\n", capture_output=True, text=True, check=True)
-    reports = Reports()
+    reports = ResultsAndMetrics()
     for each in ("::result::7", line):
         reports.read(each, 0)
     assert found.stdout.strip() == f"::airflow-mpi::result::{result}"

@@ -9,38 +9,39 @@ import yaml
 from jsonschema import Draft202012Validator
 
 import airflow_mpi_provider
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Target
-from airflow_mpi_provider.spec import jobs, pod, resources, shipped
-from airflow_mpi_provider.spec.conduct import Conduct, parse_task
-from airflow_mpi_provider.spec.job_file import load_job_file
-from airflow_mpi_provider.spec.schema import job_file_schema
-from airflow_mpi_provider.spec.shape import describe
+from airflow_mpi_provider.frameworks import chainer, mpi, mxnet
+from airflow_mpi_provider.planning.job_file import load_job_file
+from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.planning.schema import job_file_schema
+from airflow_mpi_provider.spec import files, job, pod_options, quantities
+from airflow_mpi_provider.spec.job import TaskOptions
 from airflow_mpi_provider.spec.spelling import typed
-from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.spec.summary import describe
+from airflow_mpi_provider.state.tracking import Attempt
 from sandbox.layout import CHECKOUT
 
 DOCS = CHECKOUT / "docs"
 # Heading → the model that it describes, and the one whose keys stand under another heading.
 SECTIONS = {
-    "All kinds": (jobs.JobSpec, None),
-    "Attending the job": (Conduct, None),
-    "MPI": (jobs.MPISpec, jobs.JobSpec),
-    "Chainer": (jobs.ChainerSpec, jobs.JobSpec),
-    "MXNet": (jobs.MXNetSpec, jobs.JobSpec),
-    "Pod": (pod.PodOptions, None),
-    "A role": (pod.Role, pod.PodOptions),
-    "A role with a command": (pod.ProgramRole, pod.Role),
-    "A worker set": (pod.WorkerSet, pod.Role),
-    "Resources": (resources.Resources, None),
-    "A variable": (pod.Variable, None),
-    "A mount": (pod.Mount, None),
-    "A file": (shipped.File, None),
-    "Code": (shipped.Code, None),
-    "Time limits": (jobs.TimeLimits, None),
-    "Scheduling": (jobs.Scheduling, None),
-    "TensorBoard": (jobs.TensorBoard, None),
-    "SSH": (jobs.Ssh, None),
+    "All kinds": (job.JobSpec, None),
+    "Attending the job": (TaskOptions, None),
+    "MPI": (mpi.MPISpec, job.JobSpec),
+    "Chainer": (chainer.ChainerSpec, job.JobSpec),
+    "MXNet": (mxnet.MXNetSpec, job.JobSpec),
+    "Pod": (pod_options.PodOptions, None),
+    "A role": (pod_options.Role, pod_options.PodOptions),
+    "A role with a command": (pod_options.ProgramRole, pod_options.Role),
+    "A worker set": (chainer.WorkerSet, pod_options.Role),
+    "Resources": (quantities.Resources, None),
+    "A variable": (pod_options.Variable, None),
+    "A mount": (pod_options.Mount, None),
+    "A file": (files.File, None),
+    "Code": (files.Code, None),
+    "Time limits": (job.TimeLimits, None),
+    "Scheduling": (job.Scheduling, None),
+    "TensorBoard": (job.TensorBoard, None),
+    "SSH": (job.Ssh, None),
 }
 
 
@@ -94,13 +95,13 @@ def test_the_schema_finds_mistakes(validator, mistake):
 @pytest.mark.parametrize("heading", SECTIONS)
 def test_the_reference_has_every_key_with_its_default(heading):
     model, elsewhere = SECTIONS[heading]
-    unlisted = {"kind", "value", *(elsewhere.model_fields if elsewhere else ())}
+    unlisted = {"kind", "manifest", "value", *(elsewhere.model_fields if elsewhere else ())}
     expected = {
         name: str(field.default) if isinstance(field.default, str | int) else ""
         for name, field in model.model_fields.items()
         if name not in unlisted
     }
-    assert documented(heading) == expected | ({"job_defaults": ""} if model is jobs.JobSpec else {})
+    assert documented(heading) == expected | ({"job_defaults": ""} if model is job.JobSpec else {})
 
 
 @pytest.mark.parametrize("heading", ["MPI", "Chainer", "MXNet"])
@@ -125,13 +126,13 @@ def test_the_job_files_in_the_docs_render(validator, tmp_path, page):
 
 
 def test_the_migration_page_names_only_parameters_that_exist():
-    models = {"pod": pod.PodOptions, "code": shipped.Code, "tensorboard": jobs.TensorBoard}
-    models |= {"scheduling": jobs.Scheduling} | dict.fromkeys(
-        ("launcher", "worker", "server"), pod.IndexedRole
+    models = {"pod": pod_options.PodOptions, "code": files.Code, "tensorboard": job.TensorBoard}
+    models |= {"scheduling": job.Scheduling} | dict.fromkeys(
+        ("launcher", "worker", "server"), mxnet.IndexedRole
     )
     for _, ours, _ in rows((DOCS / "migration.md").read_text()):
         for name, key in re.findall(r"`(\w+)\.?(\w*)`", ours):
-            assert name in jobs.MPISpec.model_fields | jobs.MXNetSpec.model_fields
+            assert name in mpi.MPISpec.model_fields | mxnet.MXNetSpec.model_fields
             assert not key or key in models[name].model_fields
 
 

@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from kubernetes import client as k8s
 
 from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.planning.parse import parse_job, parse_task
 from airflow_mpi_provider.spec.command_line import literal_ranks
-from airflow_mpi_provider.spec.conduct import parse_task
-from airflow_mpi_provider.spec.jobs import SPECS
-from airflow_mpi_provider.spec.parse import parse_job
-from airflow_mpi_provider.spec.pod import Role
-from airflow_mpi_provider.spec.shape import describe
+from airflow_mpi_provider.spec.pod_options import Role
+from airflow_mpi_provider.spec.summary import describe
 
 BASE = {"image": "trainer", "command": ["python", "train.py"]}
 
@@ -256,21 +255,21 @@ class TestRefusals:
 
     def test_limits_are_not_drawn_too_tight(self):
         assert job(workers=9_999).slots == 9_999
-        assert job(mpirun_args=["-np", 8, "--oversubscribe"]).ranks == 8
+        assert job(mpirun_args=["-np", 8, "--oversubscribe"]).processes == 8
         assert job(resources_per_worker={"cpu": 448, "memory": "1.1Gi"}, pod={"shm_size": "1M"})
         assert len(job(args=["f"] * 20_000).args) == 20_000
 
     def test_an_override_beyond_the_last_index(self):
         assert list(problems("mxnet", workers=2, worker={"overrides": {2: {}}})) == ["worker.overrides.2"]
 
-    def test_problems_of_conduct_come_with_the_jobs(self):
+    def test_problems_of_task_options_come_with_the_jobs(self):
         with pytest.raises(InvalidJobError, match=re.compile("workers: .*wait: ", re.DOTALL)):
             parse_task("mpi", BASE | {"workers": "x", "wait": "perhaps"}, Path())
 
     @settings(derandomize=True, max_examples=150, deadline=None, database=None)
     @given(st.data())
     def test_no_input_causes_any_other_error(self, data):
-        kind = data.draw(st.sampled_from(list(SPECS)))
+        kind = data.draw(st.sampled_from(list(FRAMEWORKS)))
         nested = [
             *Role.model_fields,
             "overrides",
@@ -290,10 +289,10 @@ class TestRefusals:
             ),
             max_leaves=5,
         )
-        names = st.sampled_from([*SPECS[kind].model_fields, "job_defaults"]).filter("kind".__ne__)
+        names = st.sampled_from([*FRAMEWORKS[kind].spec.model_fields, "job_defaults"]).filter("kind".__ne__)
         with suppress(InvalidJobError):
             spec = job(kind, **data.draw(st.dictionaries(names, values, max_size=2)))
-            assert describe(spec).startswith("Shape: ")
+            assert describe(spec).startswith("Size: ")
             assert spec.digest()
 
 
@@ -334,7 +333,7 @@ def test_totals_of_polyaxons_case():
         server=amounts(cpu=(2, 4)) | {"overrides": {"9": amounts(memory=("512Mi", "1024Mi"))}},
     )
     assert describe(spec) == (
-        "Shape: 16 pods (1 scheduler, 10 servers, 5 workers). "
+        "Size: 16 pods (1 scheduler, 10 servers, 5 workers). "
         "Total requests/limits: CPU 31/50, memory 1836Mi/2348Mi, no GPUs."
     )
 
@@ -346,7 +345,7 @@ def test_totals_keep_their_units():
     )
 
 
-class TestShipping:
+class TestFilesAndCode:
     @pytest.mark.parametrize(
         ("name", "first", "command", "refused"),
         [
@@ -363,7 +362,7 @@ class TestShipping:
         (tmp_path / name).write_bytes(f"{first}\r\nmore\r\n".encode())
         for way in ({"files": {f"/app/{name}": {"path": name}}}, {"code": {"path": "."}}):
             with pytest.raises(InvalidJobError, match=f"{name}: has Windows") if refused else nullcontext():
-                assert job(base_dir=tmp_path, command=command, **way).shipped
+                assert job(base_dir=tmp_path, command=command, **way).file_contents
 
     @pytest.mark.parametrize(
         ("count", "size", "words"),
@@ -387,13 +386,13 @@ class TestDigest:
         assert job(workers=2).digest() != job(workers=3).digest()
 
     def test_it_follows_the_content_of_local_code_and_not_its_place(self, tmp_path):
-        def shipped(folder, content):
+        def with_file(folder, content):
             (tmp_path / folder / ".git").mkdir(parents=True)
             (tmp_path / folder / ".git" / "config").write_text(folder)
             (tmp_path / folder / "train.py").write_text(content)
             return job(base_dir=tmp_path, code={"path": folder})
 
-        first, moved, edited = shipped("a", "1"), shipped("b", "1"), shipped("c", "2")
+        first, moved, edited = with_file("a", "1"), with_file("b", "1"), with_file("c", "2")
         assert first.digest() == moved.digest() != edited.digest()
         with tarfile.open(fileobj=io.BytesIO(first.code.archive)) as archive:
             assert archive.getnames() == ["train.py"]

@@ -8,13 +8,12 @@ import pytest
 
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
-from airflow_mpi_provider.lifecycle.outcome import Progress, Status
-from airflow_mpi_provider.render.job import render
-from airflow_mpi_provider.render.plan import Target
+from airflow_mpi_provider.planning.job_file import load_job_file
+from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.planning.renderer import Target, render
 from airflow_mpi_provider.runner.follow import Address
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.conduct import parse_task
-from airflow_mpi_provider.spec.job_file import load_job_file
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import Progress, Status
 from airflow_mpi_provider.tasks import identity
 from airflow_mpi_provider.triggers.events import read_event
 

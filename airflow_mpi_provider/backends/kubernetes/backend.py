@@ -3,28 +3,30 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.base import LogGoneError, Say
-from airflow_mpi_provider.backends.kubernetes import choice, decode, listing, observation, pool
-from airflow_mpi_provider.backends.kubernetes.discovery import JobDiscovery
+from airflow_mpi_provider.backends.base import Entry, JobPlan, Log, LogGoneError, LogQuery, UnknownJob
+from airflow_mpi_provider.backends.kubernetes import decode, observation, pool, select_controller
 from airflow_mpi_provider.backends.kubernetes.owned_data import OwnedData
-from airflow_mpi_provider.backends.kubernetes.resources import root_resource
+from airflow_mpi_provider.backends.kubernetes.select_controller import JobDiscovery, root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
+from airflow_mpi_provider.controllers import controller_of
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, describe
-from airflow_mpi_provider.lifecycle.cleanup import beyond_reach
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
-from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef, Pod, Snapshot
-from airflow_mpi_provider.render.job import render
+from airflow_mpi_provider.lifecycle.cleanup import stuck_terminating
+from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot
+from airflow_mpi_provider.planning.renderer import render
 from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
+from airflow_mpi_provider.state.tracking import Attempt
 
+T = TypeVar("T")
 _LOG_CHUNK = 32 * 1024
 _CLEAN_UP_SECONDS = 20.0
 """How long deleting expired jobs may keep a new one from being watched."""
@@ -49,7 +51,7 @@ class KubernetesBackend:
         :param single_job: whether this event loop supervises a single job.
         :param retry_outages: wait out an outage from the first request on, since a job is known to exist.
         """
-        async with pool.borrow(config) as shared:
+        async with pool.shared_client(config) as shared:
             shared.client.http.cluster_exists |= retry_outages
             yield cls(shared, single_job=single_job)
 
@@ -59,18 +61,21 @@ class KubernetesBackend:
     async def namespace(self, given: str | None) -> str:
         return given or (await self.client.credentials()).namespace
 
-    async def plan(self, spec: JobSpec, attempt: Attempt, say: Say) -> Plan:
-        target = await choice.choose(self.discovery, spec, await self.namespace(spec.namespace), say)
+    async def plan(self, spec: JobSpec, attempt: Attempt, info: Log) -> Plan:
+        target = await select_controller.select_target(
+            self.discovery, spec, await self.namespace(spec.namespace), info
+        )
         plan = render(spec, attempt, target)
-        await choice.check(self.discovery, plan, self.client.config.source)
+        await select_controller.check(self.discovery, plan, self.client.config.source)
         # Before an earlier attempt, which may own these, is adopted or stopped.
         await self.owned_data.release_named(plan.kept)
         return plan
 
-    async def create(self, plan: Plan) -> JobRef:
+    async def create(self, plan: JobPlan) -> JobRef:
+        assert isinstance(plan, Plan), "only this back end's own plans can run here"
         ref = await submit(self.client, self.discovery, plan)
         labels = plan.root["metadata"]["labels"]
-        if ref.backend == "kubeflow" and tracking.SERIES in labels:
+        if controller_of(ref).is_custom and tracking.SERIES in labels:
             # Not every controller removes a job when its TTL is up, so each run clears up after earlier ones.
             try:
                 async with _python.timeout(_CLEAN_UP_SECONDS):
@@ -82,23 +87,23 @@ class KubernetesBackend:
         return ref
 
     async def _delete_expired(self, new: JobRef, series: str) -> None:
-        resource = root_resource(new)
+        controller = controller_of(new)
         selector = f"{tracking.SERIES}={series},{tracking.EXPIRES}<{int(self.now())}"
-        for raw in await self.client.items(resource, new.namespace, labelSelector=selector):
-            ref, _ = listing.entry(raw, resource)
+        for raw in await self.client.items(root_resource(controller), new.namespace, labelSelector=selector):
+            ref, _ = decode.entry(raw, controller)
             if isinstance(ref, JobRef) and ref.ours and ref != new:
                 try:
                     await self.delete(ref)
                 except ClusterError as error:
                     log.warning("Could not delete the expired job %s. %s", ref.name, error)
 
-    async def entries(self, namespace: str | None, *labels: str) -> list[listing.Entry]:
+    async def _entries(self, namespace: str | None, *labels: str) -> list[Entry]:
         """Our jobs that match these label selectors, oldest first; with no namespace, everywhere."""
         selector = ",".join((tracking.KIND, *labels))
         found = [
-            listing.entry(raw, resource) if decode.is_root(raw) else listing.unknown(raw, resource)
-            for resource in await self.discovery.job_resources(namespace)
-            for raw in await self.client.items(resource, namespace, labelSelector=selector)
+            decode.entry(raw, controller) if decode.is_root(raw) else decode.unknown(raw, controller)
+            for controller in await self.discovery.controllers(namespace)
+            for raw in await self.client.items(root_resource(controller), namespace, labelSelector=selector)
             # A copy under another name is not ours.
             if raw["metadata"]["labels"].get(tracking.JOB) == raw["metadata"]["name"]
         ]
@@ -106,42 +111,52 @@ class KubernetesBackend:
             found, key=lambda pair: (pair[1].created_at, pair[1].record.attempt if pair[1].record else 0)
         )
 
-    async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
-        """Those of `entries` that can be read.
+    async def all_jobs(self, namespace: str | None) -> list[Entry]:
+        """Also releases the data that these jobs own: the cluster may delete one whose TTL is set."""
+        found = await self._entries(namespace)
+        for ref, job in found:
+            if isinstance(ref, JobRef) and job.may_own_data:
+                try:
+                    await self.release_data(ref)
+                except ClusterError as error:
+                    log.warning(
+                        "Job %s may still own data that would be deleted with it. %s", ref.name, error
+                    )
+        return found
 
-        :raises ClusterError: if the newest with these labels cannot. Missing it could mean training twice.
-        """
-        found = await self.entries(namespace, *labels)
+    async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
+        found = await self._entries(namespace, *labels)
         if labels and found:
-            listing.readable(found[-1][0])
+            _readable(found[-1][0])
         return [(ref, job) for ref, job in found if isinstance(ref, JobRef)]
 
     async def named(self, name: str, namespace: str) -> list[JobRef]:
-        """The jobs of that name: ours, or anyone's of a Kubeflow kind."""
         return [
-            listing.readable(listing.entry(raw, resource)[0])
-            for resource in await self.discovery.job_resources(namespace)
-            if (raw := await self.client.get(resource, namespace, name))
-            and (resource != JOBS or decode.is_root(raw))
+            _readable(decode.entry(raw, controller)[0])
+            for controller in await self.discovery.controllers(namespace)
+            if (raw := await self.client.get(root_resource(controller), namespace, name))
+            and (controller.is_custom or decode.is_root(raw))
         ]
 
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
         found = await self.select(await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}")
         return [ref for ref, _ in found]
 
-    async def await_vacancy(self, job_id: str, namespace: str | None, say: Say) -> None:
+    async def wait_until_stopped(self, job_id: str, namespace: str | None, info: Log) -> None:
         namespace, selector = await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}"
         announced = False
         while True:
             pods = map(decode.pod, await self.client.items(PODS, namespace, labelSelector=selector))
             busy = [
-                pod.name for pod in pods if pod and not pod.finished and not beyond_reach(pod, self.now())
+                pod.name
+                for pod in pods
+                if pod and not pod.finished and not stuck_terminating(pod, self.now())
             ]
             busy += [job.name for _, job in await self.select(namespace, selector) if job.deleting]
             if not busy:
                 return
             if not announced:
-                say(f"Waiting for {busy[0]}, left by an earlier attempt, to end.")
+                info(f"Waiting for {busy[0]}, left by an earlier attempt, to end.")
                 announced = True
             await asyncio.sleep(1)
 
@@ -175,16 +190,8 @@ class KubernetesBackend:
                 if releasing:
                     releasing.cancel()
 
-    async def log(
-        self,
-        ref: JobRef,
-        pod: Pod,
-        *,
-        container: str | None = None,
-        since: str | None = None,
-        tail: int | None = None,
-        follow: bool = False,
-    ) -> AsyncGenerator[bytes, None]:
+    async def log(self, ref: JobRef, pod: Pod, query: LogQuery) -> AsyncGenerator[bytes, None]:
+        container, since, tail, follow = query
         options = {"sinceTime": since, "tailLines": tail and str(tail), "follow": follow and "true"}
         params = {"container": container or pod.main.name, "timestamps": "true"}
         params |= {name: value for name, value in options.items() if isinstance(value, str)}
@@ -200,7 +207,7 @@ class KubernetesBackend:
             raise
 
     async def _patch(self, ref: JobRef, change: Json) -> None:
-        await self.client.patch(root_resource(ref), ref.namespace, ref.name, ref.uid, change)
+        await self.client.patch(root_resource(controller_of(ref)), ref.namespace, ref.name, ref.uid, change)
 
     async def save(self, ref: JobRef, progress: Progress) -> None:
         async with self.client.background:
@@ -210,7 +217,7 @@ class KubernetesBackend:
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
         ref = outcome.job
         while True:
-            raw = await self.client.get(root_resource(ref), ref.namespace, ref.name)
+            raw = await self.client.get(root_resource(controller_of(ref)), ref.namespace, ref.name)
             if raw is None or raw["metadata"]["uid"] != ref.uid:
                 return outcome
             if recorded := decode.job(raw).outcome:
@@ -233,16 +240,14 @@ class KubernetesBackend:
         if root is None:
             return
         # A deadline, unlike a suspension, finishes a Job: its TTL can run, and no queue resumes it.
-        jobs = (root, *snapshot.children) if ref.backend == "native" else snapshot.children
+        jobs = (root, *snapshot.children) if snapshot.controller.root_is_lead_job else snapshot.children
         for job in jobs:
             if not job.finished:
                 deadline = {"spec": {"activeDeadlineSeconds": 1}}
                 await self.client.patch(JOBS, ref.namespace, job.name, job.uid, deadline)
-        if ref.backend == "kubeflow" and not root.finished and not jobs:
-            if ref.kind == "chainer" or root.queue:
-                await self.delete(ref)  # Suspension is unknown to the one, and undone by the other.
-            else:
-                await self._patch(ref, {"spec": {"runPolicy": {"suspend": True}}})
+        if not root.finished and not jobs:
+            suspend = None if root.queue else snapshot.controller.suspend_patch  # A queue would undo it.
+            await (self._patch(ref, suspend) if suspend else self.delete(ref))
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         namespace = snapshot.ref.namespace
@@ -250,12 +255,8 @@ class KubernetesBackend:
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         await self.release_data(ref)
-        ttl = {"ttlSecondsAfterFinished": int(keep)}
-        if ref.backend == "native":
-            await self._patch(ref, {"spec": ttl})
-        elif ref.api_version.endswith("/v1"):
-            # On v2beta1 a TTL would remove only the launcher, and ChainerJob has none.
-            await self._patch(ref, {"spec": {"runPolicy": ttl}})
+        if ttl := controller_of(ref).ttl_patch(int(keep)):
+            await self._patch(ref, ttl)
 
     async def release_data(self, ref: JobRef) -> None:
         """See that no data goes with the job."""
@@ -265,4 +266,17 @@ class KubernetesBackend:
 
     async def delete(self, ref: JobRef) -> None:
         await self.release_data(ref)
-        await self.client.delete(root_resource(ref), ref.namespace, ref.name, ref.uid)
+        await self.client.delete(root_resource(controller_of(ref)), ref.namespace, ref.name, ref.uid)
+
+
+async def connected(
+    config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[T]], *, retry_outages: bool = False
+) -> T:
+    async with KubernetesBackend.open(config, retry_outages=retry_outages) as backend:
+        return await work(backend)
+
+
+def _readable(ref: JobRef | UnknownJob) -> JobRef:
+    if isinstance(ref, UnknownJob):
+        raise ref.error()
+    return ref

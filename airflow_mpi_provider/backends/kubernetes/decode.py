@@ -1,27 +1,22 @@
 """From the API's objects to the few facts that a snapshot keeps."""
 
+import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from airflow_mpi_provider._python import parse_time
-from airflow_mpi_provider.kube.resources import JOBS, Json, Resource
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, JobObject, JobRef, Pod
-from airflow_mpi_provider.spec import tracking
-from airflow_mpi_provider.spec.kinds import KINDS
+from airflow_mpi_provider.backends.base import Entry, UnknownJob
+from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
+from airflow_mpi_provider.controllers import CONTROLLERS, api_kinds, custom_controllers
+from airflow_mpi_provider.controllers.base import Controller, CustomController
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.kube.resources import Json
+from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, JobObject, Pod
+from airflow_mpi_provider.render.scheduling import QUEUE
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-OWNS_NO_DATA = "airflow-mpi/owns-no-data"
-"""An annotation that the root objects of the first release lack; see `owned_data`."""
-_ROLE_LABELS = (
-    tracking.ROLE,
-    "training.kubeflow.org/replica-type",
-    "training.kubeflow.org/job-role",
-    "chainerjob.kubeflow.org/role",
-)
-_INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
-_MAIN_NAMES = tuple(kind.container for kind in KINDS.values())
 # How a kubelet fails a pod that is not at fault, where it sets no DisruptionTarget condition.
 _NODE_FAULTS = (
     "Evicted",
@@ -35,13 +30,6 @@ _NODE_FAULTS = (
 _MAX_MESSAGE = 1000
 
 
-@dataclass(frozen=True, slots=True)
-class ClusterJob(JobObject):
-    may_own_data: bool = False
-    claims: tuple[str, ...] = ()
-    """The PersistentVolumeClaims that its pods mount."""
-
-
 @lru_cache(maxsize=256)
 def _moment(timestamp: str) -> float:
     return parse_time(timestamp).timestamp()
@@ -50,10 +38,6 @@ def _moment(timestamp: str) -> float:
 def _time(timestamp: str | None) -> float | None:
     # A container that never started is stamped with the epoch.
     return (_moment(timestamp) or None) if timestamp else None
-
-
-def _first(labels: dict[str, str], names: tuple[str, ...]) -> str:
-    return next((labels[name] for name in names if name in labels), "")
 
 
 def _conditions(raw: Json, default_time: float) -> tuple[Condition, ...]:
@@ -69,17 +53,17 @@ def _conditions(raw: Json, default_time: float) -> tuple[Condition, ...]:
     )
 
 
-def job_ref(raw: Json, resource: Resource) -> JobRef:
+def job_ref(raw: Json, controller: Controller) -> JobRef:
     metadata = raw["metadata"]
-    native = resource == JOBS
-    by_plural = {kind.plural: kind.name for kind in KINDS.values()}
     return JobRef(
         name=metadata["name"],
         namespace=metadata["namespace"],
         uid=metadata["uid"],
-        kind=metadata["labels"][tracking.KIND] if native else by_plural[resource.plural],
-        backend="native" if native else "kubeflow",
-        api_version=resource.api_version,
+        kind=controller.framework
+        if isinstance(controller, CustomController)
+        else metadata["labels"][tracking.KIND],
+        backend=controller.backend,
+        api_version=controller.api_version,
         ours=is_root(raw),
     )
 
@@ -110,7 +94,7 @@ def job(raw: Json) -> JobObject:
     if not conditions and (started_at := _time((raw.get("status") or {}).get("startTime"))):
         # A ChainerJob has no condition until it ends.
         conditions = (Condition("Created", True, started_at),)
-    return ClusterJob(
+    return JobObject(
         name=metadata["name"],
         uid=metadata["uid"],
         created_at=created_at,
@@ -119,26 +103,50 @@ def job(raw: Json) -> JobObject:
         suspended=bool(spec.get("suspend") or (spec.get("runPolicy") or {}).get("suspend")),
         incomplete=tracking.INCOMPLETE in annotations,
         deleting="deletionTimestamp" in metadata,
-        queue=metadata.get("labels", {}).get(QUEUE_LABEL, ""),
+        queue=metadata.get("labels", {}).get(QUEUE, ""),
+        restarts_containers=spec.get("template", {}).get("spec", {}).get("restartPolicy") == "OnFailure",
         progress=annotations.get(tracking.PROGRESS),
         outcome=annotations.get(tracking.OUTCOME),
-        may_own_data=is_root(raw) and OWNS_NO_DATA not in annotations,
+        may_own_data=is_root(raw) and tracking.OWNS_NO_DATA not in annotations,
         claims=tuple(_claims(spec)),
     )
+
+
+def entry(raw: Json, controller: Controller) -> Entry:
+    """A root object as a list shows it. One of a later release, or a damaged one, is `unknown`."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError):
+        ref, root = job_ref(raw, controller), job(raw)
+        if root.outcome:
+            Outcome.model_validate_json(root.outcome).summary()
+        elif root.progress:
+            Progress.model_validate_json(root.progress).status.summary()
+        if not ref.ours or raw["metadata"]["labels"].get(tracking.KIND, ref.kind) in FRAMEWORKS:
+            return ref, root
+    return unknown(raw, controller)
+
+
+def unknown(raw: Json, controller: Controller) -> Entry:
+    metadata, resource = raw["metadata"], str(root_resource(controller))
+    name, kind = metadata["name"], metadata.get("labels", {}).get(tracking.KIND, "")
+    root = JobObject(name, metadata["uid"], _moment(metadata["creationTimestamp"]))
+    return UnknownJob(name, metadata["namespace"], kind, controller.backend, resource), root
 
 
 def main_container(raw: Json) -> Json:
     """Of a pod, or of a template for one."""
     containers: dict[str, Json] = {container["name"]: container for container in raw["spec"]["containers"]}
     named = raw["metadata"].get("annotations", {}).get(tracking.MAIN_CONTAINER)
-    return next(containers[name] for name in (named, *_MAIN_NAMES, *containers) if name in containers)
+    usual = (framework.container for framework in FRAMEWORKS.values())
+    return next(containers[name] for name in (named, *usual, *containers) if name in containers)
 
 
 def pod(raw: Json) -> Pod | None:
     """None for a pod that only accompanies a job, such as TensorBoard's."""
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status", {})
     labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
-    role = _first(labels, _ROLE_LABELS).lower().replace("workerset", "worker")
+    role = labels.get(tracking.ROLE) or next(
+        filter(None, (each.role_of(labels) for each in custom_controllers())), None
+    )
     if not role:
         return None
     created_at = _moment(metadata["creationTimestamp"])
@@ -148,7 +156,8 @@ def pod(raw: Json) -> Pod | None:
     main = main_container(raw)
     limits = main.get("resources", {}).get("limits", {})
     conditions = {condition.type: condition for condition in _conditions(raw, created_at)}
-    scheduled, index = conditions.get("PodScheduled"), _first(labels, _INDEX_LABELS)
+    scheduled = conditions.get("PodScheduled")
+    index = next((labels[each.index_label] for each in CONTROLLERS if each.index_label in labels), "")
     grace = metadata.get("deletionGracePeriodSeconds", 0)
     deadline = _time(metadata.get("deletionTimestamp"))
 
@@ -236,4 +245,4 @@ def event_owner(raw: Json) -> str | None:
     name: str = subject.get("name", "")
     if ours := tracking.NAME_PATTERN.match(name):
         return ours.group()
-    return name if any(subject.get("kind") == kind.api_kind for kind in KINDS.values()) else None
+    return name if subject.get("kind") in api_kinds() else None

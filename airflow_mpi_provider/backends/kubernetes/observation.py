@@ -8,18 +8,21 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from airflow_mpi_provider.backends.kubernetes import decode, lost_pod
-from airflow_mpi_provider.backends.kubernetes.resources import root_resource
+from airflow_mpi_provider.backends.kubernetes import decode
+from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
+from airflow_mpi_provider.controllers import controller_of
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.errors import ApiError, ignore_not_found
 from airflow_mpi_provider.kube.resources import EVENTS, JOBS, PODS, Json
 from airflow_mpi_provider.kube.watch import Query, Watch
-from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, JobRef, Pod, Snapshot
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.lifecycle.lost_pod import FailedOwner, failed_owner, lost_pod
+from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, Pod, Snapshot
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef
 
-REFUSED_FOR_GOOD = 60.0
+GIVE_UP_SECONDS = 60.0
 """Seconds after which a watch that never worked is given up, if it lacks a permission or a way to log in."""
-_WORTH_MENTIONING = 2.0
+_REPORT_AFTER_SECONDS = 2.0
 # A pod's conditions tell why it is not scheduled, and those events are by far the most numerous.
 _WARNINGS = "type=Warning,reason!=FailedScheduling"
 
@@ -32,15 +35,18 @@ def _labelled(label: str) -> Callable[[Json], str | None]:
 
 
 def _jobs(ref: JobRef, single_job: bool) -> Query[JobObject]:
-    if ref.backend == "native":
+    controller = controller_of(ref)
+    if controller.root_is_lead_job:
         labels = f"{tracking.JOB}={ref.name}" if single_job else tracking.JOB
         return Query(JOBS, ref.namespace, labels, "", _labelled(tracking.JOB), decode.job)
     # All jobs of the kind: changes to the others show that a controller is busy rather than absent.
-    return Query(root_resource(ref), ref.namespace, "", "", lambda raw: raw["metadata"]["name"], decode.job)
+    return Query(
+        root_resource(controller), ref.namespace, "", "", lambda raw: raw["metadata"]["name"], decode.job
+    )
 
 
 def _pods(ref: JobRef, single_job: bool) -> Query[Pod]:
-    label = tracking.JOB if ref.ours else ref.facts.controller_label
+    label = tracking.JOB if ref.ours else controller_of(ref).name_labels[0]
     labels = f"{label}={ref.name}" if single_job else label
     return Query(PODS, ref.namespace, labels, "", _labelled(label), decode.pod)
 
@@ -79,17 +85,36 @@ async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
     seen_pods, seen_events = await asyncio.gather(pods(), warnings())
     jobs = await read_jobs(client, ref)
     snapshot = _assemble(ref, map(decode.job, jobs), seen_pods, seen_events)
-    return replace(snapshot, lost_pod=await lost_pod.find(client, snapshot, jobs))
+    if owner := failed_owner(snapshot):
+        raw = next(raw for raw in jobs if raw["metadata"]["uid"] == owner.job.uid)
+        template = (
+            snapshot.controller.pod_template(raw, owner.role) if owner.role else raw["spec"]["template"]
+        )
+        with ignore_not_found(403):
+            history = await _pod_events(client, ref, owner, decode.main_container(template)["name"])
+            return replace(snapshot, lost_pod=lost_pod(snapshot, owner, history))
+    return snapshot
+
+
+async def _pod_events(client: Client, ref: JobRef, owner: FailedOwner, container: str) -> list[Event]:
+    """Starts are read last, so that no pod is seen to be made without being seen to have started."""
+    made = "reason=Scheduled" if owner.role else f"reason=SuccessfulCreate,involvedObject.uid={owner.job.uid}"
+    main = f"involvedObject.fieldPath=spec.containers{{{container}}}"
+    return [
+        decode.event(raw)
+        for selector in (made, f"reason=Killing,{main}", f"reason=Started,{main}")
+        for raw in await client.items(EVENTS, ref.namespace, fieldSelector=selector)
+    ]
 
 
 async def read_jobs(client: Client, ref: JobRef) -> list[Json]:
-    if ref.backend == "native":
+    controller = controller_of(ref)
+    if controller.root_is_lead_job:
         return await client.items(JOBS, ref.namespace, **_jobs(ref, single_job=True).params)
-    root = await client.get(root_resource(ref), ref.namespace, ref.name)
+    root = await client.get(root_resource(controller), ref.namespace, ref.name)
     launcher = None
-    if root and ref.ours and ref.api_version.endswith("/v2beta1"):
-        # The MPIJob reports what happens to its launcher's Job only once the pod is gone.
-        launcher = await client.get(JOBS, ref.namespace, f"{ref.name}-launcher")
+    if root and ref.ours and controller.lead_job_suffix:
+        launcher = await client.get(JOBS, ref.namespace, ref.name + controller.lead_job_suffix)
     owned = launcher and any(o["uid"] == ref.uid for o in launcher["metadata"].get("ownerReferences", ()))
     return [raw for raw in (root, launcher if owned else None) if raw]
 
@@ -105,12 +130,12 @@ class Observation:
         parts = (self._jobs.of(name), self._pods.of(name), self._events.of(tracking.stem(name)))
         return _assemble(self._ref, *parts, self._jobs.status_written_at)
 
-    def trouble(self) -> str | None:
+    def connection_error(self) -> str | None:
         for watch in (self._jobs, self._pods):
             lasted = time.monotonic() - watch.failing_since
-            if watch.error and lasted > _WORTH_MENTIONING:
+            if watch.error and lasted > _REPORT_AFTER_SECONDS:
                 refused = not (isinstance(watch.error, ApiError) and watch.error.transient)
-                if refused and not watch.synced and lasted > REFUSED_FOR_GOOD:
+                if refused and not watch.synced and lasted > GIVE_UP_SECONDS:
                     raise watch.error
                 return str(watch.error)
         return None

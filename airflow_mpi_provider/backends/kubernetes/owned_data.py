@@ -12,15 +12,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.kubernetes.decode import ClusterJob
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.discovery import Discovery
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import CLAIMS, Json, Resource
-from airflow_mpi_provider.lifecycle.snapshot import JobObject, JobRef
+from airflow_mpi_provider.lifecycle.snapshot import JobObject
 from airflow_mpi_provider.render.plan import only_configures
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef
 
 _LISTING_SECONDS = 10.0
 """An API group whose own server is down must not keep a job from being deleted."""
@@ -52,8 +52,8 @@ class OwnedData:
         root = next((job for job in jobs if job.uid == ref.uid), None)
         if root is None or ref.uid in self.released:
             return
-        if isinstance(root, ClusterJob) and root.may_own_data:
-            names = {name for job in jobs if isinstance(job, ClusterJob) for name in job.claims}
+        if root.may_own_data:
+            names = {name for job in jobs for name in job.claims}
             await self._release_claims(ref, names)
             if not search:
                 return

@@ -23,7 +23,7 @@ _POOL: dict[tuple[asyncio.AbstractEventLoop, ClusterConfig], Shared] = {}
 
 
 @contextlib.asynccontextmanager
-async def borrow(config: ClusterConfig) -> AsyncIterator[Shared]:
+async def shared_client(config: ClusterConfig) -> AsyncIterator[Shared]:
     key = (asyncio.get_running_loop(), config)
     if key not in _POOL:
         _POOL[key] = Shared(Client(config))

@@ -4,15 +4,17 @@ import asyncio
 
 from airflow_mpi_provider.backends.kubernetes import decode
 from airflow_mpi_provider.backends.kubernetes.owned_data import disown
+from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
+from airflow_mpi_provider.controllers import CONTROLLERS
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.discovery import Discovery
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import Json, Resource
 from airflow_mpi_provider.kube.retries import backoff
-from airflow_mpi_provider.lifecycle.snapshot import JobRef
 from airflow_mpi_provider.render.plan import Manifest, Plan
-from airflow_mpi_provider.spec import tracking
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef
 
 _TRIES = 20
 """At an object that the garbage collector or another run is working on: about a minute."""
@@ -21,10 +23,10 @@ _TRIES = 20
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     resource = await discovery.resource_of(plan.root)
     metadata = plan.root["metadata"]
-    annotations = metadata["annotations"] | {decode.OWNS_NO_DATA: "true"}
+    annotations = metadata["annotations"] | {tracking.OWNS_NO_DATA: "true"}
     marked = plan.root | {"metadata": metadata | {"annotations": annotations}}
     root = await _create_root(client, resource, marked)
-    ref = decode.job_ref(root, resource)
+    ref = decode.job_ref(root, next(each for each in CONTROLLERS if root_resource(each) == resource))
     if tracking.INCOMPLETE not in root["metadata"]["annotations"]:
         return ref
     owner = {"apiVersion": ref.api_version, "kind": plan.root["kind"], "name": ref.name, "uid": ref.uid}
@@ -70,7 +72,7 @@ def _check_ours(found: Json, manifest: Manifest) -> None:
         )
 
 
-def _stuck(manifest: Manifest) -> ClusterError:
+def _still_terminating(manifest: Manifest) -> ClusterError:
     return ClusterError(
         f"An earlier {manifest['kind']} {manifest['metadata']['name']} is still being deleted."
     )
@@ -83,7 +85,7 @@ async def _create_root(client: Client, resource: Resource, manifest: Manifest) -
             if "deletionTimestamp" not in found["metadata"]:
                 return found
         await asyncio.sleep(backoff(tries))
-    raise _stuck(manifest)
+    raise _still_terminating(manifest)
 
 
 def _with_owners(manifest: Manifest, owners: list[Json]) -> Manifest:
@@ -98,7 +100,7 @@ async def _create_child(client: Client, resource: Resource, manifest: Manifest, 
                 return
         # It belongs to a deleted job of the same name, and the garbage collector is on its way.
         await asyncio.sleep(backoff(tries))
-    raise _stuck(manifest)
+    raise _still_terminating(manifest)
 
 
 async def _create_if_absent(client: Client, resource: Resource, manifest: Manifest) -> None:
@@ -111,7 +113,7 @@ async def _create_if_absent(client: Client, resource: Resource, manifest: Manife
         if found and "deletionTimestamp" not in found["metadata"]:
             return await disown(client, resource, found)
         await asyncio.sleep(backoff(tries))
-    raise _stuck(manifest)
+    raise _still_terminating(manifest)
 
 
 async def _share(client: Client, resource: Resource, manifest: Manifest, owner: Json) -> None:
@@ -134,4 +136,4 @@ async def _share(client: Client, resource: Resource, manifest: Manifest, owner: 
             else:
                 return
         await asyncio.sleep(backoff(tries))
-    raise _stuck(manifest)
+    raise _still_terminating(manifest)

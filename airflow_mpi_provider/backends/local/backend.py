@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from dataclasses import replace
 
-from airflow_mpi_provider.backends.base import Observation, Say
-from airflow_mpi_provider.backends.local.job import LocalJob
+from airflow_mpi_provider.backends.base import JobPlan, Log, LogQuery, Observation
+from airflow_mpi_provider.backends.local.local_job import LocalJob
+from airflow_mpi_provider.backends.local.local_plan import LocalPlan, plan_locally
 from airflow_mpi_provider.backends.local.log_file import read_log
-from airflow_mpi_provider.backends.local.plan import LocalPlan, plan_locally
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.lifecycle.outcome import Outcome, Progress
-from airflow_mpi_provider.lifecycle.snapshot import JobRef, Pod, Snapshot
-from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.spec.jobs import JobSpec
-from airflow_mpi_provider.spec.tracking import Attempt
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
+from airflow_mpi_provider.state.tracking import Attempt
 
 
 class LocalBackend:
@@ -40,13 +38,12 @@ class LocalBackend:
             raise InvalidJobError(f"Job {ref.name} is a local one, which only its own task can reach.")
         return self._jobs[ref.uid]
 
-    async def plan(self, spec: JobSpec, attempt: Attempt, say: Say) -> Plan:
-        plan = plan_locally(spec, attempt, say)
-        return replace(plan, record=plan.record.model_copy(update={"warnings": tuple(spec.warnings)}))
+    async def plan(self, spec: JobSpec, attempt: Attempt, info: Log) -> JobPlan:
+        return plan_locally(spec, attempt, info)
 
-    async def create(self, plan: Plan) -> JobRef:
+    async def create(self, plan: JobPlan) -> JobRef:
         assert isinstance(plan, LocalPlan), "only this back end's own plans can run here"
-        uid = plan.scratch.folder.name
+        uid = plan.job_folder.folder.name
         if uid not in self._jobs:
             self._jobs[uid] = LocalJob.start(plan)
         return self._jobs[uid].ref
@@ -54,7 +51,7 @@ class LocalBackend:
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
         return [job.ref for job in self._jobs.values() if job.root and job.record.job_id == job_id]
 
-    async def await_vacancy(self, job_id: str, namespace: str | None, say: Say) -> None:
+    async def wait_until_stopped(self, job_id: str, namespace: str | None, info: Log) -> None:
         await asyncio.gather(*(job.stop() for job in self._jobs.values() if job.record.job_id == job_id))
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
@@ -70,18 +67,11 @@ class LocalBackend:
         finally:
             job.watchers.remove(changed)
 
-    def log(
-        self,
-        ref: JobRef,
-        pod: Pod,
-        *,
-        container: str | None = None,
-        since: str | None = None,
-        tail: int | None = None,
-        follow: bool = False,
-    ) -> AsyncGenerator[bytes, None]:
+    def log(self, ref: JobRef, pod: Pod, query: LogQuery) -> AsyncGenerator[bytes, None]:
         job = self._job(ref)
-        return read_log(job.scratch.log(pod.name), since, tail, lambda: follow and job.runs(pod.name))
+        return read_log(
+            job.job_folder.log(pod.name), query.since, query.tail, lambda: query.follow and job.runs(pod.name)
+        )
 
     async def save(self, ref: JobRef, progress: Progress) -> None:
         self._job(ref).update(progress=progress.model_dump_json())

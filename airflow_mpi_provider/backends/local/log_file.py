@@ -1,4 +1,4 @@
-"""Reads a log that the keeper writes, as a kubelet would serve it."""
+"""Reads a log that the monitor writes, as a kubelet would serve it."""
 
 import asyncio
 import mmap

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from airflow_mpi_provider.lifecycle.diagnosis.endings import Ending, find_endings, find_hosts, signal_behind
-from airflow_mpi_provider.lifecycle.diagnosis.symptoms import AFTERMATH
-from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import Raised, find_raised
-from airflow_mpi_provider.lifecycle.diagnosis.transcript import Transcript
+from airflow_mpi_provider.lifecycle.diagnosis.known_errors import SECONDARY_ERROR
+from airflow_mpi_provider.lifecycle.diagnosis.rank_exits import RankExit, find_exits, find_hosts, signal_of
+from airflow_mpi_provider.lifecycle.diagnosis.rank_output import RankOutput
+from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import PrintedException, find_exceptions
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
 
 SIGKILL = 9
@@ -20,73 +20,73 @@ class Culprit:
     host: str | None = None
     code: int | None = None
     signal: int | None = None
-    raised: Raised | None = None
+    raised: PrintedException | None = None
 
 
-def failed_rank(snapshot: Snapshot, transcript: Transcript) -> Culprit | None:
+def failed_rank(snapshot: Snapshot, rank_output: RankOutput) -> Culprit | None:
     """The rank that brought down the launcher whose output this is."""
-    endings = find_endings(transcript)
-    exceptions = find_raised(transcript.lines)
-    ending = _first_ending(endings, exceptions)
-    raised = first_raised(exceptions)
-    if ending is None:
-        return raised_by(snapshot, transcript, raised) if raised and raised.rank is not None else None
+    exits = find_exits(rank_output)
+    exceptions = find_exceptions(rank_output.lines)
+    rank_exit = _first_exit(exits, exceptions)
+    raised = first_exception(exceptions)
+    if rank_exit is None:
+        return raised_by(snapshot, rank_output, raised) if raised and raised.rank is not None else None
 
-    own = first_raised(e for e in exceptions if e.rank in (ending.rank, None) or ending.rank is None)
-    if own and ending.signal == SIGKILL:
+    own = first_exception(e for e in exceptions if e.rank in (rank_exit.rank, None) or rank_exit.rank is None)
+    if own and rank_exit.signal == SIGKILL:
         # Whatever it printed, it lived until it was killed, and a launcher kills only once a rank has failed.
         own = None
-    elif raised and raised.rank is not None and _precedes(raised, own, ending):
-        return raised_by(snapshot, transcript, raised, endings)
+    elif raised and raised.rank is not None and _precedes(raised, own, rank_exit):
+        return raised_by(snapshot, rank_output, raised, exits)
 
-    rank = own.rank if own and ending.rank is None else ending.rank
-    same = [ending, *(other for other in endings if rank is not None and other.rank == rank)]
-    host = next((other.host for other in same if other.host), None) or _host_of(rank, transcript)
+    rank = own.rank if own and rank_exit.rank is None else rank_exit.rank
+    same = [rank_exit, *(other for other in exits if rank is not None and other.rank == rank)]
+    host = next((other.host for other in same if other.host), None) or _host_of(rank, rank_output)
     code = next((other.code for other in same if other.code is not None), None)
-    signal = ending.signal or signal_behind(code)
-    return Culprit(rank, _pod_at(snapshot, host), host, None if ending.signal else code, signal, own)
+    signal = rank_exit.signal or signal_of(code)
+    return Culprit(rank, _pod_at(snapshot, host), host, None if rank_exit.signal else code, signal, own)
 
 
 def raised_by(
-    snapshot: Snapshot, transcript: Transcript, raised: Raised, endings: Sequence[Ending] = ()
+    snapshot: Snapshot, rank_output: RankOutput, raised: PrintedException, exits: Sequence[RankExit] = ()
 ) -> Culprit:
-    host = _host_of(raised.rank, transcript)
-    codes = (e.code for e in endings if e.rank == raised.rank and e.code is not None and e.signal is None)
+    host = _host_of(raised.rank, rank_output)
+    codes = (e.code for e in exits if e.rank == raised.rank and e.code is not None and e.signal is None)
     return Culprit(raised.rank, _pod_at(snapshot, host), host, next(codes, None), raised=raised)
 
 
-def first_raised(exceptions: Iterable[Raised]) -> Raised | None:
-    return min(exceptions, key=lambda raised: (_is_aftermath(raised), raised.position), default=None)
+def first_exception(exceptions: Iterable[PrintedException]) -> PrintedException | None:
+    return min(exceptions, key=lambda raised: (_is_secondary(raised), raised.position), default=None)
 
 
-def _is_aftermath(raised: Raised) -> bool:
-    return bool(AFTERMATH.search(raised.text))
+def _is_secondary(raised: PrintedException) -> bool:
+    return bool(SECONDARY_ERROR.search(raised.text))
 
 
-def _first_ending(endings: list[Ending], exceptions: list[Raised]) -> Ending | None:
-    bystanders = {raised.rank for raised in exceptions if raised.rank is not None and _is_aftermath(raised)}
+def _first_exit(exits: list[RankExit], exceptions: list[PrintedException]) -> RankExit | None:
+    secondary = {raised.rank for raised in exceptions if raised.rank is not None and _is_secondary(raised)}
     return min(
-        endings,
-        key=lambda ending: (ending.signal == _SIGTERM, ending.rank in bystanders, ending.position),
+        exits,
+        key=lambda rank_exit: (rank_exit.signal == _SIGTERM, rank_exit.rank in secondary, rank_exit.position),
         default=None,
     )
 
 
-def _precedes(raised: Raised, own: Raised | None, ending: Ending) -> bool:
+def _precedes(raised: PrintedException, own: PrintedException | None, rank_exit: RankExit) -> bool:
     """Whether another rank's exception explains this ending. A rank that raised can be slow to exit."""
-    if raised is own or _is_aftermath(raised):
+    if raised is own or _is_secondary(raised):
         return False
-    return own is not None or ending.signal == _SIGTERM
+    return own is not None or rank_exit.signal == _SIGTERM
 
 
-def _host_of(rank: int | None, transcript: Transcript) -> str | None:
-    return None if rank is None else find_hosts(transcript).get(rank)
+def _host_of(rank: int | None, rank_output: RankOutput) -> str | None:
+    return None if rank is None else find_hosts(rank_output).get(rank)
 
 
 def _pod_at(snapshot: Snapshot, host: str | None) -> Pod | None:
     """The pod that MPI calls ``host``; failing that, the only one in which a rank can have run."""
-    facts = snapshot.ref.facts
-    hosting = snapshot.with_role(*facts.idle) or snapshot.with_role(facts.lead)
+    framework = snapshot.framework
+    candidates = snapshot.with_role(*framework.host_roles) or snapshot.with_role(framework.lead)
     if host:
         short = host.partition(".")[0]
         named = [pod for pod in snapshot.pods if short in (pod.name, pod.hostname.partition(".")[0])]
@@ -94,7 +94,7 @@ def _pod_at(snapshot: Snapshot, host: str | None) -> Pod | None:
             # A pod that was replaced shares its host name with its successor.
             return max(named, key=lambda pod: pod.created_at)
         # With the host's network, a pod has its node's name.
-        hosting = [pod for pod in hosting if pod.node.partition(".")[0] == short] or hosting
-    elif snapshot.ref.kind == "chainer":
-        hosting = list(snapshot.pods)
-    return hosting[0] if len(hosting) == 1 else None
+        candidates = [pod for pod in candidates if pod.node.partition(".")[0] == short] or candidates
+    elif framework.lead_hosts_ranks:
+        candidates = list(snapshot.pods)
+    return candidates[0] if len(candidates) == 1 else None

@@ -1,23 +1,22 @@
-"""Puts a failure into words."""
+"""Puts a failure into words, few enough for an annotation, a trigger event and XCom."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from airflow_mpi_provider.lifecycle.diagnosis import symptoms
-from airflow_mpi_provider.lifecycle.diagnosis.bounds import bounded_report, clip
+from airflow_mpi_provider.lifecycle.diagnosis import known_errors
 from airflow_mpi_provider.lifecycle.diagnosis.culprit import (
     SIGKILL,
     Culprit,
     failed_rank,
-    first_raised,
+    first_exception,
     raised_by,
 )
-from airflow_mpi_provider.lifecycle.diagnosis.endings import signal_behind
-from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import find_raised
-from airflow_mpi_provider.lifecycle.diagnosis.transcript import Line, Transcript, read_transcript
-from airflow_mpi_provider.lifecycle.outcome import Report
-from airflow_mpi_provider.lifecycle.snapshot import Container, Event, Pod, Snapshot
-from airflow_mpi_provider.lifecycle.verdict import Cause, Verdict
+from airflow_mpi_provider.lifecycle.diagnosis.rank_exits import signal_of
+from airflow_mpi_provider.lifecycle.diagnosis.rank_output import Line, RankOutput, split_by_rank
+from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import find_exceptions
+from airflow_mpi_provider.lifecycle.snapshot import Container, Event, Pod, Snapshot, Verdict
+from airflow_mpi_provider.state.status import Cause, FailureReport
 
 # Linux's numbers, whatever system Airflow runs on.
 _SIGNALS = {
@@ -38,6 +37,11 @@ _QUOTE = 300
 _MOST_PODS_READ = 20
 
 Output = Mapping[str, Sequence[str]]
+# In bytes of JSON with everything but ASCII escaped, which is the largest form that a report takes.
+_HEADLINE = 1400
+_LINE = 400
+_OUTPUT = 6500
+_EVENTS = 2400
 
 
 @dataclass(frozen=True)
@@ -48,16 +52,16 @@ class _Finding:
     advice: Sequence[str | None] = ()
 
 
-def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> Report:
+def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> FailureReport:
     """Explain a terminal verdict that is not a success. ``output`` holds the last lines of pods, by name."""
     if verdict.cause is Cause.PROGRAM and (pod := verdict.pod or snapshot.lead):
-        finding = _program_failure(snapshot, verdict, pod, read_transcript(output.get(pod.name, ())))
+        finding = _program_failure(snapshot, verdict, pod, split_by_rank(output.get(pod.name, ())))
     else:
         hang = _hang(snapshot, verdict, output) if verdict.cause in _HANGS else None
         finding = hang or _cluster_failure(snapshot, verdict, output)
     blamed = finding.culprit.pod
     return bounded_report(
-        Report(
+        FailureReport(
             headline=finding.headline,
             rank=finding.culprit.rank,
             pod=blamed.name if blamed else None,
@@ -69,43 +73,45 @@ def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> Report:
     )
 
 
-def _program_failure(snapshot: Snapshot, verdict: Verdict, pod: Pod, transcript: Transcript) -> _Finding:
-    if starved := _out_of_memory(snapshot, pod, transcript):
-        return starved
+def _program_failure(snapshot: Snapshot, verdict: Verdict, pod: Pod, rank_output: RankOutput) -> _Finding:
+    if oom_killed := _out_of_memory(snapshot, pod, rank_output):
+        return oom_killed
     container = next((c for c in (*pod.init, *pod.sidecars) if c.name == verdict.container), pod.main)
-    launches = container is pod.main and pod.role == snapshot.ref.facts.lead and bool(snapshot.ref.facts.idle)
-    if launches and (culprit := failed_rank(snapshot, transcript)):
+    launches = (
+        container is pod.main and pod.role == snapshot.framework.lead and bool(snapshot.framework.host_roles)
+    )
+    if launches and (culprit := failed_rank(snapshot, rank_output)):
         subject = f"Rank {culprit.rank}" if culprit.rank is not None else "A rank"
         if culprit.code is None and culprit.signal is None:
             subject += _place(culprit)
-            return _explained(subject, replace(culprit, code=container.exit_code), transcript, placed=True)
-        return _explained(subject, culprit, transcript)
+            return _explained(subject, replace(culprit, code=container.exit_code), rank_output, placed=True)
+        return _explained(subject, culprit, rank_output)
 
     code = container.exit_code
-    raised = first_raised(find_raised(transcript.lines)) if signal_behind(code) != SIGKILL else None
-    culprit = Culprit(pod=pod, code=code, signal=signal_behind(code), raised=raised)
+    raised = first_exception(find_exceptions(rank_output.lines)) if signal_of(code) != SIGKILL else None
+    culprit = Culprit(pod=pod, code=code, signal=signal_of(code), raised=raised)
     if not code and not raised:
-        return _cluster_failure(snapshot, verdict, {pod.name: _shown(transcript.lines)})
+        return _cluster_failure(snapshot, verdict, {pod.name: _shown(rank_output.lines)})
     subject = f"The {pod.role}" if container is pod.main else f"Container {container.name}"
-    return _explained(subject, culprit, transcript, container)
+    return _explained(subject, culprit, rank_output, container)
 
 
 def _explained(
     subject: str,
     culprit: Culprit,
-    transcript: Transcript,
+    rank_output: RankOutput,
     container: Container | None = None,
     *,
     placed: bool = False,
 ) -> _Finding:
-    """The headline for a process that ended, with the best reason that its last words give."""
-    own = transcript.of(culprit.rank)
+    """The headline for a process that ended, with the best reason that its last output give."""
+    own = rank_output.of(culprit.rank)
     output = _shown(own)
     notes = container.message.splitlines() if container else []
-    opening = f"{subject}{'' if placed else _place(culprit)} {_ending(culprit)}"
+    opening = f"{subject}{'' if placed else _place(culprit)} {_how_it_ended(culprit)}"
 
     if culprit.raised:
-        known = symptoms.recognise(symptoms.PROGRAM, culprit.raised.text.splitlines())
+        known = known_errors.match_known(known_errors.PROGRAM, culprit.raised.text.splitlines())
         headline = f"{opening}: {clip(culprit.raised.exception, _QUOTE)}"
         if known:
             return _Finding(f"{headline} ({known[0].cause})", culprit, output, [known[0].advice])
@@ -113,34 +119,36 @@ def _explained(
 
     if culprit.signal == SIGKILL:
         headline = f"{opening}, most likely for lack of memory{_limit(culprit.pod)}"
-        return _Finding(headline, culprit, output, [symptoms.MORE_MEMORY])
+        return _Finding(headline, culprit, output, [known_errors.MORE_MEMORY])
 
-    launcher = [line for line in transcript.lines if line.rank is None]
+    launcher = [line for line in rank_output.lines if line.rank is None]
     evidence = [line.text for line in dict.fromkeys((*own[-_EVIDENCE_LINES:], *launcher[-_EVIDENCE_LINES:]))]
     table = (
-        (*symptoms.PROGRAM, *symptoms.LAUNCH) if container is None else (*symptoms.LAUNCH, *symptoms.PROGRAM)
+        (*known_errors.PROGRAM, *known_errors.LAUNCH)
+        if container is None
+        else (*known_errors.LAUNCH, *known_errors.PROGRAM)
     )
-    if known := symptoms.recognise(table, evidence + notes):
-        symptom, line = known
+    if known := known_errors.match_known(table, evidence + notes):
+        error, line = known
         return _Finding(
-            f"{opening}: {symptom.cause} ({_quote(line)})", culprit, output or notes, [symptom.advice]
+            f"{opening}: {error.cause} ({_quote(line)})", culprit, output or notes, [error.advice]
         )
 
-    if advice := symptoms.SIGNAL_ADVICE.get(culprit.signal or 0):
+    if advice := known_errors.SIGNAL_ADVICE.get(culprit.signal or 0):
         return _Finding(opening, culprit, output, [advice])
-    last = _last_words([line.text for line in own if line.rank == culprit.rank] or notes)
+    last = _last_line([line.text for line in own if line.rank == culprit.rank] or notes)
     hint = f"its last output was {_quote(last)}" if last else "it gave no reason"
     return _Finding(
-        f"{opening}; the cause is unknown, and {hint}", culprit, output or notes, [symptoms.UNKNOWN]
+        f"{opening}; the cause is unknown, and {hint}", culprit, output or notes, [known_errors.UNKNOWN]
     )
 
 
-def _out_of_memory(snapshot: Snapshot, failed: Pod, transcript: Transcript) -> _Finding | None:
+def _out_of_memory(snapshot: Snapshot, failed: Pod, rank_output: RankOutput) -> _Finding | None:
     """The kernel's word outweighs the launcher's, which sees only a broken connection."""
     for pod in (failed, *(other for other in snapshot.pods if not other.gone)):
         for container in (pod.main, *pod.init):
             if container.reason == "OOMKilled" and container.state == "terminated":
-                rank = failed_rank(snapshot, transcript)
+                rank = failed_rank(snapshot, rank_output)
                 culprit = rank if rank and rank.pod is pod and rank.rank is not None else Culprit(pod=pod)
                 subject = f"The {pod.role}" if container is pod.main else f"Container {container.name}"
                 subject = subject if culprit.rank is None else f"Rank {culprit.rank}"
@@ -148,21 +156,21 @@ def _out_of_memory(snapshot: Snapshot, failed: Pod, transcript: Transcript) -> _
                     f"{subject}{_place(culprit)} ran out of memory and was OOMKilled "
                     f"with exit code {container.exit_code}{_limit(pod)}"
                 )
-                output = _shown(transcript.of(culprit.rank))
-                return _Finding(headline, culprit, output, [symptoms.MORE_MEMORY])
+                output = _shown(rank_output.of(culprit.rank))
+                return _Finding(headline, culprit, output, [known_errors.MORE_MEMORY])
     return None
 
 
 def _hang(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | None:
     """A time limit that passed because one process raised and the others waited for it."""
-    speaking = [pod for pod in snapshot.pods if pod.name in output]
-    for pod in speaking[:_MOST_PODS_READ]:
-        transcript = read_transcript(output[pod.name])
-        raised = first_raised(find_raised(transcript.lines))
-        if not raised or (verdict.cause is not Cause.STALL_TIMEOUT and raised.afterword):
+    with_output = [pod for pod in snapshot.pods if pod.name in output]
+    for pod in with_output[:_MOST_PODS_READ]:
+        rank_output = split_by_rank(output[pod.name])
+        raised = first_exception(find_exceptions(rank_output.lines))
+        if not raised or (verdict.cause is not Cause.STALL_TIMEOUT and raised.followed_by_output):
             continue
-        if snapshot.ref.facts.idle:
-            culprit = raised_by(snapshot, transcript, raised)
+        if snapshot.framework.host_roles:
+            culprit = raised_by(snapshot, rank_output, raised)
             subject = "A rank" if raised.rank is None else f"Rank {raised.rank}"
         else:
             culprit, subject = Culprit(pod=pod, raised=raised), f"The {pod.role}"
@@ -170,12 +178,12 @@ def _hang(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | No
             f"{subject}{_place(culprit)} raised {clip(raised.exception, _QUOTE)}, "
             f"and the job did not end: {verdict.reason}"
         )
-        known = symptoms.recognise(symptoms.PROGRAM, raised.text.splitlines())
+        known = known_errors.match_known(known_errors.PROGRAM, raised.text.splitlines())
         advice = [
             known[0].advice if known else None,
-            symptoms.ABORT_ON_EXCEPTION if snapshot.ref.facts.idle else None,
+            known_errors.ABORT_ON_EXCEPTION if snapshot.framework.host_roles else None,
         ]
-        return _Finding(headline, culprit, _shown(transcript.of(raised.rank)), advice)
+        return _Finding(headline, culprit, _shown(rank_output.of(raised.rank)), advice)
     return None
 
 
@@ -189,16 +197,19 @@ def _cluster_failure(snapshot: Snapshot, verdict: Verdict, output: Output) -> _F
     elif pod and pod.node and f"node {pod.node}" not in headline:
         headline += f" (node {pod.node})"
 
-    speaker = pod if pod and output.get(pod.name) else snapshot.lead
-    lines = read_transcript(output.get(speaker.name, ())).lines if speaker else []
-    known = symptoms.recognise(symptoms.CLUSTER, [verdict.reason])
+    source = pod if pod and output.get(pod.name) else snapshot.lead
+    lines = split_by_rank(output.get(source.name, ())).lines if source else []
+    known = known_errors.match_known(known_errors.CLUSTER, [verdict.reason])
     if not known and verdict.started_at is None and verdict.cause not in (Cause.DELETED, Cause.DISRUPTION):
-        known = symptoms.recognise(symptoms.CLUSTER, _complaints(snapshot)) or symptoms.recognise(
-            symptoms.LAUNCH, [line.text for line in lines[-_EVIDENCE_LINES:]]
-        )
+        known = known_errors.match_known(
+            known_errors.CLUSTER, _pending_messages(snapshot)
+        ) or known_errors.match_known(known_errors.LAUNCH, [line.text for line in lines[-_EVIDENCE_LINES:]])
         if known:
             headline += f"; {known[0].cause} ({_quote(known[1])})"
-    advice = [known[0].advice if known else None, symptoms.CAUSE_ADVICE.get(verdict.cause or Cause.PROGRAM)]
+    advice = [
+        known[0].advice if known else None,
+        known_errors.CAUSE_ADVICE.get(verdict.cause or Cause.PROGRAM),
+    ]
     return _Finding(headline, Culprit(pod=pod), _shown(lines), advice)
 
 
@@ -212,7 +223,7 @@ _VERBS: dict[Cause | None, str] = {
 }
 
 
-def _complaints(snapshot: Snapshot) -> list[str]:
+def _pending_messages(snapshot: Snapshot) -> list[str]:
     """Why pods are not running: first what holds now, then the events."""
     waiting = [
         c for pod in snapshot.pods for c in (*pod.init, pod.main) if c.state == "waiting" and c.message
@@ -240,7 +251,7 @@ def _place(culprit: Culprit) -> str:
     return f" on host {culprit.host}" if culprit.host else ""
 
 
-def _ending(culprit: Culprit) -> str:
+def _how_it_ended(culprit: Culprit) -> str:
     if culprit.signal is None:
         return "failed" if culprit.code is None else f"failed with exit code {culprit.code}"
     name = [f"SIG{_SIGNALS[culprit.signal]}"] if culprit.signal in _SIGNALS else []
@@ -260,18 +271,51 @@ def _quote(line: str) -> str:
     return f'"{clip(line.strip(), _QUOTE)}"'
 
 
-def _last_words(texts: Sequence[str]) -> str | None:
+def _last_line(texts: Sequence[str]) -> str | None:
     """The last line before the launcher's first banner."""
-    spoken = []
+    before_banner = []
     for text in texts[-_EVIDENCE_LINES:]:
         if text.startswith(("-" * 40, "=" * 40)):
             break
-        spoken.append(text)
-    return spoken[-1] if spoken else None
+        before_banner.append(text)
+    return before_banner[-1] if before_banner else None
 
 
 def _shown(lines: Iterable[Line]) -> list[str]:
-    """Lines for the report. Tags stay where several speakers would otherwise be confused."""
+    """Lines for the report. Tags stay where several ranks would otherwise be confused."""
     last = list(lines)[-_EVIDENCE_LINES:]
     mixed = len({line.rank for line in last}) > 1
     return [f"[{line.rank}] {line.text}" if mixed and line.rank is not None else line.text for line in last]
+
+
+def clip(text: str, size: int) -> str:
+    """``text`` as one printable line that takes at most ``size`` bytes of JSON."""
+    line = "".join(c if c.isprintable() else " " for c in text[: size + 1])
+    if len(json.dumps(line)) <= size:
+        return line
+    while (excess := len(json.dumps(f"{line}…")) - size) > 0:
+        # No character takes more than 12 bytes.
+        line = line[: -max(1, excess // 12)]
+    return f"{line}…"
+
+
+def bounded_report(report: FailureReport) -> FailureReport:
+    """Keeps the last lines of output and the first events."""
+    return report.model_copy(
+        update={
+            "headline": clip(report.headline, _HEADLINE),
+            "output": _fitting(reversed(report.output), _OUTPUT)[::-1],
+            "events": _fitting(report.events, _EVENTS),
+        }
+    )
+
+
+def _fitting(lines: Iterable[str], room: int) -> tuple[str, ...]:
+    kept = []
+    for line in lines:
+        clipped = clip(line, _LINE)
+        room -= len(json.dumps(clipped)) + 2
+        if room < 0:
+            break
+        kept.append(clipped)
+    return tuple(kept)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from airflow_mpi_provider.lifecycle.diagnosis.transcript import Line, read_transcript
+from airflow_mpi_provider.lifecycle.diagnosis.rank_output import Line, split_by_rank
 
 _OPENING = re.compile(r'Traceback \(most recent call last\):$|^  File "[^"]{1,500}", line \d{1,9}$')
 _EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]{0,80}\.){0,12}_?[A-Za-z]\w{0,80}(?::(?: |$)|$)")
@@ -13,45 +13,45 @@ _EXCEPTION_NAME = re.compile(
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _GROUP_MARGIN = "  | "
 
-_AFTERWORD = 25
+_LINES_AFTER = 25
 """An exception's message may have many lines, and exit handlers print too. A process that said more than this
 after a traceback had caught the exception and carried on."""
 
 
 @dataclass(frozen=True)
-class Raised:
+class PrintedException:
     position: int
     rank: int | None
     exception: str
     """The first line of the exception: its class and message."""
-    afterword: tuple[str, ...]
+    followed_by_output: tuple[str, ...]
     """What the same rank printed afterwards."""
 
     @property
     def text(self) -> str:
-        return "\n".join((self.exception, *self.afterword))
+        return "\n".join((self.exception, *self.followed_by_output))
 
 
 def last_exception(output: list[str]) -> str | None:
     """The last exception that any rank printed, however long it carried on afterwards."""
-    raised = find_raised(read_transcript(output).lines, afterword=len(output))
+    raised = find_exceptions(split_by_rank(output).lines, followed_by_output=len(output))
     return raised[-1].exception if raised else None
 
 
-def find_raised(lines: list[Line], afterword: int = _AFTERWORD) -> list[Raised]:
-    """The exceptions among each rank's last words, in the order of their appearance."""
-    speakers: dict[int | None, list[Line]] = {}
+def find_exceptions(lines: list[Line], followed_by_output: int = _LINES_AFTER) -> list[PrintedException]:
+    """The exceptions among each rank's last output, in the order of their appearance."""
+    sources: dict[int | None, list[Line]] = {}
     for line in lines:
-        speakers.setdefault(line.rank, []).append(line)
-    found: list[Raised] = []
-    for rank, spoken in speakers.items():
-        raised = _exceptions(spoken, afterword)
+        sources.setdefault(line.rank, []).append(line)
+    found: list[PrintedException] = []
+    for rank, before_banner in sources.items():
+        raised = _exceptions(before_banner, followed_by_output)
         # Untagged lines may come from any number of ranks, each with an exception of its own.
         found += raised if rank is None else raised[-1:]
     return sorted(found, key=lambda raised: raised.position)
 
 
-def _exceptions(lines: list[Line], longest_afterword: int) -> list[Raised]:
+def _exceptions(lines: list[Line], longest_afterword: int) -> list[PrintedException]:
     ends: list[tuple[int, int, str]] = []
     opened: list[int] = []
     chained_to = None
@@ -66,13 +66,15 @@ def _exceptions(lines: list[Line], longest_afterword: int) -> list[Raised]:
         elif opened and _is_exception(text, follows_frame=lines[index - 1].text.startswith("  ")):
             ends.append((index, opened.pop(0), text))
 
-    found: list[Raised] = []
+    found: list[PrintedException] = []
     limit = len(lines)
     for index, position, text in reversed(ends):
-        afterword = _own_words(lines[index + 1 : limit], next_traceback=found[-1].position if found else None)
-        if len(afterword) > longest_afterword:
+        followed_by_output = _program_lines(
+            lines[index + 1 : limit], next_traceback=found[-1].position if found else None
+        )
+        if len(followed_by_output) > longest_afterword:
             break
-        found.append(Raised(position, lines[index].rank, text, afterword))
+        found.append(PrintedException(position, lines[index].rank, text, followed_by_output))
         limit = index
     return found[::-1]
 
@@ -85,7 +87,7 @@ def _is_exception(text: str, *, follows_frame: bool) -> bool:
     return bool(_EXCEPTION_NAME.search(start[0])) or (follows_frame and last_name[:1].isupper())
 
 
-def _own_words(lines: list[Line], next_traceback: int | None) -> tuple[str, ...]:
+def _program_lines(lines: list[Line], next_traceback: int | None) -> tuple[str, ...]:
     """Up to the launcher's first banner or the next traceback."""
     words = []
     for line in lines:

@@ -1,0 +1,100 @@
+"""Which controllers a cluster serves, which one gets a job, and the checks that come before creating it."""
+
+from collections.abc import Iterable
+
+from airflow_mpi_provider.backends.base import Log
+from airflow_mpi_provider.controllers import NATIVE, api_kinds, custom_controllers
+from airflow_mpi_provider.controllers.base import Controller, CustomController
+from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.kube.discovery import Discovery, Permission
+from airflow_mpi_provider.kube.resources import EVENTS, JOBS, POD_LOGS, PODS, Resource
+from airflow_mpi_provider.planning.renderer import Target, choose_target
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.render.scheduling import QUEUE
+from airflow_mpi_provider.spec.job import JobSpec
+
+
+def root_resource(controller: Controller) -> Resource:
+    return Resource(controller.api_version, controller.plural)
+
+
+class JobDiscovery(Discovery):
+    async def served_versions(self, controller: CustomController) -> list[str]:
+        """The API versions in which the cluster has this controller's kind, whether or not we know them."""
+        versions = await self.versions(root_resource(controller).group)
+        return [version for version in versions if controller.kind in await self.plurals(version)]
+
+    async def best(self, framework: str) -> CustomController | None:
+        """The best of the framework's controllers whose resource the cluster serves."""
+        for controller in custom_controllers(framework):
+            if controller.api_version in await self.served_versions(controller):
+                return controller
+        return None
+
+    async def controllers(self, namespace: str | None) -> list[Controller]:
+        """All that can have a job, as far as we may look."""
+        custom = [controller for name in FRAMEWORKS if (controller := await self.best(name))]
+        barred = await self.missing([("list", root_resource(each)) for each in custom], namespace)
+        return [NATIVE, *(each for each in custom if ("list", root_resource(each)) not in barred)]
+
+
+async def select_target(discovery: JobDiscovery, spec: JobSpec, namespace: str, info: Log) -> Target:
+    served = None if spec.backend == "native" else await discovery.best(spec.kind)
+    if served is None and spec.backend == "kubeflow":
+        versions = " or ".join(each.version for each in custom_controllers(spec.kind))
+        kinds = [
+            f"{each.kind} {v}" for each in custom_controllers() for v in await discovery.served_versions(each)
+        ]
+        raise ClusterError(
+            f"The cluster does not serve {' or '.join(api_kinds(spec.kind))} {versions}; it serves "
+            f"{', '.join(dict.fromkeys(kinds)) or 'none of the Kubeflow job kinds'}. "
+            'Install its controller, or use backend="native".'
+        )
+    target, why = choose_target(spec, namespace, served)
+    how = f"{served.kind} {served.api_version}" if served and target.version else "plain Kubernetes Jobs"
+    info(f"Back end: {target.backend} ({how}), {why}")
+    return target
+
+
+async def check(discovery: JobDiscovery, plan: Plan, source: str) -> None:
+    """Refuse a job that we could start here but not see through."""
+    metadata = plan.root["metadata"]
+    if QUEUE in metadata["labels"] and not await discovery.versions("kueue.x-k8s.io"):
+        raise ClusterError(
+            f"The job asks for queue {metadata['labels'][QUEUE]}, but the cluster has no Kueue to "
+            "admit it. Install Kueue, or drop the queue."
+        )
+    root, *children = [await discovery.resource_of(manifest) for manifest in plan.manifests]
+    wanted = needed_permissions(root, children)
+    wanted += [
+        ("patch", await discovery.resource_of(manifest))
+        for manifest in plan.shared
+        if manifest not in plan.kept
+    ]
+    if missing := await discovery.missing(wanted, metadata["namespace"]):
+        raise ClusterError(
+            f"Not allowed to {describe_permissions(missing)} in namespace {metadata['namespace']}. "
+            f"Grant that to the user of {source}."
+        )
+
+
+def needed_permissions(root: Resource, children: Iterable[Resource]) -> list[Permission]:
+    """For a job with that root object, from creation to clean-up. deploy/ grants these."""
+    table = [
+        (root, "create get list watch patch delete"),
+        # Looking for a native attempt of the same job, and stopping a launcher that a controller made.
+        (JOBS, "get list patch"),
+        (PODS, "list watch delete"),
+        (POD_LOGS, "get"),
+        (EVENTS, "list watch"),
+        *((child, "create get") for child in children),
+    ]
+    return list(dict.fromkeys((verb, resource) for resource, verbs in table for verb in verbs.split()))
+
+
+def describe_permissions(permissions: Iterable[Permission]) -> str:
+    verbs: dict[Resource, list[str]] = {}
+    for verb, resource in permissions:
+        verbs.setdefault(resource, []).append(verb)
+    return "; ".join(f"{', '.join(names)} {resource}" for resource, names in verbs.items())

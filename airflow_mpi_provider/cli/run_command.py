@@ -1,0 +1,75 @@
+"""``airflow-mpi run``."""
+
+import asyncio
+import contextlib
+import json
+import signal
+from argparse import Namespace
+
+from airflow_mpi_provider import _python
+from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.cli import inputs
+from airflow_mpi_provider.cli.main import INTERRUPTED
+from airflow_mpi_provider.cli.terminal import live_reporter, print_status
+from airflow_mpi_provider.exceptions import TrainingJobError
+from airflow_mpi_provider.runner import run as runner
+from airflow_mpi_provider.runner.finalize import stop_all
+from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.state.status import Status
+from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOPPING = 20.0
+
+
+async def run(arguments: Namespace) -> int:
+    spec, options = inputs.job(arguments)
+    attempt = Attempt(job_id=new_job_id(), supervised=options.wait)
+    async with _backend(spec, arguments.conn_id or options.kubernetes_conn_id) as backend:
+        job = asyncio.create_task(_run_job(backend, spec, options, attempt, keep_stdout=arguments.json))
+        for number in _STOP_SIGNALS:
+            # nohup ignores SIGHUP, and means it.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, job.cancel)
+        try:
+            status = await job
+        except asyncio.CancelledError:
+            if options.delete_on_kill:
+                await _stop(backend, spec, attempt)
+            print_status("Stopped the job." if options.delete_on_kill else "The job was left running.")
+            return INTERRUPTED
+        except Exception:
+            # Nobody will come back for a job whose id dies with this process.
+            with contextlib.suppress(TrainingJobError):
+                await _stop(backend, spec, attempt)
+            raise
+    if arguments.json:
+        print(json.dumps(status.summary(), indent=2))
+    if options.wait and (error := status.error()):
+        raise error
+    return 0
+
+
+def _backend(spec: JobSpec, conn_id: str | None) -> contextlib.AbstractAsyncContextManager[Backend]:
+    if not spec.is_local:
+        return inputs.cluster(conn_id)
+    from airflow_mpi_provider.backends.local.backend import LocalBackend
+
+    return LocalBackend.open()
+
+
+async def _run_job(
+    backend: Backend, spec: JobSpec, options: TaskOptions, attempt: Attempt, *, keep_stdout: bool
+) -> Status:
+    with live_reporter(get_logs=options.get_logs, keep_stdout=keep_stdout) as reporter:
+        return await runner.run(backend, spec, attempt, reporter, wait=options.wait)
+
+
+async def _stop(backend: Backend, spec: JobSpec, attempt: Attempt) -> None:
+    try:
+        async with _python.timeout(_STOPPING):
+            await stop_all(backend, attempt.job_id, spec.namespace)
+    except asyncio.TimeoutError:
+        raise TrainingJobError(
+            "The job could not be stopped. `airflow-mpi ls` shows whether it runs."
+        ) from None

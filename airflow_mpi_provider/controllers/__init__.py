@@ -1,0 +1,32 @@
+"""What makes a job's pods. No other code asks which one it has: it reads the attributes of `Controller`."""
+
+from collections.abc import Iterator
+
+from airflow_mpi_provider.controllers.base import Controller, CustomController
+from airflow_mpi_provider.controllers.chainer_operator import ChainerJob
+from airflow_mpi_provider.controllers.mpi_operator import MPIJobV2
+from airflow_mpi_provider.controllers.native import Native
+from airflow_mpi_provider.controllers.training_operator import MPIJobV1, MXJob
+from airflow_mpi_provider.state.status import JobRef
+
+NATIVE = Native()
+CONTROLLERS: list[Controller] = [NATIVE, MPIJobV2(), MPIJobV1(), ChainerJob(), MXJob()]
+"""Of those that run one framework, the best comes first."""
+
+
+def custom_controllers(framework: str | None = None) -> Iterator[CustomController]:
+    """Those with an API resource of their own; given a framework's name, those that run it."""
+    for each in CONTROLLERS:
+        if isinstance(each, CustomController) and framework in (None, each.framework):
+            yield each
+
+
+def api_kinds(framework: str | None = None) -> list[str]:
+    return list(dict.fromkeys(each.kind for each in custom_controllers(framework)))
+
+
+def controller_of(ref: JobRef) -> Controller:
+    """Local processes report their state as the native back end's pods and Job do."""
+    return next(
+        (each for each in custom_controllers(ref.kind) if each.api_version == ref.api_version), NATIVE
+    )

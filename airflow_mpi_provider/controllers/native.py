@@ -1,0 +1,177 @@
+"""Kubernetes' own Job controller: one Job for each group of pods, behind a headless Service."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+from airflow_mpi_provider.controllers.base import Controller
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.frameworks.base import Network
+from airflow_mpi_provider.render import scheduling
+from airflow_mpi_provider.render.context import RenderContext
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.groups import Group
+from airflow_mpi_provider.spec.job import JobSpec, Scheduling
+from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
+from airflow_mpi_provider.spec.quantities import amount
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.transports.ssh import OpenSsh
+
+_SIGTERM_EXIT = 143
+_UNLIMITED = 2**31 - 1
+_POLICY = "manifest.spec.runPolicy"
+
+
+class Native(Controller):
+    backend = "native"
+    api_version = "batch/v1"
+    kind = "Job"
+    plural = "jobs"
+    title = "The native back end"
+    network = Network(OpenSsh(mounts_home=True))
+    root_is_lead_job = True
+    lead_job_suffix = ""
+    index_label = "batch.kubernetes.io/job-completion-index"
+
+    def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
+        (lead, *others), retries = all_pods, context.spec.backoff_limit
+        FRAMEWORKS[context.spec.kind].configure_native(context, all_pods)
+        for pods in all_pods:
+            pods.spec["subdomain"] = context.name
+            # For programs that call a pod by the bare name it gives for itself, as Hydra's proxies do.
+            searches = pods.spec.setdefault("dnsConfig", {}).setdefault("searches", [])
+            searches.append(f"{context.domain}.cluster.local")
+        lead.spec.setdefault("hostname", context.root_name)
+        gang = _pod_groups(context, all_pods)
+        # After either of these the workers have gone, so a retry would wait for them in vain.
+        final = [_on_disruption("FailJob"), _on_exit(lead, _SIGTERM_EXIT)]
+        root = {
+            "suspend": True,
+            "backoffLimit": retries,
+            **context.deadline,
+            "podFailurePolicy": {"rules": final if retries else final[:1]},
+            "template": lead.template,
+        }
+        selector = {tracking.JOB: context.root_name}
+        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+        jobs = (_indexed_job(context, pods) for pods in others)
+        return root, [context.child("v1", "Service", "", spec=service), *gang, *jobs]
+
+    def unsupported_reason(self, spec: JobSpec) -> str | None:
+        groups = spec.groups()
+        if scheduling.queue_labels(spec) and len(groups) > 1:
+            return (
+                f"Kueue would admit this job's {len(groups)} Jobs one by one, and a part could hold GPUs "
+                "while the rest waits. Use Kueue with MPIJob v2beta1 (mpi-operator), or a gang scheduler: "
+                'scheduling={"gang": "volcano"} or "scheduler-plugins".'
+            )
+        pods = sum(group.replicas for group in groups)
+        if ((spec.scheduling or Scheduling()).min_available or pods) < pods:
+            return (
+                f"the job needs all its {pods} pods, so it is admitted whole. Drop scheduling.min_available."
+            )
+        return None
+
+    def names(self, spec: JobSpec, attempt: tracking.Attempt) -> tuple[str, str]:
+        # A Job's pods are named after it, and a pod's name should tell its role.
+        return attempt.name(spec.name), f"{attempt.name(spec.name)}-{FRAMEWORKS[spec.kind].lead}"
+
+    def first_pod_labels(self, context: RenderContext, group: Group) -> dict[str, str]:
+        return {"batch.kubernetes.io/job-name": f"{context.name}-{group.name}", self.index_label: "0"}
+
+    def ttl_patch(self, seconds: int) -> Manifest:
+        return {"spec": {"ttlSecondsAfterFinished": seconds}}
+
+    def scheduling_of(self, manifest: ParsedManifest) -> dict[str, Any]:
+        if not (policy := manifest.run_policy.get("schedulingPolicy")):
+            return {}
+        annotations = manifest.job["metadata"].get("annotations", {})
+        queue = policy.get("queue", annotations.get("scheduling.volcano.sh/queue-name"))
+        named = " ".join(str(each.template["spec"].get("schedulerName")) for each in manifest.replica_sets)
+        gangs = (gang for gang in ("volcano", "scheduler-plugins") if gang in named)
+        return {
+            "gang": next(gangs, "volcano" if queue else None),
+            "volcano_queue": queue,
+            "priority_class": policy.get("priorityClass"),
+            "min_available": policy.get("minAvailable"),
+        }
+
+    def lost_from_manifest(self, spec: JobSpec, manifest: ParsedManifest) -> Iterator[str]:
+        policy, gang = manifest.run_policy, (spec.scheduling or Scheduling()).gang
+        if policy.get("suspend") and not scheduling.queue_labels(spec):
+            yield f"{_POLICY}.suspend waits for someone to resume the Kubeflow object. Remove it."
+        wanted = policy.get("schedulingPolicy", {})
+        if wanted and not gang:
+            yield (
+                f"{_POLICY}.schedulingPolicy does not say which gang scheduler the cluster has. "
+                'Give scheduling={"gang": "volcano"} or "scheduler-plugins".'
+            )
+        unknown = {"volcano": "scheduleTimeoutSeconds", "scheduler-plugins": "queue"}.get(gang or "")
+        if unknown in wanted:
+            yield f"{_POLICY}.schedulingPolicy.{unknown} means nothing to {gang}. Remove it."
+
+
+def _indexed_job(context: RenderContext, pods: Pods) -> Manifest:
+    # Without a rule, a Job answers an eviction by deleting its other pods and forgets why.
+    failures: Manifest = {"backoffLimit": 0, "podFailurePolicy": {"rules": [_on_disruption("FailJob")]}}
+    if pods.spec["restartPolicy"] != "Never":
+        failures = {"backoffLimit": _UNLIMITED}  # A Job accepts no rules for pods that restart in place.
+    elif context.spec.elastic:
+        failures = {"backoffLimitPerIndex": 0, "podFailurePolicy": {"rules": [_on_disruption("Ignore")]}}
+    # Idle workers that outlive the job under policy None are meant to.
+    kept = context.spec.clean_pod_policy == "None" and FRAMEWORKS[context.spec.kind].host_roles
+    spec = {
+        "completionMode": "Indexed",
+        "completions": pods.group.replicas,
+        "parallelism": pods.group.replicas,
+        **failures,
+        # These Jobs start before the lead's, and must not be stopped before it.
+        **{key: seconds + 60 for key, seconds in context.deadline.items() if not kept},
+        "template": pods.template,
+    }
+    return context.child("batch/v1", "Job", pods.group.name, spec=spec)
+
+
+def _on_disruption(action: str) -> Manifest:
+    return {"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+
+
+def _on_exit(pods: Pods, code: int) -> Manifest:
+    codes = {"containerName": pods.main["name"], "operator": "In", "values": [code]}
+    return {"action": "FailJob", "onExitCodes": codes}
+
+
+def _pod_groups(context: RenderContext, all_pods: Sequence[Pods]) -> list[Manifest]:
+    """Make one gang of the pods. Returns its PodGroup, if a gang is asked for."""
+    options, manifest = context.spec.scheduling, context.spec.manifest
+    if not options or not options.gang:
+        return []
+    spec: Manifest = {"minMember": context.pod_counts.total()}
+    if requests := _total_requests(all_pods):
+        spec["minResources"] = requests
+    written = manifest.run_policy.get("schedulingPolicy", {}) if manifest else {}
+    spec |= {key: written[key] for key in ("minResources", "scheduleTimeoutSeconds") if key in written}
+    if options.gang == "volcano":
+        for pods in all_pods:
+            pods.spec.setdefault("schedulerName", "volcano")
+            pods.annotations["scheduling.k8s.io/group-name"] = context.name
+        wanted = scheduling.gang_policy(context)
+        fields = {"queue": wanted.get("queue"), "priorityClassName": wanted.get("priorityClass")}
+        spec |= {key: value for key, value in fields.items() if value}
+        return [context.child("scheduling.volcano.sh/v1beta1", "PodGroup", "", spec=spec)]
+    for pods in all_pods:
+        pods.spec.setdefault("schedulerName", "scheduler-plugins-scheduler")
+        pods.labels["scheduling.x-k8s.io/pod-group"] = context.name
+    return [context.child("scheduling.x-k8s.io/v1alpha1", "PodGroup", "", spec=spec)]
+
+
+def _total_requests(all_pods: Sequence[Pods]) -> dict[str, str]:
+    totals: defaultdict[str, Decimal] = defaultdict(Decimal)
+    for pods in all_pods:
+        for container in pods.spec["containers"]:
+            resources = container.get("resources", {})
+            for name, quantity in (resources.get("limits", {}) | resources.get("requests", {})).items():
+                totals[name] += pods.group.replicas * amount(str(quantity))
+    return {name: f"{total.normalize():f}" for name, total in totals.items()}

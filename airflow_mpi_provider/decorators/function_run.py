@@ -1,0 +1,110 @@
+"""The task of a ``@task.mpi`` function, which owes its caller a value."""
+
+import json
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider._airflow.names import airflow_errors
+from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.decorators.call import COMMAND, DIGESTED, PROGRAM
+from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
+from airflow_mpi_provider.decorators.return_value import unpack
+from airflow_mpi_provider.frameworks.mpi import MPISpec
+from airflow_mpi_provider.logs.results import MAX_LINE_BYTES
+from airflow_mpi_provider.runner.log_reader import read_parts
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.spec.files import File
+from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.state.status import Outcome, State, Status
+from airflow_mpi_provider.tasks.operator_run import OperatorRun
+from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
+
+
+class FunctionSpec(MPISpec):
+    """A job that runs today's on_rank.py, whose text is no part of what makes two jobs equal."""
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> "FunctionSpec":
+        files = _with_program(spec, PROGRAM.read_text(encoding="utf-8"))
+        return cls.model_construct(spec.model_fields_set, **(dict(spec) | files))
+
+    def digest(self) -> str:
+        return MPISpec.digest(self.model_copy(update=_with_program(self, DIGESTED)))
+
+
+def _with_program(spec: JobSpec, text: str) -> dict[str, Any]:
+    return {"files": spec.files | {COMMAND[-1]: File(text=text)}}
+
+
+class JobFailedError(exceptions.JobFailedError, airflow_errors.AirflowFailException):
+    """The form of the error for which Airflow skips its retries."""
+
+
+class FunctionTask(OperatorRun):
+    _packed: str | None = None
+    """A value that came in parts. It is saved with the success, because the clean-up takes the log."""
+
+    @cached_property
+    def _parameters(self) -> tuple[JobSpec, TaskOptions]:
+        spec, options = super()._parameters
+        return FunctionSpec.of(spec), options
+
+    def execute(self) -> Status:
+        with no_retry_if_invalid():
+            if not self._parameters[1].wait:
+                raise exceptions.InvalidJobError(
+                    "@task.mpi returns the function's value, so it cannot have wait=False."
+                )
+        return super().execute()
+
+    def reporter(self, *, get_logs: bool) -> Reporter:
+        return replace(super().reporter(get_logs=get_logs), on_success=self._collect)
+
+    async def _collect(self, backend: Backend, outcome: Outcome) -> None:
+        if isinstance(count := _entry(outcome, PARTS), int):
+            self._packed = await read_parts(backend, outcome.job, count)
+
+    def _save_success(self, outcome: Outcome) -> None:
+        if self._packed and self._identity and isinstance(outcome.result, dict):
+            self._identity = self._identity.model_copy(update={"success": None})
+            outcome = outcome.model_copy(update={"result": outcome.result | {PACKED: self._packed}})
+        super()._save_success(outcome)
+
+    def _conclude(self, outcome: Outcome) -> Outcome:
+        if outcome.state is State.SUCCEEDED and (count := _entry(outcome, PARTS)):
+            # First, so that no retry trains again, whatever becomes of the value.
+            super()._save_success(outcome)
+            self._packed = _entry(outcome, PACKED)
+            outcome = outcome.model_copy(update={"result": {PARTS: count}})
+            if not self._packed and not outcome.job.is_local:
+                conn_id = self._parameters[1].kubernetes_conn_id
+                self.on_cluster(conn_id, partial(self._collect, outcome=outcome), retry_outages=True)
+        return super()._conclude(outcome)
+
+    def show(self, status: Status) -> None:
+        if len(json.dumps(status.result)) > MAX_LINE_BYTES:
+            status = status.model_copy(update={"result": "Too large to show here; see the task's XCom."})
+        super().show(status)
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """XCom gets the value itself; asset events and the page get it in JSON's types."""
+        if outcome.state is not State.SUCCEEDED:
+            return super().finish(outcome)
+        try:
+            value, as_json = unpack({PACKED: self._packed} if self._packed else outcome.result)
+        except ValueError as error:
+            self.show(outcome)
+            raise JobFailedError(
+                f"Job {outcome.job.name} succeeded, but rank 0's return value did not arrive: {error}.",
+                outcome.summary(),
+            ) from None
+        super().finish(outcome.model_copy(update={"result": as_json}))
+        if value != as_json and self.operator.do_xcom_push:
+            self.ti.xcom_push("result", value)
+        return outcome.model_copy(update={"result": value})
+
+
+def _entry(outcome: Outcome, key: str) -> Any:
+    return outcome.result.get(key) if isinstance(outcome.result, dict) else None

@@ -1,0 +1,167 @@
+"""What the frameworks that mpirun starts have in common: its command line, variables and hostfile."""
+
+import shlex
+from collections.abc import Sequence
+
+from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
+from airflow_mpi_provider.render import wrapper
+from airflow_mpi_provider.render.context import RenderContext
+from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.command_line import argv, literal_ranks, with_hydra_tags
+from airflow_mpi_provider.spec.job import MpirunSpec, Ssh
+
+HOSTFILE = "/etc/mpi/hostfile"
+_MAX_HOSTFILE_BYTES = 900 * 1024
+# Intel's mpirun keeps the lead's variables to itself only when told on the command line.
+_USUAL_OPTIONS = {"OpenMPI": ("--allow-run-as-root",), "MPICH": (), "Intel": ("-genvnone",)}
+_FOLDER_OPTIONS = {"-wdir", "--wdir", "-wd", "--wd", "-gwdir"}
+_NO_WORKER_IS_LOCAL = {"OMPI_MCA_if_base_do_not_resolve": "1", "HYDRA_LAUNCHER_AUTOFORK": "0"}
+"""On a node's network, mpirun would mistake a worker at its own address for itself, and run its ranks."""
+
+
+class MpirunFramework(Framework):
+    host_roles = ("worker",)
+    peer_names = "the hostfile that mpirun gets"
+
+    def configure(self, context: RenderContext, all_pods: Sequence[Pods], network: Network) -> list[Manifest]:
+        spec, (lead, *workers) = context.spec, all_pods
+        assert isinstance(spec, MpirunSpec)
+        options, hostfile, line = spec.ssh or Ssh(), network.hostfile or HOSTFILE, _command_line(spec)
+        ranks, hydra = literal_ranks(line) or spec.slots, spec.implementation != "OpenMPI"
+        for pods in all_pods:
+            pods.set_env({"AIRFLOW_MPI_NP": str(ranks), "AIRFLOW_MPI_HOSTFILE": hostfile})
+        lead.default_env(
+            _variables(spec.implementation, hostfile, max(pods.group.slots for pods in all_pods))
+        )
+        lead.default_env({} if hydra else network.transport.lead_variables)
+        if on_node := lead.spec.get("hostNetwork"):
+            lead.default_env(_NO_WORKER_IS_LOCAL)
+            # Hydra's proxies would call back the node's name, which pods need not be able to resolve.
+            lead.set_env(
+                {"AIRFLOW_MPI_ADDRESS": {"fieldRef": {"fieldPath": "status.podIP"}}} if hydra else {}
+            )
+
+        for pods in workers:
+            wrapper.wrap(pods, "worker", argv(options.command, (), spec.shell))
+        wrapper.wrap(lead, "lead", line)
+        setup = network.transport.configure(context, all_pods, options)
+        files = dict(setup.files)
+        if network.hostfile is None:
+            files["hostfile"] = _hostfile(context, all_pods, hydra=hydra)
+            _mount_hostfile(context, all_pods)
+        if workers and not lead.wrapped and network.transport.uses_sshd:
+            _add_lead_sidecar(lead)
+        settings: wrapper.Settings = {
+            "lead": f"{context.name}-{self.lead}[-a-z0-9]*",
+            **setup.settings,
+            "container": workers[0].main["name"] if workers else "",
+            "calls_back": hydra and not on_node,
+            "program": shlex.join(spec.program),
+            "program_words": len(spec.program),
+            # Open MPI 5 has no variable for this.
+            "tag_option": "--tag-output" if not hydra and not _formats_output(spec) else "",
+            "own_folder": _FOLDER_OPTIONS.isdisjoint(spec.mpirun_args),
+            "keep_workers": spec.clean_pod_policy == "None"
+            or network.restarts_workers
+            or (not lead.wrapped and spec.backoff_limit > 0),
+        }
+        return [wrapper.config_map(context, all_pods, settings, files), *setup.objects]
+
+    def run_locally(self, spec: MpirunSpec, machine: Machine) -> None:
+        machine.mpirun(spec)
+
+
+def _command_line(spec: MpirunSpec) -> tuple[str, ...]:
+    """lead.sh swaps the program for rank.sh, so the manifest can show the line as one would type it."""
+    if spec.launch_line or not spec.program:
+        return spec.launch_line
+    count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
+    usual = [option for option in _USUAL_OPTIONS[spec.implementation] if option not in spec.mpirun_args]
+    options = spec.mpirun_args if spec.implementation == "OpenMPI" else with_hydra_tags(spec.mpirun_args)
+    return ("mpirun", *count, *usual, *options, *spec.program)
+
+
+def _formats_output(spec: MpirunSpec) -> bool:
+    return any(word.lstrip("-") in ("output", "tag-output", "orte_tag_output") for word in spec.mpirun_args)
+
+
+def _variables(implementation: str, hostfile: str, slots: int) -> dict[str, str]:
+    """How each mpirun is told, without arguments, of the hostfile and our ssh, and to tag ranks' output."""
+    if implementation == "MPICH":
+        return {
+            "HYDRA_HOST_FILE": hostfile,
+            "HYDRA_LAUNCHER": "ssh",
+            "HYDRA_LAUNCHER_EXEC": wrapper.SSH,
+            # Hydra would lay the lead's whole environment over each rank's own.
+            "HYDRA_ENV": "none",
+        }
+    if implementation == "Intel":
+        return {
+            "I_MPI_HYDRA_HOST_FILE": hostfile,
+            "I_MPI_PERHOST": str(slots),
+            "I_MPI_HYDRA_BOOTSTRAP": "ssh",
+            "I_MPI_HYDRA_BOOTSTRAP_EXEC": wrapper.SSH,
+        }
+    # Open MPI 4 reads OMPI_MCA_*, and 5 reads PRTE_MCA_*.
+    return {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_orte_default_hostfile": hostfile,
+        "OMPI_MCA_orte_keep_fqdn_hostnames": "true",
+        "OMPI_MCA_orte_set_default_slots": str(slots),
+        "OMPI_MCA_orte_tag_output": "1",
+        "OMPI_MCA_plm_rsh_agent": wrapper.SSH,
+        # Each pod takes the node's cores for its own, so pods on one node would all bind to the first.
+        "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "PRTE_MCA_prte_default_hostfile": hostfile,
+        "PRTE_MCA_prte_keep_fqdn_hostnames": "true",
+        "PRTE_MCA_plm_ssh_agent": wrapper.SSH,
+        "PRTE_MCA_hwloc_default_binding_policy": "none",
+    }
+
+
+def _hostfile(context: RenderContext, all_pods: Sequence[Pods], *, hydra: bool) -> str:
+    lead, *workers = all_pods
+    separator = ":" if hydra else " slots="
+    hosts = [
+        (f"{context.name}-{pods.group.name}-{index}", pods.group.slots)
+        for pods in workers
+        for index in range(pods.group.replicas)
+    ]
+    text = "".join(f"{host}.{context.domain}{separator}{slots}\n" for host, slots in hosts)
+    if len(text) > _MAX_HOSTFILE_BYTES:
+        # Our ssh configuration completes bare names.
+        text = "".join(f"{host}{separator}{slots}\n" for host, slots in hosts)
+    if not lead.group.slots:
+        return text
+    # On the node's network, the pod has the node's host name.
+    myself = context.root_name if workers and not lead.spec.get("hostNetwork") else "localhost"
+    return f"{myself}{separator}{lead.group.slots}\n{text}"
+
+
+def _mount_hostfile(context: RenderContext, all_pods: Sequence[Pods]) -> None:
+    items = [
+        {"key": "hostfile", "path": "hostfile", "mode": 0o444},
+        {"key": "discover_hosts.sh", "path": "discover_hosts.sh", "mode": 0o555},
+    ]
+    source = {"name": f"{context.name}-{wrapper.CONFIG_MAP}", "items": items}
+    for pods in all_pods:
+        pods.add_volume("mpi-job-config", {"configMap": source})
+        pods.mount("mpi-job-config", "/etc/mpi")
+
+
+def _add_lead_sidecar(lead: Pods) -> None:
+    """Where we cannot wrap the lead's command, a sidecar waits for the workers and tells them of the end."""
+    marker = f"{wrapper.RUN}/accompanied"
+    command = ["sh", f"{wrapper.HOME}/lead.sh", "sh", "-c", f": >{marker}; exec sleep 2147483647"]
+    sidecar = lead.helper("workers", command) | {
+        "restartPolicy": "Always",
+        "startupProbe": {
+            "exec": {"command": ["sh", "-c", f"test -e {marker}"]},
+            "periodSeconds": 1,
+            "timeoutSeconds": 10,
+            "failureThreshold": 2**31 - 1,
+        },
+    }
+    lead.spec["initContainers"] = [*lead.spec.get("initContainers", ()), sidecar]

@@ -1,0 +1,194 @@
+"""Whether a job has ended, and how. Success needs proof, and a disruption excuses the program."""
+
+import math
+
+from airflow_mpi_provider.lifecycle import disruption
+from airflow_mpi_provider.lifecycle.snapshot import Container, JobObject, Pod, Snapshot, Verdict
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import Cause, State
+
+_DELETION_DELAY = 3.0
+"""Seconds to wait after an unexplained deletion: controllers delete pods first and say why afterwards."""
+_IDLE_EXIT_DELAY = 60.0
+"""Seconds by which workers may end before their launcher, which can be slow to wind down."""
+
+
+def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
+    """A terminal verdict; a running one while the cause of an end is still unclear; or None."""
+    root = snapshot.root
+    completed_at = _completed_at(snapshot)
+    if completed_at is not None:
+        # A program that saves a checkpoint on SIGTERM may well exit with 0.
+        required = _required_pods(snapshot)
+        interrupted = disruption.marked(required, completed_at) or disruption.deleted(required, completed_at)
+        if interrupted is None:
+            return Verdict(State.SUCCEEDED, finished_at=completed_at)
+    if root is None or root.deleting:
+        return Verdict(State.FAILED, "the job was deleted before it ended", Cause.DELETED)
+    if root.paused and not root.failed:
+        return None
+    return (
+        _ended_by_suspension(snapshot, root)
+        or _past_deadline(snapshot, root)
+        or _failure_verdict(snapshot, root, now)
+        or (interrupted if completed_at is not None else None)
+    )
+
+
+def _required_pods(snapshot: Snapshot) -> list[Pod]:
+    """The pods that the program cannot do without."""
+    lead = snapshot.lead
+    if snapshot.record.elastic and snapshot.framework.host_roles:
+        return [lead] if lead else []
+    return [pod for pod in snapshot.pods if pod.role != snapshot.framework.lead or pod is lead]
+
+
+def _completed_at(snapshot: Snapshot) -> float | None:
+    """When the whole program had exited with 0, if it has."""
+    framework, root = snapshot.framework, snapshot.root
+    working = [pod for pod in _required_pods(snapshot) if pod.role not in framework.host_roles]
+    if any(_failure(pod) for pod in working):
+        return None
+    judged = [pod for pod in working if pod.role in framework.success_roles]
+    clean = [pod for pod in judged if pod.main.exit_code == 0 and not disruption.deleted_while_running(pod)]
+    expected = sum(
+        snapshot.record.pods.get(role, math.inf) for role in framework.success_roles if role != framework.lead
+    )
+    if len(clean) > expected:
+        return max(pod.main.finished_at or pod.created_at for pod in clean)
+    if root is None or root.failed or not root.succeeded:
+        return None
+    # The controller looks at the lead alone, so the other roles are judged by their pods.
+    if any(
+        pod.role != framework.lead and pod.main.exit_code is None and not pod.deleted_at for pod in judged
+    ):
+        return None
+    if not framework.host_roles and any(child.failed for child in snapshot.children):
+        return None
+    ends = [pod.main.finished_at for pod in judged if pod.main.finished_at and not pod.deleted_at]
+    return max(ends, default=root.succeeded.at)
+
+
+def _failure(pod: Pod) -> Container | None:
+    """The container whose failure ended the pod, unless the pod's deletion came first."""
+    if disruption.deleted_while_running(pod) or (pod.restartable and not pod.finished):
+        return None
+    failed = next((container for container in (*pod.init, pod.main) if container.exit_code), None)
+    return failed or (pod.main if pod.phase == "Failed" and pod.main.exit_code is None else None)
+
+
+def _ended_by_suspension(snapshot: Snapshot, root: JobObject) -> Verdict | None:
+    if root.paused:
+        # The launcher can notice that its workers are going before its own turn comes.
+        lost = any(map(disruption.deleted_while_running, snapshot.pods))
+    else:
+        # Native workers end with their launcher, so a resumed launcher finds none.
+        workers = (
+            snapshot.with_role(*snapshot.framework.host_roles) if snapshot.controller.root_is_lead_job else []
+        )
+        lead, resumed_at = snapshot.lead, root.resumed_at or 0
+        lost = (lead is None or not root.predates_resumption(lead)) and any(
+            pod.main.exit_code == 0 and (pod.main.finished_at or math.inf) <= resumed_at for pod in workers
+        )
+    return Verdict(State.DISRUPTED, "the job was suspended while it ran", Cause.SUSPENSION) if lost else None
+
+
+def _past_deadline(snapshot: Snapshot, root: JobObject) -> Verdict | None:
+    reason = "the cluster stopped it at its time limit (time_limits.run)"
+    if ended := [pod for pod in snapshot.pods if pod.wrapped and pod.main.message == tracking.RUN_TIMEOUT]:
+        return Verdict(State.FAILED, reason, Cause.RUN_TIMEOUT, finished_at=min(map(_end, ended)))
+    for job in (root, *snapshot.children):
+        failed = job.failed
+        if failed and (failed.reason == "DeadlineExceeded" or "specified deadline" in failed.message):
+            if any(
+                _failure(pod) and _end(pod) < failed.at
+                for pod in _required_pods(snapshot)
+                if _final(pod, snapshot)
+            ):
+                return None
+            return Verdict(State.FAILED, reason, Cause.RUN_TIMEOUT, finished_at=failed.at)
+    return None
+
+
+def _end(pod: Pod) -> float:
+    return (_failure(pod) or pod.main).finished_at or pod.created_at
+
+
+def _final(pod: Pod, snapshot: Snapshot) -> bool:
+    """Whether this pod's failure is the job's, or the cluster will try again."""
+    lead = snapshot.framework.lead
+    if snapshot.root and snapshot.root.finished:
+        return True
+    if pod.role != lead:
+        return snapshot.ref.ours and not pod.restartable
+    retries = snapshot.record.backoff_limit
+    return retries is not None and len(snapshot.with_role(lead)) > retries
+
+
+def _failure_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict | None:
+    # What someone else's job survives is for its controller to say.
+    required = _required_pods(snapshot) if snapshot.ref.ours or root.finished else []
+    failures = sorted((pod for pod in required if _failure(pod) and _final(pod, snapshot)), key=_end)
+    children = () if snapshot.record.elastic else snapshot.children
+    condition = root.failed or next((child.failed for child in children if child.failed), None)
+
+    if not failures and not condition:
+        if verdict := disruption.marked(required, math.inf):
+            return verdict
+        if verdict := disruption.deleted(required, math.inf):
+            return _after((verdict.finished_at or 0) + _DELETION_DELAY, verdict, now)
+        return _worker_exited(snapshot, required, now)
+
+    failed_at = _end(failures[0]) if failures else condition.at if condition else now
+    if verdict := disruption.explaining_failure(snapshot, failed_at):
+        return verdict
+    lead = snapshot.lead
+    # A worker that broke takes the launcher with it, and the two ends can be stamped in either order.
+    if other := next((pod for pod in failures if pod is not lead and _end(pod) <= failed_at + 2), None):
+        return _pod_failure(other)
+    word, host = disruption.termination_message(snapshot)
+    deletion = disruption.deleted(required, failed_at) or disruption.counted_as_failure(snapshot)
+    if verdict := deletion or disruption.reported_by_lead(snapshot):
+        return _after((verdict.finished_at or failed_at) + _DELETION_DELAY, verdict, now)
+    if word == tracking.WORKER_LOST:
+        doubt = f"the launcher lost worker {host}; waiting for the cluster to say why"
+        if lead and now < _end(lead) + disruption.NODE_LOSS_DELAY:
+            return Verdict(State.RUNNING, doubt, recheck_at=_end(lead) + disruption.NODE_LOSS_DELAY)
+    if failures:
+        return _pod_failure(failures[0])
+    assert condition is not None
+    reason = ": ".join(filter(None, (condition.reason, condition.message))) or "its controller says it failed"
+    return Verdict(State.FAILED, reason, Cause.PROGRAM, finished_at=condition.at)
+
+
+def _after(moment: float, verdict: Verdict, now: float) -> Verdict:
+    return verdict if now >= moment else Verdict(State.RUNNING, verdict.reason, recheck_at=moment)
+
+
+def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdict | None:
+    """A worker whose own command returned, which would leave the launcher waiting for ever."""
+    left = [pod for pod in required if pod.role in snapshot.framework.host_roles and pod.main.exit_code == 0]
+    if lead := snapshot.lead:
+        # These only followed the launcher, whose own end a busy or dead node can be minutes late to report.
+        left = [pod for pod in left if pod.main.message != tracking.RELEASED or _end(pod) < lead.created_at]
+    if not left:
+        return None
+    pod = min(left, key=_end)
+    verdict = Verdict(State.FAILED, f"worker {pod.name} ended before the program did", Cause.PROGRAM, pod)
+    due = _end(pod) + _IDLE_EXIT_DELAY
+    return verdict if now >= due else Verdict(State.RUNNING, recheck_at=due)
+
+
+def _pod_failure(pod: Pod) -> Verdict:
+    container = _failure(pod) or pod.main
+    who = f"{pod.role} pod {pod.name}"
+    if container is not pod.main:
+        who = f"init container {container.name} of {who}"
+    if container.exit_code is None:
+        what = f"failed ({pod.reason}: {pod.message})"
+    else:
+        what = f"exited with code {container.exit_code}"
+        if container.reason not in ("", "Error"):
+            what += f" ({container.reason})"
+    name = None if container is pod.main else container.name
+    return Verdict(State.FAILED, f"{who} {what}", Cause.PROGRAM, pod, name, finished_at=container.finished_at)

@@ -1,0 +1,113 @@
+"""From a container's timestamped log, read in any number of overlapping parts, to each whole line once."""
+
+import re
+
+from airflow_mpi_provider._python import parse_time
+from airflow_mpi_provider.logs.results import PART
+from airflow_mpi_provider.state.status import Cursor
+from airflow_mpi_provider.state.tracking import CONTROL
+
+MAX_LINE_BYTES = 48 * 1024
+"""Longer lines are cut. A ``::result::`` line of the greatest size fits, with a prefix."""
+_CUT = b" [line cut]"
+_SECOND = len("2026-01-01T00:00:00")
+_TIMESTAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d\d)")
+
+Line = tuple[bytes, str]
+"""A timestamp and the text."""
+TAG = re.compile(r"\[(?:[^][ ]{1,100},)?\d{1,7}\]<(?:stdout|stderr|output)>:")
+_MAX_BEGUN = 64
+
+
+def unix_time(timestamp: bytes | str) -> float:
+    return parse_time(timestamp if isinstance(timestamp, str) else timestamp.decode()).timestamp()
+
+
+class LogLines:
+    def __init__(self, cursor: Cursor | None = None) -> None:
+        self._timestamp = cursor.timestamp.encode() if cursor else b""
+        self._count = cursor.count if cursor else 0
+        self._partial = b""
+        self._overflowed = False
+        self._repeats = 0
+        self.gap: tuple[str, str] | None = None
+        """Set to the two timestamps between which lines are missing; the reader resets it."""
+
+    @property
+    def cursor(self) -> Cursor | None:
+        return Cursor(timestamp=self._timestamp.decode(), count=self._count) if self._count else None
+
+    def reopen(self) -> str | None:
+        """Prepare for a new stream, and return the timestamp from which it must start."""
+        self._partial, self._overflowed, self._repeats = b"", False, self._count
+        return self._timestamp.decode() or None
+
+    def feed(self, chunk: bytes) -> list[Line]:
+        """The new lines that this chunk completes."""
+        if self._overflowed:
+            _, newline, rest = chunk.partition(b"\n")
+            self._overflowed, chunk = not newline, newline + rest
+        *complete, partial = (self._partial + chunk).split(b"\n")
+        if len(partial) > MAX_LINE_BYTES and not self._overflowed:
+            timestamp, _, text = partial.partition(b" ")
+            # A progress bar redraws itself without ever ending its line.
+            text = text[text.rfind(b"\r", 0, -1) + 1 :]
+            self._overflowed = len(text) > MAX_LINE_BYTES
+            partial = timestamp[:64] + b" " + text[: MAX_LINE_BYTES + 1]
+        self._partial = partial
+        return [line for raw in complete if (line := self._take(raw))]
+
+    def close(self) -> list[Line]:
+        """The last line of a log that ends without a newline."""
+        return self.feed(b"\n") if self._partial else []
+
+    def _take(self, raw: bytes) -> Line | None:
+        timestamp, _, text = raw.partition(b" ")
+        if not _TIMESTAMP.fullmatch(timestamp):
+            return None  # The kubelet's own complaint, which it sends in place of a log.
+        # Standard output and error are stamped separately, so a line can be older than the one before it.
+        # A new stream starts at a whole second, and repeats such a line if it lies in that second.
+        same_second = timestamp[:_SECOND] == self._timestamp[:_SECOND]
+        if self._repeats:
+            if timestamp <= self._timestamp:
+                self._repeats -= timestamp == self._timestamp or (same_second and self._repeats < self._count)
+                return None
+            self._repeats, self.gap = 0, (self._timestamp.decode(), timestamp.decode())
+        if timestamp > self._timestamp:
+            self._timestamp, self._count = timestamp, 1
+        elif same_second:
+            self._count += 1
+        if b"\r" in text:
+            text = text.rstrip(b"\r").rpartition(b"\r")[2]
+        if len(text) > MAX_LINE_BYTES:
+            text = text[:MAX_LINE_BYTES] + _CUT
+        return timestamp, text.decode(errors="replace")
+
+
+class LineJoiner:
+    """mpirun forwards whatever piece of output it has read, behind the rank's tag.
+
+    So one line of the log may hold pieces from several ranks. Only its last piece ends a line.
+    """
+
+    def __init__(self) -> None:
+        self.begun: dict[str, str] = {}
+        """By tag, the start of a line that may be a report."""
+
+    def join(self, text: str) -> tuple[str, str | None]:
+        """The line that this line of the log ends, without tags; and the text without a return value's parts.
+
+        The second is None if nothing else is left.
+        """
+        tags, (before, *pieces) = TAG.findall(text), TAG.split(text)
+        # Our scripts repeat a result that they have put together already.
+        if not tags or text.startswith(CONTROL):
+            return text, text
+        line, rest = "", before
+        for number, (tag, piece) in enumerate(zip(tags, pieces, strict=True), 1):
+            line, ended = self.begun.pop(tag, "") + piece, number == len(tags)
+            if not ended and ":" in line and len(self.begun) < _MAX_BEGUN:
+                self.begun[tag] = line[:MAX_LINE_BYTES]
+            if not (line.startswith(PART) or (not ended and PART.startswith(line))):
+                rest += tag + piece
+        return before + line, rest or None

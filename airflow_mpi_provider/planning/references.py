@@ -1,0 +1,77 @@
+"""Places where a manifest refers to its own job by name. Each run has another name, so they would dangle."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from airflow_mpi_provider.controllers import custom_controllers
+from airflow_mpi_provider.render.plan import Manifest, only_configures
+from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.groups import Group
+from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest, title
+from airflow_mpi_provider.spec.problems import Problem
+from airflow_mpi_provider.state import tracking
+
+
+def fixed_host_names(manifest: ParsedManifest, remedy: str) -> Iterator[Problem]:
+    host = re.compile(
+        rf"(?<![\w/-]){re.escape(manifest.name)}-(worker|server|scheduler|workerset-[\w-]+)-\d+\b"
+    )
+    others = [item for item in manifest.extra_objects if item["kind"] != "Secret"]
+    places = [("manifest.spec", manifest.spec), *((f"{title(o)}.data", o.get("data", {})) for o in others)]
+    for start, value in places if manifest.name else ():
+        for path, text in texts(value, start):
+            if found := host.search(text):
+                yield Problem(path, f"names the pod {found[0]}, but each run has its own names; use {remedy}")
+
+
+def texts(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("name", "claimName", "secretName", "labels"):
+                yield from texts(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from texts(item, f"{path}[{index}]")
+    elif isinstance(value, str):
+        yield path, value
+
+
+def for_this_run(group: Group, manifest: ParsedManifest, root_name: str) -> Group:
+    """The group with a template whose selectors find the pods of this run."""
+    template = _reselected(group.pod.template, manifest.name, tracking.JOB, root_name)
+    return replace(group, pod=group.pod.model_copy(update={"template": template}))
+
+
+def shared_objects(
+    manifest: ParsedManifest, namespace: str, all_pods: Sequence[Pods]
+) -> tuple[Manifest, ...]:
+    """The extra objects outlive one run, so those that select the job's pods by name get a label instead."""
+    extra = _reselected(list(manifest.extra_objects), manifest.name, tracking.MANIFEST, manifest.name)
+    for pods in all_pods if extra != list(manifest.extra_objects) else ():
+        pods.labels[tracking.MANIFEST] = manifest.name
+    for item in extra:
+        item["metadata"]["namespace"] = namespace
+        # Without the label, earlier releases leave the object alone as well.
+        if only_configures(item["apiVersion"], item["kind"]):
+            item["metadata"].setdefault("labels", {})[tracking.SHARED] = "true"
+    return tuple(extra)
+
+
+def _reselected(value: Any, old: str, label: str, name: str) -> Any:
+    """A copy in which selectors for the pods of the job called ``old`` ask for ``label=name`` instead."""
+    if isinstance(value, list):
+        return [_reselected(item, old, label, name) for item in value]
+    if not isinstance(value, dict):
+        return value
+    copy: Manifest = {key: _reselected(item, old, label, name) for key, item in value.items()}
+    name_labels = [stale for each in custom_controllers() for stale in each.name_labels]
+    if copy.get("key") in name_labels and copy.get("values") == [old]:
+        return copy | {"key": label, "values": [name]}
+    for wanted in (copy.get("selector"), copy.get("matchLabels")):
+        for stale in name_labels if isinstance(wanted, dict) else ():
+            if wanted and wanted.get(stale) == old:
+                del wanted[stale]
+                wanted[label] = name
+    return copy

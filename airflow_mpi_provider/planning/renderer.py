@@ -1,0 +1,104 @@
+"""The one renderer: from a spec, whether it came from parameters or a manifest, to a plan."""
+
+from dataclasses import dataclass
+
+from airflow_mpi_provider.controllers import NATIVE, api_kinds, custom_controllers
+from airflow_mpi_provider.controllers.base import Controller, CustomController
+from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.planning import convert, references
+from airflow_mpi_provider.render import pod_template, scheduling, storage, tensorboard
+from airflow_mpi_provider.render.context import RenderContext
+from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.state.status import BackendName
+from airflow_mpi_provider.state.tracking import Attempt
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: BackendName
+    namespace: str
+    version: str | None = None
+    """Of a custom resource, such as ``v2beta1``. None is a manifest's own, or else the best."""
+
+    def controller(self, spec: JobSpec) -> Controller:
+        """:raises InvalidJobError: if there is no such version."""
+        known = list(custom_controllers(spec.kind))
+        if self.backend == NATIVE.backend or not known:
+            return NATIVE
+        by_version = {each.version: each for each in known}
+        own = spec.manifest.job["apiVersion"].partition("/")[2] if spec.manifest else known[0].version
+        if (version := self.version or own) not in by_version:
+            raise InvalidJobError(f"{known[0].kind} is rendered as {' or '.join(by_version)}.")
+        return by_version[version]
+
+
+def choose_target(spec: JobSpec, namespace: str, served: CustomController | None) -> tuple[Target, str]:
+    """Where the job runs if the cluster serves this resource, and a clause that says why."""
+    native, asked = Target(NATIVE.backend, namespace), spec.backend != "auto"
+    if spec.backend == NATIVE.backend:
+        return native, "as asked."
+    if served is None:
+        return native, f"since the cluster does not serve {' or '.join(api_kinds(spec.kind) or [spec.kind])}."
+    target = Target(served.backend, namespace, served.version)
+    if not asked and (reason := unsupported_reason(spec, target)):
+        return native, f"since {served.kind} cannot express this: {reason}"
+    return target, "as asked." if asked else "since the cluster serves it."
+
+
+def unsupported_reason(spec: JobSpec, target: Target) -> str | None:
+    """Why the target cannot run this job, and what to do about it; None if it can."""
+    controller = target.controller(spec)
+    if spec.manifest is None or controller.runs_as_written(spec):
+        return controller.unsupported_reason(spec)
+    spec = convert.with_parameters(spec, controller)
+    reasons = (controller.unsupported_reason(spec), *convert.losses(spec, controller))
+    return " ".join(filter(None, reasons)) or None
+
+
+def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
+    """A manifest for its own controller gains only what tracking needs and what parameters say.
+
+    :raises InvalidJobError: if the target cannot express the job.
+    """
+    controller, framework, manifest = target.controller(spec), FRAMEWORKS[spec.kind], spec.manifest
+    if reason := unsupported_reason(spec, target):
+        raise InvalidJobError(f"{controller.title} cannot express this job: {reason}")
+    as_written, given, groups = controller.runs_as_written(spec), spec, spec.groups()
+    name, root_name = controller.names(spec, attempt)
+    if manifest and not as_written:
+        spec, groups = convert.with_parameters(spec, controller), convert.groups(spec, controller)
+    if manifest:
+        groups = tuple(references.for_this_run(group, manifest, root_name) for group in groups)
+    context = RenderContext(spec, attempt, target.namespace, name, root_name, groups)
+
+    container = pod_template.MainContainer(framework.container, controller.accepts_any_container_name)
+    all_pods = [pod_template.pod_template(context, group, container) for group in groups]
+    for pods in () if as_written else all_pods:
+        pod_template.add_defaults(context, pods)
+        convert.label_role(pods, manifest)
+    shared = references.shared_objects(manifest, target.namespace, all_pods) if manifest else ()
+    scheduling.set_priority(spec, all_pods)
+    board = tensorboard.objects(context, all_pods, controller.first_pod_labels)
+    if manifest and as_written:
+        assert isinstance(controller, CustomController)
+        fields, children = controller.update(context, all_pods, manifest), []
+    else:
+        children = framework.configure(context, all_pods, controller.network_for(groups))
+        fields, more = controller.wrap(context, all_pods)
+        children += more
+
+    known = {"spec_hash": given.digest(), "tensorboard": tensorboard.advice(context)}
+    # Where the manifest sets no limit the controller's own default applies, and only it knows that.
+    known |= {"backoff_limit": None} if as_written else {}
+    record = spec.record(attempt, context.pod_counts).model_copy(update=known)
+    queue = scheduling.queue_labels(spec)
+    metadata = context.root_metadata(queue, record)
+    return Plan(
+        {"apiVersion": controller.api_version, "kind": controller.kind, "metadata": metadata, "spec": fields},
+        record,
+        (*storage.secrets(context), *context.network_policies(), *children, *board),
+        shared,
+        release=controller.root_is_lead_job and not queue,
+    )

@@ -1,0 +1,51 @@
+"""Gathering what a failure report is made from."""
+
+import asyncio
+import contextlib
+
+from airflow_mpi_provider.backends.base import LogGoneError, LogQuery
+from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
+from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import last_exception
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.logs.lines import LogLines
+from airflow_mpi_provider.runner.log_reader import JobLogs
+from airflow_mpi_provider.state.status import FailureReport
+
+_LINES = 2000
+_LINE_LENGTH = 2000
+
+
+async def diagnose_failure(snapshot: Snapshot, verdict: Verdict, logs: JobLogs) -> FailureReport:
+    sources = {log.pod.uid: log.pod for log in logs.pods.values()}
+    if verdict.pod:
+        sources[verdict.pod.uid] = verdict.pod
+    output = {}
+    for pod in sources.values():
+        lines = await _last_lines(logs, pod, verdict.container if pod is verdict.pod else None)
+        known = logs.pods.get(pod.uid)
+        output[pod.name] = [*known.rank_hosts, *(lines or known.recent)] if known else lines
+
+    def report() -> FailureReport:
+        redact = logs.reporter.redact
+        return diagnose(snapshot, verdict, {name: list(map(redact, lines)) for name, lines in output.items()})
+
+    return await asyncio.to_thread(report)
+
+
+async def printed_exception(logs: JobLogs) -> str | None:
+    """The last Python exception at the end of the output of a job that has succeeded."""
+    for log in logs.pods.values():
+        lines = await _last_lines(logs, log.pod, None) or list(log.recent)
+        if exception := await asyncio.to_thread(last_exception, list(map(logs.reporter.redact, lines))):
+            return f"{exception:.300}"
+    return None
+
+
+async def _last_lines(logs: JobLogs, pod: Pod, container: str | None) -> list[str]:
+    reader, texts = LogLines(), []
+    if not pod.gone:
+        with contextlib.suppress(ClusterError, LogGoneError):
+            async for chunk in logs.backend.log(logs.ref, pod, LogQuery(container, tail=_LINES)):
+                texts += [text[:_LINE_LENGTH] for _, text in reader.feed(chunk)]
+    return texts + [text[:_LINE_LENGTH] for _, text in reader.close()]

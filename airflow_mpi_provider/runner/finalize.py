@@ -1,0 +1,109 @@
+"""After the end: record the outcome, and only then clean up. Every step may be repeated by anyone."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.lifecycle import cleanup
+from airflow_mpi_provider.lifecycle.snapshot import Snapshot
+from airflow_mpi_provider.state.status import JobRef, Outcome
+from airflow_mpi_provider.state.tracking import CleanPodPolicy
+
+_FINISHING_SECONDS = 10.0
+_DELETION_SECONDS = 60.0
+_KEEP_FOR_RESTART = 86400.0
+"""A disrupted job holds the count of restarts until its successor exists, however short ``keep`` is."""
+
+log = logging.getLogger(__name__)
+
+
+async def finalize(
+    backend: Backend, outcome: Outcome, *, policy: CleanPodPolicy | None = None, no_wait: bool = False
+) -> Outcome:
+    """Return the outcome that stands, which is an earlier one if the job has one.
+
+    :param policy: replaces the job's own. Someone else's job is changed only with this.
+    :param no_wait: ask for pods to be removed, but do not wait until they are.
+    """
+    ref = outcome.job
+    if not ref.ours and policy is None:
+        return outcome
+    snapshot = await backend.read(ref)
+    if snapshot.root is None or snapshot.root.deleting:
+        return outcome
+    keep = snapshot.record.limits.keep
+    if outcome.will_restart:
+        keep = max(keep, _KEEP_FOR_RESTART)
+    if ref.ours:
+        outcome = snapshot.outcome or await backend.record(outcome, keep)
+        if cleanup.must_delete(outcome, snapshot):
+            await backend.delete(ref)
+            await _wait_until_deleted(backend, snapshot, 0 if no_wait else _DELETION_SECONDS)
+            return outcome
+    policy = cleanup.effective_policy(policy or snapshot.record.clean_pod_policy, outcome)
+    if policy != "None":
+        await _clean(backend, snapshot, policy, no_wait=no_wait)
+    if ref.ours:
+        try:
+            await backend.expire(ref, keep)
+        except ClusterError as error:
+            log.warning("Job %s stays until `airflow-mpi gc` deletes it. %s", ref.name, error)
+    return outcome
+
+
+async def stop(backend: Backend, ref: JobRef, *, stop_kept_pods: bool = False) -> None:
+    """Delete a job that has no outcome. One that has stays as the record, and is cleaned.
+
+    :param stop_kept_pods: stop even the pods that the policy ``None`` has left running.
+    """
+    snapshot = await backend.read(ref)
+    if outcome := snapshot.outcome:
+        kept = snapshot.record.clean_pod_policy == "None"
+        await finalize(backend, outcome, policy="Running" if kept and stop_kept_pods else None, no_wait=True)
+    else:
+        await backend.delete(ref)
+
+
+async def stop_all(
+    backend: Backend, job_id: str, namespace: str | None, *, stop_kept_pods: bool = False
+) -> None:
+    """Stop every attempt of a job, also one whose creation was cut short."""
+    for ref in reversed(await backend.find(job_id, namespace)):
+        await stop(backend, ref, stop_kept_pods=stop_kept_pods)
+
+
+async def _snapshots(backend: Backend, snapshot: Snapshot, seconds: float) -> AsyncIterator[Snapshot]:
+    """This snapshot, then new ones until the time is up."""
+    until, pause = time.monotonic() + seconds, 0.2
+    yield snapshot
+    while time.monotonic() < until:
+        await asyncio.sleep(pause)
+        pause = min(2.0, pause * 1.3)
+        yield await backend.read(snapshot.ref)
+
+
+async def _clean(backend: Backend, snapshot: Snapshot, policy: CleanPodPolicy, *, no_wait: bool) -> None:
+    # Even in a hurry: a pod's phase lags behind its exit, and it would be removed as a running one.
+    async for snapshot in _snapshots(backend, snapshot, _FINISHING_SECONDS):  # noqa: B020
+        if not cleanup.is_finishing(snapshot):
+            break
+    await backend.halt(snapshot)
+    async for current in _snapshots(backend, snapshot, 0 if no_wait else _DELETION_SECONDS):
+        pods = [
+            pod
+            for pod in cleanup.pods_to_delete(current, policy)
+            if not cleanup.stuck_terminating(pod, backend.now())
+        ]
+        # Until its controller has taken in the end, it would replace what we remove.
+        if not pods and (cleanup.creates_no_pods(current) or not (snapshot.pods or current.pods)):
+            return
+        await backend.remove(current, [pod for pod in pods if pod.deleted_at is None])
+
+
+async def _wait_until_deleted(backend: Backend, snapshot: Snapshot, seconds: float) -> None:
+    async for current in _snapshots(backend, snapshot, seconds):
+        if all(cleanup.stuck_terminating(pod, backend.now()) for pod in current.pods):
+            return

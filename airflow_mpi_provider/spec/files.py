@@ -1,0 +1,173 @@
+"""Files and code that travel with a job. Local ones are read here, once, so that rendering needs no disk."""
+
+import gzip
+import io
+import os
+import re
+import tarfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import PrivateAttr, ValidationInfo, model_validator
+from typing_extensions import Self
+
+from airflow_mpi_provider.spec.pod_options import one_of
+from airflow_mpi_provider.spec.values import Filled, Image, ObjectName, Text, Value, matching
+
+MAX_FILES_BYTES = 900 * 1024
+"""Of all files and packed code together. A Secret holds 1 MiB."""
+_MAX_FOLDER_BYTES = 20 * 1024 * 1024
+_MAX_FOLDER_FILES = 5000
+_LEFT_OUT = (".git", ".hg", ".venv", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".env")
+_ELSEWHERE = "put the rest in the image, in git or on a mount"
+TOO_LARGE = f"a job can carry {MAX_FILES_BYTES // 1024} KiB; {_ELSEWHERE}"
+
+_NoOption = Annotated[Text, matching(r"[^-\s][^\r\n]*", 2000, "one line that does not start with a hyphen")]
+
+
+def local_path(path: str, base_dir: Path) -> Path:
+    return base_dir / os.path.expanduser(path)  # noqa: PTH111 - Path's own raises for an unknown ~user.
+
+
+def _local(path: str, info: ValidationInfo) -> Path:
+    base_dir: Path = info.context["base_dir"] if info.context else Path()
+    return local_path(path, base_dir)
+
+
+def windows_script(path: str, content: bytes) -> Literal["shell", "other"] | None:
+    """What kind of script this is, if its first line ends as on Windows."""
+    first = content.partition(b"\n")[0]
+    if not first.endswith(b"\r"):
+        return None
+    if re.match(rb"#!.*\b(ba|da)?sh\b", first) or path.endswith((".sh", ".bash")):
+        return "shell"
+    return "other" if first.startswith(b"#!") else None
+
+
+def largest(sizes: Mapping[str, int], unit: str = "bytes") -> str:
+    most = ", ".join(f"{name} ({size:,} {unit})" for name, size in Counter(sizes).most_common(3))
+    return f"The largest: {most}"
+
+
+class File(Value):
+    text: Text | None = None
+    path: Filled | None = None
+    _content: bytes = PrivateAttr(b"")
+    _executable: bool = PrivateAttr(False)
+
+    @model_validator(mode="after")
+    def _read(self, info: ValidationInfo) -> Self:
+        one_of(self, "text", "path")
+        if self.path is None:
+            self._content = (self.text or "").encode()
+            return self
+        local = _local(self.path, info)
+        try:
+            if not local.is_file():
+                raise ValueError(f"there is no file at {local}; paths are relative to the DAG or job file")
+            if local.stat().st_size > MAX_FILES_BYTES:
+                raise ValueError(f"{local} is too large: {TOO_LARGE}")
+            self._content, self._executable = local.read_bytes(), _is_executable(local)
+        except OSError as error:
+            raise ValueError(f"{error!s:.300}") from None
+        return self
+
+    @property
+    def content(self) -> bytes:
+        return self._content
+
+    @property
+    def executable(self) -> bool:
+        return self._executable or self._content.startswith(b"#!")
+
+
+class Code(Value):
+    git: _NoOption | None = None
+    ref: _NoOption | None = None
+    secret: ObjectName | None = None
+    rsync: _NoOption | None = None
+    path: Filled | None = None
+    image: Image | None = None
+    _archive: bytes = PrivateAttr(b"")
+    _sizes: dict[str, int] = PrivateAttr({})
+    _windows_scripts: dict[str, Literal["shell", "other"] | None] = PrivateAttr({})
+
+    @model_validator(mode="after")
+    def _read(self, info: ValidationInfo) -> Self:
+        one_of(self, "git", "rsync", "path")
+        if self.git is None and (self.ref or self.secret):
+            raise ValueError("ref and secret go with git")
+        if self.git and (url := urlsplit(self.git)).username and (url.password or url.scheme != "ssh"):
+            raise ValueError("the URL holds a login, which anyone who can list pods would see; use secret")
+        if self.path is not None:
+            try:
+                self._pack(_local(self.path, info))
+            except OSError as error:
+                raise ValueError(f"{error!s:.300}") from None
+        return self
+
+    @property
+    def archive(self) -> bytes:
+        """For ``path``, the folder's files as a tar.gz. The same files give the same bytes."""
+        return self._archive
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes in each of the folder's own entries, before compression."""
+        return self._sizes
+
+    @property
+    def windows_scripts(self) -> dict[str, Literal["shell", "other"] | None]:
+        return self._windows_scripts
+
+    def _pack(self, folder: Path) -> None:
+        files, self._sizes = _listed(folder)
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            for name, path in files.items():
+                member, content = tarfile.TarInfo(name), path.read_bytes()
+                member.size, member.mode = len(content), 0o755 if _is_executable(path) else 0o644
+                archive.addfile(member, io.BytesIO(content))
+                self._windows_scripts[name] = windows_script(name, content)
+        self._archive = gzip.compress(packed.getvalue(), mtime=0)
+
+
+def _is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o100)
+
+
+def _files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    # Links are followed, since a folder that comes from git-sync or a ConfigMap is made of them.
+    ancestors |= {folder.resolve()}
+    for entry in sorted(folder.iterdir()):
+        if entry.name in _LEFT_OUT:
+            continue
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.resolve() not in ancestors:
+            yield from _files(entry, ancestors)
+
+
+def _listed(folder: Path) -> tuple[dict[str, Path], Counter[str]]:
+    """The files by their names in the archive, and the bytes in each of the folder's own entries."""
+    if not folder.is_dir():
+        raise ValueError(f"there is no folder at {folder}; paths are relative to the DAG or job file")
+    paths = islice(_files(folder), _MAX_FOLDER_FILES + 1)
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+    counts, sizes = Counter[str](), Counter[str]()
+    for name, path in files.items():
+        entry = "".join(name.partition("/")[:2])
+        counts[entry] += 1
+        sizes[entry] += path.stat().st_size
+    if len(files) > _MAX_FOLDER_FILES:
+        nested = {entry: count for entry, count in counts.items() if count > 1}
+        most = f". {largest(nested, 'files or more')}" if nested else ""
+        raise ValueError(f"{folder} has more than {_MAX_FOLDER_FILES:,} files, the limit; {_ELSEWHERE}{most}")
+    if sizes.total() > _MAX_FOLDER_BYTES:
+        limit = f"{_MAX_FOLDER_BYTES // 2**20} MiB, the limit before compression"
+        raise ValueError(f"{folder} holds more than {limit}; {_ELSEWHERE}. {largest(sizes)}")
+    return files, sizes

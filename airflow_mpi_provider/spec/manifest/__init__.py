@@ -1,1 +1,0 @@
-"""An existing MPIJob, ChainerJob or MXJob as a spec, with parameters on top."""

@@ -1,0 +1,41 @@
+"""A job's size in words, for the log and the terminal."""
+
+from collections import Counter, defaultdict
+from decimal import Decimal
+
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.spec.quantities import BINARY_UNITS, amount
+
+
+def describe(spec: JobSpec) -> str:
+    roles: Counter[str] = Counter()
+    totals: defaultdict[str, list[Decimal]] = defaultdict(lambda: [Decimal(0), Decimal(0)])
+    slots = 0
+    for group in spec.groups():
+        roles[group.role] += group.replicas
+        slots += group.replicas * group.slots
+        # Kubernetes takes a limit for the request, where there is none.
+        sides = (group.resources.limits | group.resources.requests, group.resources.limits)
+        for side, amounts in enumerate(sides):
+            for name, quantity in amounts.items():
+                totals["GPUs" if name.endswith("/gpu") else name][side] += group.replicas * amount(quantity)
+    gpus = totals.pop("GPUs", [0, 0])[1]
+    pods = ", ".join(_counted(count, role) for role, count in roles.items())
+    asked = [f"{name.replace('cpu', 'CPU')} {_both(name, *totals[name])}" for name in sorted(totals)]
+    ranks = f", {_counted(slots, 'slot')}" if slots else ""
+    return (
+        f"Size: {_counted(roles.total(), 'pod')} ({pods}){ranks}. "
+        f"Total requests/limits: {', '.join((*asked, _counted(int(gpus), 'GPU') if gpus else 'no GPUs'))}."
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _both(name: str, request: Decimal, limit: Decimal) -> str:
+    fitting = [unit for unit, size in BINARY_UNITS.items() if not request % size and not limit % size]
+    unit = fitting[-1] if fitting and name != "cpu" and "/" not in name and request else ""
+    return "/".join(
+        f"{(total / BINARY_UNITS.get(unit, 1)).normalize():f}{unit}" for total in (request, limit)
+    )

@@ -1,0 +1,166 @@
+"""How a job is recognised in the cluster: its name, labels and annotations.
+
+These are stored on running jobs, so later releases must keep reading them. See docs/stored-forms.md.
+"""
+
+import hashlib
+import json
+import re
+import secrets
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+# Labels on every object and pod of a job.
+JOB = "airflow-mpi/job"  # the root object's name
+JOB_ID = "airflow-mpi/job-id"
+TASK = "airflow-mpi/task"  # a hash of DAG, task, run and map index
+# Labels on the root object only.
+KIND = "airflow-mpi/kind"
+SERIES = "airflow-mpi/series"  # a hash of DAG and task
+EXPIRES = "airflow-mpi/expires"  # Unix time from which the ended job may be removed
+# Label on the job's pods. A pod without it, such as TensorBoard's, is neither judged nor cleaned.
+ROLE = "airflow-mpi/role"
+# Label on the objects that stand beside a manifest and are shared between runs.
+SHARED = "airflow-mpi/shared"
+# Label with a manifest's name, on the pods of all its runs, if a shared object selects them by that name.
+MANIFEST = "airflow-mpi/manifest"
+
+# Annotations on the root object.
+RECORD = "airflow-mpi/record"
+INCOMPLETE = "airflow-mpi/incomplete"  # present until all of the job's objects exist
+OWNS_NO_DATA = "airflow-mpi/owns-no-data"  # absent on jobs of the first release, which may own a claim
+PROGRESS = "airflow-mpi/progress"
+OUTCOME = "airflow-mpi/outcome"
+# Annotations on pods.
+MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
+WRAPPED = "airflow-mpi/wrapped"  # the pod's first line of output is BEGIN
+
+# Lines that our scripts print for us, and that stay out of the task log.
+CONTROL = "::airflow-mpi::"
+BEGIN = f"{CONTROL}begin"
+
+# The first word of a lead container's termination message, when its program was not at fault.
+TERMINATED = "terminated"  # this pod was told to stop
+WORKER_TERMINATED = "worker-terminated"  # followed by the host name of a worker that was told to stop
+WORKER_LOST = "worker-lost"  # followed by the host name of a worker that went without a word
+RUN_TIMEOUT = "run-timeout"  # time_limits.run passed
+# A worker's termination message, when it ended because its lead had.
+RELEASED = "released"
+
+_ID_DIGITS = 10
+NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{_ID_DIGITS}}}-\d+(?=-|$)")
+"""Matches the attempt's name at the start of the name of any of its objects."""
+MAX_PREFIX = 20
+"""With the id and attempt, this leaves 27 characters of a host name for role, worker set and index."""
+
+CleanPodPolicy = Literal["All", "Running", "None"]
+
+
+class Stored(BaseModel):
+    """A value that outlives the process. Keys that a later release adds are ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def stem(name: str) -> str:
+    """What the names of all objects of an attempt start with; for someone else's job, its name.
+
+    >>> stem("train-0123456789-2-launcher")
+    'train-0123456789-2'
+    """
+    ours = NAME_PATTERN.match(name)
+    return ours.group() if ours else name
+
+
+def new_job_id() -> str:
+    # Open MPI 4 reads the first number in a host name into 32 bits, so no name may have ten digits in a row.
+    return secrets.choice("abcdef") + secrets.token_hex(16)[1:]
+
+
+class TaskKey(Stored):
+    dag_id: str
+    task_id: str
+    run_id: str
+    map_index: int = -1
+
+    @property
+    def label(self) -> str:
+        return _hash(self.dag_id, self.task_id, self.run_id, self.map_index)
+
+    @property
+    def series(self) -> str:
+        return _hash(self.dag_id, self.task_id)
+
+
+class Attempt(Stored):
+    """One submission of a job: all that rendering needs beyond the user's spec."""
+
+    job_id: str
+    number: int = 0
+    """Counts the objects made for this job id, whatever the reason for a new one."""
+    restarts: int = 0
+    """Restarts after disruptions; the program sees this as ``AIRFLOW_MPI_RESTART``."""
+    run_seconds: float = 0
+    """How much of ``time_limits.run`` the attempts before a restart have used."""
+    supervised: bool = True
+    """False when nobody will wait for the job, and so nobody will restart it."""
+    task: TaskKey | None = None
+    context: dict[str, str] = {}
+    """The ``AIRFLOW_CTX_*`` variables."""
+
+    def name(self, prefix: str | None) -> str:
+        """The root object's name: a DNS-1035 label, whatever the prefix or the task is called."""
+        wanted = prefix or (self.task.task_id if self.task else "")
+        words = re.sub(r"[^a-z0-9]+", "-", wanted.lower()).strip("-")
+        words = re.sub(r"(\d{8})(?=\d\d)", r"\1-", words)  # See new_job_id.
+        stem = (words if words[:1].isalpha() else f"job-{words}")[:MAX_PREFIX].rstrip("-")
+        return f"{stem}-{self.job_id[:_ID_DIGITS]}-{self.number}"
+
+    def labels(self, name: str) -> dict[str, str]:
+        """The labels of every object and pod of the job called ``name``."""
+        return {JOB: name, JOB_ID: self.job_id} | ({TASK: self.task.label} if self.task else {})
+
+    def root_labels(self, name: str, kind: str) -> dict[str, str]:
+        return self.labels(name) | {KIND: kind} | ({SERIES: self.task.series} if self.task else {})
+
+
+class Limits(Stored):
+    """Time limits in seconds; None is no limit."""
+
+    queued: float | None = None
+    start: float | None = None
+    run: float | None = None
+    stall: float | None = None
+    keep: float = 86400
+
+
+class Record(Stored):
+    """What anyone needs to supervise the job without its spec. The defaults describe someone else's job."""
+
+    version: Literal[1] = 1
+    job_id: str = ""
+    task: TaskKey | None = None
+    spec_hash: str = ""
+    attempt: int = 0
+    restarts: int = 0
+    max_restarts: int = 0
+    run_seconds: float = 0
+    clean_pod_policy: CleanPodPolicy = "None"
+    limits: Limits = Limits()
+    pods: dict[str, int] = {}
+    """How many pods each role has."""
+    backoff_limit: int | None = None
+    """In-cluster retries of the lead; None leaves it to the controller to say when they are used up."""
+    elastic: bool = False
+    """The program survives losing a worker, so a worker's end does not decide anything."""
+    gang: str | None = None
+    """The gang scheduler that the controller was asked to use."""
+    tensorboard: str | None = None
+    """A sentence on how to open TensorBoard."""
+    warnings: tuple[str, ...] = ()
+    """Why the job could succeed although its program failed."""

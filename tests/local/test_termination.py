@@ -1,0 +1,152 @@
+"""However a local job ends, it says why and leaves no process behind."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.support.kube import wait_for
+
+ONE_RANK_FAILS = """
+import os
+from mpi4py import MPI
+MPI.COMM_WORLD.barrier()
+if MPI.COMM_WORLD.rank == 1:
+    {}
+MPI.COMM_WORLD.barrier()
+"""
+
+# Each rank ignores SIGTERM, and starts a daemon that does too.
+IGNORES_SIGTERM = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        pytest.param(
+            {"command": ["python", "-m", "mpi4py", "-c", ONE_RANK_FAILS.format("raise KeyError('shard')")]},
+            ("Rank 1 in pod ", "KeyError: 'shard'"),
+            id="exception",
+        ),
+        pytest.param(
+            {"command": ["python", "-c", ONE_RANK_FAILS.format("os.kill(os.getpid(), 9)")]},
+            ("Rank 1 in pod ", "signal 9", "memory"),
+            id="killed",
+        ),
+        pytest.param({"command": ["no-such-program"]}, ("127", "no-such-program"), id="missing program"),
+        pytest.param({"command": "true", "setup": "exit 0"}, ("setup ended",), id="setup leaves early"),
+        pytest.param(
+            {"kind": "mxnet", "command": "sleep 600", "worker": {"overrides": {"1": {"command": "exit 3"}}}},
+            ("worker-1", "exit code 3"),
+            id="mxnet worker",
+        ),
+        pytest.param(
+            {"command": "sleep 600", "time_limits": {"stall": 1}}, ("time_limits.stall",), id="stall"
+        ),
+    ],
+)
+def test_a_failure_says_why_in_one_line(run_job, job, expected):
+    finished = run_job({"workers": 2} | job, "local")
+
+    assert finished.code == 1, finished
+    assert any(all(part in line for part in expected) for line in finished.log.splitlines()), finished
+
+
+def test_a_time_limit_sends_the_ranks_sigterm_before_sigkill(run_job, tmp_path):
+    program = f"trap 'touch {tmp_path}/warned; exit' TERM; while :; do echo working; sleep 0.2; done"
+    finished = run_job({"command": program, "time_limits": {"run": 5}}, "local")
+
+    assert finished.code == 1, finished
+    assert "time_limits.run" in finished.log
+    assert (tmp_path / "warned").exists()
+
+
+@pytest.mark.parametrize("kind", ["mpi", "mxnet"])
+def test_what_is_left_in_the_background_does_not_hold_the_job(run_job, kind):
+    command = "(trap '' TERM; exec sleep 600) & setsid sleep 600 2>/dev/null & echo trained"
+    finished = run_job({"kind": kind, "command": command, "time_limits": {"run": 90}}, "local")
+
+    assert finished.code == 0, finished
+    assert "trained" in finished.log
+
+
+@pytest.mark.parametrize(("program", "warned"), [("raise KeyError(1)", True), ("pass", False)])
+def test_a_traceback_that_a_pipe_hid_gets_a_warning(run_job, program, warned):
+    finished = run_job({"command": f"python3 -c '{program}' 2>&1 | tee /dev/null; seq 30"}, "local")
+
+    assert finished.code == 0, finished
+    _, _, warning = finished.log.partition("printed a traceback: KeyError: 1")
+    assert ("pipefail" in warning) == warned
+
+
+def test_a_pipe_without_pipefail_gets_a_warning_before_the_start(run_job):
+    finished = run_job({"command": 'python3 -c \'print("first", "output")\' | tee /dev/null'}, "local")
+
+    assert finished.code == 0, finished
+    assert finished.log.count("set -o pipefail;") == 1
+    assert finished.log.index("set -o pipefail;") < finished.log.index("first output")
+
+
+def _alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def job_ignoring_sigterm(start_job, tmp_path):
+    """A running job, its monitor, and all of its processes."""
+    running = start_job({"workers": 2, "command": ["python", "-c", IGNORES_SIGTERM, str(tmp_path)]}, "local")
+    wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 4, "two ranks and their daemons")
+    (monitor,) = psutil.Process(running.process.pid).children()
+    ranks = {psutil.Process(int(file.stem)) for file in tmp_path.glob("*.pid")}
+    processes = {monitor, *monitor.children(recursive=True), *ranks}
+    yield running, monitor, processes
+    for process in filter(_alive, processes):
+        process.kill()
+
+
+def test_ctrl_c_ends_every_process_before_the_command_returns(job_ignoring_sigterm):
+    running, _, processes = job_ignoring_sigterm
+    running.process.send_signal(signal.SIGINT)
+
+    assert running.wait().code != 0
+    assert not list(filter(_alive, processes))
+
+
+def test_a_worker_killed_with_sigkill_leaves_nothing(job_ignoring_sigterm, temp_folder):
+    running, _, processes = job_ignoring_sigterm
+    running.process.kill()
+
+    wait_for(lambda: not any(map(_alive, processes)), "the job's processes to end")
+    assert not list(temp_folder.iterdir())
+
+
+def test_a_job_whose_monitor_is_killed_fails_and_is_ended(job_ignoring_sigterm):
+    running, monitor, processes = job_ignoring_sigterm
+    # A daemon that has left the session can be found only by the monitor that adopted it.
+    daemons = {child for child in monitor.children() if IGNORES_SIGTERM in child.cmdline()}
+    monitor.kill()
+    finished = running.wait()
+
+    assert finished.code == 1, finished
+    assert "ended unexpectedly" in finished.log
+    assert not list(filter(_alive, processes - daemons))
+
+
+def test_an_mpirun_that_hangs_after_a_rank_has_failed_is_stopped(run_job):
+    stuck = "echo ::airflow-mpi::rank-exit 1 here 3; sleep 600"
+    finished = run_job({"launcher": {"command": stuck}}, "local")
+    assert finished.code == 1
+    assert "Rank 1" in finished.log
+    assert "exit code 3" in finished.log

@@ -1,0 +1,98 @@
+"""The ::result:: and ::metric:: lines."""
+
+import json
+from itertools import pairwise
+
+import pytest
+
+from airflow_mpi_provider.logs.results import MAX_CURVES, MAX_METRICS, MAX_POINTS, ResultsAndMetrics
+from airflow_mpi_provider.state.status import State, Status
+from tests.support.snapshots import T0, job
+
+
+def after(*lines, earlier=None):
+    results = ResultsAndMetrics(earlier)
+    for second, line in enumerate(lines):
+        results.read(line, T0 + second)
+    return results
+
+
+def stored(results):
+    parts = {"result": results.result, "metrics": results.metrics, "history": results.history}
+    return Status(job=job().ref, state=State.RUNNING, **parts).model_dump_json()
+
+
+def test_the_last_values_count_after_any_prefix():
+    results = after(
+        "::result::1",
+        '[1,0]<stdout>:::metric::{"loss": 2, "phase": "warm"}',
+        "plain output",
+        'INFO ::metric::{"loss": 0.5}',
+        '[0] ::result::{"model": "{{ ds }}"}',
+    )
+    assert (results.result, results.metrics) == ({"model": "{{ ds }}"}, {"loss": 0.5, "phase": "warm"})
+    assert results.history == {"loss": [(T0 + 1, 2), (T0 + 3, 0.5)]}
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("::result::{oops", "not JSON"),
+        ("so ::result::done", "not JSON"),
+        ("epoch3::metric::{'loss': 1}", "not JSON"),
+        ("::metric::[1]", "takes an object"),
+        (f'::result::"{"x" * 40_000}"', "longer than 32 KiB"),
+        (f"::result::[{'1e15,' * 6000}1]", "longer than 32 KiB"),
+        ("::result::" + "[" * 50 + "]" * 50, "nested"),
+        ("::result::" + "[" * 20_000, "not JSON"),
+        ('::result::[{"__classname__": "os.system"}]', "reserves the key"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_malformed_line_says_why_and_changes_nothing(line, words):
+    results = after("::result::7")
+    with pytest.raises(ValueError, match=words):
+        results.read(line, T0 + 1)
+    assert (results.result, results.metrics) == (7, {})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "core::result::Result<T,E>::unwrap",
+        "::core::result::",
+        "xgboost::metric::EvalAUC",
+        "a::metric::{b, c}",
+    ],
+)
+def test_a_name_in_rust_or_c_plus_plus_is_ordinary_output(line):
+    results = after("::result::7", line)
+    assert (results.result, results.metrics) == (7, {})
+
+
+def test_values_that_a_database_would_refuse_become_text():
+    results = after(r'::result::[NaN, -Infinity, 99999999999999999999, "a\u0000\ud800"]')
+    assert json.loads(stored(results))["result"] == ["NaN", "-Infinity", "99999999999999999999", "a??"]
+
+
+def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends():
+    points = after(*(f'::metric::{{"step": {step}}}' for step in range(5000))).history["step"]
+    assert MAX_POINTS // 4 < len(points) <= MAX_POINTS
+    assert (points[0], points[-1]) == ((T0, 0), (T0 + 4999, 4999))
+    assert max(later[1] - sooner[1] for sooner, later in pairwise(points)) < 5000 / 12
+
+
+def test_a_log_that_is_read_again_adds_no_points():
+    lines = [f'::metric::{{"step": {step}}}' for step in range(5)]
+    earlier = Status.model_validate_json(stored(after(*lines[:3])))
+    assert after(*lines, earlier=earlier).history == after(*lines).history
+
+
+def test_the_most_that_a_program_can_report_fits_an_annotation():
+    names = [f"{index:0>220}" for index in range(MAX_METRICS)]
+    line = f"::metric::{json.dumps(dict.fromkeys(names, -1.2345678901234567e-100))}"
+    results = after(*[line] * MAX_POINTS, f'::result::"{"x" * 32_000}"')
+    with pytest.raises(ValueError, match="past the limit"):
+        results.read('::metric::{"one more": 1}', T0)
+    assert (len(results.metrics), len(results.history)) == (MAX_METRICS, MAX_CURVES)
+    assert len(stored(results)) < 160_000
