@@ -3,7 +3,7 @@
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-HOME = CHECKOUT / ".sandbox"
+HOME = (CHECKOUT / ".sandbox").resolve()  # Several work trees may link to one.
 
 KUBECONFIG = HOME / "kubeconfig"
 KUBECTL = HOME / "bin" / "kubectl"

@@ -8,7 +8,7 @@ from typing import Any
 from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.frameworks.base import Network
-from airflow_mpi_provider.render import scheduling
+from airflow_mpi_provider.render import dns, scheduling
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
@@ -30,7 +30,7 @@ class Native(Controller):
     kind = "Job"
     plural = "jobs"
     title = "The native back end"
-    network = Network(OpenSsh(mounts_home=True))
+    network = Network(OpenSsh(mounts_home=True), lists_pods=True)
     root_is_lead_job = True
     lead_job_suffix = ""
     index_label = "batch.kubernetes.io/job-completion-index"
@@ -56,6 +56,7 @@ class Native(Controller):
         }
         selector = {tracking.JOB: context.root_name}
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+        service["ports"] = dns.service_ports()
         jobs = (_indexed_job(context, pods) for pods in others)
         return root, [context.child("v1", "Service", "", spec=service), *gang, *jobs]
 

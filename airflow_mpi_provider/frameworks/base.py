@@ -22,6 +22,8 @@ class Network:
     """Where the controller writes the hostfile. With None, we make one."""
     restarts_workers: bool = False
     """The controller replaces a worker that ends, so workers must not end with the lead."""
+    lists_pods: bool = False
+    """The job's Service has the ports of `render.dns`."""
 
 
 class Machine(Protocol):
