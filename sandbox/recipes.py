@@ -117,6 +117,25 @@ _ENTRYPOINT = Layer(
     finish="chmod +x entrypoint.sh",
 )
 
+_PIP = Layer("pip", _BASE, wheels=("pip==25.2",))
+
+
+def _without(name: str, *programs: str) -> Layer:
+    """A layer of whiteouts, which hide these programs of the layers below."""
+    return Layer(name, files=tuple((f"/usr/bin/.wh.{program}", "") for program in programs))
+
+
+_NO_SSH = _without(
+    "nossh",
+    *("scp", "sftp", "slogin", "ssh", "ssh-add", "ssh-agent", "ssh-argv0", "ssh-copy-id"),
+    *("ssh-keygen", "ssh-keyscan"),
+)
+
+# Layers are unpacked anew on each different stack, so hiding sshd costs less than leaving it out.
+_NO_SSHD = Layer("nosshd", files=(("/usr/sbin/.wh.sshd", ""),))
+
+_NO_PYTHON = _without("nopython", "python", "python3", "python3.11")
+
 PAUSE = Image(
     "airflow-mpi-pause:dev",
     (Layer("pause", debian=("busybox-static",)),),
@@ -126,18 +145,31 @@ PAUSE = Image(
 
 DEMO = Image("airflow-mpi-demo:dev", (_BASE, _OPEN_MPI, _SSHD))
 
+_MPICH_IMAGE = Image(
+    "airflow-mpi-mpich:dev", (_BASE, _SSHD, _MPICH), env=(f"LD_LIBRARY_PATH={CONDA_PREFIX}/lib",)
+)
+
+_LOCAL_LIBRARIES = ("LD_LIBRARY_PATH=/usr/local/lib",)
+
 _ALL = (
     DEMO,
     Image("airflow-mpi-frameworks:dev", (*DEMO.layers, _FRAMEWORKS)),
-    Image("airflow-mpi-mpich:dev", (_BASE, _SSHD, _MPICH), env=(f"LD_LIBRARY_PATH={CONDA_PREFIX}/lib",)),
+    _MPICH_IMAGE,
     replace(DEMO, name="airflow-mpi-nonroot:dev", user="1000", working_dir="/home/mpiuser"),
     Image("airflow-mpi-entrypoint:dev", (*DEMO.layers, _ENTRYPOINT), entrypoint=("/entrypoint.sh",)),
     Image("airflow-mpi-nosshd:dev", (_BASE, _OPEN_MPI)),
+    Image("airflow-mpi-nossh:dev", (_BASE, _OPEN_MPI, _NO_SSH, _PIP)),
+    Image("airflow-mpi-nopython:dev", (*DEMO.layers, _NO_PYTHON)),
 )
 
 _EXTRA = (
-    Image("airflow-mpi-openmpi5:dev", (_BASE, _SSHD, _OPEN_MPI_5), env=("LD_LIBRARY_PATH=/usr/local/lib",)),
-    Image("airflow-mpi-intel:dev", (_BASE, _SSHD, _INTEL_MPI), env=("LD_LIBRARY_PATH=/usr/local/lib",)),
+    Image("airflow-mpi-openmpi5:dev", (_BASE, _SSHD, _OPEN_MPI_5), env=_LOCAL_LIBRARIES),
+    Image("airflow-mpi-intel:dev", (_BASE, _SSHD, _INTEL_MPI), env=_LOCAL_LIBRARIES),
+    Image("airflow-mpi-mpich-nossh:dev", (*_MPICH_IMAGE.layers, _NO_SSHD, _NO_SSH), env=_MPICH_IMAGE.env),
+    Image(
+        "airflow-mpi-openmpi5-nossh:dev", (_BASE, _SSHD, _OPEN_MPI_5, _NO_SSHD, _NO_SSH), env=_LOCAL_LIBRARIES
+    ),
+    Image("airflow-mpi-intel-nossh:dev", (_BASE, _SSHD, _INTEL_MPI, _NO_SSHD, _NO_SSH), env=_LOCAL_LIBRARIES),
 )
 
 IMAGE_SETS: dict[str, tuple[Image, ...]] = {"demo": (DEMO,), "all": _ALL, "extra": (*_ALL, *_EXTRA)}
