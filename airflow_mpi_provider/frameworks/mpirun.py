@@ -4,11 +4,17 @@ import shlex
 from collections.abc import Sequence
 
 from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
-from airflow_mpi_provider.render import wrapper
+from airflow_mpi_provider.render import dns, wrapper
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.command_line import argv, literal_ranks, with_hydra_tags
+from airflow_mpi_provider.spec.command_line import (
+    argv,
+    binds_ranks_itself,
+    literal_ranks,
+    output_is_only_logged,
+    with_hydra_tags,
+)
 from airflow_mpi_provider.spec.job import MpirunSpec, Ssh
 
 HOSTFILE = "/etc/mpi/hostfile"
@@ -18,6 +24,9 @@ _USUAL_OPTIONS = {"OpenMPI": ("--allow-run-as-root",), "MPICH": (), "Intel": ("-
 _FOLDER_OPTIONS = {"-wdir", "--wdir", "-wd", "--wd", "-gwdir"}
 _NO_WORKER_IS_LOCAL = {"OMPI_MCA_if_base_do_not_resolve": "1", "HYDRA_LAUNCHER_AUTOFORK": "0"}
 """On a node's network, mpirun would mistake a worker at its own address for itself, and run its ranks."""
+_UNBOUND = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
+"""Each pod takes the node's cores for its own, so pods on one node would all bind to the first."""
+_TAGGED = {"OMPI_MCA_orte_tag_output": "1"}
 
 
 class MpirunFramework(Framework):
@@ -34,7 +43,11 @@ class MpirunFramework(Framework):
         lead.default_env(
             _variables(spec.implementation, hostfile, max(pods.group.slots for pods in all_pods))
         )
-        lead.default_env({} if hydra else network.transport.lead_variables)
+        if not hydra:
+            lead.default_env(network.transport.lead_variables)
+            # A manifest binds its ranks as it would under its controller.
+            lead.default_env({} if spec.manifest or binds_ranks_itself(line) else _UNBOUND)
+            lead.default_env(_TAGGED if output_is_only_logged(line or lead.group.line) else {})
         if on_node := lead.spec.get("hostNetwork"):
             lead.default_env(_NO_WORKER_IS_LOCAL)
             # Hydra's proxies would call back the node's name, which pods need not be able to resolve.
@@ -55,6 +68,8 @@ class MpirunFramework(Framework):
         settings: wrapper.Settings = {
             "lead": f"{context.name}-{self.lead}[-a-z0-9]*",
             **setup.settings,
+            **(dns.settings(context, all_pods) if network.lists_pods else {}),
+            "on_node": bool(on_node) and not hydra and _may_choose_interfaces(line or lead.group.line),
             "container": workers[0].main["name"] if workers else "",
             "calls_back": hydra and not on_node,
             "program": shlex.join(spec.program),
@@ -82,12 +97,17 @@ def _command_line(spec: MpirunSpec) -> tuple[str, ...]:
     return ("mpirun", *count, *usual, *options, *spec.program)
 
 
+def _may_choose_interfaces(line: Sequence[str]) -> bool:
+    """Whether we can see mpirun's options, and they leave that open."""
+    return "mpirun" in (text := " ".join(line)) and "btl_tcp_if_" not in text
+
+
 def _formats_output(spec: MpirunSpec) -> bool:
     return any(word.lstrip("-") in ("output", "tag-output", "orte_tag_output") for word in spec.mpirun_args)
 
 
 def _variables(implementation: str, hostfile: str, slots: int) -> dict[str, str]:
-    """How each mpirun is told, without arguments, of the hostfile and our ssh, and to tag ranks' output."""
+    """How each mpirun is told, without arguments, of the hostfile and our ssh."""
     if implementation == "MPICH":
         return {
             "HYDRA_HOST_FILE": hostfile,
@@ -110,14 +130,10 @@ def _variables(implementation: str, hostfile: str, slots: int) -> dict[str, str]
         "OMPI_MCA_orte_default_hostfile": hostfile,
         "OMPI_MCA_orte_keep_fqdn_hostnames": "true",
         "OMPI_MCA_orte_set_default_slots": str(slots),
-        "OMPI_MCA_orte_tag_output": "1",
         "OMPI_MCA_plm_rsh_agent": wrapper.SSH,
-        # Each pod takes the node's cores for its own, so pods on one node would all bind to the first.
-        "OMPI_MCA_hwloc_base_binding_policy": "none",
         "PRTE_MCA_prte_default_hostfile": hostfile,
         "PRTE_MCA_prte_keep_fqdn_hostnames": "true",
         "PRTE_MCA_plm_ssh_agent": wrapper.SSH,
-        "PRTE_MCA_hwloc_default_binding_policy": "none",
     }
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
-from airflow_mpi_provider.render import wrapper
+from airflow_mpi_provider.render import dns, wrapper
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods, merged
@@ -106,7 +106,9 @@ class MXNet(Framework):
             wrapper.wrap(
                 pods, "lead", group.program, shift if group.first_index and group.replicas > 1 else ()
             )
-        return [wrapper.config_map(context, all_pods, {}, {})]
+        # A pod that has ended is listed no more, and these end each by itself.
+        listing = dns.settings(context, all_pods, patience=10) if network.lists_pods else {}
+        return [wrapper.config_map(context, all_pods, listing, {})]
 
     def configure_native(self, context: RenderContext, all_pods: Sequence[Pods]) -> None:
         scheduler, counts = all_pods[0], context.pod_counts

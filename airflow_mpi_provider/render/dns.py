@@ -1,10 +1,14 @@
 """How a job's pods learn that their names exist, without asking for one too early.
 
 A caching DNS server repeats "no such name" for up to 30 seconds, to everyone. Each named port of a headless
-Service is a further name for all its pods, so names.sh asks for another of those every second.
+Service is a further name for all its pods, so our scripts ask for another of those every second.
 """
 
+from collections.abc import Sequence
+
+from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.pods import Pods
 
 PORTS = 32
 """A name comes round again only after a cached answer for it has expired."""
@@ -15,3 +19,13 @@ MAX_PODS = 256
 def service_ports() -> list[Manifest]:
     """Nothing listens on them. They are UDP, which service meshes leave alone."""
     return [{"name": f"n{number}", "port": number + 1, "protocol": "UDP"} for number in range(PORTS)]
+
+
+def settings(context: RenderContext, all_pods: Sequence[Pods], patience: int = 60) -> dict[str, str | int]:
+    """For ``wait_for_names``, in a job whose Service has those ports."""
+    pods = context.pod_counts.total()
+    # Pods on one node's network share an address, and an elastic program starts with the workers it has.
+    uncountable = context.spec.elastic or any(each.spec.get("hostNetwork") for each in all_pods)
+    if uncountable or not 1 < pods <= MAX_PODS:
+        return {}
+    return {"listed": pods, "listings": PORTS, "listing_limit": patience}

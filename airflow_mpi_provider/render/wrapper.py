@@ -88,6 +88,7 @@ def config_map(
     spec = context.spec
     values: Settings = {
         "job": context.name,
+        "domain": context.domain,
         "shell": spec.shell,
         "setup": spec.setup or "",
         "grace": max(each.spec.get("terminationGracePeriodSeconds", _KUBERNETES_GRACE) for each in all_pods),

@@ -22,6 +22,13 @@ _PATH_VALUE = re.compile(r"[xf]|g?wd(ir)?|(host|machine|rank)file|path|prefix|.*
 _PROGRAM = re.compile(r"\./.*|.*(\.py|\.sh|;)|(.*/)?python[\d.]*|&&|\|\|?")
 # With these, the job's slots no longer bound the number of ranks.
 _OWN_PLACEMENT = re.compile(r"(?i:oversubscribe)|^(-H|-f|--?hosts?|--?hostfile|--?machinefile|--?ppn)(=|$)")
+_MPIRUN = r"\b(?:mpirun|mpiexec|orterun)\b"
+# Inside a substitution, before a pipe or a redirection, or in a function that may be called in those ways.
+_CAPTURED = re.compile(
+    rf"(?:\$\([^)]{{0,500}}|`[^`]{{0,500}}){_MPIRUN}|{_MPIRUN}(?:\\\n|[^\n]){{0,4000}}?(?<!\|)[|>](?![|&])"
+    r"|\(\)\s{0,20}\{|\bfunction\b|\b(?:done|fi|exec)\s{0,20}[|>]|[})] {0,20}[|>]"
+)
+_OWN_BINDING = re.compile(r"(?i)\bpe(-list)?=|cpus-per-|--?(rankfile|rf|cpu-set|cpu-list)\b|-bind-to-")
 
 
 def literal(text: str) -> str:
@@ -101,6 +108,24 @@ def literal_ranks(command: str | Sequence[str]) -> int | None:
 
 def places_ranks_itself(command: str | Sequence[str]) -> bool:
     return any(_OWN_PLACEMENT.search(word) for word in words(command))
+
+
+def output_is_only_logged(line: Sequence[str]) -> bool:
+    """Whether a launcher's line shows an mpirun, and no way for a program to read what that prints.
+
+    >>> output_is_only_logged(["sh", "-c", "cd /app && mpirun -np $(nproc) train 2>&1"])
+    True
+    >>> output_is_only_logged(["sh", "-c", "first=$(mpirun -np 1 hostname -i)"])
+    False
+    """
+    if _launches(line):
+        return True
+    text = "\n".join(line)
+    return bool(re.search(_MPIRUN, text)) and not _CAPTURED.search(text)
+
+
+def binds_ranks_itself(line: Sequence[str]) -> bool:
+    return any(_OWN_BINDING.search(word) for word in line)
 
 
 def is_elastic(command: str | Sequence[str]) -> bool:

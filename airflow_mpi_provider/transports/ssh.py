@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods, merged
+from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.render.wrapper import HOME, RUN
 from airflow_mpi_provider.spec.job import Ssh
 from airflow_mpi_provider.transports.base import Setup, Transport
@@ -42,8 +42,9 @@ class OpenSsh(Transport):
         for pods in all_pods:
             _mount_keys(pods, f"{context.name}-{suffix}", home)
         _reserve_port(workers, port)
+        on_node = any(pods.spec.get("hostNetwork") for pods in workers)
         return Setup(
-            {"port": port or "", "kubectl": ""},
+            {"port": port or "", "kubectl": "", "usual_port": bool(context.spec.manifest) and not on_node},
             {"ssh_config": _client_config(context, port, own_sshd=own_sshd)},
             [_secret(context, suffix)] if self.mounts_home or not own_sshd else [],
         )
@@ -66,8 +67,9 @@ def _reserve_port(workers: Sequence[Pods], port: int | None) -> None:
     """Keep the scheduler from putting two servers for one port on a node."""
     for pods in workers:
         if port and pods.spec.get("hostNetwork"):
-            reserved = {"containerPort": port, "hostPort": port}
-            pods.main["ports"] = merged(pods.main.get("ports"), [reserved], "containerPort")
+            ports = pods.main.setdefault("ports", [])
+            if all(each.get("containerPort") != port for each in ports):
+                ports.append({"containerPort": port, "hostPort": port})
 
 
 def _key_pair() -> tuple[bytes, bytes]:

@@ -106,7 +106,7 @@ def test_mounts_files_code_variables_and_a_template_reach_the_ranks(
             "volumes": [{"name": "scratch", "emptyDir": {}}],
             "volume_mounts": scratch,
             "shm_size": "300Mi",
-            "node_selector": {"kubernetes.io/os": "linux"},
+            "node_selector": {"kubernetes.io/hostname": "sandbox"},
             "tolerations": "all",
             "image_pull_policy": "Never",
             "template": {"spec": template},

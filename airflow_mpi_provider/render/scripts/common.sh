@@ -50,6 +50,19 @@ open_events() {
     trap 'echo term >&3' TERM
 }
 
+# Returns when DNS lists all the job's pods, so that no "no such name" gets cached: see render/dns.py.
+# A server that never lists this very pod lacks such names.
+wait_for_names() {
+    [ -n "$am_listed" ] && command -v getent >/dev/null || return 0
+    am_since=$(date +%s)
+    while am_now=$(date +%s) && [ $((am_now - am_since)) -lt "$am_listing_limit" ]; do
+        am_found=$(getent ahosts "_n$((am_now % am_listings))._udp.$am_domain" | grep -c STREAM)
+        [ "$am_found" -lt "$am_listed" ] || return 0
+        [ "$am_found" != 0 ] || [ $((am_now - am_since)) -lt 10 ] || return 0
+        while [ "$(date +%s)" = "$am_now" ]; do nap 0.1; done
+    done
+}
+
 # Writes a line to a named pipe without waiting for a reader.
 tell() { [ ! -p "$1" ] || echo "$2" 1<>"$1"; }
 

@@ -3,8 +3,8 @@
 . /etc/airflow-mpi/common.sh
 host=$1
 
-# Hydra's proxies call the lead back by name, and give up at the first look-up that fails.
-if [ -n "$am_calls_back" ] && command -v getent >/dev/null; then
+# Over IPv6 Hydra's proxies call the lead back by name (see session.sh), and give up at the first failure.
+if [ -n "$am_calls_back" ] && [ "${SSH_CLIENT#*:}" != "$SSH_CLIENT" ] && command -v getent >/dev/null; then
     tries=0
     until getent hosts "$2" | grep -q "^${SSH_CLIENT%% *}" || [ $((tries += 1)) -gt 150 ]; do nap 0.2; done
 fi

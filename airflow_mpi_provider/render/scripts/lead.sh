@@ -8,6 +8,12 @@
 export PATH="$am_home/bin:$PATH"
 # A controller's own agent comes later in the container's environment than ours.
 [ -z "$am_kubectl" ] || export OMPI_MCA_plm_rsh_agent="$am_home/bin/ssh"
+# Every node has these with the same address, at which Open MPI would wait for a peer for ever.
+# It refuses to be told both which interfaces to use and which to leave.
+if [ -n "$am_on_node" ] && ! { env && ompi_info --parsable --level 9 --param btl tcp; } 2>/dev/null |
+    grep -q -e '^OMPI_MCA_btl_tcp_if_' -e 'tcp_if_..clude:source:[^d]'; then
+    export OMPI_MCA_btl_tcp_if_exclude=127.0.0.1/8,sppp,docker0,virbr0,nodelocaldns,kube-ipvs0
+fi
 save_environment
 record_top
 open_events
@@ -25,12 +31,15 @@ if [ -n "$am_program" ] && [ ! -e "$am_run/doomed" ]; then
         "$@" "$am_home/rank.sh"
 fi
 
+# A session by kubectl also ends when the API server restarts, which says nothing about the worker.
+held() { [ -e "$am_run/bye/$1" ] || { [ -e "$am_run/ready/$1" ] && [ -z "$am_kubectl" ]; }; }
+
 hold() {
     tries=0
-    until [ -e "$am_run/ready/$1" ] || [ -e "$am_run/leaving" ]; do
+    until held "$1" || [ -e "$am_run/leaving" ]; do
         "$am_home/bin/ssh" -o ConnectionAttempts=1 "$1" "exec sh $am_home/hold.sh $1 $myself" \
             0<>"$am_run/to/$1" >>"$am_run/events" 2>"$am_run/trying/$1" 3>&-
-        [ ! -e "$am_run/ready/$1" ] || break
+        ! held "$1" && [ ! -e "$am_run/leaving" ] || break
         [ ! -s "$am_run/trying/$1" ] || mv "$am_run/trying/$1" "$am_run/why/$1"
         # Quick at first, when start-up time counts, but never a storm of look-ups.
         tries=$((tries + 1))
@@ -89,7 +98,8 @@ advance() {
     waiting)
         if [ -n "$interrupted" ]; then
             leave
-        elif [ "$ready" -ge "$needed" ] || { [ -e "$am_run/doomed" ] && [ "$seconds" -ge 5 ]; }; then
+        elif { [ -n "$named" ] && [ "$ready" -ge "$needed" ]; } ||
+            { [ -e "$am_run/doomed" ] && [ "$seconds" -ge 5 ]; }; then
             enter running "${am_run_limit:-0}"
             silent=
             start_program "$@"
@@ -122,11 +132,11 @@ if [ "$expected" != 0 ]; then
     [ -n "$am_kubectl" ] || [ -e "$am_run/doomed" ] || "$am_home/bin/ssh" --check || exit
     (cd "$am_run/to" && mkfifo $hosts)
 fi
-for host in $hosts; do hold "$host" & done
+{ wait_for_names; echo named >&3; } &
 
 # An elastic program looks for workers itself.
 if [ -n "$am_elastic" ] && [ "$expected" != 0 ]; then needed=1; else needed=$expected; fi
-ready=0 connected=0 busy=0 seconds=0 code=143 failed_at= interrupted= drained_here= silent=1
+ready=0 connected=0 busy=0 seconds=0 code=143 failed_at= interrupted= drained_here= named= silent=1
 enter waiting 0
 advance "$@"
 until finished; do
@@ -138,7 +148,11 @@ until finished; do
         if [ "$phase" = running ] && end_leftovers; then echo "leftovers $myself" >&3; fi
         if [ "$phase" = leaving ] && [ "$left" -le 0 ]; then break; fi ;;
     leftovers) say "the ranks on ${subject%%.*} have ended; stopping what they left running in the background" ;;
+    named)
+        named=1
+        for host in $hosts; do hold "$host" & done ;;
     ready)
+        [ ! -e "$am_run/ready/$subject" ] || continue
         : >"$am_run/ready/$subject"
         ready=$((ready + 1)) connected=$((connected + 1)) busy=$((busy + 1))
         [ "$phase" != leaving ] || leave ;;

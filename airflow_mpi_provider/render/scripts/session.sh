@@ -1,5 +1,13 @@
 # session.sh COMMAND: runs the lead's command with this container's environment and folder, which sshd discards.
 
+# Hydra's proxies would look the caller's name up, once. They take no IPv6 address in its place.
+case ${SSH_CLIENT%% *} in
+"" | 127.* | *:*) ;;
+*) case $1 in *hydra_*proxy*)
+    set -- "$(printf '%s\n' "$1" | sed -E "s/(--control-port|--upstream-host) [^ :]+/\1 ${SSH_CLIENT%% *}/")" ;;
+    esac ;;
+esac
+
 # Without the file, this container was not started by worker.sh or is still in `setup`.
 if [ -e /run/airflow-mpi/environment ]; then
     . /run/airflow-mpi/environment

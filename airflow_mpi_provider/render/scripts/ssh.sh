@@ -51,5 +51,14 @@ esac
 [ -e "$am_run/key" ] || (umask 077 && cat "$am_home-keys/ssh-privatekey" >"$am_run/key.$$" && mv "$am_run/key.$$" "$am_run/key")
 ssh=$(real_ssh) || exit
 eval "set -- $options"
+
+# One DNS server may go on denying a name that another knows, so ssh gets the address that was found.
+name=${host#*@}
+[ "${name#*.}" != "$name" ] || name=$name.$am_domain
+tries=0
+while command -v getent >/dev/null && [ $((tries += 1)) -le 45 ]; do
+    address=$(getent ahosts "$name") && set -- -o "HostName=${address%% *}" "$@" && break
+    if [ "$tries" -le 10 ]; then nap 0.1; else sleep 1; fi
+done
 [ -n "$command" ] || exec "$ssh" -F "$am_home/ssh_config" "$@" "$host"
 exec "$ssh" -F "$am_home/ssh_config" "$@" "$host" "exec sh $am_home/session.sh $(quoted "$command")"

@@ -6,9 +6,15 @@ open_events
 
 our_sshd() {
     set -- "$sshd" -De -f /dev/null -p "$am_port" -h "$am_run/host-key" \
-        -o "AuthorizedKeysFile=$am_home-keys/ssh-publickey" -o StrictModes=no -o PidFile=none \
+        -o "AuthorizedKeysFile=$am_home-keys/ssh-publickey ${am_usual_port:+.ssh/authorized_keys}" \
+        -o StrictModes=no -o PidFile=none \
         -o PasswordAuthentication=no -o ChallengeResponseAuthentication=no -o UseDNS=no -o LogLevel=ERROR \
         -o MaxStartups=200 -o ClientAliveInterval=15 -o ClientAliveCountMax=8
+    # A manifest may call the sshd that its controller would have started. One port that cannot be had is no error.
+    if [ -n "$am_usual_port" ]; then
+        usual=$(sed -n 's/^ *Port  *\([0-9]*\).*/\1/p' /etc/ssh/sshd_config 2>/dev/null | head -n 1)
+        [ "${usual:-22}" = "$am_port" ] || set -- "$@" -p "${usual:-22}"
+    fi
     # Red Hat's images lock root's account, and sshd lets only PAM overlook that.
     ! grep -qs '^root:!' /etc/shadow || set -- "$@" -o UsePAM=yes
     exec "$@"
@@ -18,6 +24,13 @@ if [ $# = 0 ] && [ -z "$am_kubectl" ]; then
     sshd=$(PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin command -v sshd) ||
         die "no sshd in the image: workers need OpenSSH's server (the package openssh-server)"
     id -un >/dev/null 2>&1 || die "user $(id -u) is not in the image's /etc/passwd, and sshd needs it to be"
+    case $(getent passwd "$(id -u)" 2>/dev/null) in
+    */nologin | */false) die "user $(id -u) has no login shell, and sshd needs one" ;;
+    esac
+    # The bits of SETGID, SETUID and SYS_CHROOT. Without them, root's sshd starts but refuses every login.
+    if [ "$(id -u)" = 0 ] && [ $((0x$(sed -n 's/^CapEff:.//p' /proc/self/status) & 0x400c0)) != $((0x400c0)) ]; then
+        die "sshd needs the capabilities SYS_CHROOT, SETUID and SETGID as root, and this container lacks one"
+    fi
     (umask 077 && cat "$am_home-keys/host-key" >"$am_run/host-key")
     set -- our_sshd
 fi
@@ -48,6 +61,11 @@ while :; do
         [ "$subject" = "$session" ] || continue
         session=
         [ -z "$told" ] || break
+        # The lead opens a session by kubectl again, and that is no new try.
+        if [ "$event" = gone ] && [ -n "$am_kubectl" ]; then
+            tries=$((tries - 1))
+            continue
+        fi
         if [ -z "$am_keep_workers" ] && { [ "$event" = done ] || [ "$tries" -gt "$am_backoff_limit" ]; }; then
             let_sessions_close
             last_words released
