@@ -7,6 +7,7 @@ from airflow_mpi_provider.controllers.chainer_operator import ChainerJob
 from airflow_mpi_provider.controllers.mpi_operator import MPIJobV2
 from airflow_mpi_provider.controllers.native import Native
 from airflow_mpi_provider.controllers.training_operator import MPIJobV1, MXJob
+from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.state.status import JobRef
 
 NATIVE = Native()
@@ -23,6 +24,12 @@ def custom_controllers(framework: str | None = None) -> Iterator[CustomControlle
 
 def api_kinds(framework: str | None = None) -> list[str]:
     return list(dict.fromkeys(each.kind for each in custom_controllers(framework)))
+
+
+def reader_of(manifest: ParsedManifest) -> CustomController:
+    """The controller that a manifest was written for."""
+    wanted = manifest.job["apiVersion"], manifest.job["kind"]
+    return next(each for each in custom_controllers() if (each.api_version, each.kind) == wanted)
 
 
 def controller_of(ref: JobRef) -> Controller:

@@ -1,5 +1,6 @@
 """mpi-operator's MPIJob v2beta1, and what training-operator's MPIJob v1 shares with it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -21,6 +22,8 @@ from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest, ReplicaSet
 from airflow_mpi_provider.spec.problems import Problem
 from airflow_mpi_provider.spec.values import Count, PodPath, Value
 from airflow_mpi_provider.transports.ssh import OpenSsh
+
+_STARTS_RANKS = re.compile(r"\b(mpirun|mpiexec|orterun|prterun|horovodrun|deepspeed)\b")
 
 
 class _Roles(Value):
@@ -118,7 +121,13 @@ class MPIJobV2(MPIJob):
         return fields, []
 
     def runs_as_written(self, spec: MPISpec) -> bool:
-        return super().runs_as_written(spec) and not (spec.ssh and (spec.ssh.port or spec.ssh.command))
+        if not super().runs_as_written(spec) or (spec.ssh and (spec.ssh.port or spec.ssh.command)):
+            return False
+        # The controller starts no sshd in a worker that has a command, so mpirun would find nobody there.
+        assert spec.manifest is not None
+        launcher, *workers = map(spec.manifest.replica_set, spec.groups())
+        line = " ".join(command_line(launcher.main))
+        return not (any(each.only_idles for each in workers) and _STARTS_RANKS.search(line))
 
     def update(self, context: RenderContext, all_pods: Sequence[Pods], manifest: ParsedManifest) -> Manifest:
         fields = super().update(context, all_pods, manifest)

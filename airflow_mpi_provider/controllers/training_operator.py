@@ -102,11 +102,15 @@ class _MX(Value):
     mxReplicaSpecs: _MXRoles
 
 
+class _MXv1beta1(_MX):
+    successPolicy: Literal["", "AllWorkers"] = ""
+
+
 class MXJob(TrainingOperator):
     kind = "MXJob"
     plural = "mxjobs"
     framework = "mxnet"
-    schemas = {TrainingOperator.api_version: _MX, "kubeflow.org/v1beta1": _MX}
+    schemas = {TrainingOperator.api_version: _MX, "kubeflow.org/v1beta1": _MXv1beta1}
     roles_key = "mxReplicaSpecs"
     accepts_any_container_name = False
     name_labels: ClassVar[tuple[str, ...]] = (*KubeflowController.name_labels, "mxnet-job-name")
@@ -131,6 +135,8 @@ class MXJob(TrainingOperator):
         return super()._normalize(fields)
 
     def _parse(self, job: Manifest) -> ParsedManifest:
+        # Version v1 lacks the field, and we wait for all workers in any case.
+        job["spec"].pop("successPolicy", None)
         roles = job["spec"][self.roles_key]
         sets = [
             ReplicaSet(role.lower(), (self.roles_key, role), roles[role], MXNet.container) for role in roles

@@ -1,28 +1,28 @@
 """A manifest for a controller other than its own: what parameters must say for it, and what would be lost."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from airflow_mpi_provider.controllers import custom_controllers
+from airflow_mpi_provider.controllers import custom_controllers, reader_of
 from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.planning.references import texts
+from airflow_mpi_provider.render import pod_template
+from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.render.scheduling import QUEUE
 from airflow_mpi_provider.spec.groups import Entrypoint, Group
 from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec, Scheduling, Ssh
-from airflow_mpi_provider.spec.parsed_manifest import (
-    ParsedManifest,
-    ReplicaSet,
-    command_line,
-    runs_its_arguments,
-)
+from airflow_mpi_provider.spec.parsed_manifest import ReplicaSet, command_line, runs_its_arguments
 from airflow_mpi_provider.spec.values import Value
 
 _REMEDY = "Give it a command."
+_SSH_OPTIONS = re.compile(r".*(_plm_(rsh|ssh)_args|HYDRA_.*_EXTRA_ARGS)")
+_PORT = re.compile(r"(?:-p ?|Port[= ])(\d{1,5})\b")
 
 
 def groups(spec: JobSpec, controller: Controller) -> tuple[Group, ...]:
@@ -42,6 +42,8 @@ def _sources(spec: JobSpec, controller: Controller) -> Iterator[tuple[Group, Rep
         needless_sshd = line and PurePosixPath(line[0]).name == "sshd" and not _uses_sshd(controller)
         if hosts and (source.has_default_command or needless_sshd):
             yield group, source, Entrypoint.OURS
+        elif hosts and source.only_idles:
+            yield group, source, Entrypoint.BESIDE
         elif not hosts or spec.manifest.uses_sshd or any("sshd" in word for word in line):
             yield group, source, Entrypoint.WRAPPED if known else Entrypoint.UNTOUCHED
         else:
@@ -62,23 +64,56 @@ def with_parameters(spec: JobSpec, controller: Controller) -> JobSpec:
     if not FRAMEWORKS[spec.kind].can_retry_pods:
         changes["backoff_limit"] = 0  # It counts restarts in place, which only the controller makes.
     if isinstance(spec, MpirunSpec) and _uses_sshd(controller):
-        # Where our sshd stands in for the controller's, it listens where the manifest's probes look for that.
-        ours = (each.probed_port for _, each, how in _sources(spec, controller) if how is Entrypoint.OURS)
-        found = {"home": manifest.ssh_home, "port": next(ours, None) if manifest.uses_sshd else None}
+        found = {
+            "home": manifest.ssh_home,
+            "port": _ssh_port(spec, controller) if manifest.uses_sshd else None,
+        }
         changes["ssh"] = _filled(spec.ssh or Ssh(), found)
     return spec.model_copy(update=changes)
+
+
+def _ssh_port(spec: JobSpec, controller: Controller) -> int | None:
+    """The port that the launcher's variables tell ssh to call, or else where probes look for our sshd."""
+    (_, lead, _), *workers = _sources(spec, controller)
+    options = [
+        each.get("value", "") for each in lead.main.get("env", ()) if _SSH_OPTIONS.fullmatch(each["name"])
+    ]
+    if found := _PORT.search(" ".join(options)):
+        return int(found[1])
+    return next((each.probed_port for _, each, how in workers if how is Entrypoint.OURS), None)
 
 
 def _filled(given: Value, stated: dict[str, Any]) -> Value:
     return given.model_copy(update=stated | given.model_dump(exclude_none=True))
 
 
-def label_role(pods: Pods, manifest: ParsedManifest | None) -> None:
-    """Selectors in the manifest may ask for the labels that its own controller would have set."""
-    if manifest:
-        text = json.dumps([manifest.spec, manifest.extra_objects], default=str)
-        for label in (label for each in custom_controllers() for label in each.role_labels if label in text):
-            pods.labels.setdefault(label, manifest.replica_set(pods.group).role_label or pods.group.role)
+def add_defaults(context: RenderContext, pods: Pods, controller: Controller) -> None:
+    """Ours, where they take nothing away that a manifest's pods have under its own controller."""
+    manifest, token = context.spec.manifest, "automountServiceAccountToken"
+    stated = token in pods.spec
+    pod_template.add_defaults(context, pods)
+    if manifest is None:
+        return
+    if not stated:
+        pods.spec.pop(token, None)
+    # Selectors and the downward API may ask for the labels that its own controller would have set.
+    own, text = reader_of(manifest), json.dumps([manifest.spec, manifest.extra_objects], default=str)
+    role = manifest.replica_set(pods.group).role_label or pods.group.role
+    for label in (label for each in custom_controllers() for label in each.role_labels if label in text):
+        pods.labels.setdefault(label, role)
+    if f"['{own.name_labels[0]}']" in text:
+        pods.labels.setdefault(own.name_labels[0], context.name)
+    if own.index_label not in (controller.index_label, *pods.labels):
+        _repoint(
+            pods.spec, f"metadata.labels['{own.index_label}']", f"metadata.labels['{controller.index_label}']"
+        )
+
+
+def _repoint(value: Any, old: str, new: str) -> None:
+    if isinstance(value, dict) and value.get("fieldPath") == old:
+        value["fieldPath"] = new
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _repoint(item, old, new)
 
 
 def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
@@ -104,7 +139,7 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
         if how is Entrypoint.POST_START and "postStart" in source.main.get("lifecycle", {}):
             yield f"{place} has a postStart hook and no command, so nothing can start sshd. {_REMEDY}"
         loses_ssh = manifest.uses_sshd and group.role == "worker" and not _uses_sshd(controller)
-        if loses_ssh and (how is not Entrypoint.OURS or source.probed_port):
+        if loses_ssh and (how not in (Entrypoint.OURS, Entrypoint.BESIDE) or source.probed_port):
             yield f"{place} runs or probes an sshd, and version v1 gives that no keys."
         if source.restarts and not FRAMEWORKS[spec.kind].can_retry_pods:
             yield f"{source.path}.restartPolicy restarts one role, which only its controller does. Use Never."

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_mpi_provider.controllers import api_kinds, custom_controllers
-from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.planning.references import fixed_host_names
+from airflow_mpi_provider.planning import host_names
 from airflow_mpi_provider.spec.documents import parse_documents, read_documents
 from airflow_mpi_provider.spec.files import local_path
 from airflow_mpi_provider.spec.parsed_manifest import Object, ParsedManifest, title
@@ -54,8 +53,7 @@ def read_manifest(given: Any, base_dir: Path) -> tuple[str, ParsedManifest]:
     )
     parameters = without_nulls({"name": manifest.name or None, "namespace": namespace}) | manifest.parameters
     manifest = manifest.model_copy(update={"extra_objects": tuple(others), "parameters": parameters})
-    remedy = FRAMEWORKS[controller.framework].peer_names
-    if found := [*_conflicts(others, namespace), *fixed_host_names(manifest, remedy)]:
+    if found := [*_conflicts(others, namespace), *host_names.in_shared_objects(manifest)]:
         raise invalid(found)
     return controller.framework, manifest
 

@@ -1,6 +1,5 @@
 """Places where a manifest refers to its own job by name. Each run has another name, so they would dangle."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,21 +8,8 @@ from airflow_mpi_provider.controllers import custom_controllers
 from airflow_mpi_provider.render.plan import Manifest, only_configures
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest, title
-from airflow_mpi_provider.spec.problems import Problem
+from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.state import tracking
-
-
-def fixed_host_names(manifest: ParsedManifest, remedy: str) -> Iterator[Problem]:
-    host = re.compile(
-        rf"(?<![\w/-]){re.escape(manifest.name)}-(worker|server|scheduler|workerset-[\w-]+)-\d+\b"
-    )
-    others = [item for item in manifest.extra_objects if item["kind"] != "Secret"]
-    places = [("manifest.spec", manifest.spec), *((f"{title(o)}.data", o.get("data", {})) for o in others)]
-    for start, value in places if manifest.name else ():
-        for path, text in texts(value, start):
-            if found := host.search(text):
-                yield Problem(path, f"names the pod {found[0]}, but each run has its own names; use {remedy}")
 
 
 def texts(value: Any, path: str) -> Iterator[tuple[str, str]]:

@@ -1,15 +1,17 @@
 """The one renderer: from a spec, whether it came from parameters or a manifest, to a plan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from airflow_mpi_provider.controllers import NATIVE, api_kinds, custom_controllers
 from airflow_mpi_provider.controllers.base import Controller, CustomController
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.planning import convert, references
+from airflow_mpi_provider.planning import convert, host_names, references
 from airflow_mpi_provider.render import pod_template, scheduling, storage, tensorboard
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.state.status import BackendName
 from airflow_mpi_provider.state.tracking import Attempt
@@ -75,17 +77,21 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
 
     container = pod_template.MainContainer(framework.container, controller.accepts_any_container_name)
     all_pods = [pod_template.pod_template(context, group, container) for group in groups]
-    for pods in () if as_written else all_pods:
-        pod_template.add_defaults(context, pods)
-        convert.label_role(pods, manifest)
+    for pods in all_pods:
+        if manifest:
+            host_names.follow_run(pods.spec, manifest.name, name)
+        if not as_written:
+            convert.add_defaults(context, pods, controller)
     shared = references.shared_objects(manifest, target.namespace, all_pods) if manifest else ()
     scheduling.set_priority(spec, all_pods)
     board = tensorboard.objects(context, all_pods, controller.first_pod_labels)
     if manifest and as_written:
         assert isinstance(controller, CustomController)
+        _keep_entrypoints(all_pods)
         fields, children = controller.update(context, all_pods, manifest), []
     else:
         children = framework.configure(context, all_pods, controller.network_for(groups))
+        _keep_entrypoints(all_pods)
         fields, more = controller.wrap(context, all_pods)
         children += more
 
@@ -102,3 +108,10 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         shared,
         release=controller.root_is_lead_job and not queue,
     )
+
+
+def _keep_entrypoints(all_pods: Sequence[Pods]) -> None:
+    """A container's ``command`` replaces its image's ENTRYPOINT, while its ``args`` are given to that."""
+    for pods in all_pods:
+        if pods.group.pod.use_entrypoint and "command" in pods.main:
+            pods.main["args"] = [*pods.main.pop("command"), *pods.main.get("args", ())]

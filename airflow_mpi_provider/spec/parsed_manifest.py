@@ -18,6 +18,10 @@ from airflow_mpi_provider.state import tracking
 Object = dict[str, Any]
 
 _PROGRAMS = re.compile(r"sshd|(ba|da)?sh|sleep|tail|python[\d.]*")
+_PAUSE = r"(?:exec )?(?:/\S*/)?(?:sleep [\w.]+|tail -[fF] /dev/null)(?: ?& ?wait)?"
+_IDLE = re.compile(
+    rf"(?:(?:/\S*/)?(?:ba|da)?sh -c (?:-- )?)?(?:{_PAUSE}|while (?:true|:);? do {_PAUSE};? done);?"
+)
 _DERIVED = Field(exclude=True)
 """Stays out of the spec's digest."""
 
@@ -78,6 +82,17 @@ class ReplicaSet:
     @property
     def restarts(self) -> bool:
         return self.restart not in (None, "Never")
+
+    @property
+    def only_idles(self) -> bool:
+        """Whether the template shows that nothing in the pod listens."""
+        pod, line = self.template["spec"], " ".join(" ".join(command_line(self.main)).split())
+        sidecars = [
+            *pod["containers"][1:],
+            *(c for c in pod.get("initContainers", ()) if "restartPolicy" in c),
+        ]
+        hooked = "postStart" in self.main.get("lifecycle", {})
+        return bool(self.main.get("command") and not sidecars and not hooked and _IDLE.fullmatch(line))
 
     @property
     def probed_port(self) -> int | None:

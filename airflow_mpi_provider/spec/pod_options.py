@@ -178,6 +178,8 @@ class PodOptions(Value):
     volume_mounts: (
         Annotated[tuple[Annotated[Raw, as_in("V1VolumeMount"), shaped_as(VolumeMount)], ...], _Listed] | None
     ) = None
+    use_entrypoint: bool | None = None
+    """Run the image's ENTRYPOINT first. It must end by running its arguments."""
     host_network: bool | None = None
     shm_size: Size | None = None
     rdma: Annotated[

@@ -10,7 +10,7 @@ from tests.support.kube import wait_for
 UPSTREAM = CHECKOUT.parent / "shared" / "upstream"
 
 KUBEFLOW_GROUP = "kubeflow.org"
-RESOURCES = {name: next(custom_controllers(name)) for name in FRAMEWORKS}
+RESOURCES = {name: each for name in FRAMEWORKS if (each := next(custom_controllers(name), None))}
 """For each framework, a controller that has the kind and plural of its custom resource."""
 
 

@@ -192,6 +192,7 @@ class TestAsWritten:
             plan(mpi_job("v1alpha2", mpiDistribution="IntelMPI"), V2).root["spec"]["mpiImplementation"]
             == "Intel"
         )
+        assert "successPolicy" not in plan(mx_job("v1beta1", successPolicy="AllWorkers")).root["spec"]
         assert record(plan(mx_job("v1beta1", ttlSecondsAfterFinished=5))).limits.keep == 5
 
 
@@ -353,9 +354,75 @@ class TestWithoutItsController:
         assert field in refusal(job, target)
         assert unsupported_reason(parse(job), KUBEFLOW) is None
 
+    @pytest.mark.parametrize(
+        ("worker", "gets_sshd"),
+        [
+            ({"command": ["sleep", "infinity"]}, True),
+            ({"command": ["/bin/bash", "-c", "--"], "args": ["while true; do\n sleep 30\ndone\n"]}, True),
+            ({"command": ["sh", "-c", "service ssh start; tail -f /dev/null"]}, False),
+            ({"args": ["sleep", "infinity"]}, False),
+            ({"command": ["sleep", "1d"], "lifecycle": {"postStart": {"exec": {"command": ["a"]}}}}, False),
+        ],
+    )
+    def test_a_worker_that_only_idles_gets_an_sshd_even_under_its_controller(self, worker, gets_sshd):
+        made = plan(mpi_job(worker=role(replicas=1, **worker)))
+        assert (made.root["kind"], "start.sh worker" in str(main(made, "worker"))) == ("MPIJob", gets_sshd)
+
+    def test_the_launchers_variables_may_name_the_ssh_port(self):
+        launcher = role(command=["mpirun", "a"], env=[{"name": "OMPI_MCA_plm_rsh_args", "value": "-p 222"}])
+        made = plan(mpi_job(launcher=launcher, worker=role(replicas=1, command=["/start-ssh"])), NATIVE)
+        assert "Port 222\n" in child(made, "ConfigMap")["data"]["ssh_config"]
+
+    def test_pods_keep_their_token(self):
+        assert "automountServiceAccountToken" not in template(plan(mpi_job(), NATIVE), "worker")["spec"]
+
     def test_setup_needs_a_command_to_go_before(self):
         assert "no room for setup" in refusal(mpi_job(launcher=role()), NATIVE, setup="true")
         assert "am_setup=true\n" in child(plan(mpi_job(), setup="true"), "ConfigMap")["data"]["settings.sh"]
+
+
+@pytest.mark.parametrize("target", [NATIVE, KUBEFLOW], ids=["native", "kubeflow"])
+class TestHostNames:
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "@-worker-0",
+            "tcp://@-worker-0.@.team.svc:29500",
+            "mpirun -H @-worker-0.@:2,@-worker-1.@:2 -x TRACKER=@-launcher.@ a",
+            'for i in 0 1; do echo "@-worker-$i slots=1"; ssh @-worker-${i} true; done',
+            "echo @-worker-{0..3}.@ @-worker-$((n - 1)).@ >/dev/tcp/@-worker-1/22",
+            "--master_addr @-launcher",
+        ],
+    )
+    def test_they_follow_the_run(self, target, text):
+        written, wanted = text.replace("@", "old"), text.replace("@", NAME)
+        probe = {"exec": {"command": [written]}}
+        launcher = role(command=["a", written], env=[{"name": "A", "value": written}], startupProbe=probe)
+        container = main(plan(mpi_job(launcher=launcher), target), "launcher")
+        assert variables(container)["A"] == (container.get("args") or container["command"])[-1] == wanted
+        assert container["startupProbe"]["exec"]["command"] == [wanted]
+
+    @pytest.mark.parametrize(
+        "text",
+        [
+            "old",
+            "old-launcher --fast",
+            "/logs/old-worker-0",
+            "old-worker-0.log",
+            "old-worker-0/weights",
+            "--run old-worker-$RANK",
+            "my-old-worker-0",
+        ],
+    )
+    def test_other_uses_of_the_name_stay(self, target, text):
+        launcher = role(command=["a"], env=[{"name": "A", "value": text}])
+        assert variables(main(plan(mpi_job(launcher=launcher), target), "launcher"))["A"] == text
+
+    def test_a_variable_may_hold_the_name_or_say_that_it_is_a_host(self, target):
+        given = {"JOB": "old", "A": "$(JOB)-worker-0.${JOB}", "MASTER_ADDR": "old-launcher"}
+        launcher = role(command=["a"], env=[{"name": name, "value": text} for name, text in given.items()])
+        found = variables(main(plan(mpi_job(launcher=launcher), target), "launcher"))
+        assert [found[name] for name in given] == ["old", f"{NAME}-worker-0.{NAME}", f"{NAME}-launcher"]
 
 
 @pytest.mark.parametrize("target", [NATIVE, KUBEFLOW], ids=["native", "kubeflow"])
@@ -407,7 +474,7 @@ class TestRefusals:
             (mpi_job(worker=role(replicas=10_000)), "the limit is 10,000"),
             (mpi_job(worker=role(replicas=1) | {"restartPolicy": "Always"}), "Never or OnFailure"),
             (mpi_job(launcher=role(command=["mpirun", "-n", "3", "a"])), "asks for 3 ranks"),
-            (mpi_job(launcher=role(command=["mpirun", "-H", "old-worker-0"])), "command[2]: names the pod"),
+            ([mpi_job(), config_map(run="ssh old-worker-$i.old")], "settings.data.run: names the pod"),
             (mx_job(roles={"Worker": role("other")}), "one must be named mxnet"),
             (mx_job(roles={"Worker": role("mxnet", 2)}), "Scheduler: is required"),
             ([mpi_job(), config_map() | {"kind": "Namespace"}], "belongs to the whole cluster"),
