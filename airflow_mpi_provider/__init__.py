@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from airflow_mpi_provider.operators.manifest import TrainingJobOperator as TrainingJobOperator
     from airflow_mpi_provider.operators.mpi import MPIJobOperator as MPIJobOperator
     from airflow_mpi_provider.operators.mxnet import MXNetJobOperator as MXNetJobOperator
+    from airflow_mpi_provider.operators.pytorch import PyTorchJobOperator as PyTorchJobOperator
     from airflow_mpi_provider.sensors.training_job import ChainerJobSensor as ChainerJobSensor
     from airflow_mpi_provider.sensors.training_job import MPIJobSensor as MPIJobSensor
     from airflow_mpi_provider.sensors.training_job import MXNetJobSensor as MXNetJobSensor
+    from airflow_mpi_provider.sensors.training_job import PyTorchJobSensor as PyTorchJobSensor
     from airflow_mpi_provider.sensors.training_job import TrainingJobSensor as TrainingJobSensor
 
 __version__ = "0.1.0"
@@ -26,6 +28,8 @@ _MODULES = {
     "MPIJobSensor": "sensors.training_job",
     "MXNetJobOperator": "operators.mxnet",
     "MXNetJobSensor": "sensors.training_job",
+    "PyTorchJobOperator": "operators.pytorch",
+    "PyTorchJobSensor": "sensors.training_job",
     "TrainingJobHook": "hooks.training_job",
     "TrainingJobOperator": "operators.manifest",
     "TrainingJobSensor": "sensors.training_job",

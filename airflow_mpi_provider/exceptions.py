@@ -14,6 +14,11 @@ class TrainingJobError(Exception):
         super().__init__(message)
         self.job = job
 
+    @property
+    def failure(self) -> Mapping[str, Any] | None:
+        """``{cause, summary, rank, pod, node}``, if a job had been created and has ended."""
+        return self.job.get("failure") if self.job else None
+
 
 class InvalidJobError(TrainingJobError):
     """The job cannot run as described. Trying again will not help, so Airflow's retries are skipped."""

@@ -15,13 +15,18 @@ def get_provider_info() -> dict[str, Any]:
     return {
         "package-name": "airflow-mpi-provider",
         "name": "MPI",
-        "description": "Multi-node MPI, Chainer and MXNet training on Kubernetes.",
+        "description": "Multi-node MPI, PyTorch, Chainer and MXNet training on Kubernetes.",
         "versions": [__version__],
-        "operators": _modules("operators.mpi", "operators.chainer", "operators.mxnet", "operators.manifest"),
+        "operators": _modules(
+            "operators.mpi", "operators.pytorch", "operators.chainer", "operators.mxnet", "operators.manifest"
+        ),
         "sensors": _modules("sensors.training_job"),
         "hooks": _modules("hooks.training_job"),
         "triggers": _modules("triggers.training_job"),
-        "task-decorators": [{"name": "mpi", "class-name": f"{_PACKAGE}.decorators.mpi.mpi_task"}],
+        "task-decorators": [
+            {"name": "mpi", "class-name": f"{_PACKAGE}.decorators.mpi.mpi_task"},
+            {"name": "pytorch", "class-name": f"{_PACKAGE}.decorators.pytorch.pytorch_task"},
+        ],
         "config": {
             "mpi": {
                 "description": "Defaults for the operators of airflow-mpi-provider.",

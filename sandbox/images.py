@@ -100,12 +100,13 @@ def _describe(layer: Layer) -> dict[str, object]:
 
 
 def _configuration(image: Image) -> bytes:
+    env = (f"PATH={SYSTEM_PATH}", "FROM_IMAGE=yes", *image.env)
     return json.dumps(
         {
             "architecture": "amd64",
             "os": "linux",
             "config": {
-                "Env": [f"PATH={SYSTEM_PATH}", "FROM_IMAGE=yes", *image.env],
+                "Env": list({entry.partition("=")[0]: entry for entry in env}.values()),
                 "User": image.user,
                 "WorkingDir": image.working_dir,
                 "Entrypoint": image.entrypoint,

@@ -1,6 +1,9 @@
 """What each image holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+from sandbox.system import SYSTEM_PATH
 
 CONDA_PREFIX = "/opt/conda"
 _LIBRARIES = "/usr/lib/x86_64-linux-gnu"
@@ -134,7 +137,36 @@ _NO_SSH = _without(
 # Layers are unpacked anew on each different stack, so hiding sshd costs less than leaving it out.
 _NO_SSHD = Layer("nosshd", files=(("/usr/sbin/.wh.sshd", ""),))
 
+_HUGGING_FACE = ("transformers==5.27.1", "accelerate==1.16.0")
+
 _NO_PYTHON = _without("nopython", "python", "python3", "python3.11")
+
+
+def _torch(name: str, wheels: Sequence[str], imports: Sequence[str]) -> Image:
+    """conda-forge's PyTorch, since PyPI's brings several gigabytes of CUDA.
+
+    Its own pip adds the wheels, so that they find PyTorch installed. Importing what the tests import leaves
+    bytecode for just that, in a fraction of the time that compiling everything takes.
+    """
+    warm_up = (
+        "import torch.distributed.run, torch._dynamo, pip._internal.commands.install, accelerate",
+        "from transformers import GPT2LMHeadModel, Trainer",
+        *imports,
+    )
+    layer = Layer(
+        name,
+        conda=("python 3.11.*", "pytorch ==2.13.0 cpu_generic*", "pip"),
+        finish=f"""
+            cd .{CONDA_PREFIX}
+            bin/python -I -m pip install --no-compile {" ".join((*_HUGGING_FACE, *wheels))}
+            grep -lI "$PWD" bin/* | xargs sed -i "s|$PWD|{CONDA_PREFIX}|"
+            bin/python -I -c '{"; ".join(warm_up)}'
+            rm -rf include share/man share/doc lib/python3.11/site-packages/torch/include
+        """,
+    )
+    path = f"PATH={CONDA_PREFIX}/bin:{SYSTEM_PATH}"
+    return Image(f"airflow-mpi-{name}:dev", (_BASE, _NO_SSH, layer), env=(path,))
+
 
 PAUSE = Image(
     "airflow-mpi-pause:dev",
@@ -160,9 +192,11 @@ _ALL = (
     Image("airflow-mpi-nosshd:dev", (_BASE, _OPEN_MPI)),
     Image("airflow-mpi-nossh:dev", (_BASE, _OPEN_MPI, _NO_SSH, _PIP)),
     Image("airflow-mpi-nopython:dev", (*DEMO.layers, _NO_PYTHON)),
+    _torch("torch", (), ()),
 )
 
 _EXTRA = (
+    _torch("torch-extra", ("lightning==2.6.6", "jax==0.10.2"), ("import lightning, jax.numpy",)),
     Image("airflow-mpi-openmpi5:dev", (_BASE, _SSHD, _OPEN_MPI_5), env=_LOCAL_LIBRARIES),
     Image("airflow-mpi-intel:dev", (_BASE, _SSHD, _INTEL_MPI), env=_LOCAL_LIBRARIES),
     Image("airflow-mpi-mpich-nossh:dev", (*_MPICH_IMAGE.layers, _NO_SSHD, _NO_SSH), env=_MPICH_IMAGE.env),

@@ -1,6 +1,7 @@
 """The task log as a job's reporter."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from airflow_mpi_provider._airflow.masking import redact
@@ -18,14 +19,16 @@ def task_reporter(
     reader: str | None = None,
     publish: Callable[[Status], Awaitable[None]] | None = None,
 ) -> Reporter:
-    def output(lines: list[str]) -> None:
+    def write(level: Callable[..., None], lines: list[str]) -> None:
         for record in ["\n".join(lines)] if len(lines) > _FLOOD else lines:
-            log.info("%s", record)
+            level("%s", record)
 
     return Reporter(
         info=lambda text: log.info("%s", text),
         warn=lambda text: log.warning("%s", text),
-        output=output if get_logs else None,
+        output=partial(write, log.info) if get_logs else None,
+        traceback=partial(write, log.error),
+        fold=lambda title: log.info("%s", f"::group::{title}" if title else "::endgroup::"),
         publish=publish,
         redact=redact,
         reader=reader,

@@ -1,6 +1,6 @@
 """The protocol between the runner and the places where jobs run."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -68,7 +68,9 @@ class Backend(Protocol):
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
         """The attempts of this job that still exist, oldest first."""
 
-    async def wait_until_stopped(self, job_id: str, namespace: str | None, info: Log) -> None:
+    async def wait_until_stopped(
+        self, job_id: str, namespace: str | None, info: Log, lost_nodes: Collection[str] = ()
+    ) -> None:
         """Return once no process of this job runs any more, and no deleted attempt holds its name."""
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
@@ -96,6 +98,9 @@ class Backend(Protocol):
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         """Delete these pods of a halted job."""
+
+    async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
+        """Start a pod in this worker's place, on none of these nodes, and delete the worker."""
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         """Have the cleaned job removed after ``keep`` seconds, where that can be left to the cluster."""

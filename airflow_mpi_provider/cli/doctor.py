@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from airflow_mpi_provider.backends.kubernetes import decode
+from airflow_mpi_provider.backends.kubernetes import admission, decode
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.backends.kubernetes.select_controller import (
     describe_permissions,
@@ -16,13 +17,13 @@ from airflow_mpi_provider.backends.kubernetes.select_controller import (
 from airflow_mpi_provider.cli.image_check import check_image
 from airflow_mpi_provider.controllers import NATIVE, api_kinds
 from airflow_mpi_provider.controllers.base import Controller
-from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import Resource
 from airflow_mpi_provider.lifecycle import pending
 from airflow_mpi_provider.planning.parse import parse_job
 from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.render.plan import Plan
+from airflow_mpi_provider.render.plan import Manifest, Plan
+from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 
 _SCHEDULERS = {
@@ -34,6 +35,7 @@ _FOR_OPTIONS = {
     "tensorboard": Resource("apps/v1", "deployments"),
     "network_policy": Resource("networking.k8s.io/v1", "networkpolicies"),
 }
+_QUOTAS = Resource("v1", "resourcequotas")
 _NO_NODE = {"airflow-mpi/doctor": "no-such-node"}
 
 
@@ -68,14 +70,19 @@ async def doctor(
     parse_job("mpi", sample | {"command": ["true"]}, Path())
     findings, namespace = _Findings(out), await backend.namespace(namespace)
 
-    version = await backend.client.request("GET", "/version", "read its version")
+    version = await admission.server_version(backend.client)
     host = (await backend.client.credentials()).host
-    findings.ok(f"Connected to Kubernetes {version['gitVersion']} at {host}; the namespace is {namespace}.")
+    findings.ok(f"Connected to Kubernetes {version} at {host}; the namespace is {namespace}.")
+    if reason := admission.too_old(version):
+        findings.problem(reason)
     schedulers = [name for group, name in _SCHEDULERS.items() if await backend.discovery.versions(group)]
     findings.note(f"Queues and gang schedulers: {', '.join(schedulers) or 'none'}.")
 
+    await _check_admission(backend, namespace, findings)
+
     if choice != "kubeflow":
-        await _check_permissions(backend, NATIVE, _probe("mpi", Target(NATIVE.backend, namespace)), findings)
+        children = _probe("mpi", Target(NATIVE.backend, namespace)).children
+        await _check_permissions(backend, NATIVE, namespace, children, findings)
     if choice != "native":
         await _check_kubeflow(backend, namespace, findings, required=choice == "kubeflow")
     for option, resource in _FOR_OPTIONS.items():
@@ -91,36 +98,75 @@ async def doctor(
     return 1 if findings.problems else 0
 
 
+async def _check_admission(backend: KubernetesBackend, namespace: str, findings: _Findings) -> None:
+    """What the namespace will do to a job's pods. Only `--image` shows whether it lets them run."""
+    client, discovery = backend.client, backend.discovery
+    if queue := await admission.default_queue(client, discovery, namespace):
+        findings.note(f"Jobs that name no queue wait in Kueue's LocalQueue {queue}.")
+    if await discovery.missing([("list", admission.LIMIT_RANGES)], namespace):
+        findings.note("Without the right to list limitranges, containers without resources get no requests.")
+    elif ranges := await client.items(admission.LIMIT_RANGES, namespace):
+        findings.note(
+            f"The LimitRange {ranges[0]['metadata']['name']} sets and bounds containers' resources."
+        )
+    elif not await discovery.missing([("list", _QUOTAS)], namespace):
+        hard = {
+            name for quota in await client.items(_QUOTAS, namespace) for name in quota["spec"].get("hard", ())
+        }
+        if needed := sorted(hard & {"limits.cpu", "limits.memory"}):
+            findings.note(
+                f"A ResourceQuota refuses pods without {' and '.join(needed)}: set `resources_per_worker`, "
+                "and "
+                "`resources` on a launcher."
+            )
+    if await discovery.versions("security.openshift.io"):
+        findings.note(
+            "On OpenShift pods get a random user, as whom sshd cannot run: use an image with Python."
+        )
+
+
 async def _check_kubeflow(
     backend: KubernetesBackend, namespace: str, findings: _Findings, *, required: bool
 ) -> None:
-    served = {name: each for name in FRAMEWORKS if (each := await backend.discovery.best(name))}
-    if absent := [kind for name in FRAMEWORKS if name not in served for kind in api_kinds(name)]:
+    served = await backend.discovery.served()
+    if absent := [kind for kind in api_kinds() if kind not in [each.kind for each in served]]:
         report = findings.problem if required and not served else findings.note
         report(f'Not served: {", ".join(absent)}. Such jobs run with backend="auto" or "native".')
     probes = []
-    for name, controller in served.items():
+    for controller in served:
         findings.ok(f"The cluster serves {controller.kind} {controller.api_version}.")
-        plan = _probe(name, Target(controller.backend, namespace, controller.version))
-        if await _check_permissions(backend, controller, plan, findings):
+        if not controller.takes(_probe_spec(controller.framework)):
+            # It takes only manifests, which name objects of the user's.
+            await _check_permissions(backend, controller, namespace, (), findings)
+            continue
+        plan = _probe(controller.framework, Target(controller.backend, namespace, controller.version))
+        if await _check_permissions(backend, controller, namespace, plan.children, findings):
             probes.append((controller, plan))
     await asyncio.gather(*(_check_controller(backend, *probe, findings) for probe in probes))
 
 
 def _probe(kind: str, target: Target) -> Plan:
+    return render(_probe_spec(kind), Attempt(job_id=new_job_id()), target)
+
+
+def _probe_spec(kind: str) -> JobSpec:
     """A job that needs what any job of its kind does, and whose pods no node would take."""
     params = {"name": "doctor", "image": "none", "command": ["true"], "pod": {"node_selector": _NO_NODE}}
     # A file makes the job need a Secret, even where it has no SSH keys.
-    spec = parse_job(kind, params | {"files": {"/doctor": {"text": "probe"}}}, Path())
-    return render(spec, Attempt(job_id=new_job_id()), target)
+    return parse_job(kind, params | {"files": {"/doctor": {"text": "probe"}}}, Path())
 
 
 async def _check_permissions(
-    backend: KubernetesBackend, controller: Controller, plan: Plan, findings: _Findings
+    backend: KubernetesBackend,
+    controller: Controller,
+    namespace: str,
+    objects: Sequence[Manifest],
+    findings: _Findings,
 ) -> bool:
-    root, *children = [await backend.discovery.resource_of(manifest) for manifest in plan.manifests]
-    namespace = plan.root["metadata"]["namespace"]
-    missing = await backend.discovery.missing(needed_permissions(root, children), namespace)
+    children = [await backend.discovery.resource_of(manifest) for manifest in objects]
+    missing = await backend.discovery.missing(
+        needed_permissions(root_resource(controller), children), namespace
+    )
     subject = controller.kind if controller.is_custom else "native jobs"
     if missing:
         findings.problem(

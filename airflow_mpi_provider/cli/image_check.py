@@ -15,13 +15,14 @@ Parameters = dict[str, Any]
 
 _JOB: Parameters = {
     "workers": 2,
-    "setup": 'echo "doctor: mpirun is $(mpirun --version 2>&1 | head -n 1)"',
+    "setup": 'echo "doctor: mpirun is $(! command -v mpirun >&2 || mpirun --version 2>&1 | head -n 1)"',
     "command": 'echo "doctor: a rank runs on $(uname -n)"',
     "max_restarts": 0,
     # The start includes pulling the image.
     "time_limits": {"queued": "1m", "start": "10m", "run": "3m"},
 }
 _IMPLEMENTATIONS = {"HYDRA": "MPICH", "Intel": "Intel"}
+_SMALL = {"cpu": "500m", "memory": "512Mi"}
 _NOT_ROOT = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 _NO_PRIVILEGES = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -41,12 +42,12 @@ async def check_image(backend: Backend, given: Parameters) -> tuple[bool, str]:
     hosts = set(re.findall(r"doctor: a rank runs on (\S+)", output))
     if len(hosts) != 2:
         return False, f"Image {given['image']} ran ranks on {len(hosts)} of 2 workers. Its output:\n{output}"
-    advice = "".join(f"\nIts jobs need {name}={value!r}." for name, value in needs.items())
+    advice = "".join(f"\nIts jobs need {name}={value!r}." for name, value in needs.items() if value)
     return True, f"Image {given['image']} ran a rank on each of 2 workers ({outcome.job.backend}).{advice}"
 
 
 async def _run(backend: Backend, params: Parameters) -> tuple[Status, str]:
-    spec, attempt = parse_job("mpi", params, Path()), Attempt(job_id=new_job_id())
+    spec, attempt = parse_job(None, {"kind": "mpi"} | params, Path()), Attempt(job_id=new_job_id())
     lines: list[str] = []
     try:
         return await run(backend, spec, attempt, Reporter(output=lines.extend)), "\n".join(lines)
@@ -61,6 +62,10 @@ def _suggested_parameters(outcome: Status, output: str) -> Parameters:
         return _as_user(_NOT_ROOT)
     if outcome.cause is Cause.REJECTED and "has runAsNonRoot and image" in outcome.reason:
         return _as_user(_NOT_ROOT | {"runAsUser": 1000})
+    if outcome.cause is Cause.REJECTED and ": must specify " in outcome.reason:
+        return {"resources_per_worker": _SMALL, "launcher": {"resources": _SMALL}}
+    if re.search(r"doctor: mpirun is $", output, re.MULTILINE):
+        return {"kind": "pytorch", "launcher": None}
     for word, implementation in _IMPLEMENTATIONS.items():
         if f"doctor: mpirun is {word}" in output:
             return {"mpi_implementation": implementation}

@@ -6,12 +6,23 @@ from airflow_mpi_provider.controllers.base import Controller, CustomController
 from airflow_mpi_provider.controllers.chainer_operator import ChainerJob
 from airflow_mpi_provider.controllers.mpi_operator import MPIJobV2
 from airflow_mpi_provider.controllers.native import Native
+from airflow_mpi_provider.controllers.pytorch_job import PyTorchJob
+from airflow_mpi_provider.controllers.trainer import TrainJob
 from airflow_mpi_provider.controllers.training_operator import MPIJobV1, MXJob
+from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.state.status import JobRef
 
 NATIVE = Native()
-CONTROLLERS: list[Controller] = [NATIVE, MPIJobV2(), MPIJobV1(), ChainerJob(), MXJob()]
+CONTROLLERS: list[Controller] = [
+    NATIVE,
+    MPIJobV2(),
+    MPIJobV1(),
+    ChainerJob(),
+    MXJob(),
+    PyTorchJob(),
+    TrainJob(),
+]
 """Of those that run one framework, the best comes first."""
 
 
@@ -20,6 +31,11 @@ def custom_controllers(framework: str | None = None) -> Iterator[CustomControlle
     for each in CONTROLLERS:
         if isinstance(each, CustomController) and framework in (None, each.framework):
             yield each
+
+
+def candidates(spec: JobSpec) -> list[CustomController]:
+    """Those that could be asked to run this job, the best first."""
+    return [each for each in custom_controllers(spec.kind) if each.takes(spec)]
 
 
 def api_kinds(framework: str | None = None) -> list[str]:

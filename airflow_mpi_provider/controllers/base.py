@@ -34,6 +34,8 @@ class Controller(ABC):
     name_labels: ClassVar[tuple[str, ...]] = ()
     """Labels in which it puts the job's name on pods: today's, then those of earlier releases."""
     index_label: ClassVar[str] = ""
+    labels_pods: ClassVar[bool] = True
+    """Our labels can be put on its pods. Otherwise they are found by the first of ``name_labels``."""
     suspend_patch: ClassVar[Manifest | None] = None
     """Makes it stop a job's pods. Without one, the job is deleted."""
 
@@ -44,6 +46,19 @@ class Controller(ABC):
     def unsupported_reason(self, spec: Any) -> str | None:
         """Why it cannot run this job, and what to do about it."""
         return None
+
+    def queues_pods(self, context: RenderContext) -> bool:
+        """Whether Kueue is to admit the job's pods as a group, and not its root object."""
+        return False
+
+    def groups_as_written(self, spec: Any) -> tuple[Group, ...]:
+        """Where it `runs_as_written`: one group for each of the manifest's templates."""
+        groups: tuple[Group, ...] = spec.groups()
+        return groups
+
+    def known_as_written(self, spec: Any) -> dict[str, Any]:
+        """And what the record must then say. Only it knows its default for a manifest that sets no limit."""
+        return {"backoff_limit": None}
 
     def network_for(self, groups: Sequence[Group]) -> Network:
         return self.network
@@ -97,6 +112,10 @@ class CustomController(Controller):
 
     def __init__(self) -> None:
         self.title, self.version = self.kind, self.api_version.partition("/")[2]
+
+    def takes(self, spec: JobSpec) -> bool:
+        """Whether it is a candidate for this job of its framework."""
+        return spec.manifest is None or spec.manifest.job["kind"] == self.kind
 
     def role_of(self, labels: Mapping[str, str]) -> str | None:
         """The role of a pod that it has made for someone else's job."""

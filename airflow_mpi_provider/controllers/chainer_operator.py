@@ -78,8 +78,8 @@ class ChainerJob(KubeflowController):
         return fields, []
 
     def unsupported_reason(self, spec: ChainerSpec) -> str | None:
-        if spec.ssh:
-            return 'it reaches workers with kubectl, not SSH. Drop ssh, or use backend="native".'
+        if spec.ssh or spec.transport != "auto":
+            return 'it reaches workers with kubectl. Drop ssh and transport, or use backend="native".'
         if spec.groups()[0].pod.service_account_name:
             return (
                 'its controller replaces the master\'s service account. Drop that, or use backend="native".'

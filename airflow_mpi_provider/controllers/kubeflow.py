@@ -79,7 +79,7 @@ class RunPolicy(Value):
     managedBy: Text | None = None
 
 
-class _Envelope(Value):
+class Envelope(Value):
     apiVersion: str
     kind: str
     metadata: pod_schema.Metadata
@@ -106,15 +106,15 @@ class KubeflowController(CustomController):
 
     def runs_as_written(self, spec: Any) -> bool:
         own = spec.manifest and spec.manifest.job["apiVersion"] == self.api_version
-        return bool(own and not spec.setup and not spec.code)
+        return bool(own and not (spec.setup or spec.code or spec.requirements))
 
     def read(self, job: Manifest) -> ParsedManifest:
         schema = self.schemas[job["apiVersion"]]
-        job, found = _checked(_Envelope, deepcopy(job), "manifest")
+        job, found = checked(Envelope, deepcopy(job), "manifest")
         if not isinstance(job.get("spec"), dict):
             raise invalid(found)
         found += self._normalize(job["spec"])
-        fields, mistakes = _checked(schema, job["spec"], "manifest.spec")
+        fields, mistakes = checked(schema, job["spec"], "manifest.spec")
         if found := [*found, *mistakes]:
             raise invalid(found)
         manifest = self._parse(job | {"apiVersion": self.api_version, "spec": fields})
@@ -214,7 +214,7 @@ def set_field(fields: Manifest, key: str, value: object, default: object = None)
         fields[key] = value
 
 
-def _checked(model: type[Value], data: Manifest, path: str) -> tuple[Manifest, list[Problem]]:
+def checked(model: type[Value], data: Manifest, path: str) -> tuple[Manifest, list[Problem]]:
     """The data with each value in its field's type, such as a number where a template left text."""
     try:
         return model.model_validate(data).model_dump(exclude_unset=True), []

@@ -99,7 +99,12 @@ class MPIJob(KubeflowController):
 class MPIJobV2(MPIJob):
     api_version = "kubeflow.org/v2beta1"
     schemas = {api_version: _V2beta1}
-    network = Network(OpenSsh(mounts_home=False), HOSTFILE)
+    network = Network(
+        OpenSsh(mounts_home=False),
+        HOSTFILE,
+        lead_host="{name}-launcher.{domain}",
+        index_label=MPIJob.index_label,
+    )
     managed_by = "kubeflow.org/mpi-operator"
     managed_by_kueue = True
     # The MPIJob reports what happens to this Job only once its pod is gone. A TTL would remove only this Job.

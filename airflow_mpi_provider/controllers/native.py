@@ -20,6 +20,7 @@ from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.transports.ssh import OpenSsh
 
 _SIGTERM_EXIT = 143
+_KUEUE_POD_SETS = 8
 _UNLIMITED = 2**31 - 1
 _POLICY = "manifest.spec.runPolicy"
 
@@ -30,10 +31,16 @@ class Native(Controller):
     kind = "Job"
     plural = "jobs"
     title = "The native back end"
-    network = Network(OpenSsh(mounts_home=True), lists_pods=True)
     root_is_lead_job = True
     lead_job_suffix = ""
     index_label = "batch.kubernetes.io/job-completion-index"
+    network = Network(
+        OpenSsh(mounts_home=True),
+        lists_pods=True,
+        lead_host="{lead}.{domain}",
+        index_label=index_label,
+        replaces_workers=True,
+    )
 
     def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
         (lead, *others), retries = all_pods, context.spec.backoff_limit
@@ -45,28 +52,37 @@ class Native(Controller):
             searches.append(f"{context.domain}.cluster.local")
         lead.spec.setdefault("hostname", context.root_name)
         gang = _pod_groups(context, all_pods)
+        if self.queues_pods(context):
+            scheduling.make_pod_group(context, all_pods)
+        # A Job's clock would run while its pods wait in the queue.
+        deadline = {} if self.queues_pods(context) else context.deadline
         # After either of these the workers have gone, so a retry would wait for them in vain.
         final = [_on_disruption("FailJob"), _on_exit(lead, _SIGTERM_EXIT)]
         root = {
             "suspend": True,
             "backoffLimit": retries,
-            **context.deadline,
+            **deadline,
             "podFailurePolicy": {"rules": final if retries else final[:1]},
             "template": lead.template,
         }
         selector = {tracking.JOB: context.root_name}
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
         service["ports"] = dns.service_ports()
-        jobs = (_indexed_job(context, pods) for pods in others)
+        heals = FRAMEWORKS[context.spec.kind].uses_agent(context.spec, self.network) and self.network.heals(
+            context
+        )
+        jobs = (_indexed_job(context, pods, deadline, heals=heals) for pods in others)
         return root, [context.child("v1", "Service", "", spec=service), *gang, *jobs]
+
+    def queues_pods(self, context: RenderContext) -> bool:
+        return bool(context.queue) and len(context.groups) > 1
 
     def unsupported_reason(self, spec: JobSpec) -> str | None:
         groups = spec.groups()
-        if scheduling.queue_labels(spec) and len(groups) > 1:
+        shapes = {repr((group.role, group.resources, group.pod)) for group in groups}
+        if scheduling.queue_labels(spec) and len(shapes) > _KUEUE_POD_SETS:
             return (
-                f"Kueue would admit this job's {len(groups)} Jobs one by one, and a part could hold GPUs "
-                "while the rest waits. Use Kueue with MPIJob v2beta1 (mpi-operator), or a gang scheduler: "
-                'scheduling={"gang": "volcano"} or "scheduler-plugins".'
+                f"Kueue admits at most {_KUEUE_POD_SETS} sorts of pod together. Use fewer sets or overrides."
             )
         pods = sum(group.replicas for group in groups)
         if ((spec.scheduling or Scheduling()).min_available or pods) < pods:
@@ -114,13 +130,14 @@ class Native(Controller):
             yield f"{_POLICY}.schedulingPolicy.{unknown} means nothing to {gang}. Remove it."
 
 
-def _indexed_job(context: RenderContext, pods: Pods) -> Manifest:
+def _indexed_job(context: RenderContext, pods: Pods, deadline: dict[str, int], *, heals: bool) -> Manifest:
     # Without a rule, a Job answers an eviction by deleting its other pods and forgets why.
     failures: Manifest = {"backoffLimit": 0, "podFailurePolicy": {"rules": [_on_disruption("FailJob")]}}
     if pods.spec["restartPolicy"] != "Never":
         failures = {"backoffLimit": _UNLIMITED}  # A Job accepts no rules for pods that restart in place.
-    elif context.spec.elastic:
-        failures = {"backoffLimitPerIndex": 0, "podFailurePolicy": {"rules": [_on_disruption("Ignore")]}}
+    elif context.spec.elastic or heals:
+        rules = [_on_disruption("Ignore"), *([_on_exit(pods, _SIGTERM_EXIT, "Ignore")] if heals else [])]
+        failures = {"backoffLimitPerIndex": 0, "podFailurePolicy": {"rules": rules}}
     # Idle workers that outlive the job under policy None are meant to.
     kept = context.spec.clean_pod_policy == "None" and FRAMEWORKS[context.spec.kind].host_roles
     spec = {
@@ -129,7 +146,7 @@ def _indexed_job(context: RenderContext, pods: Pods) -> Manifest:
         "parallelism": pods.group.replicas,
         **failures,
         # These Jobs start before the lead's, and must not be stopped before it.
-        **{key: seconds + 60 for key, seconds in context.deadline.items() if not kept},
+        **{key: seconds + 60 for key, seconds in deadline.items() if not kept},
         "template": pods.template,
     }
     return context.child("batch/v1", "Job", pods.group.name, spec=spec)
@@ -139,9 +156,9 @@ def _on_disruption(action: str) -> Manifest:
     return {"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
 
 
-def _on_exit(pods: Pods, code: int) -> Manifest:
+def _on_exit(pods: Pods, code: int, action: str = "FailJob") -> Manifest:
     codes = {"containerName": pods.main["name"], "operator": "In", "values": [code]}
-    return {"action": "FailJob", "onExitCodes": codes}
+    return {"action": action, "onExitCodes": codes}
 
 
 def _pod_groups(context: RenderContext, all_pods: Sequence[Pods]) -> list[Manifest]:

@@ -64,8 +64,8 @@ class MPIJobV1(TrainingOperator, MPIJob):
             return super().unsupported_reason(spec)
         if spec.mpi_implementation != "OpenMPI":
             return 'version v1 writes its hostfile for Open MPI only. Use backend="native".'
-        if spec.ssh:
-            return 'version v1 reaches workers with kubectl, not SSH. Drop ssh, or use backend="native".'
+        if spec.ssh or spec.transport != "auto":
+            return 'version v1 reaches workers with kubectl. Drop ssh and transport, or use backend="native".'
         if spec.backoff_limit:
             return (
                 'version v1 never starts a second launcher pod. Drop backoff_limit, or use backend="native".'

@@ -1,1 +1,1 @@
-"""``@task.mpi``: a Python function as the program of an MPI job."""
+"""``@task.mpi`` and ``@task.pytorch``: a Python function as the program of a job."""

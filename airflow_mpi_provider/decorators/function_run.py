@@ -1,8 +1,8 @@
-"""The task of a ``@task.mpi`` function, which owes its caller a value."""
+"""The task of a decorated function, which owes its caller a value."""
 
 import json
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from airflow_mpi_provider import exceptions
@@ -11,7 +11,6 @@ from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.decorators.call import COMMAND, DIGESTED, PROGRAM
 from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
 from airflow_mpi_provider.decorators.return_value import unpack
-from airflow_mpi_provider.frameworks.mpi import MPISpec
 from airflow_mpi_provider.logs.results import MAX_LINE_BYTES
 from airflow_mpi_provider.runner.log_reader import read_parts
 from airflow_mpi_provider.runner.reporter import Reporter
@@ -22,16 +21,21 @@ from airflow_mpi_provider.tasks.operator_run import OperatorRun
 from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
 
 
-class FunctionSpec(MPISpec):
+class FunctionSpec(JobSpec):
     """A job that runs today's on_rank.py, whose text is no part of what makes two jobs equal."""
 
     @classmethod
     def of(cls, spec: JobSpec) -> "FunctionSpec":
         files = _with_program(spec, PROGRAM.read_text(encoding="utf-8"))
-        return cls.model_construct(spec.model_fields_set, **(dict(spec) | files))
+        return _with_function(type(spec)).model_construct(spec.model_fields_set, **(dict(spec) | files))
 
     def digest(self) -> str:
-        return MPISpec.digest(self.model_copy(update=_with_program(self, DIGESTED)))
+        return JobSpec.digest(self.model_copy(update=_with_program(self, DIGESTED)))
+
+
+@cache
+def _with_function(model: type[JobSpec]) -> type[FunctionSpec]:
+    return type(FunctionSpec.__name__, (model, FunctionSpec), {"__module__": __name__})
 
 
 def _with_program(spec: JobSpec, text: str) -> dict[str, Any]:
@@ -55,7 +59,7 @@ class FunctionTask(OperatorRun):
         with no_retry_if_invalid():
             if not self._parameters[1].wait:
                 raise exceptions.InvalidJobError(
-                    "@task.mpi returns the function's value, so it cannot have wait=False."
+                    f"@task.{self._kind} returns the function's value, so it cannot have wait=False."
                 )
         return super().execute()
 

@@ -1,4 +1,4 @@
-"""Runs the function of a ``@task.mpi`` task on one rank.
+"""Runs the function of a ``@task.mpi`` or ``@task.pytorch`` task on one rank.
 
 This file is copied into the job and run by the image's Python, so it keeps to the standard library of
 Python 3.7. Airflow imports it too, so that both ends agree on what can travel.
@@ -146,15 +146,19 @@ def _send(value: Any) -> None:
             output.write(f"{line}\n")
 
 
+def _is_torch() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and not any(name in os.environ for name in _RANK_VARIABLES)
+
+
 def _rank() -> int:
-    for name in _RANK_VARIABLES:
+    for name in ("RANK",) if _is_torch() else _RANK_VARIABLES:
         if name in os.environ:
             return int(os.environ[name])
     raise RuntimeError(f"this process was not started by mpirun: none of {', '.join(_RANK_VARIABLES)} is set")
 
 
 def _define(name: str, source: str) -> Any:
-    filename = f"@task.mpi {name}"
+    filename = f"@task.{'pytorch' if _is_torch() else 'mpi'} {name}"
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
     module = sys.modules["airflow_mpi_task"] = types.ModuleType("airflow_mpi_task")
     # This inherits our `__future__` import, so annotations may name what only the DAG file has.

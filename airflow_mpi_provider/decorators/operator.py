@@ -1,12 +1,14 @@
-"""The operator behind ``@task.mpi``."""
+"""The operators behind ``@task.mpi`` and ``@task.pytorch``."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk.bases.decorator import DecoratedOperator
 
 from airflow_mpi_provider.decorators.call import COMMAND, call_files, from_context
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
 from airflow_mpi_provider.operators.mpi import MPIJobOperator
+from airflow_mpi_provider.operators.pytorch import PyTorchJobOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -15,17 +17,20 @@ if TYPE_CHECKING:
     from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 
-class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
+class FunctionOperator(DecoratedOperator, BaseTrainingJobOperator):
     """Runs a function on every rank, and returns rank 0's value. See docs/python.md."""
 
-    custom_operator_name = "@task.mpi"
-    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *MPIJobOperator.template_fields)
+    custom_operator_name: str
+    plain_operator: ClassVar[str]
     xcom_push = None
     """Airflow 3.0's decorators read this, though its operators lack it, and never call it."""
 
     def __init__(self, **kwargs: Any) -> None:
         if given := [name for name in ("command", "args") if kwargs.get(name) is not None]:
-            raise TypeError(f"@task.mpi runs the function, so it takes no {given[0]}; use MPIJobOperator")
+            raise TypeError(
+                f"{self.custom_operator_name} runs the function, so it takes no {given[0]}; "
+                f"use {self.plain_operator}"
+            )
         super().__init__(**kwargs)
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
@@ -47,3 +52,15 @@ class MPIFunctionOperator(DecoratedOperator, MPIJobOperator):
 
         self._task = FunctionTask(self, context, self.kind, self.job_parameters)
         return self._task
+
+
+class MPIFunctionOperator(FunctionOperator, MPIJobOperator):
+    custom_operator_name = "@task.mpi"
+    plain_operator = MPIJobOperator.__name__
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *MPIJobOperator.template_fields)
+
+
+class PyTorchFunctionOperator(FunctionOperator, PyTorchJobOperator):
+    custom_operator_name = "@task.pytorch"
+    plain_operator = PyTorchJobOperator.__name__
+    template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *PyTorchJobOperator.template_fields)

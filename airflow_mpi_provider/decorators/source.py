@@ -24,13 +24,13 @@ def standalone_source(function: Callable[..., Any]) -> str:
     name = getattr(function, "__name__", repr(function))
     if hasattr(function, "__wrapped__"):
         raise InvalidJobError(
-            f"{name} has a decorator beneath @task.mpi, which would not run on the ranks. "
+            f"{name} has a decorator beneath the task's, which would not run on the ranks. "
             "Apply it to a function defined inside instead."
         )
     plain = inspect.isfunction(function) and name.isidentifier()
     if not plain or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise InvalidJobError(
-            f"@task.mpi needs a plain `def` function that returns its value; {name} is not one."
+            f"This task needs a plain `def` function that returns its value; {name} is not one."
         )
     try:
         lines, _ = inspect.getsourcelines(function)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from airflow_mpi_provider.render.context import RenderContext
@@ -10,20 +9,8 @@ from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec
-from airflow_mpi_provider.transports.base import Transport
-
-
-@dataclass(frozen=True)
-class Network:
-    """How a controller lets a job's pods find and reach each other."""
-
-    transport: Transport
-    hostfile: str | None = None
-    """Where the controller writes the hostfile. With None, we make one."""
-    restarts_workers: bool = False
-    """The controller replaces a worker that ends, so workers must not end with the lead."""
-    lists_pods: bool = False
-    """The job's Service has the ports of `render.dns`."""
+from airflow_mpi_provider.state.tracking import Record
+from airflow_mpi_provider.transports.base import Network as Network
 
 
 class Machine(Protocol):
@@ -31,8 +18,15 @@ class Machine(Protocol):
 
     def free_port(self) -> int: ...
 
-    def run(self, group: Group, index: int, variables: Mapping[str, str]) -> None:
-        """Run the group's program, in place of one of its pods."""
+    def run(
+        self,
+        group: Group,
+        index: int,
+        variables: Mapping[str, str],
+        defaults: Mapping[str, str] = {},
+        rank: int | None = None,
+    ) -> None:
+        """Run the group's program, in place of one of its pods or as one rank."""
 
     def mpirun(self, spec: MpirunSpec) -> None:
         """Run all ranks under the installed MPI, in place of the lead's pod."""
@@ -55,6 +49,14 @@ class Framework(ABC):
     """Without its own controller, a job can go on after one of its pods has been started again."""
     peer_names: ClassVar[str]
     """Where a program finds the names of the other pods, for messages."""
+
+    def for_job(self, record: Record) -> "Framework":
+        """The framework as that job's pods run it, where there is more than one way."""
+        return self
+
+    def uses_agent(self, spec: Any, network: Network) -> bool:
+        """Whether the agent may supervise this job's ranks."""
+        return False
 
     @abstractmethod
     def configure(self, context: RenderContext, all_pods: Sequence[Pods], network: Network) -> list[Manifest]:

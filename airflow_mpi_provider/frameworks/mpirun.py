@@ -1,5 +1,6 @@
 """What the frameworks that mpirun starts have in common: its command line, variables and hostfile."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -13,9 +14,12 @@ from airflow_mpi_provider.spec.command_line import (
     binds_ranks_itself,
     literal_ranks,
     output_is_only_logged,
+    routes_output,
     with_hydra_tags,
 )
 from airflow_mpi_provider.spec.job import MpirunSpec, Ssh
+from airflow_mpi_provider.spec.quantities import amount
+from airflow_mpi_provider.transports.agent import Agent
 
 HOSTFILE = "/etc/mpi/hostfile"
 _MAX_HOSTFILE_BYTES = 900 * 1024
@@ -26,12 +30,27 @@ _NO_WORKER_IS_LOCAL = {"OMPI_MCA_if_base_do_not_resolve": "1", "HYDRA_LAUNCHER_A
 """On a node's network, mpirun would mistake a worker at its own address for itself, and run its ranks."""
 _UNBOUND = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
 """Each pod takes the node's cores for its own, so pods on one node would all bind to the first."""
+_SIDECAR = {"cpu": "200m", "memory": "512Mi"}
 _TAGGED = {"OMPI_MCA_orte_tag_output": "1"}
+_THROUGH_RANK_SCRIPT = {"OMPI_MCA_orte_fork_agent": f"{wrapper.HOME}/rank.sh"}
+_OPENSSH = re.compile(
+    r"\b(scp|sftp|sshd|ssh-key\w+|ssh-agent)\b|/bin/ssh\b"
+    r"|\bssh( +-\w+( +[^- ]\S*)?){0,9} +-\w{0,5}[LRDWfNt]\b"
+    r"|(rsh|ssh)_agent|(?i:launcher.exec|bootstrap.exec)|--host-discovery-script"
+)
 
 
 class MpirunFramework(Framework):
     host_roles = ("worker",)
     peer_names = "the hostfile that mpirun gets"
+
+    def uses_agent(self, spec: MpirunSpec, network: Network) -> bool:
+        """``auto`` takes the agent where that cannot change what the job does by SSH."""
+        if network.lead_host is None or spec.transport != "auto":
+            return spec.transport == "agent"
+        groups = spec.groups()
+        one_image = groups[0].image is not None and len({group.image for group in groups}) == 1
+        return one_image and not (spec.manifest or spec.ssh or _needs_openssh(spec))
 
     def configure(self, context: RenderContext, all_pods: Sequence[Pods], network: Network) -> list[Manifest]:
         spec, (lead, *workers) = context.spec, all_pods
@@ -48,6 +67,10 @@ class MpirunFramework(Framework):
             # A manifest binds its ranks as it would under its controller.
             lead.default_env({} if spec.manifest or binds_ranks_itself(line) else _UNBOUND)
             lead.default_env(_TAGGED if output_is_only_logged(line or lead.group.line) else {})
+            # Those tags lose lines unless the ranks' output passes through rank.sh.
+            own_line = () if spec.program else line or lead.group.line
+            if output_is_only_logged(own_line) and not routes_output(own_line):
+                lead.default_env(_THROUGH_RANK_SCRIPT)
         if on_node := lead.spec.get("hostNetwork"):
             lead.default_env(_NO_WORKER_IS_LOCAL)
             # Hydra's proxies would call back the node's name, which pods need not be able to resolve.
@@ -58,7 +81,16 @@ class MpirunFramework(Framework):
         for pods in workers:
             wrapper.wrap(pods, "worker", argv(options.command, (), spec.shell))
         wrapper.wrap(lead, "lead", line)
-        setup = network.transport.configure(context, all_pods, options)
+        keeps_workers = (
+            spec.clean_pod_policy == "None"
+            or network.restarts_workers
+            or (not lead.wrapped and spec.backoff_limit > 0)
+        )
+        transport = network.transport
+        if self.uses_agent(spec, network):
+            fallback = None if spec.transport == "agent" else transport
+            transport = Agent(network, fallback, own_line=not spec.program)
+        setup = transport.configure(context, all_pods, options)
         files = dict(setup.files)
         if network.hostfile is None:
             files["hostfile"] = _hostfile(context, all_pods, hydra=hydra)
@@ -67,19 +99,19 @@ class MpirunFramework(Framework):
             _add_lead_sidecar(lead)
         settings: wrapper.Settings = {
             "lead": f"{context.name}-{self.lead}[-a-z0-9]*",
+            "transport": network.transport.name,
             **setup.settings,
             **(dns.settings(context, all_pods) if network.lists_pods else {}),
             "on_node": bool(on_node) and not hydra and _may_choose_interfaces(line or lead.group.line),
             "container": workers[0].main["name"] if workers else "",
             "calls_back": hydra and not on_node,
             "program": shlex.join(spec.program),
-            "program_words": len(spec.program),
+            "program_words": len(spec.program) or "",
+            "raw_output": routes_output(spec.mpirun_args),
             # Open MPI 5 has no variable for this.
             "tag_option": "--tag-output" if not hydra and not _formats_output(spec) else "",
             "own_folder": _FOLDER_OPTIONS.isdisjoint(spec.mpirun_args),
-            "keep_workers": spec.clean_pod_policy == "None"
-            or network.restarts_workers
-            or (not lead.wrapped and spec.backoff_limit > 0),
+            "keep_workers": keeps_workers,
         }
         return [wrapper.config_map(context, all_pods, settings, files), *setup.objects]
 
@@ -95,6 +127,24 @@ def _command_line(spec: MpirunSpec) -> tuple[str, ...]:
     usual = [option for option in _USUAL_OPTIONS[spec.implementation] if option not in spec.mpirun_args]
     options = spec.mpirun_args if spec.implementation == "OpenMPI" else with_hydra_tags(spec.mpirun_args)
     return ("mpirun", *count, *usual, *options, *spec.program)
+
+
+def _needs_openssh(spec: MpirunSpec) -> bool:
+    """Whether anything that the job brings names a part of OpenSSH for which the agent does not stand in."""
+    groups = spec.groups()
+    texts = [
+        " ".join(spec.launch_line),
+        " ".join(spec.mpirun_args),
+        spec.setup or "",
+        str(groups[0].pod.template),
+    ]
+    texts += [f"{name}={each.value}" for group in groups for name, each in group.env_vars.items()]
+    texts += (
+        [file.content.decode(errors="replace") for file in spec.files.values()] if spec.launch_line else []
+    )
+    # Pods that start differently might not all find Python.
+    starts = [(bool(group.pod.use_entrypoint), group.env_vars.get("PATH")) for group in groups]
+    return starts.count(starts[0]) < len(starts) or any(map(_OPENSSH.search, texts))
 
 
 def _may_choose_interfaces(line: Sequence[str]) -> bool:
@@ -171,7 +221,16 @@ def _add_lead_sidecar(lead: Pods) -> None:
     """Where we cannot wrap the lead's command, a sidecar waits for the workers and tells them of the end."""
     marker = f"{wrapper.RUN}/accompanied"
     command = ["sh", f"{wrapper.HOME}/lead.sh", "sh", "-c", f": >{marker}; exec sleep 2147483647"]
+    # A quota that asks the main container for resources asks this one too.
+    resources = {
+        side: {
+            name: min(size, _SIDECAR[name], key=lambda each: amount(str(each)))
+            for name, size in given.items()
+        }
+        for side, given in lead.cpu_and_memory().items()
+    }
     sidecar = lead.helper("workers", command) | {
+        "resources": resources,
         "restartPolicy": "Always",
         "startupProbe": {
             "exec": {"command": ["sh", "-c", f"test -e {marker}"]},

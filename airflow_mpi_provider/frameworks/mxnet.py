@@ -145,10 +145,7 @@ def _index_variable(group: Group) -> str:
 
 
 def _port(pods: Pods) -> int:
-    ports = pods.main.get("ports", ())
-    return next(
-        (int(port["containerPort"]) for port in ports if port.get("name") == _PORT_NAME), _DEFAULT_PORT
-    )
+    return pods.port(_PORT_NAME, _DEFAULT_PORT)
 
 
 def _cluster(context: RenderContext, all_pods: Sequence[Pods]) -> str | None:

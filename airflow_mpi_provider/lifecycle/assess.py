@@ -6,9 +6,10 @@ Time limits count from the cluster's timestamps, so they survive a change of sup
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
+from airflow_mpi_provider.lifecycle import healing
 from airflow_mpi_provider.lifecycle.pending import pending_verdict, running_since
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot, Verdict
-from airflow_mpi_provider.lifecycle.termination import termination_verdict
+from airflow_mpi_provider.lifecycle.termination import over_own_limit, termination_verdict
 from airflow_mpi_provider.state.status import Cause, State
 from airflow_mpi_provider.state.tracking import Limits
 
@@ -22,6 +23,8 @@ class Timers:
     silent_since: float | None = None
     """Since when the log has been reachable and silent; None while that is not known."""
     deadline: float | None = None
+    starting_since: float | None = None
+    """Moved back by the time spent starting before a queue took the job back; None if that is not known."""
 
 
 def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Timers, now: float) -> Verdict:
@@ -40,13 +43,14 @@ def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Time
     elif verdict.state is State.STARTING:
         # Just after a resumption, the controller has not stamped it yet.
         since = now if root.paused and not root.incomplete else root.resumed_at or root.created_at
+        since = since if timers.starting_since is None else timers.starting_since
         limit("start", limits.start, since, Cause.START_TIMEOUT, "it did not start within")
     elif verdict.started_at is not None:
         since = verdict.started_at - timers.banked_seconds
         limit("run", limits.run, since, Cause.RUN_TIMEOUT, "it ran for longer than")
         if timers.silent_since is not None:
             since = max(timers.silent_since, verdict.started_at)
-            limit("stall", limits.stall, since, Cause.STALL_TIMEOUT, "it printed nothing for")
+            limit("stall", limits.stall, since, Cause.STALL_TIMEOUT, "it showed no progress for")
     if timers.deadline is not None:
         due.append((timers.deadline, Cause.DEADLINE, "the task's execution_timeout passed"))
     if not due:
@@ -55,17 +59,23 @@ def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Time
     if now < moment:
         return replace(verdict, recheck_at=min(moment, verdict.recheck_at or moment))
     reason = f"{lapse}: {verdict.reason}" if verdict.reason else lapse
-    return Verdict(State.FAILED, reason, cause, started_at=verdict.started_at)
+    idle = (limits.stall or 0) if cause is Cause.STALL_TIMEOUT else 0
+    return Verdict(State.FAILED, reason, cause, started_at=verdict.started_at, idle_seconds=idle)
 
 
 def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verdict:
     current = replace(snapshot, pods=tuple(pod for pod in snapshot.pods if not _suspended(pod, snapshot)))
-    verdict = termination_verdict(current, now)
+    verdict = over_own_limit(current)
+    current = healing.current(current)
+    verdict = verdict or termination_verdict(current, now) or healing.verdict(current, now)
     if verdict is None:
         assert current.root is not None, "a job without a root object has ended"
         verdict = pending_verdict(current, current.root, now)
         if not verdict.state.terminal:
             timers = timers or Timers(banked_seconds=snapshot.record.run_seconds)
+            if timers.starting_since is None and current.record.pod_group:
+                timers = replace(timers, starting_since=now)  # The cluster does not say when it was admitted.
+            timers = replace(timers, silent_since=healing.silent_since(current, timers.silent_since))
             verdict = apply_limits(verdict, current.root, current.record.limits, timers, now)
     else:
         verdict = replace(verdict, started_at=running_since(current))

@@ -1,5 +1,7 @@
 """What must go once a job has ended."""
 
+from collections.abc import Collection
+
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
 from airflow_mpi_provider.state.status import Cause, Outcome
 from airflow_mpi_provider.state.tracking import CleanPodPolicy
@@ -63,6 +65,8 @@ def _exited(pod: Pod) -> bool:
     return pod.main.state == "terminated" and all(sidecar.state != "running" for sidecar in pod.sidecars)
 
 
-def stuck_terminating(pod: Pod, now: float) -> bool:
+def stuck_terminating(pod: Pod, now: float, lost_nodes: Collection[str] = ()) -> bool:
     """Whether waiting for this deleted pod to go is pointless."""
-    return pod.deleted_at is not None and now > pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER
+    if pod.deleted_at is None:
+        return False
+    return pod.node in lost_nodes or now > pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER

@@ -1,8 +1,10 @@
 """Evidence that the cluster, not the program, ended a job."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.agent.job import LOST_SILENCE
+from airflow_mpi_provider.lifecycle.snapshot import Condition, Pod, Snapshot, Verdict
 from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import Cause, State
 
@@ -18,6 +20,10 @@ _DESCRIPTIONS = {
     "DeletionByPodGC": "lost its node",
     "NodeLost": "lost its node",
 }
+_BY_THE_KUBELET = ("TerminationByKubelet", "Evicted", "Terminated", "Shutdown", "NodeShutdown", "Preempting")
+"""The kubelet says so only when the pod has ended, and never of one that ended by itself."""
+_REQUEUED = ("Preempted", "PodsReadyTimeout", "AdmissionCheck", "QueueStopped", "NodeFailures", "NotAdmitted")
+"""Kueue's reasons for which it would admit a workload again."""
 
 
 def disrupted(reason: str, pod: Pod | None = None, at: float | None = None) -> Verdict:
@@ -35,16 +41,32 @@ def _first(verdicts: Iterable[Verdict]) -> Verdict | None:
 def marked(pods: Iterable[Pod], before: float) -> Verdict | None:
     """The first pod that the cluster marked as disrupted before that time and before its own end."""
     return _first(
-        disrupted(
-            f"{_where(pod)} {_DESCRIPTIONS.get(mark.reason, 'was evicted')} ({mark.message or mark.reason})",
-            pod,
-            mark.at,
-        )
+        _by_mark(pod, mark)
         for pod in pods
         if (mark := pod.disruption)
-        and mark.at < before
-        and mark.at <= (pod.main.finished_at or mark.at) + _SIMULTANEOUS
+        and (at := _began_at(pod, mark)) < before
+        and at <= (pod.main.finished_at or at) + _SIMULTANEOUS
     )
+
+
+def _began_at(pod: Pod, mark: Condition) -> float:
+    late = mark.reason in _BY_THE_KUBELET and pod.main.finished_at is not None
+    return min(mark.at, (pod.main.finished_at or 0) - _SIMULTANEOUS) if late else mark.at
+
+
+def _by_mark(pod: Pod, mark: Condition) -> Verdict:
+    why, at = mark.message or mark.reason, _began_at(pod, mark)
+    if mark.type == "TerminationTarget" and any(reason in mark.reason for reason in _REQUEUED):
+        return Verdict(
+            State.DISRUPTED, f"Kueue took its quota back ({why})", Cause.SUSPENSION, finished_at=at
+        )
+    verdict = disrupted(f"{_where(pod)} {_DESCRIPTIONS.get(mark.reason, 'was evicted')} ({why})", pod, at)
+    return replace(verdict, lost_node=pod.node) if pod.node_lost_at else verdict
+
+
+def node_lost(pod: Pod, at: float | None, idle_seconds: float = 0) -> Verdict:
+    verdict = disrupted(f"{_where(pod)} lost its node, which stopped answering", pod, at)
+    return replace(verdict, lost_node=pod.node or None, idle_seconds=idle_seconds)
 
 
 def deleted(pods: Iterable[Pod], before: float) -> Verdict | None:
@@ -97,7 +119,7 @@ def reported(snapshot: Snapshot) -> Verdict | None:
 def explaining_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
     """A marked disruption, or a dead node, that explains a failure at that time."""
     lost = (
-        disrupted(f"{_where(pod)} lost its node, which stopped answering", pod, pod.node_lost_at)
+        node_lost(pod, pod.node_lost_at)
         for pod in snapshot.pods
         if pod.node_lost_at is not None
         and pod.node_lost_at <= failed_at + NODE_LOSS_DELAY
@@ -124,4 +146,29 @@ def reported_by_lead(snapshot: Snapshot) -> Verdict | None:
         return disrupted(f"{_where(snapshot.lead)} was told to stop", snapshot.lead)
     if word == tracking.WORKER_TERMINATED:
         return disrupted(f"worker {host} was evicted or deleted")
+    if word in (tracking.WORKER_SILENT, tracking.WORKER_MISSING):
+        named = (pod for pod in snapshot.pods if pod.hostname == host and not pod.finished)
+        if word == tracking.WORKER_SILENT and (pod := next(named, None)):
+            return node_lost(pod, None, LOST_SILENCE)
+        if word == tracking.WORKER_SILENT or (snapshot.agent and snapshot.agent.faults):
+            return disrupted(f"worker {host} was lost, and no other took its place")
     return None
+
+
+def may_have_lost_a_node(snapshot: Snapshot, verdict: Verdict, now: float) -> float | None:
+    """Until when a program that has only lost touch with a peer may yet be excused by a dead node.
+
+    Our scripts ask their workers themselves. Elsewhere only the cluster can tell, and it takes its time.
+    """
+    lead, failed = snapshot.lead, verdict.pod or snapshot.lead
+    if (
+        verdict.cause is not Cause.PROGRAM
+        or not failed
+        or (lead and lead.wrapped and snapshot.framework.host_roles)
+    ):
+        return None
+    suspects = any(
+        pod.main.state == "running" and pod.node != failed.node and not pod.gone for pod in snapshot.pods
+    )
+    until = (verdict.finished_at or now) + NODE_LOSS_DELAY
+    return until if suspects and now < until else None

@@ -8,21 +8,38 @@ from airflow_mpi_provider.state.status import Cause, State
 CONTROLLER_SILENCE = 30.0
 """Seconds without a status on this job, or a change to any other, after which no controller is running."""
 
+_SUCCESSOR_DELAY = 2.0
 _PERMANENT_IMAGE_ERRORS = ("InvalidImageName", "ErrImageNeverPull")
 _REJECTIONS = ("ValidationError", "MPIJobFailedValidation", "ErrResourceExists")
-_PERMANENT_ERRORS = (" is invalid: ", "violates PodSecurity", "has runAsNonRoot and image")
+_PERMANENT_ERRORS = (
+    *(" is invalid: ", "violates PodSecurity", "has runAsNonRoot and image"),
+    ": must specify ",  # A ResourceQuota. One that is only used up may have room later.
+    *(" usage per Container is ", " usage per Pod is ", "limit to request ratio per "),  # A LimitRange.
+    "unable to validate against any security context constraint",
+    *('" denied the request', " denied request: "),  # A webhook, and a ValidatingAdmissionPolicy.
+)
 
 
 def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
     events = sorted((e for e in snapshot.events if e.at >= root.created_at), key=lambda e: -e.at)
+    if snapshot.record.pod_group and (verdict := _cannot_start(snapshot, events)):
+        return verdict
     if not root.paused and (since := running_since(snapshot)) is not None:
-        return Verdict(State.RUNNING, _retrying(snapshot), started_at=since)
+        return Verdict(State.RUNNING, _retrying(snapshot) or _restarting(snapshot, events), started_at=since)
     if verdict := _cannot_start(snapshot, events):
         return verdict
     if snapshot.controller.is_custom and not root.conditions and not snapshot.pods and not events:
         return _no_controller(snapshot, root, now)
     if root.incomplete:
         return Verdict(State.STARTING, "its objects are being created")
+    if any(pod.gated for pod in snapshot.pods) and (queue := snapshot.record.pod_group):
+        if refusal := next((event for event in events if event.kind != "Pod"), None):
+            return Verdict(
+                State.QUEUED,
+                f"queue {queue} waits for all pods, and {refusal.name} cannot create its own "
+                f"({_refusal(refusal)})",
+            )
+        return Verdict(State.QUEUED, f"waiting to be admitted by queue {queue}")
     if root.suspended and root.queue:
         return Verdict(State.QUEUED, f"waiting to be admitted by queue {root.queue}")
     if root.suspended:
@@ -35,13 +52,30 @@ def running_since(snapshot: Snapshot) -> float | None:
     framework, record = snapshot.framework, snapshot.record
     leads = [pod.main.started_at for pod in snapshot.with_role(framework.lead) if pod.main.started_at]
     others = [pod for pod in snapshot.pods if pod.role != framework.lead and pod.main.started_at]
+    starts = [pod.main.started_at or 0 for pod in others]
+    if record.pods and framework.lead not in record.pods:
+        leads = starts  # A job of workers alone.
     if leads and record.elastic:
         return min(leads)
-    if leads and len(others) >= sum(count for role, count in record.pods.items() if role != framework.lead):
-        return max([min(leads), *(pod.main.started_at or 0 for pod in others)])
+    # Pods that take the place of others start later, and the job has been running meanwhile.
+    agent = snapshot.agent
+    late = any(pod.created_at > min(leads, default=0) + _SUCCESSOR_DELAY for pod in snapshot.pods)
+    if leads and record.replaces_workers and agent is None and late:
+        return min(leads)
+    complete = len(others) >= sum(count for role, count in record.pods.items() if role != framework.lead)
+    if leads and agent and agent.started_at:
+        return min(agent.started_at, max([min(leads), *starts])) if complete else agent.started_at
+    if leads and complete:
+        return max([min(leads), *starts])
     # The controllers' own Running needs only the lead, so it counts only where the pods cannot be judged.
     running = snapshot.root and snapshot.root.true_condition("Running")
     return running.at if running and (not snapshot.pods or not snapshot.ref.ours) else None
+
+
+def _restarting(snapshot: Snapshot, events: list[Event]) -> str:
+    if snapshot.agent is None or snapshot.agent.phase != "restarting":
+        return ""
+    return f"its ranks wait for a new worker: {_pending_reason(snapshot, events)}"
 
 
 def _retrying(snapshot: Snapshot) -> str:
@@ -60,6 +94,12 @@ def _cannot_start(snapshot: Snapshot, events: list[Event]) -> Verdict | None:
             ):
                 reason = f"pod {pod.name} cannot start ({container.reason}: {container.message})"
                 return Verdict(State.FAILED, reason, Cause.REJECTED, pod)
+        if snapshot.record.pod_group and not pod.queued:
+            reason = (
+                f"Kueue ignored the pods, which ask for queue {snapshot.record.pod_group}; enable its `pod` "
+                "integration for this namespace, or use a Kubeflow controller"
+            )
+            return Verdict(State.FAILED, reason, Cause.CLUSTER)
         if snapshot.record.gang and snapshot.controller.is_custom and not pod.in_gang:
             reason = (
                 f"the controller ignored the request for gang scheduling with {snapshot.record.gang}; "

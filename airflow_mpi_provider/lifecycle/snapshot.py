@@ -11,7 +11,7 @@ from airflow_mpi_provider.controllers import controller_of
 from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.frameworks.base import Framework
-from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, State
+from airflow_mpi_provider.state.status import AgentState, Cause, JobRef, Outcome, State
 from airflow_mpi_provider.state.tracking import Record
 
 _STAMP_DELAY = 2.0
@@ -37,6 +37,13 @@ class Container:
     started_at: float | None = None
     finished_at: float | None = None
     restarts: int = 0
+    job_restarts: int = 0
+    """The whole job's, as the agent has left them in its termination message."""
+
+
+def exceeds_own_limit(reason: str, message: str) -> bool:
+    """Whether a pod was evicted for using more storage than it may, which it would only do again."""
+    return reason == "Evicted" and " exceed" in message and "low on resource" not in message
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +76,14 @@ class Pod:
     """The kubelet restarts its containers when they fail."""
     wrapped: bool = False
     in_gang: bool = False
+    gated: bool = False
+    """It waits for Kueue to admit its group."""
+    queued: bool = False
+    """Kueue manages it."""
+    owner: str = ""
+    """The name of its batch Job."""
+    avoids: str = ""
+    """The nodes that we keep it off."""
     gpus: int = 0
     memory_limit: str = ""
 
@@ -104,6 +119,8 @@ class JobObject:
     """The PersistentVolumeClaims that its pods mount."""
     restarts_containers: bool = False
     """It is a batch Job whose pods restart their containers in place."""
+    lost_indexes: bool = False
+    """It is an Indexed Job that has given one of its pods up."""
     progress: str | None = None
     outcome: str | None = None
     """Like ``progress``, the annotation's JSON: it is large and rarely needed, so it stays undecoded."""
@@ -173,12 +190,14 @@ class Snapshot:
     """When a controller was last seen writing the status of any job of this kind."""
     lost_pod: str | None = None
     """The pod that failed the job and is gone, if events show that it was removed before it ended."""
+    agent: AgentState | None = None
+    """Known only to those who read the lead's log."""
     starting: str = "pulling images and starting containers"
     """What the back end does between placing a pod and running it."""
 
     @property
     def framework(self) -> Framework:
-        return FRAMEWORKS[self.ref.kind]
+        return FRAMEWORKS[self.ref.kind].for_job(self.record)
 
     @property
     def controller(self) -> Controller:
@@ -193,6 +212,12 @@ class Snapshot:
     @property
     def record(self) -> Record:
         return (self.root and self.root.record) or _UNTRACKED
+
+    @property
+    def restarts(self) -> int:
+        """Those of earlier attempts, and those in place."""
+        told = (pod.main.job_restarts for pod in self.pods) if self.record.agent else ()
+        return max(self.record.restarts, self.agent.restarts if self.agent else 0, *told)
 
     def with_role(self, *roles: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role in roles]
@@ -230,3 +255,8 @@ class Verdict:
     finished_at: float | None = None
     recheck_at: float | None = None
     """When time alone will change this verdict."""
+    lost_node: str | None = None
+    """A node that has stopped answering, so that nothing can be read from it or waited for there."""
+    needs_avoided_nodes: bool = False
+    idle_seconds: float = 0
+    """For how long the job had not been training when it ended."""

@@ -1,11 +1,16 @@
 """A job's verdicts over time, folded into its `Status`."""
 
+from itertools import takewhile
+
+from airflow_mpi_provider.lifecycle import healing
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.logs.results import ResultsAndMetrics
 from airflow_mpi_provider.state.status import (
+    AgentState,
     Cause,
     Cursor,
     FailureReport,
+    Fault,
     PodSummary,
     Progress,
     State,
@@ -29,6 +34,21 @@ class StatusTracker:
         self._started_at = status.started_at if status else None
         self._timeline = list(status.timeline) if status else []
         self._seen_at = status.updated_at if status else 0.0
+        self._banked_idle = self.earlier.banked_idle_seconds if self.earlier else 0.0
+        self.avoid_nodes = dict.fromkeys(
+            (*snapshot.record.avoid_nodes, *(status.avoid_nodes if status else ()))
+        )
+
+    def starting_since(self, snapshot: Snapshot, now: float) -> float | None:
+        """Where the start clock would have begun, had no queue stopped it since the job last ran."""
+        steps = list(takewhile(lambda step: step.state is not State.RUNNING, reversed(self._timeline)))
+        steps = [step for step in reversed(steps) if step.restart == snapshot.restarts]
+        if len(steps) < 2 and not snapshot.record.pod_group:
+            return None
+        ends = [*(step.at for step in steps[1:]), now]
+        return now - sum(
+            end - step.at for step, end in zip(steps, ends, strict=False) if step.state is State.STARTING
+        )
 
     def note(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
         """Move on to this verdict."""
@@ -44,12 +64,25 @@ class StatusTracker:
         self._started_at = self._started_at or verdict.started_at
         self._seen_at = now
 
+        self.avoid_nodes |= dict.fromkeys(pod.node for pod in healing.to_replace(snapshot))
+
         restart = snapshot.record.restarts
         begun_at = (root.resumed_at or root.created_at) if root else now
+        if snapshot.record.pod_group and verdict.state is State.STARTING:
+            begun_at = now  # The cluster does not say when a group of pods was admitted.
         if verdict.state is not State.QUEUED and not self._timeline:
             self._step(Step(state=State.STARTING, at=begun_at, restart=restart))
-        if verdict.state.terminal and verdict.started_at:
+        faults = snapshot.agent.faults if snapshot.agent else ()
+        if verdict.started_at and (verdict.state.terminal or faults):
             self._step(Step(state=State.RUNNING, at=verdict.started_at, restart=restart))
+        for fault in faults:
+            self._note_fault(fault)
+        restart = snapshot.restarts
+        if faults and faults[-1].resumed_at is None and verdict.state is State.RUNNING:
+            self._step(
+                Step(state=State.STARTING, at=faults[-1].at, reason=verdict.reason[:200], restart=restart + 1)
+            )
+            return
         suspension = root.true_condition("Suspended") if root else None
         at = {
             State.QUEUED: suspension.at if suspension else begun_at,
@@ -58,8 +91,15 @@ class StatusTracker:
         }.get(verdict.state, verdict.finished_at)
         self._step(Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart))
 
+    def _note_fault(self, fault: Fault) -> None:
+        self._step(Step(state=State.DISRUPTED, at=fault.at, reason=fault.reason[:200], restart=fault.restart))
+        if fault.resumed_at:
+            self._step(Step(state=State.RUNNING, at=fault.resumed_at, restart=fault.restart + 1))
+
     def _step(self, step: Step) -> None:
         last = self._timeline[-1] if self._timeline else None
+        if last and step.restart < last.restart and step.at <= last.at:
+            return  # The agent tells all its faults each time.
         if last and (last.state, last.restart) == (step.state, step.restart):
             self._timeline[-1] = last.model_copy(update={"reason": step.reason or last.reason})
             return
@@ -73,11 +113,26 @@ class StatusTracker:
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
         lead_role, lead = snapshot.framework.lead, snapshot.lead
-        gpus = sum(pod.gpus for pod in snapshot.pods if pod.role != lead_role or pod is lead)
-        will_restart = (verdict.cause is Cause.DISRUPTION and record.restarts < record.max_restarts) or (
-            verdict.cause is Cause.SUSPENSION and record.max_restarts > 0
+        gpus = sum(pod.gpus for pod in healing.current(snapshot).pods if pod.role != lead_role or pod is lead)
+        idle = min(
+            run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
         )
-        if report and verdict.state is State.DISRUPTED and snapshot.ref.ours:
+        elapsed = max(run_seconds, until - (self._started_at or until))
+        lost = elapsed - run_seconds + idle
+        avoid_nodes = [
+            *self.avoid_nodes,
+            verdict.lost_node,
+            report.node if report and report.hardware else None,
+        ]
+        counted = healing.is_restarted(record, verdict, report)
+        will_restart = (counted and snapshot.restarts < record.max_restarts) or (
+            verdict.cause is Cause.SUSPENSION and (record.max_restarts > 0 or record.requeues)
+        )
+        if (
+            report
+            and (verdict.state is State.DISRUPTED or (counted and record.max_restarts))
+            and snapshot.ref.ours
+        ):
             sequel = _restart_note(snapshot, verdict, will_restart)
             report = report.model_copy(update={"headline": f"{report.headline.rstrip('.')}; {sequel}"})
         pods = sorted(
@@ -90,7 +145,7 @@ class StatusTracker:
             reason=verdict.reason[:_MAX_REASON],
             cause=verdict.cause,
             report=report,
-            restarts=record.restarts,
+            restarts=snapshot.restarts,
             will_restart=will_restart,
             started_at=self._started_at,
             finished_at=verdict.finished_at,
@@ -98,6 +153,13 @@ class StatusTracker:
             run_seconds=run_seconds,
             gpus=gpus,
             gpu_seconds=gpus * run_seconds,
+            idle_seconds=idle,
+            lost_seconds=lost,
+            goodput=None if self._started_at is None else round(1 - lost / (elapsed or 1), 4),
+            avoid_nodes=()
+            if verdict.needs_avoided_nodes
+            else tuple(dict.fromkeys(filter(None, avoid_nodes))),
+            warnings=tuple(self.results.warnings),
             result=self.results.result,
             metrics=self.results.metrics,
             history={name: tuple(points) for name, points in self.results.history.items()},
@@ -107,23 +169,27 @@ class StatusTracker:
             tensorboard=record.tensorboard,
         )
 
-    def progress(self, status: Status, reader: str, cursors: dict[str, Cursor]) -> Progress:
+    def progress(
+        self, status: Status, reader: str, cursors: dict[str, Cursor], agent: AgentState | None
+    ) -> Progress:
         return Progress(
             status=status,
             banked_seconds=self.banked_seconds,
             running_since=self._running_since,
             reader=reader,
             cursors=cursors,
+            banked_idle_seconds=self._banked_idle,
+            agent=agent,
         )
 
 
 def _restart_note(snapshot: Snapshot, verdict: Verdict, will_restart: bool) -> str:
     record = snapshot.record
     if not will_restart:
-        return f"no restart is left ({record.restarts} of {record.max_restarts} used)"
+        return f"no restart is left ({snapshot.restarts} of {record.max_restarts} used)"
     if verdict.cause is Cause.SUSPENSION:
         return "it starts again, without using a restart"
-    return f"restart {record.restarts + 1} of {record.max_restarts} follows"
+    return f"restart {snapshot.restarts + 1} of {record.max_restarts} follows"
 
 
 def _summary(pod: Pod) -> PodSummary:

@@ -1,16 +1,50 @@
 """Whether a job has ended, and how. Success needs proof, and a disruption excuses the program."""
 
 import math
+from datetime import timedelta
 
+from airflow_mpi_provider.agent.job import LEAD_LOST_SILENCE
 from airflow_mpi_provider.lifecycle import disruption
-from airflow_mpi_provider.lifecycle.snapshot import Container, JobObject, Pod, Snapshot, Verdict
+from airflow_mpi_provider.lifecycle.snapshot import (
+    Container,
+    JobObject,
+    Pod,
+    Snapshot,
+    Verdict,
+    exceeds_own_limit,
+)
 from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import Cause, State
 
 _DELETION_DELAY = 3.0
 """Seconds to wait after an unexplained deletion: controllers delete pods first and say why afterwards."""
+_KUBELET_DELAY = 30.0
+"""Seconds for which a pod's phase may lag behind its container's end. Only with it comes word of an
+eviction."""
 _IDLE_EXIT_DELAY = 60.0
 """Seconds by which workers may end before their launcher, which can be slow to wind down."""
+
+
+def over_own_limit(snapshot: Snapshot) -> Verdict | None:
+    """Controllers and our scripts take this eviction for any other."""
+    for pod in snapshot.pods if snapshot.ref.ours and not snapshot.record.elastic else ():
+        if exceeds_own_limit(pod.reason, pod.message) and not (snapshot.root and snapshot.root.succeeded):
+            reason = f"{pod.role} pod {pod.name} was evicted ({pod.message.strip()})"
+            return Verdict(State.FAILED, reason, Cause.PROGRAM, pod, finished_at=pod.main.finished_at)
+    return None
+
+
+def _awaiting_kubelet(pods: list[Pod], now: float) -> Verdict | None:
+    """A pod that may have ended because its kubelet stopped it, which has yet to say so."""
+    due = [
+        pod.main.finished_at + _KUBELET_DELAY
+        for pod in pods
+        if pod.main.finished_at
+        and not (pod.finished or pod.gone or pod.deleted_at or pod.restartable)
+        and not any(sidecar.state == "running" for sidecar in pod.sidecars)
+        and (pod.main.message == tracking.TERMINATED or not (pod.wrapped or pod.main.message))
+    ]
+    return Verdict(State.RUNNING, recheck_at=max(due)) if now < max(due, default=0) else None
 
 
 def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
@@ -22,7 +56,8 @@ def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
         required = _required_pods(snapshot)
         interrupted = disruption.marked(required, completed_at) or disruption.deleted(required, completed_at)
         if interrupted is None:
-            return Verdict(State.SUCCEEDED, finished_at=completed_at)
+            judged = [pod for pod in required if pod.role in snapshot.framework.success_roles]
+            return _awaiting_kubelet(judged, now) or Verdict(State.SUCCEEDED, finished_at=completed_at)
     if root is None or root.deleting:
         return Verdict(State.FAILED, "the job was deleted before it ended", Cause.DELETED)
     if root.paused and not root.failed:
@@ -38,6 +73,15 @@ def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
 def _required_pods(snapshot: Snapshot) -> list[Pod]:
     """The pods that the program cannot do without."""
     lead = snapshot.lead
+    if (
+        snapshot.record.elastic
+        and snapshot.record.pods
+        and snapshot.framework.lead not in snapshot.record.pods
+    ):
+        # Its controller decides, but says "succeeded" as soon as one pod has.
+        done = snapshot.root and snapshot.root.succeeded
+        started = [pod for pod in snapshot.pods if pod.main.started_at and not pod.deleted_at]
+        return [pod for pod in started if (pod.main.finished_at or math.inf) >= done.at] if done else []
     if snapshot.record.elastic and snapshot.framework.host_roles:
         return [lead] if lead else []
     return [pod for pod in snapshot.pods if pod.role != snapshot.framework.lead or pod is lead]
@@ -54,7 +98,7 @@ def _completed_at(snapshot: Snapshot) -> float | None:
     expected = sum(
         snapshot.record.pods.get(role, math.inf) for role in framework.success_roles if role != framework.lead
     )
-    if len(clean) > expected:
+    if len(clean) > expected and any(pod.role == framework.lead for pod in clean):
         return max(pod.main.finished_at or pod.created_at for pod in clean)
     if root is None or root.failed or not root.succeeded:
         return None
@@ -97,6 +141,10 @@ def _past_deadline(snapshot: Snapshot, root: JobObject) -> Verdict | None:
     reason = "the cluster stopped it at its time limit (time_limits.run)"
     if ended := [pod for pod in snapshot.pods if pod.wrapped and pod.main.message == tracking.RUN_TIMEOUT]:
         return Verdict(State.FAILED, reason, Cause.RUN_TIMEOUT, finished_at=min(map(_end, ended)))
+    if (lead := snapshot.lead) and lead.wrapped and lead.main.message == tracking.STALL:
+        limit = snapshot.record.limits.stall or 0
+        reason = f"it showed no progress for {timedelta(seconds=round(limit))} (time_limits.stall)"
+        return Verdict(State.FAILED, reason, Cause.STALL_TIMEOUT, finished_at=_end(lead), idle_seconds=limit)
     for job in (root, *snapshot.children):
         failed = job.failed
         if failed and (failed.reason == "DeadlineExceeded" or "specified deadline" in failed.message):
@@ -129,7 +177,7 @@ def _failure_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict
     # What someone else's job survives is for its controller to say.
     required = _required_pods(snapshot) if snapshot.ref.ours or root.finished else []
     failures = sorted((pod for pod in required if _failure(pod) and _final(pod, snapshot)), key=_end)
-    children = () if snapshot.record.elastic else snapshot.children
+    children = () if snapshot.record.elastic or snapshot.record.replaces_workers else snapshot.children
     condition = root.failed or next((child.failed for child in children if child.failed), None)
 
     if not failures and not condition:
@@ -142,14 +190,29 @@ def _failure_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict
     failed_at = _end(failures[0]) if failures else condition.at if condition else now
     if verdict := disruption.explaining_failure(snapshot, failed_at):
         return verdict
+    if verdict := _awaiting_kubelet(required, now):
+        return verdict
     lead = snapshot.lead
     # A worker that broke takes the launcher with it, and the two ends can be stamped in either order.
-    if other := next((pod for pod in failures if pod is not lead and _end(pod) <= failed_at + 2), None):
+    broken = (pod for pod in failures if pod is not lead and pod.main.message != tracking.TERMINATED)
+    if other := next((pod for pod in broken if _end(pod) <= failed_at + 2), None):
         return _pod_failure(other)
     word, host = disruption.termination_message(snapshot)
     deletion = disruption.deleted(required, failed_at) or disruption.counted_as_failure(snapshot)
     if verdict := deletion or disruption.reported_by_lead(snapshot):
-        return _after((verdict.finished_at or failed_at) + _DELETION_DELAY, verdict, now)
+        if word == tracking.WORKER_TERMINATED and any(
+            pod.hostname == host and pod.main.state == "running" and not pod.deleted_at for pod in required
+        ):
+            return _after(failed_at + _KUBELET_DELAY, verdict, now)
+        return (
+            verdict
+            if verdict.lost_node
+            else _after((verdict.finished_at or failed_at) + _DELETION_DELAY, verdict, now)
+        )
+    if word == tracking.WORKER_MISSING:
+        return Verdict(
+            State.FAILED, f"worker {host} never called the lead (time_limits.start)", Cause.START_TIMEOUT
+        )
     if word == tracking.WORKER_LOST:
         doubt = f"the launcher lost worker {host}; waiting for the cluster to say why"
         if lead and now < _end(lead) + disruption.NODE_LOSS_DELAY:
@@ -169,6 +232,8 @@ def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdi
     """A worker whose own command returned, which would leave the launcher waiting for ever."""
     left = [pod for pod in required if pod.role in snapshot.framework.host_roles and pod.main.exit_code == 0]
     if lead := snapshot.lead:
+        if verdict := _lead_lost(snapshot, lead, left, now):
+            return verdict
         # These only followed the launcher, whose own end a busy or dead node can be minutes late to report.
         left = [pod for pod in left if pod.main.message != tracking.RELEASED or _end(pod) < lead.created_at]
     if not left:
@@ -177,6 +242,19 @@ def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdi
     verdict = Verdict(State.FAILED, f"worker {pod.name} ended before the program did", Cause.PROGRAM, pod)
     due = _end(pod) + _IDLE_EXIT_DELAY
     return verdict if now >= due else Verdict(State.RUNNING, recheck_at=due)
+
+
+def _lead_lost(snapshot: Snapshot, lead: Pod, ended: list[Pod], now: float) -> Verdict | None:
+    """The workers have ended without a lead that still seems to run."""
+    # Workers on the lead's node are as silent as it is.
+    others = [pod for pod in snapshot.with_role(*snapshot.framework.host_roles) if pod.node != lead.node]
+    if lead.main.state != "running" or not ended or any(pod not in ended for pod in others):
+        return None
+    if all(pod.main.message == tracking.LEAD_LOST for pod in ended):
+        return disruption.node_lost(lead, max(map(_end, ended)), LEAD_LOST_SILENCE)
+    if lead.node_lost_at is None:
+        return None
+    return _after(lead.node_lost_at + _IDLE_EXIT_DELAY, disruption.node_lost(lead, lead.node_lost_at), now)
 
 
 def _pod_failure(pod: Pod) -> Verdict:

@@ -3,7 +3,7 @@
 import re
 
 from airflow_mpi_provider._python import parse_time
-from airflow_mpi_provider.logs.results import PART
+from airflow_mpi_provider.agent.lines import FILLER
 from airflow_mpi_provider.state.status import Cursor
 from airflow_mpi_provider.state.tracking import CONTROL
 
@@ -15,8 +15,10 @@ _TIMESTAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d
 
 Line = tuple[bytes, str]
 """A timestamp and the text."""
-TAG = re.compile(r"\[(?:[^][ ]{1,100},)?\d{1,7}\]<(?:stdout|stderr|output)>:")
-_MAX_BEGUN = 64
+RANK_TAG = re.compile(r"\[rank (\d{1,7})\] ")
+_TAG = re.compile(r"(\[(?:[^][ ]{1,100},)?(\d{1,7})\]<(?:stdout|stderr|output)>:)")
+_FILLER = FILLER.decode()
+_MAX_BEGUN = 256
 
 
 def unix_time(timestamp: bytes | str) -> float:
@@ -85,29 +87,36 @@ class LogLines:
 
 
 class LineJoiner:
-    """mpirun forwards whatever piece of output it has read, behind the rank's tag.
+    """Whole lines, tagged ``[rank N]``, from those of a log that may have passed through mpirun.
 
-    So one line of the log may hold pieces from several ranks. Only its last piece ends a line.
+    That forwards whatever piece of output it has read, behind a tag of its own. So one line of the log may
+    hold pieces from several ranks, and only its last piece ends a line.
     """
 
     def __init__(self) -> None:
-        self.begun: dict[str, str] = {}
-        """By tag, the start of a line that may be a report."""
+        self._begun: dict[str, str] = {}
 
-    def join(self, text: str) -> tuple[str, str | None]:
-        """The line that this line of the log ends, without tags; and the text without a return value's parts.
+    def feed(self, text: str) -> list[str]:
+        if "]<" not in text or text.startswith(CONTROL) or RANK_TAG.match(text):
+            return [text.replace(_FILLER, "")]
+        before, *parts = _TAG.split(text)
+        lines = [before.replace(_FILLER, "")] if before or not parts else []
+        for at in range(0, len(parts), 3):
+            tag, rank, piece = parts[at : at + 3]
+            self._begun[tag] = (self._begun.pop(tag, f"[rank {rank}] ") + piece)[: MAX_LINE_BYTES + 100]
+        if parts:
+            lines.append(_whole(self._begun.pop(parts[-3])))
+        while len(self._begun) > _MAX_BEGUN:
+            lines.append(_whole(self._begun.pop(next(iter(self._begun)))))
+        return lines
 
-        The second is None if nothing else is left.
-        """
-        tags, (before, *pieces) = TAG.findall(text), TAG.split(text)
-        # Our scripts repeat a result that they have put together already.
-        if not tags or text.startswith(CONTROL):
-            return text, text
-        line, rest = "", before
-        for number, (tag, piece) in enumerate(zip(tags, pieces, strict=True), 1):
-            line, ended = self.begun.pop(tag, "") + piece, number == len(tags)
-            if not ended and ":" in line and len(self.begun) < _MAX_BEGUN:
-                self.begun[tag] = line[:MAX_LINE_BYTES]
-            if not (line.startswith(PART) or (not ended and PART.startswith(line))):
-                rest += tag + piece
-        return before + line, rest or None
+    def close(self) -> list[str]:
+        begun, self._begun = self._begun, {}
+        return list(map(_whole, begun.values()))
+
+
+def _whole(line: str) -> str:
+    """Without our tag if the rank's own relay has given it one, or if it is a line of our scripts."""
+    line = line.replace(_FILLER, "")
+    tag, _, text = line.partition("] ")
+    return text if text.startswith((f"{tag}] ", CONTROL)) else line

@@ -17,6 +17,8 @@ MAX_METRIC_BYTES = 256
 MAX_CURVES = 16
 MAX_POINTS = 128
 _MAX_DEPTH = 32
+_MAX_WARNINGS = 5
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 PART = f"{CONTROL}value "
 """Starts a line with a number and that part of a function's return value."""
@@ -41,15 +43,16 @@ class ResultsAndMetrics:
         self.result: JsonValue = earlier.result if earlier else None
         self.metrics: dict[str, JsonValue] = dict(earlier.metrics) if earlier else {}
         self.history = {name: list(points) for name, points in earlier.history.items()} if earlier else {}
+        self.warnings = list(earlier.warnings) if earlier else []
 
-    def read(self, line: str, at: float) -> None:
-        """Take in a line printed at that time, if it is a report.
+    def read(self, line: str, at: float) -> str:
+        """Take in a line printed at that time, if it is a report. Returns the line as people are to read it.
 
         :raises ValueError: if it is a malformed one.
         """
         marker = _MARKER.search(line)
         if marker is None:
-            return
+            return line
         text = line[marker.end() :]
         _check_size(text)
         try:
@@ -60,19 +63,26 @@ class ResultsAndMetrics:
             # Numbers such as 1e15 grow when they are written again.
             _check_size(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
             self.result = value
-        elif isinstance(value, dict):
-            self._measure(value, round(at, 3))
-        else:
+            return f"{line[: marker.start()]}Result: {text.strip()}"
+        if not isinstance(value, dict):
             raise ValueError('::metric:: takes an object, such as {"loss": 0.1}')
+        self.measure(value, at)
+        return f"{line[: marker.start()]}Metrics: " + ", ".join(
+            f"{name} = {each}" for name, each in value.items()
+        )
 
-    def _measure(self, values: dict[str, JsonValue], at: float) -> None:
-        refused = []
+    def measure(self, values: dict[str, JsonValue], at: float) -> None:
+        """:raises ValueError: if one is past a limit. The others are taken."""
+        refused, at = [], round(at, 3)
         for name, value in values.items():
             full = name not in self.metrics and len(self.metrics) >= MAX_METRICS
             if full or len(json.dumps([name, value])) > MAX_METRIC_BYTES:
                 refused.append(name[:40])
                 continue
             self.metrics[name] = value
+            warning = f"The metric {name} was {value}." if value in _NOT_FINITE else None
+            if warning and warning not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
+                self.warnings.append(warning)
             if isinstance(value, int | float) and (name in self.history or len(self.history) < MAX_CURVES):
                 _extend(self.history.setdefault(name, []), (at, float(value)))
         if refused:

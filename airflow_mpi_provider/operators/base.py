@@ -30,7 +30,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     checked after templating, all at once, before anything is created.
 
     The task returns ``{name, namespace, kind, backend, state, restarts, started_at, finished_at, result,
-    metrics}``, and fails with a subclass of `TrainingJobError`.
+    metrics, gpu_seconds, goodput, failure}``, and fails with a subclass of `TrainingJobError`.
     """
 
     kind: ClassVar[str | None] = None
@@ -38,6 +38,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         *("image", "command", "args", "shell", "setup", "working_dir", "env_vars", "resources_per_worker"),
         *("mounts", "files", "code", "pod", "name", "namespace", "labels", "annotations", "clean_pod_policy"),
         *("time_limits", "max_restarts", "backoff_limit", "scheduling", "tensorboard", "network_policy"),
+        *("requirements", "restart_on", "log_ranks", "metric_patterns", "progress_pattern"),
         *("job_defaults", "backend", *_TASK_OPTIONS),
     )
     template_fields: Sequence[str] = job_fields
@@ -57,6 +58,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         mounts: Settings = None,
         files: Settings = None,
         code: Settings = None,
+        requirements: Sequence[str] | str | None = None,
         pod: Settings = None,
         name: str | None = None,
         namespace: str | None = None,
@@ -65,7 +67,11 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         clean_pod_policy: str | None = _UNSET,
         time_limits: Settings = None,
         max_restarts: Number = None,
+        restart_on: Sequence[str | int] | str | None = None,
         backoff_limit: Number = None,
+        log_ranks: Sequence[int | str] | Number = None,
+        metric_patterns: Settings = None,
+        progress_pattern: str | None = None,
         scheduling: Settings = None,
         tensorboard: Settings = None,
         network_policy: Flag = None,
@@ -86,6 +92,8 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         self.name, self.namespace, self.labels, self.annotations = name, namespace, labels, annotations
         self.clean_pod_policy, self.time_limits = clean_pod_policy, time_limits
         self.max_restarts, self.backoff_limit, self.scheduling = max_restarts, backoff_limit, scheduling
+        self.requirements, self.restart_on, self.log_ranks = requirements, restart_on, log_ranks
+        self.metric_patterns, self.progress_pattern = metric_patterns, progress_pattern
         self.tensorboard, self.network_policy = tensorboard, network_policy
         self.job_defaults, self.backend = job_defaults, backend
         self.kubernetes_conn_id, self.deferrable, self.wait = kubernetes_conn_id, deferrable, wait

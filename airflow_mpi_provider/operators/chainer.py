@@ -13,7 +13,14 @@ class ChainerJobOperator(BaseTrainingJobOperator):
     """
 
     kind = "chainer"
-    job_fields = (*BaseTrainingJobOperator.job_fields, "master", "worker_sets", "mpirun_args", "ssh")
+    job_fields = (
+        *BaseTrainingJobOperator.job_fields,
+        "master",
+        "worker_sets",
+        "mpirun_args",
+        "ssh",
+        "transport",
+    )
     template_fields: Sequence[str] = job_fields
 
     def __init__(
@@ -23,8 +30,10 @@ class ChainerJobOperator(BaseTrainingJobOperator):
         worker_sets: Settings = None,
         mpirun_args: Sequence[Any] | str | None = None,
         ssh: Settings = None,
+        transport: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.transport = transport
         self.mpirun_args, self.ssh = mpirun_args, ssh
         self.master, self.worker_sets = master, worker_sets

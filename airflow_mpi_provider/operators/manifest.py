@@ -10,7 +10,7 @@ from airflow_mpi_provider.operators.mxnet import MXNetJobOperator
 
 
 class TrainingJobOperator(BaseTrainingJobOperator):
-    """Runs an MPIJob, ChainerJob or MXJob given as a file, YAML text, dict or SDK object.
+    """Runs an MPIJob, PyTorchJob, TrainJob, ChainerJob or MXJob: a file, YAML text, dict or SDK object.
 
     Parameters that are given override the manifest. See `BaseTrainingJobOperator` for what all kinds share.
     """
@@ -32,6 +32,7 @@ class TrainingJobOperator(BaseTrainingJobOperator):
         mpi_implementation: str | None = None,
         mpirun_args: Sequence[Any] | str | None = None,
         ssh: Settings = None,
+        transport: str | None = None,
         launcher: Settings = None,
         worker: Settings = None,
         master: Settings = None,
@@ -42,6 +43,7 @@ class TrainingJobOperator(BaseTrainingJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.transport = transport
         self.workers, self.slots_per_worker = workers, slots_per_worker
         self.mpi_implementation, self.mpirun_args, self.ssh = mpi_implementation, mpirun_args, ssh
         self.launcher, self.worker = launcher, worker

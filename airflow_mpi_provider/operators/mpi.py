@@ -20,6 +20,7 @@ class MPIJobOperator(BaseTrainingJobOperator):
         "mpi_implementation",
         "mpirun_args",
         "ssh",
+        "transport",
         "launcher",
         "worker",
     )
@@ -33,11 +34,13 @@ class MPIJobOperator(BaseTrainingJobOperator):
         mpi_implementation: str | None = None,
         mpirun_args: Sequence[Any] | str | None = None,
         ssh: Settings = None,
+        transport: str | None = None,
         launcher: Settings = None,
         worker: Settings = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.transport = transport
         self.workers, self.slots_per_worker = workers, slots_per_worker
         self.mpi_implementation, self.mpirun_args, self.ssh = mpi_implementation, mpirun_args, ssh
         self.launcher, self.worker = launcher, worker

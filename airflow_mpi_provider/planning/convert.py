@@ -19,6 +19,7 @@ from airflow_mpi_provider.spec.groups import Entrypoint, Group
 from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec, Scheduling, Ssh
 from airflow_mpi_provider.spec.parsed_manifest import ReplicaSet, command_line, runs_its_arguments
 from airflow_mpi_provider.spec.values import Value
+from airflow_mpi_provider.state.tracking import Record
 
 _REMEDY = "Give it a command."
 _SSH_OPTIONS = re.compile(r".*(_plm_(rsh|ssh)_args|HYDRA_.*_EXTRA_ARGS)")
@@ -37,7 +38,10 @@ def _sources(spec: JobSpec, controller: Controller) -> Iterator[tuple[Group, Rep
     assert spec.manifest is not None
     for group in spec.groups():
         source = spec.manifest.replica_set(group)
-        line, hosts = command_line(source.main), group.role in FRAMEWORKS[spec.kind].host_roles
+        line, hosts = (
+            command_line(source.main),
+            group.role in FRAMEWORKS[spec.kind].for_job(Record()).host_roles,
+        )
         known = bool(source.main.get("command")) or runs_its_arguments(source.main)
         needless_sshd = line and PurePosixPath(line[0]).name == "sshd" and not _uses_sshd(controller)
         if hosts and (source.has_default_command or needless_sshd):
@@ -120,6 +124,9 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
     """What the manifest says that this controller would not honour. ``spec`` is `with_parameters`."""
     manifest = spec.manifest
     assert manifest is not None
+    if manifest.native_refusal:
+        yield manifest.native_refusal
+        return
     manager = manifest.run_policy.get("managedBy")
     if manager not in (None, *(each.managed_by for each in custom_controllers())):
         field = "manifest.spec.runPolicy.managedBy"
@@ -129,9 +136,17 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
         if file := next((file for file in files if file in text), None):
             yield f"{path} uses {file}, which only its controller supplies. Remove that."
     sources = list(_sources(spec, controller))
-    overridden = any(group.name != source.name for group, source, _ in sources)
+    overridden = any(group.first_index and group.replicas > 1 for group, _, _ in sources)
     script = "our script" if controller.is_custom else None
-    purpose = "setup" if spec.setup else "overrides" if overridden else script
+    purpose = (
+        "setup"
+        if spec.setup
+        else "requirements"
+        if spec.requirements
+        else "overrides"
+        if overridden
+        else script
+    )
     for group, source, how in sources:
         place = f"the container {source.main['name']} in {source.path}"
         if how is Entrypoint.UNTOUCHED and purpose:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from airflow_mpi_provider.controllers import NATIVE, api_kinds, custom_controllers
+from airflow_mpi_provider.controllers import NATIVE, candidates
 from airflow_mpi_provider.controllers.base import Controller, CustomController
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
@@ -23,10 +23,14 @@ class Target:
     namespace: str
     version: str | None = None
     """Of a custom resource, such as ``v2beta1``. None is a manifest's own, or else the best."""
+    default_queue: str | None = None
+    """The LocalQueue into which Kueue puts a Job that names none."""
+    has_limit_ranges: bool = False
+    """Or may have, if we are not allowed to look."""
 
     def controller(self, spec: JobSpec) -> Controller:
         """:raises InvalidJobError: if there is no such version."""
-        known = list(custom_controllers(spec.kind))
+        known = candidates(spec)
         if self.backend == NATIVE.backend or not known:
             return NATIVE
         by_version = {each.version: each for each in known}
@@ -36,13 +40,17 @@ class Target:
         return by_version[version]
 
 
+def kinds_of(spec: JobSpec) -> str:
+    return " or ".join(dict.fromkeys(each.kind for each in candidates(spec)))
+
+
 def choose_target(spec: JobSpec, namespace: str, served: CustomController | None) -> tuple[Target, str]:
     """Where the job runs if the cluster serves this resource, and a clause that says why."""
     native, asked = Target(NATIVE.backend, namespace), spec.backend != "auto"
     if spec.backend == NATIVE.backend:
         return native, "as asked."
     if served is None:
-        return native, f"since the cluster does not serve {' or '.join(api_kinds(spec.kind) or [spec.kind])}."
+        return native, f"since the cluster does not serve {kinds_of(spec) or spec.kind}."
     target = Target(served.backend, namespace, served.version)
     if not asked and (reason := unsupported_reason(spec, target)):
         return native, f"since {served.kind} cannot express this: {reason}"
@@ -69,11 +77,18 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         raise InvalidJobError(f"{controller.title} cannot express this job: {reason}")
     as_written, given, groups = controller.runs_as_written(spec), spec, spec.groups()
     name, root_name = controller.names(spec, attempt)
-    if manifest and not as_written:
+    if as_written:
+        groups = controller.groups_as_written(spec)
+    elif manifest:
         spec, groups = convert.with_parameters(spec, controller), convert.groups(spec, controller)
     if manifest:
         groups = tuple(references.for_this_run(group, manifest, root_name) for group in groups)
-    context = RenderContext(spec, attempt, target.namespace, name, root_name, groups)
+    queue = scheduling.queue_labels(spec, target.default_queue)
+    may_request = not (queue or target.has_limit_ranges)
+    context = RenderContext(
+        spec, attempt, target.namespace, name, root_name, groups, queue.get(scheduling.QUEUE), may_request
+    )
+    network = controller.network_for(groups)
 
     container = pod_template.MainContainer(framework.container, controller.accepts_any_container_name)
     all_pods = [pod_template.pod_template(context, group, container) for group in groups]
@@ -90,23 +105,25 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         _keep_entrypoints(all_pods)
         fields, children = controller.update(context, all_pods, manifest), []
     else:
-        children = framework.configure(context, all_pods, controller.network_for(groups))
+        children = framework.configure(context, all_pods, network)
         _keep_entrypoints(all_pods)
         fields, more = controller.wrap(context, all_pods)
         children += more
 
-    known = {"spec_hash": given.digest(), "tensorboard": tensorboard.advice(context)}
-    # Where the manifest sets no limit the controller's own default applies, and only it knows that.
-    known |= {"backoff_limit": None} if as_written else {}
+    agent, pod_group = not as_written and framework.uses_agent(spec, network), controller.queues_pods(context)
+    known = {"spec_hash": given.digest(), "tensorboard": tensorboard.advice(context), "agent": agent}
+    known |= {"replaces_workers": agent and network.heals(context)}
+    known |= {"pod_group": context.queue, "requeues": attempt.supervised} if pod_group else {}
+    known |= controller.known_as_written(spec) if as_written else {}
     record = spec.record(attempt, context.pod_counts).model_copy(update=known)
-    queue = scheduling.queue_labels(spec)
-    metadata = context.root_metadata(queue, record)
+    metadata = context.root_metadata({} if pod_group else queue, record)
     return Plan(
         {"apiVersion": controller.api_version, "kind": controller.kind, "metadata": metadata, "spec": fields},
         record,
         (*storage.secrets(context), *context.network_policies(), *children, *board),
         shared,
-        release=controller.root_is_lead_job and not queue,
+        release=controller.root_is_lead_job and (pod_group or not queue),
+        avoids_default_queue=pod_group and target.default_queue is not None,
     )
 
 

@@ -23,6 +23,16 @@ class RenderContext:
     """The start of every object's name."""
     root_name: str
     groups: tuple[Group, ...]
+    queue: str | None = None
+    """The Kueue LocalQueue that admits the job."""
+    may_request: bool = False
+    """Containers may be given requests of ours: no LimitRange or queue could object."""
+
+    @property
+    def small_requests(self) -> Manifest:
+        """For a container that has no resources. A node that holds only such pods looks empty to
+        autoscalers."""
+        return {"resources": {"requests": {"cpu": "10m", "memory": "64Mi"}}} if self.may_request else {}
 
     @property
     def domain(self) -> str:

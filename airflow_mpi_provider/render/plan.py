@@ -35,6 +35,8 @@ class Plan:
     """Objects that stood beside a manifest. They keep their names; see `only_configures`."""
     release: bool = False
     """The root is a suspended batch Job, to be resumed once its children exist."""
+    avoids_default_queue: bool = False
+    """Kueue would put each of the plan's Jobs into the namespace's default queue, apart from the others."""
 
     @property
     def manifests(self) -> tuple[Manifest, ...]:

@@ -4,7 +4,7 @@ import math
 from copy import deepcopy
 from typing import NamedTuple
 
-from airflow_mpi_provider.render import storage
+from airflow_mpi_provider.render import scheduling, storage
 from airflow_mpi_provider.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods, merged
@@ -13,6 +13,10 @@ from airflow_mpi_provider.spec.quantities import GPU
 from airflow_mpi_provider.state import tracking
 
 _ISTIO = "sidecar.istio.io/inject"
+_DO_NOT_EVICT = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 _TOPOLOGY_GPU = "aliyun.com/gpu"
 
 
@@ -27,6 +31,10 @@ def add_defaults(context: RenderContext, pods: Pods) -> None:
     attempt = context.attempt
     if _ISTIO not in pods.labels | pods.annotations:
         pods.labels[_ISTIO] = pods.annotations[_ISTIO] = "false"
+    for key, value in _DO_NOT_EVICT.items():
+        pods.annotations.setdefault(key, value)
+    if not any(pods.main.get("resources", {}).values()):
+        pods.main.update(context.small_requests)
     if "serviceAccountName" not in pods.spec and "serviceAccount" not in pods.spec:
         pods.spec.setdefault("automountServiceAccountToken", False)
     pods.spec["restartPolicy"] = "OnFailure" if pods.group.restarts else "Never"
@@ -53,6 +61,7 @@ def pod_template(context: RenderContext, group: Group, main: MainContainer) -> P
     _pod_fields(pods)
     _container_fields(context, pods)
     _devices(context, pods)
+    scheduling.avoid_nodes(template, context.attempt.avoid_nodes)
     storage.attach_given(context, pods)
     return pods
 

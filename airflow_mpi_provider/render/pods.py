@@ -65,6 +65,18 @@ class Pods:
             is_within(mount.get("mountPath", ""), folder) for mount in self.main.get("volumeMounts", ())
         )
 
+    def port(self, name: str, default: int) -> int:
+        ports = self.main.get("ports", ())
+        return next((int(port["containerPort"]) for port in ports if port.get("name") == name), default)
+
+    def cpu_and_memory(self) -> Manifest:
+        """The main container's ``resources``, without its devices."""
+        return {
+            side: {name: amounts[name] for name in ("cpu", "memory") if name in amounts}
+            for side in ("requests", "limits")
+            if (amounts := self.main.get("resources", {}).get(side))
+        }
+
     def helper(self, name: str, command: Iterable[str], image: str | None = None) -> Manifest:
         """A container of ours with the main one's variables, mounts and restrictions, but no resources."""
         shared = ("imagePullPolicy", "securityContext", "env", "envFrom", "volumeMounts")

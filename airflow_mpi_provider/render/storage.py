@@ -14,6 +14,7 @@ from airflow_mpi_provider.spec.pod_options import Mount
 _FILES = "files"
 _ARCHIVE = "code.tar.gz"
 _SHARED_MEMORY = "/dev/shm"
+_REQUIREMENTS = "/etc/airflow-mpi-requirements.txt"
 # Where code.sh works.
 _CODE_TARGET = "/run/airflow-mpi-code"
 _CODE_SOURCE = "/etc/airflow-mpi-code"
@@ -41,14 +42,21 @@ def attach_ours(context: RenderContext, pods: Pods) -> None:
     wrapper.attach(context, pods)
     if context.spec.code:
         _attach_code(context, pods, context.spec.code)
+    # A launcher that only runs our mpirun line imports nothing.
+    if context.spec.requirements and (pods.group.slots or pods.group.program or pods.group.line):
+        pods.add_volume("airflow-mpi-requirements", {"secret": {"secretName": f"{context.name}-{_FILES}"}})
+        pods.mount("airflow-mpi-requirements", _REQUIREMENTS, subPath="requirements.txt", readOnly=True)
+        pods.set_env({"AIRFLOW_MPI_REQUIREMENTS": _REQUIREMENTS})
 
 
 def secrets(context: RenderContext) -> list[Manifest]:
-    """The Secret that carries ``files`` and local ``code``, if there are any."""
+    """The Secret that carries ``files``, local ``code`` and ``requirements``, if there are any."""
     spec = context.spec
     contents = {f"file-{number}": file.content for number, file in enumerate(spec.files.values())}
     if spec.code and spec.code.path:
         contents[_ARCHIVE] = spec.code.archive
+    if spec.requirements:
+        contents["requirements.txt"] = "\n".join(spec.requirements).encode()
     data = {key: base64.b64encode(content).decode() for key, content in contents.items()}
     return [context.child("v1", "Secret", _FILES, immutable=True, data=data)] if data else []
 
@@ -111,11 +119,7 @@ def _attach_code(context: RenderContext, pods: Pods, code: Code) -> None:
             mounts.append({"name": _volume_for(pods, mount), "mountPath": path, **_options(mount)})
     fetcher["volumeMounts"] = merged(fetcher["volumeMounts"], mounts, "mountPath")
     # Under a quota every container needs resources, and an init container's cost nothing more.
-    fetcher["resources"] = {
-        side: {name: amounts[name] for name in ("cpu", "memory") if name in amounts}
-        for side in ("requests", "limits")
-        if (amounts := pods.main.get("resources", {}).get(side))
-    }
+    fetcher["resources"] = pods.cpu_and_memory()
     pods.spec["initContainers"] = [fetcher, *pods.spec.get("initContainers", ())]
     pods.add_volume("airflow-mpi-code", {"emptyDir": {}})
     pods.mount("airflow-mpi-code", str(PurePosixPath(pods.main.setdefault("workingDir", "/"), "code")))

@@ -55,7 +55,7 @@ def objects(
         "--bind_all",
         f"--port={_PORT}",
     ]
-    container = writer.helper("tensorboard", command, board.image)
+    container = writer.helper("tensorboard", command, board.image) | context.small_requests
     container["ports"] = [{"containerPort": _PORT}]
     # Remote storage may need a credentials file from any of the mounts.
     mounts = container["volumeMounts"] if remote else list(filter(None, [_shared_mount(writer, folder)]))

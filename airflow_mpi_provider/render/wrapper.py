@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
+from pathlib import PurePosixPath
 from typing import Literal
 
 from airflow_mpi_provider.render.context import RenderContext
@@ -11,6 +12,7 @@ from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.command_line import literal
 from airflow_mpi_provider.spec.groups import Entrypoint
 from airflow_mpi_provider.spec.parsed_manifest import command_line, runs_its_arguments
+from airflow_mpi_provider.spec.shell_line import first_script
 from airflow_mpi_provider.state import tracking
 
 HOME = "/etc/airflow-mpi"
@@ -18,11 +20,22 @@ RUN = "/run/airflow-mpi"
 SSH = f"{HOME}/bin/ssh"
 CONFIG_MAP = "scripts"
 
-_SCRIPTS = {
-    script.name: script.read_text()
-    for script in sorted(files("airflow_mpi_provider.render").joinpath("scripts").iterdir(), key=str)
+SCRIPTS = files("airflow_mpi_provider.render") / "scripts"
+_SCRIPTS = {script.name: script.read_text() for script in sorted(SCRIPTS.iterdir(), key=str)}
+_AGENT = {
+    f"agent-{module.name}": module.read_text(encoding="utf-8")
+    for module in sorted(files("airflow_mpi_provider").joinpath("agent").iterdir(), key=str)
+    if module.name.endswith(".py")
 }
-_IN_HOME = (*(name for name in _SCRIPTS if name != "discover_hosts.sh"), "settings.sh", "ssh_config")
+_PATHS = (
+    {
+        name: name
+        for name in (*_SCRIPTS, "settings.sh", "ssh_config", "agent.json")
+        if name != "discover_hosts.sh"
+    }
+    | {name: name.replace("-", "/") for name in _AGENT}
+    | {"ssh.sh": "bin/ssh"}
+)
 _KUBERNETES_GRACE = 30
 _START_MARGIN = 60
 """Seconds by which pods outwait ``time_limits.start``, so that the supervisor can give the reason."""
@@ -40,7 +53,7 @@ Settings = Mapping[str, str | int | bool]
 
 
 def attach(context: RenderContext, pods: Pods) -> None:
-    items = [{"key": name, "path": "bin/ssh" if name == "ssh.sh" else name} for name in _IN_HOME]
+    items = [{"key": key, "path": path} for key, path in _PATHS.items()]
     scripts = {"name": f"{context.name}-{CONFIG_MAP}", "defaultMode": 0o555, "items": items}
     pods.add_volume("airflow-mpi", {"configMap": scripts})
     pods.mount("airflow-mpi", HOME, readOnly=True)
@@ -85,22 +98,37 @@ def config_map(
     context: RenderContext, all_pods: Sequence[Pods], settings: Settings, data: Mapping[str, str]
 ) -> Manifest:
     """``settings`` become the scripts' ``am_*`` variables, and ``data`` further entries."""
-    spec = context.spec
+    spec, code_folder = context.spec, str(PurePosixPath(all_pods[0].main.get("workingDir", "/"), "code"))
+    mounts = {each["mountPath"] for pods in all_pods for each in pods.main.get("volumeMounts", ())}
     values: Settings = {
         "job": context.name,
+        "namespace": context.namespace,
         "domain": context.domain,
         "shell": spec.shell,
         "setup": spec.setup or "",
-        "grace": max(each.spec.get("terminationGracePeriodSeconds", _KUBERNETES_GRACE) for each in all_pods),
-        "patience": context.start_seconds + _START_MARGIN if context.start_seconds else 0,
+        "grace": grace(all_pods),
+        "patience": patience(context),
+        "mounts": " ".join(sorted(mounts)),
+        "code_folder": code_folder if spec.code else "",
+        "code_script": first_script(spec.program or spec.line(context.groups[0])),
+        "code_links": spec.working_dir is None and code_folder == "/code",
         "run_limit": context.run_seconds or "",
         "backoff_limit": spec.backoff_limit,
         "elastic": spec.elastic,
         **settings,
     }
     text = "".join(f"am_{name}={_word(value)}\n" for name, value in values.items())
-    entries = {"settings.sh": text, "ssh_config": "", **data, **_SCRIPTS}
+    entries = {"settings.sh": text, "ssh_config": "", "agent.json": "", **data, **_SCRIPTS, **_AGENT}
     return context.child("v1", "ConfigMap", CONFIG_MAP, immutable=True, data=entries)
+
+
+def grace(all_pods: Sequence[Pods]) -> int:
+    return int(max(each.spec.get("terminationGracePeriodSeconds", _KUBERNETES_GRACE) for each in all_pods))
+
+
+def patience(context: RenderContext) -> int:
+    """Seconds for which pods wait for one another; 0 is for ever."""
+    return context.start_seconds + _START_MARGIN if context.start_seconds else 0
 
 
 def _word(value: str | int | bool) -> str:

@@ -8,21 +8,29 @@ from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
 from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import last_exception
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
-from airflow_mpi_provider.logs.lines import LogLines
+from airflow_mpi_provider.logs.lines import Line, LineJoiner, LogLines
 from airflow_mpi_provider.runner.log_reader import JobLogs
 from airflow_mpi_provider.state.status import FailureReport
+from airflow_mpi_provider.state.tracking import CONTROL
 
+_PODS = 20
 _LINES = 2000
 _LINE_LENGTH = 2000
 
 
 async def diagnose_failure(snapshot: Snapshot, verdict: Verdict, logs: JobLogs) -> FailureReport:
-    sources = {log.pod.uid: log.pod for log in logs.pods.values()}
+    # Of a large job, the pods that failed first.
+    pods = sorted(
+        (log.pod for log in logs.pods.values()),
+        key=lambda pod: (not pod.main.exit_code, pod.main.finished_at or 0),
+    )
+    sources = {pod.uid: pod for pod in pods[:_PODS]}
     if verdict.pod:
         sources[verdict.pod.uid] = verdict.pod
     output = {}
     for pod in sources.values():
-        lines = await _last_lines(logs, pod, verdict.container if pod is verdict.pod else None)
+        container = verdict.container if pod is verdict.pod else None
+        lines = [] if pod.node == verdict.lost_node else await _last_lines(logs, pod, container)
         known = logs.pods.get(pod.uid)
         output[pod.name] = [*known.rank_hosts, *(lines or known.recent)] if known else lines
 
@@ -35,7 +43,7 @@ async def diagnose_failure(snapshot: Snapshot, verdict: Verdict, logs: JobLogs) 
 
 async def printed_exception(logs: JobLogs) -> str | None:
     """The last Python exception at the end of the output of a job that has succeeded."""
-    for log in logs.pods.values():
+    for log in list(logs.pods.values())[:_PODS]:
         lines = await _last_lines(logs, log.pod, None) or list(log.recent)
         if exception := await asyncio.to_thread(last_exception, list(map(logs.reporter.redact, lines))):
             return f"{exception:.300}"
@@ -43,9 +51,16 @@ async def printed_exception(logs: JobLogs) -> str | None:
 
 
 async def _last_lines(logs: JobLogs, pod: Pod, container: str | None) -> list[str]:
-    reader, texts = LogLines(), []
+    reader, joiner = LogLines(), LineJoiner()
+    texts: list[str] = []
+
+    def take(lines: list[Line]) -> None:
+        joined = (line for _, text in lines for line in joiner.feed(text))
+        texts.extend(text if text.startswith(CONTROL) else text[:_LINE_LENGTH] for text in joined)
+
     if not pod.gone:
         with contextlib.suppress(ClusterError, LogGoneError):
             async for chunk in logs.backend.log(logs.ref, pod, LogQuery(container, tail=_LINES)):
-                texts += [text[:_LINE_LENGTH] for _, text in reader.feed(chunk)]
-    return texts + [text[:_LINE_LENGTH] for _, text in reader.close()]
+                take(reader.feed(chunk))
+    take(reader.close())
+    return texts + joiner.close()

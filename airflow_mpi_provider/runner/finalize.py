@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError
@@ -45,7 +45,7 @@ async def finalize(
             return outcome
     policy = cleanup.effective_policy(policy or snapshot.record.clean_pod_policy, outcome)
     if policy != "None":
-        await _clean(backend, snapshot, policy, no_wait=no_wait)
+        await _clean(backend, snapshot, policy, outcome.avoid_nodes, no_wait=no_wait)
     if ref.ours:
         try:
             await backend.expire(ref, keep)
@@ -85,7 +85,14 @@ async def _snapshots(backend: Backend, snapshot: Snapshot, seconds: float) -> As
         yield await backend.read(snapshot.ref)
 
 
-async def _clean(backend: Backend, snapshot: Snapshot, policy: CleanPodPolicy, *, no_wait: bool) -> None:
+async def _clean(
+    backend: Backend,
+    snapshot: Snapshot,
+    policy: CleanPodPolicy,
+    lost_nodes: Collection[str],
+    *,
+    no_wait: bool,
+) -> None:
     # Even in a hurry: a pod's phase lags behind its exit, and it would be removed as a running one.
     async for snapshot in _snapshots(backend, snapshot, _FINISHING_SECONDS):  # noqa: B020
         if not cleanup.is_finishing(snapshot):
@@ -95,7 +102,7 @@ async def _clean(backend: Backend, snapshot: Snapshot, policy: CleanPodPolicy, *
         pods = [
             pod
             for pod in cleanup.pods_to_delete(current, policy)
-            if not cleanup.stuck_terminating(pod, backend.now())
+            if not cleanup.stuck_terminating(pod, backend.now(), lost_nodes)
         ]
         # Until its controller has taken in the end, it would replace what we remove.
         if not pods and (cleanup.creates_no_pods(current) or not (snapshot.pods or current.pods)):

@@ -2,28 +2,35 @@
 
 import asyncio
 import contextlib
-import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import itemgetter
+
+from pydantic import ValidationError
 
 from airflow_mpi_provider.backends.base import Backend, LogGoneError, LogQuery
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
-from airflow_mpi_provider.logs.lines import TAG, Line, LineJoiner, LogLines, unix_time
+from airflow_mpi_provider.logs.lines import RANK_TAG, Line, LineJoiner, LogLines, unix_time
+from airflow_mpi_provider.logs.patterns import Patterns
+from airflow_mpi_provider.logs.presentation import Presentation
 from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
 from airflow_mpi_provider.runner.reporter import Reporter
-from airflow_mpi_provider.state.status import Cursor, JobRef
+from airflow_mpi_provider.state.status import AgentState, Cursor, JobRef
 from airflow_mpi_provider.state.tracking import BEGIN, CONTROL, stem
 
-MAX_PODS = 16
-"""How many of a job's deciding pods are read: MXNet may have thousands."""
+MAX_FOLLOWED = 128
+"""Pods of one job whose logs are followed as they grow. The others' are read when it ends."""
+_MAX_CURSORS = 512
+"""More would not fit into an annotation. A successor repeats the other pods' lines."""
+_READERS = 8
+_END = f"{CONTROL}end"
 _REMEMBERED_LINES = 40
 _REMEMBERED_RANKS = 2048
 _MAX_WARNINGS = 10
 _READ_TRIES = 6
-_BARE_TAG = re.compile(rf"(?:{TAG.pattern}|\[\d+\])?\s*")
 _MAX_PARTS = 1000
 _MAX_PART_LENGTH = 4096
 
@@ -40,7 +47,8 @@ class PodLog:
         """For the report, in case the pod is gone by then."""
         self.rank_hosts: list[str] = []
         self._owner = owner
-        self._joiner = LineJoiner()
+        self._joiner, self._presentation = LineJoiner(), Presentation(owner.record.log_ranks)
+        self._folded = False
         self._begun = cursor is not None
         self._follower: asyncio.Task[None] | None = None
         self._chunk_at = 0.0
@@ -85,7 +93,7 @@ class PodLog:
                     break
                 await asyncio.sleep(0.25 * 2**failures)
             else:
-                self._take(self.lines.close() if last else [])
+                self._take(self.lines.close() if last else [], last=last)
                 return True
         return False
 
@@ -109,39 +117,77 @@ class PodLog:
                 # A progress bar is a sign of life too, though it never ends its line.
                 _, newline, rest = chunk.rpartition(b"\n")
                 unfinished = len(rest) + (0 if newline else unfinished)
-                if unfinished > max(self._longest_unfinished, 1024) and not newline:
+                grows = unfinished > max(self._longest_unfinished, 1024) and not newline
+                if grows and not owner.record.progress_pattern:
                     self._longest_unfinished, self.last_output_at = unfinished, owner.backend.now()
                 await asyncio.sleep(0)
         if ended and not self.pod.restartable:
             self.complete = True
-            self._take(self.lines.close())
+            self._take(self.lines.close(), last=True)
 
-    def _take(self, lines: list[Line]) -> None:
-        if not lines:
-            return
-        owner, shown = self._owner, []
-        if owner.reporter.output:
+    def _take(self, lines: list[Line], *, last: bool = False) -> None:
+        owner, earlier = self._owner, self._owner.agent
+        if lines and owner.reporter.output:
             self._report_gap(lines[0][1])
-        self._begun, self.last_output_at = True, max(self.last_output_at, unix_time(lines[-1][0]))
-        for timestamp, text in lines:
-            if "::" in text or self._joiner.begun:
-                line, rest = self._joiner.join(text)
-                owner.read_report(line, timestamp)
-                if rest is None:
-                    continue
-                before, marker, control = rest.partition(CONTROL)
-                if control.startswith("rank-start") and len(self.rank_hosts) < _REMEMBERED_RANKS:
-                    self.rank_hosts.append(f"{marker}{control:.300}")
-                if marker and _BARE_TAG.fullmatch(before):
-                    continue
-                text = before
-            shown.append(text)
-        self.recent.extend(text[:1000] for text in shown[-_REMEMBERED_LINES:])
-        if shown and owner.reporter.output:
-            several = len(FRAMEWORKS[owner.ref.kind].success_roles) > 1
-            label = self.pod.hostname.removeprefix(f"{stem(owner.ref.name)}-")
-            owner.reporter.output([f"[{label}] {text}" for text in shown] if several else shown)
-        owner.moved()
+        self._begun |= bool(lines)
+        whole = [(timestamp, line) for timestamp, text in lines for line in self._joiner.feed(text)]
+        if last and (cursor := self.lines.cursor):
+            whole += [(cursor.timestamp.encode(), line) for line in self._joiner.close()]
+        # lead.sh ends the output with this, even in the middle of a line.
+        whole = [(timestamp, text if text == _END else text.removesuffix(_END)) for timestamp, text in whole]
+        for is_control, run in groupby(whole, lambda line: line[1].startswith(CONTROL)):
+            if is_control:
+                for timestamp, text in run:
+                    self._control(text, timestamp)
+            else:
+                self._output(list(run))
+        if last and owner.reporter.output:
+            self._show([(False, line) for line in self._presentation.close()])
+            self._fold(None)
+        if lines:
+            owner.moved(owner.agent != earlier)
+
+    def _output(self, lines: list[Line]) -> None:
+        owner, texts = self._owner, [text for _, text in lines]
+        if owner.read_patterns(lines):
+            self.last_output_at = max(self.last_output_at, unix_time(lines[-1][0]))
+        shown = [owner.read_report(text, timestamp) if "::" in text else text for timestamp, text in lines]
+        self.recent.extend(text[:1000] for text in texts[-_REMEMBERED_LINES:])
+        if owner.reporter.output:
+            self._show([each for text in shown if text is not None for each in self._presentation.sort(text)])
+
+    def _show(self, lines: list[tuple[bool, str]]) -> None:
+        owner, prefix = self._owner, f"{stem(self._owner.ref.name)}-"
+        name = self.pod.hostname if self.pod.hostname.startswith(prefix) else self.pod.name
+        label = f"[{name.removeprefix(prefix)}] " if owner.several else ""
+        for is_traceback, run in groupby(lines, itemgetter(0)):
+            if write := (is_traceback and owner.reporter.traceback) or owner.reporter.output:
+                write([label + text if label and not RANK_TAG.match(text) else text for _, text in run])
+
+    def _control(self, line: str, timestamp: bytes) -> None:
+        owner, (word, _, rest) = self._owner, line.removeprefix(CONTROL).partition(" ")
+        owner.read_report(line, timestamp)
+        if word == "rank-start" and len(self.rank_hosts) < _REMEMBERED_RANKS:
+            self.rank_hosts.append(f"{line:.300}")
+        elif word == "run":
+            self.rank_hosts.clear()
+            self.recent.clear()
+        elif word in ("rank-exit", "hang"):
+            self.recent.append(line)
+        elif word == "state":
+            owner.read_state(rest)
+        elif word == "transport" and owner.reporter.output:
+            owner.reporter.info(f"Transport: {rest:.200}.")
+        elif word == "fold" and not owner.several:
+            self._fold(rest or None)
+        if word in ("run", "state") or (word == "alive" and not owner.record.progress_pattern):
+            self.last_output_at = max(self.last_output_at, unix_time(timestamp))
+
+    def _fold(self, title: str | None) -> None:
+        reporter = self._owner.reporter
+        if reporter.fold and reporter.output and self._folded != bool(title):
+            self._folded = bool(title)
+            reporter.fold(title)
 
     def _report_gap(self, first: str) -> None:
         warn, name = self._owner.reporter.warn, self.pod.name
@@ -161,20 +207,25 @@ class JobLogs:
     def __init__(
         self,
         backend: Backend,
-        ref: JobRef,
+        snapshot: Snapshot,
         reporter: Reporter,
         results: ResultsAndMetrics,
         cursors: dict[str, Cursor],
-        moved: Callable[[], None],
+        moved: Callable[[bool], None],
     ) -> None:
-        self.backend, self.ref, self.reporter, self.moved = backend, ref, reporter, moved
+        """:param moved: is called after new lines, with whether the agent's state has changed."""
+        self.backend, self.ref, self.reporter, self.moved = backend, snapshot.ref, reporter, moved
+        self.record, self.several = snapshot.record, len(snapshot.framework.success_roles) > 1
+        self.agent: AgentState | None = None
+        self._patterns, self._lost_node = Patterns(self.record, reporter.warn), ""
         self.pods: dict[str, PodLog] = {}
         self._results, self._inherited = results, cursors
         self._warnings = 0
 
     @property
     def cursors(self) -> dict[str, Cursor]:
-        return self._inherited | {uid: at for uid, log in self.pods.items() if (at := log.lines.cursor)}
+        own = {uid: at for uid, log in self.pods.items() if (at := log.lines.cursor)}
+        return dict(list((self._inherited | own).items())[:_MAX_CURSORS])
 
     @property
     def last_output_at(self) -> float:
@@ -184,16 +235,27 @@ class JobLogs:
         framework = snapshot.framework
         started = [pod for pod in snapshot.with_role(*framework.success_roles) if pod.main.started_at]
         started.sort(key=lambda pod: (pod.role != framework.lead, pod.index, -pod.created_at))
-        for pod in sorted(started[:MAX_PODS], key=lambda pod: pod.created_at):
+        followed = {pod.uid for pod in started[:MAX_FOLLOWED]}
+        for pod in sorted(started, key=lambda pod: pod.created_at):
             log = self.pods.get(pod.uid) or PodLog(self, pod, self._inherited.get(pod.uid))
             self.pods[pod.uid], log.pod = log, pod
-            log.complete |= pod.gone
-            if follow and self.reporter.output:
+            log.complete |= pod.gone or (bool(self._lost_node) and pod.node == self._lost_node)
+            # The agent asks for new workers in its log.
+            if follow and (self.reporter.output or self.record.replaces_workers) and pod.uid in followed:
                 log.follow()
+
+    def abandon(self, node: str | None) -> None:
+        """Stop reading from a node that no longer answers."""
+        self._lost_node = node or ""
 
     async def catch_up(self, snapshot: Snapshot, *, last: bool = False) -> bool:
         self.update(snapshot)
-        return all([await log.catch_up(last=last) for log in self.pods.values()])
+        logs, read = list(self.pods.values()), []
+        # One at a time keeps the lines of a small job's pods apart.
+        size = 1 if len(logs) <= 2 * _READERS else _READERS
+        for start in range(0, len(logs), size):
+            read += await asyncio.gather(*(log.catch_up(last=last) for log in logs[start : start + size]))
+        return all(read)
 
     async def close(self) -> None:
         for log in self.pods.values():
@@ -202,15 +264,44 @@ class JobLogs:
         self._inherited, self.pods = self.cursors, {}
         del self.moved
 
-    def read_report(self, text: str, timestamp: bytes) -> None:
+    def read_report(self, text: str, timestamp: bytes) -> str | None:
+        """Returns the line as it is to be shown, if at all."""
+        if text.startswith(PART, tag.end() if (tag := RANK_TAG.match(text)) else 0):
+            return None
         if "::metric::" not in text and "::result::" not in text:
-            return
+            return text
+        with self._warning_of(text):
+            return self._results.read(text, unix_time(timestamp))
+        return text
+
+    def read_patterns(self, lines: list[Line]) -> bool:
+        """Returns whether the lines show that the job is alive."""
+        texts = [text for _, text in lines]
+        found = self._patterns.metrics(texts)
+        for position in sorted(found):
+            with self._warning_of(texts[position]):
+                self._results.measure(found[position], unix_time(lines[position][0]))
+        return bool(found) or self._patterns.show_life(texts) or any("::metric::" in text for text in texts)
+
+    def read_state(self, text: str) -> None:
+        with contextlib.suppress(ValidationError):
+            earlier, self.agent = self.agent, AgentState.model_validate_json(text)
+            told = {fault.at for fault in earlier.faults} if earlier else set()
+            for fault in (fault for fault in self.agent.faults if fault.at not in told):
+                sequel = f"restart {fault.restart + 1} of {self.record.max_restarts} follows, in place"
+                self.reporter.info(f"Job {self.ref.name}: {fault.reason.rstrip('.')}; {sequel}.")
+
+    @contextlib.contextmanager
+    def _warning_of(self, text: str) -> Iterator[None]:
+        known = len(self._results.warnings)
         try:
-            self._results.read(text, unix_time(timestamp))
+            yield
         except ValueError as error:
             self._warnings += 1
             if self._warnings <= _MAX_WARNINGS and not text.startswith(CONTROL):
                 self.reporter.warn(f"Ignoring a malformed report, since {error}: {text:.120}")
+        for warning in self._results.warnings[known:]:
+            self.reporter.warn(warning)
 
 
 class _Parts(JobLogs):
@@ -228,7 +319,7 @@ async def read_parts(backend: Backend, ref: JobRef, count: int) -> str | None:
     :raises ClusterError: if it may have them, but the log cannot be read now.
     """
     snapshot = await backend.read(ref)
-    logs = _Parts(backend, ref, Reporter(), ResultsAndMetrics(), {}, lambda: None)
+    logs = _Parts(backend, snapshot, Reporter(), ResultsAndMetrics(), {}, lambda _: None)
     logs.found = dict.fromkeys(map(str, range(min(count, _MAX_PARTS))), "")
     read = await logs.catch_up(snapshot, last=True)
     await logs.close()

@@ -20,6 +20,10 @@ class Reporter:
     warn: Log = _nothing
     output: Callable[[list[str]], None] | None = None
     """Takes the job's output. Without it, the log is read only for results, silence and diagnosis."""
+    traceback: Callable[[list[str]], None] | None = None
+    """Takes the lines of the output that are a Python traceback, if they are to stand out."""
+    fold: Callable[[str | None], None] | None = None
+    """Begins a group of lines with this title, or with None ends it, where groups can be folded."""
     publish: Callable[[Status], Awaitable[None]] | None = None
     """Takes the status at every change of state, and at a limited rate in between."""
     on_success: Callable[[Backend, Outcome], Awaitable[None]] | None = None

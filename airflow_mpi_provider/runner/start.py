@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+import yaml
+
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend, JobPlan
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
@@ -54,12 +56,23 @@ async def start(
     await _wait_until_stopped(backend, spec, attempt, reporter)
     ref = await backend.create(plan)
     info(f"Created job {ref.name}" + ("." if ref.is_local else f" in namespace {ref.namespace}."))
+    if attempt.avoid_nodes:
+        info(f"It is kept off {', '.join(attempt.avoid_nodes)}, where it has met a fault.")
+    if reporter.fold and reporter.output:
+        reporter.fold("Manifests")
+        info(await asyncio.to_thread(yaml.safe_dump_all, plan.shown(), sort_keys=False))
+        reporter.fold(None)
     if tensorboard := plan.record.tensorboard:
         info(tensorboard)
     if after and after.will_restart:
         # The timeline and the metrics go on. Losing them is better than losing sight of the new job.
         with contextlib.suppress(ClusterError):
-            await backend.save(ref, Progress(status=after, banked_seconds=after.run_seconds))
+            await backend.save(
+                ref,
+                Progress(
+                    status=after, banked_seconds=after.run_seconds, banked_idle_seconds=after.idle_seconds
+                ),
+            )
     await _remove_superseded(backend, earlier, reporter)
     return ref, plan
 
@@ -76,7 +89,12 @@ async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Re
 
 async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan:
     record = snapshot.record
-    its_own = {"number": record.attempt, "restarts": record.restarts, "run_seconds": record.run_seconds}
+    its_own = {
+        "number": record.attempt,
+        "restarts": record.restarts,
+        "run_seconds": record.run_seconds,
+        "avoid_nodes": record.avoid_nodes,
+    }
     plan = await backend.plan(
         spec.model_copy(update={"backend": snapshot.ref.backend}),
         attempt.model_copy(update=its_own),
@@ -88,19 +106,25 @@ async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Sn
 
 
 def _successor(attempt: Attempt, names: list[str], after: Outcome | None) -> Attempt:
-    change: dict[str, float] = {
+    change: dict[str, object] = {
         "number": max((int(stem(name).rpartition("-")[2]) + 1 for name in names), default=0)
     }
     if after and after.will_restart:
         counted = after.cause is not Cause.SUSPENSION
-        change |= {"restarts": after.restarts + counted, "run_seconds": after.run_seconds}
+        change |= {
+            "restarts": after.restarts + counted,
+            "run_seconds": after.run_seconds,
+            "avoid_nodes": after.avoid_nodes,
+        }
     return attempt.model_copy(update=change)
 
 
 async def _wait_until_stopped(backend: Backend, spec: JobSpec, attempt: Attempt, reporter: Reporter) -> None:
     try:
         async with _python.timeout(spec.limits.start and max(spec.limits.start, 60)):
-            await backend.wait_until_stopped(attempt.job_id, spec.namespace, reporter.info)
+            await backend.wait_until_stopped(
+                attempt.job_id, spec.namespace, reporter.info, attempt.avoid_nodes
+            )
     except asyncio.TimeoutError:
         raise JobTimeoutError(
             "An earlier attempt of this job is still being deleted, so a new one could not start within "

@@ -8,13 +8,16 @@ from dataclasses import replace
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend, Observation
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
+from airflow_mpi_provider.lifecycle import healing
 from airflow_mpi_provider.lifecycle.assess import Timers, assess
+from airflow_mpi_provider.lifecycle.diagnosis.known_errors import SECONDARY_ERROR
+from airflow_mpi_provider.lifecycle.disruption import may_have_lost_a_node
 from airflow_mpi_provider.lifecycle.snapshot import Snapshot, Verdict
 from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
 from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
 from airflow_mpi_provider.runner.log_reader import JobLogs
 from airflow_mpi_provider.runner.reporter import Reporter, Throttle
-from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, State, Status
+from airflow_mpi_provider.state.status import Cause, FailureReport, JobRef, Outcome, State, Status
 
 _RECHECK_SECONDS = 3.0
 """Seconds until a verdict that could not be confirmed is looked at again."""
@@ -68,6 +71,8 @@ class _Supervisor:
         self._reported: dict[tuple[State, str], None] = {}
         self._connection_error: str | None = None
         self._saving, self._publishing = Throttle(5), Throttle(2)
+        self._waits = False
+        self._replaced: set[str] = set()
         self._published: State | None = None
         self._latest: tuple[Snapshot, Verdict] | None = None
         self._tracker: StatusTracker
@@ -78,6 +83,7 @@ class _Supervisor:
         return await self._judge(snapshot, fresh=True) or await self._catch_up()
 
     async def wait(self) -> Outcome:
+        self._waits = True
         async with self._backend.observe(self._ref, self._wake.set) as observation:
             while True:
                 self._wake.clear()
@@ -110,9 +116,9 @@ class _Supervisor:
             if timer:
                 timer.cancel()
 
-    def _on_output(self) -> None:
+    def _on_output(self, urgent: bool) -> None:
         # A flood of output must not become a flood of verdicts.
-        if self._saving.due_in is None and self._publishing.due_in is None:
+        if urgent or (self._saving.due_in is None and self._publishing.due_in is None):
             self._wake.set()
 
     def _report_connection_error(self, observation: Observation) -> None:
@@ -138,12 +144,19 @@ class _Supervisor:
             if self._reporter.output:
                 await self._logs.catch_up(snapshot, last=True)
             return await self._report_outcome(outcome)
+        if verdict.state.terminal:
+            self._logs.abandon(verdict.lost_node)
+            await self._logs.catch_up(snapshot, last=True)
+        snapshot, report = replace(snapshot, agent=self._logs.agent), None
+        if verdict.state.terminal and verdict.state is not State.SUCCEEDED:
+            verdict, report = await self._diagnose(snapshot, verdict)
         self._tracker.note(snapshot, verdict, self._backend.now())
         self._latest = snapshot, verdict
         if verdict.state.terminal:
-            return await self._conclude(snapshot, verdict)
+            return await self._conclude(snapshot, verdict, report)
         self._report_state(verdict)
         self._logs.update(snapshot, follow=True)
+        await self._replace_workers(snapshot)
         if first:
             self._saving.done(self._progress_value())
         await self._save()
@@ -155,13 +168,18 @@ class _Supervisor:
         earlier = self._tracker.earlier
         cursors = earlier.cursors if earlier and earlier.reader == self._reporter.reader else {}
         results = self._tracker.results
-        self._logs = JobLogs(self._backend, self._ref, self._reporter, results, cursors, self._on_output)
+        self._logs = JobLogs(self._backend, snapshot, self._reporter, results, cursors, self._on_output)
+        self._logs.agent = earlier.agent if earlier and cursors else None
 
     def _assess(self, snapshot: Snapshot, *, log_reachable: bool = True) -> Verdict:
         now = self._backend.now()
         deadline = self._deadline and self._deadline + now - time.time()
         silent_since = self._logs.last_output_at if log_reachable else None
-        return assess(snapshot, now, Timers(self._tracker.banked_seconds, silent_since, deadline))
+        snapshot = replace(snapshot, agent=self._logs.agent)
+        timers = Timers(
+            self._tracker.banked_seconds, silent_since, deadline, self._tracker.starting_since(snapshot, now)
+        )
+        return assess(snapshot, now, timers)
 
     async def _confirm(self, seen: Snapshot, *, fresh: bool) -> tuple[Snapshot, Verdict]:
         """Judge again on what the cluster says now: watches lag, each by its own measure."""
@@ -172,20 +190,36 @@ class _Supervisor:
                 read.with_deleted_from(seen, self._backend.now()), events=seen.events or read.events
             )
         verdict = self._assess(snapshot)
-        if verdict.cause is Cause.STALL_TIMEOUT:
+        if verdict.cause is Cause.STALL_TIMEOUT or _agent_may_know_better(snapshot, verdict):
             verdict = self._assess(snapshot, log_reachable=await self._logs.catch_up(snapshot))
             if verdict.recheck_at and verdict.recheck_at > self._backend.now():
                 return snapshot, verdict
         soon = self._backend.now() + _RECHECK_SECONDS
         return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
 
-    async def _conclude(self, snapshot: Snapshot, verdict: Verdict) -> Outcome:
-        await self._logs.catch_up(snapshot, last=True)
-        report = (
-            None
-            if verdict.state is State.SUCCEEDED
-            else await diagnose_failure(snapshot, verdict, self._logs)
-        )
+    async def _replace_workers(self, snapshot: Snapshot) -> None:
+        for pod in healing.to_replace(snapshot) if self._waits else ():
+            if pod.uid not in self._replaced:
+                try:
+                    await self._backend.replace(snapshot, pod, list(self._tracker.avoid_nodes))
+                except ClusterError as error:
+                    self._reporter.warn(f"Could not replace pod {pod.name}; trying again. {error}")
+                    asyncio.get_running_loop().call_later(10, self._wake.set)
+                    return
+                self._replaced.add(pod.uid)
+                self._reporter.info(f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.")
+
+    async def _diagnose(self, snapshot: Snapshot, verdict: Verdict) -> tuple[Verdict, FailureReport | None]:
+        report = await diagnose_failure(snapshot, verdict, self._logs)
+        until = may_have_lost_a_node(snapshot, verdict, self._backend.now())
+        if until and SECONDARY_ERROR.search(report.headline):
+            doubt = (
+                "a rank has lost touch with another; waiting for the cluster to say whether a node has died"
+            )
+            return Verdict(State.RUNNING, doubt, started_at=verdict.started_at, recheck_at=until), None
+        return verdict, report
+
+    async def _conclude(self, snapshot: Snapshot, verdict: Verdict, report: FailureReport | None) -> Outcome:
         if report is None and snapshot.record.warnings and (raised := await printed_exception(self._logs)):
             warnings = " ".join(snapshot.record.warnings)
             self._reporter.warn(f"The job succeeded, but printed a traceback: {raised}\n{warnings}")
@@ -194,7 +228,8 @@ class _Supervisor:
         )
 
     async def _report_outcome(self, outcome: Outcome) -> Outcome:
-        why = f" {outcome.report.headline}" if outcome.report else ""
+        # The caller raises any other report, and it need not be there twice.
+        why = f" {outcome.report.headline}" if outcome.report and outcome.will_restart else ""
         self._reporter.info(f"Job {self._ref.name}: {outcome.state}.{why}")
         return outcome
 
@@ -230,18 +265,24 @@ class _Supervisor:
             with contextlib.suppress(ClusterError, asyncio.TimeoutError):
                 async with _python.timeout(1 if at_once else _SAVING):
                     await self._backend.save(
-                        self._ref, self._tracker.progress(status, reader, self._logs.cursors)
+                        self._ref,
+                        self._tracker.progress(status, reader, self._logs.cursors, self._logs.agent),
                     )
 
     async def _publish(self, snapshot: Snapshot, verdict: Verdict) -> None:
         if publish := self._reporter.publish:
             results = self._tracker.results
             pods = hash(tuple((pod.uid, pod.node, pod.main.state) for pod in snapshot.pods))
-            value = (verdict.reason, pods, dict(results.metrics), results.result)
+            value = (verdict.reason, pods, snapshot.restarts, dict(results.metrics), results.result)
             if self._publishing.is_due(value) or verdict.state is not self._published:
                 self._publishing.done(value)
                 self._published = verdict.state
                 await publish(self._tracker.status(snapshot, verdict, self._backend.now()))
+
+
+def _agent_may_know_better(snapshot: Snapshot, verdict: Verdict) -> bool:
+    """Its log may say that the pod in question is no longer part of the job."""
+    return snapshot.record.replaces_workers and verdict.state.terminal and not verdict.lost_node
 
 
 def _is_final(snapshot: Snapshot, verdict: Verdict) -> bool:

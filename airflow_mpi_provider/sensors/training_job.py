@@ -74,6 +74,10 @@ class MPIJobSensor(TrainingJobSensor):
     kind = "mpi"
 
 
+class PyTorchJobSensor(TrainingJobSensor):
+    kind = "pytorch"
+
+
 class ChainerJobSensor(TrainingJobSensor):
     kind = "chainer"
 

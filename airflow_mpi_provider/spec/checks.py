@@ -24,7 +24,7 @@ def problems(spec: JobSpec) -> Iterator[Problem]:
             "is required: name an image that holds your program",
             ("image", "pod", *spec.roles, *spec.role_sets),
         )
-    if (size := sum(map(len, spec.file_contents))) > MAX_FILES_BYTES:
+    if (size := sum(map(len, (*spec.file_contents, *spec.requirements)))) > MAX_FILES_BYTES:
         sizes = {path: len(file.content) for path, file in spec.files.items()}
         most = largest(sizes | (spec.code.sizes if spec.code else {}))
         text = f"{size // 1024} KiB is too much, with code compressed: {TOO_LARGE}. {most}"

@@ -28,6 +28,10 @@ _CAPTURED = re.compile(
     rf"(?:\$\([^)]{{0,500}}|`[^`]{{0,500}}){_MPIRUN}|{_MPIRUN}(?:\\\n|[^\n]){{0,4000}}?(?<!\|)[|>](?![|&])"
     r"|\(\)\s{0,20}\{|\bfunction\b|\b(?:done|fi|exec)\s{0,20}[|>]|[})] {0,20}[|>]"
 )
+_OWN_OUTPUT = re.compile(
+    r"(?<!\S)--?(output|output-filename|output-directory|xml|xml-file|xterm|timestamp-output|path"
+    r"|(outfile|errfile|prepend)-pattern)(?![^\s=])|orte_(output_filename|xml|timestamp_output)"
+)
 _OWN_BINDING = re.compile(r"(?i)\bpe(-list)?=|cpus-per-|--?(rankfile|rf|cpu-set|cpu-list)\b|-bind-to-")
 
 
@@ -122,6 +126,11 @@ def output_is_only_logged(line: Sequence[str]) -> bool:
         return True
     text = "\n".join(line)
     return bool(re.search(_MPIRUN, text)) and not _CAPTURED.search(text)
+
+
+def routes_output(line: Sequence[str]) -> bool:
+    """Whether mpirun has to see the ranks' output as they write it, or look for their program itself."""
+    return bool(_OWN_OUTPUT.search(" ".join(line)))
 
 
 def binds_ranks_itself(line: Sequence[str]) -> bool:

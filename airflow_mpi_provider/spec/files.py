@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import PrivateAttr, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, PrivateAttr, ValidationInfo, model_validator
 from typing_extensions import Self
 
 from airflow_mpi_provider.spec.pod_options import one_of
-from airflow_mpi_provider.spec.values import Filled, Image, ObjectName, Text, Value, matching
+from airflow_mpi_provider.spec.values import Filled, Image, ObjectName, Text, Value, matching, parse_literal
 
 MAX_FILES_BYTES = 900 * 1024
 """Of all files and packed code together. A Secret holds 1 MiB."""
@@ -51,6 +51,37 @@ def windows_script(path: str, content: bytes) -> Literal["shell", "other"] | Non
 def largest(sizes: Mapping[str, int], unit: str = "bytes") -> str:
     most = ", ".join(f"{name} ({size:,} {unit})" for name, size in Counter(sizes).most_common(3))
     return f"The largest: {most}"
+
+
+def _requirements(value: Any, info: ValidationInfo) -> Any:
+    """Text is the path of a requirements file."""
+    if not isinstance(value := parse_literal(value), str | Path):
+        return value
+    local = _local(str(value), info)
+    try:
+        if not local.is_file():
+            raise ValueError(f'there is no file at {local}; give a path, or a list such as ["numpy", "tqdm"]')
+        if local.stat().st_size > MAX_FILES_BYTES:
+            raise ValueError(f"{local} is too large: {TOO_LARGE}")
+        text = local.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{error!s:.300}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{local} is not UTF-8 text; save it as that") from None
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in text.replace("\\\n", " ").splitlines())
+    return [line for line in lines if line]
+
+
+def _requirement(line: str) -> str:
+    if re.match(r"(-r|-c|--requirement|--constraint)[ =]*(?!/|\w+://|code/)[^ =]", line):
+        raise ValueError(f"`{line:.80}` names a file that does not travel with the job; list its lines here")
+    return line
+
+
+Requirements = Annotated[
+    tuple[Annotated[Text, matching(r".*\S.*", 50_000, "one line"), AfterValidator(_requirement)], ...],
+    BeforeValidator(_requirements, json_schema_input_type=list[str] | str),
+]
 
 
 class File(Value):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 from collections.abc import Iterator, Sequence, Set
 from typing import Annotated, Any, ClassVar, Literal, cast
@@ -16,7 +17,7 @@ from airflow_mpi_provider.spec.command_line import (
     places_ranks_itself,
     refuse_launcher,
 )
-from airflow_mpi_provider.spec.files import Code, File
+from airflow_mpi_provider.spec.files import Code, File, Requirements
 from airflow_mpi_provider.spec.groups import Group, by_key
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest, command_line, on_template
 from airflow_mpi_provider.spec.pod_options import (
@@ -27,10 +28,12 @@ from airflow_mpi_provider.spec.pod_options import (
     ProgramRole,
     Role,
     Variables,
+    as_list,
 )
 from airflow_mpi_provider.spec.problems import Problem, invalid
 from airflow_mpi_provider.spec.quantities import Resources
 from airflow_mpi_provider.spec.shell_line import hidden_by_pipe
+from airflow_mpi_provider.spec.spelling import numeric_value
 from airflow_mpi_provider.spec.values import (
     Annotations,
     Count,
@@ -84,6 +87,37 @@ Replicas = Annotated[
 ]
 """Of a role that a manifest may lack."""
 PolicyInAnyCase = Annotated[CleanPodPolicy, any_case("All", "Running", "None")]
+
+
+def _restart_cause(value: Any) -> str | int:
+    text = str(numeric_value(value)).strip().lower()
+    if text in ("hardware", "stall"):
+        return text
+    if text.isdecimal() and 0 < int(text) < 256:
+        return int(text)
+    raise ValueError(f'must be "hardware", "stall" or an exit code from 1 to 255, not {value!r:.60}')
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return text
+
+
+def _one_group(text: str) -> str:
+    if (groups := re.compile(text).groups) != 1:
+        raise ValueError(rf"must have one group around the value, as in loss: (\S+), and has {groups}")
+    return text
+
+
+_RestartCause = Annotated[str | int, BeforeValidator(_restart_cause)]
+_Pattern = Annotated[Text, matching("(?s).+", 1000, "a regular expression"), AfterValidator(_pattern)]
+_MetricName = Annotated[Text, matching(r".*\S.*", 100, "a name on one line")]
+_MetricPatterns = Annotated[
+    dict[_MetricName, Annotated[_Pattern, AfterValidator(_one_group)]], Field(max_length=20), ParsedLiteral
+]
 
 
 class TimeLimits(Value):
@@ -142,6 +176,7 @@ class JobSpec(Value):
     mounts: Mounts = {}
     files: Annotated[dict[PodPath, File], ParsedLiteral] = {}
     code: Code | None = None
+    requirements: Requirements = ()
     pod: PodOptions | None = None
     name: Text | None = None
     namespace: DnsLabel | None = None
@@ -150,7 +185,11 @@ class JobSpec(Value):
     clean_pod_policy: PolicyInAnyCase = "All"
     time_limits: TimeLimits | None = None
     max_restarts: Whole = 3
+    restart_on: Annotated[tuple[_RestartCause, ...], as_list] = ("hardware",)
     backoff_limit: Whole = 0
+    log_ranks: Annotated[tuple[Whole, ...], as_list] | None = None
+    metric_patterns: _MetricPatterns = {}
+    progress_pattern: _Pattern | None = None
     scheduling: Scheduling | None = None
     tensorboard: TensorBoard | None = None
     network_policy: bool = False
@@ -238,8 +277,9 @@ class JobSpec(Value):
         )
 
     def digest(self) -> str:
-        """Equal for equal jobs, in every release. The back end and local files' places are no part."""
-        places: Any = {"backend": True, "files": {"__all__": {"path"}}, "code": {"path"}}
+        """Equal for equal jobs, in every release. The back end, log_ranks and local files' places are no
+        part."""
+        places: Any = {"backend": True, "log_ranks": True, "files": {"__all__": {"path"}}, "code": {"path"}}
         described = self.model_dump(mode="json", exclude_defaults=True, exclude=places, by_alias=True)
         if self.manifest:
             # With a manifest, the first release had no default for the kind, and 0 for the optional count.
@@ -265,6 +305,11 @@ class JobSpec(Value):
             elastic=self.elastic,
             gang=self.scheduling.gang if self.scheduling else None,
             warnings=tuple(self.warnings),
+            restart_on=self.restart_on,
+            avoid_nodes=attempt.avoid_nodes,
+            log_ranks=self.log_ranks,
+            metric_patterns=self.metric_patterns,
+            progress_pattern=self.progress_pattern,
         )
 
     def _group(self, role: str, *, computes: bool, mounts: bool = True) -> Group:
@@ -300,6 +345,7 @@ class MpirunSpec(JobSpec):
         tuple[Text, ...], BeforeValidator(_words, json_schema_input_type=list[Any] | str)
     ] = ()
     ssh: Ssh | None = None
+    transport: Annotated[Literal["auto", "agent", "ssh"], any_case("auto", "agent", "ssh")] = "auto"
 
     @property
     def implementation(self) -> str:
@@ -325,6 +371,10 @@ class MpirunSpec(JobSpec):
         return literal_ranks(("mpirun", *self.mpirun_args)) or self.slots
 
     def problems(self) -> Iterator[Problem]:
+        if self.transport == "agent" and self.ssh:
+            yield Problem("ssh", 'means nothing to transport="agent"; drop one', ("ssh", "transport"))
+        if self.transport == "agent" and self.manifest:
+            yield Problem("transport", "a manifest's workers are reached as it describes them; use auto")
         if self.manifest:
             yield from self._manifest_problems(self.manifest)
             return

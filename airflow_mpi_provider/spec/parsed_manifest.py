@@ -116,6 +116,8 @@ class ParsedManifest(Value):
     run_policy: Annotated[Object, _DERIVED] = {}
     uses_sshd: Annotated[bool, _DERIVED] = False
     """Under its own controller, workers are reached by SSH."""
+    native_refusal: Annotated[str | None, _DERIVED] = None
+    """Why only its own controller can run it, and what to do instead."""
     ssh_home: Annotated[str | None, _DERIVED] = None
     lead_is_worker: Annotated[Literal["never", "with-gpu", "always"], _DERIVED] = "never"
 
@@ -145,8 +147,7 @@ class ParsedManifest(Value):
 
     def replica_set(self, group: Group) -> ReplicaSet:
         """Like `source`, with the template of a group that is `on_template`."""
-        source = self.source(group)
-        assert source is not None
+        source = self.source(group) or self.replica_sets[0]  # Without a lead, the first worker is one.
         return replace(source, fields=source.fields | {"template": group.pod.template})
 
 

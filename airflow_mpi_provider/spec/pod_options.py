@@ -103,7 +103,7 @@ def _toleration(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     value = parse_literal(value)
-    return [value] if isinstance(value, str | dict | Written) else value
+    return [value] if isinstance(value, str | int | dict | Written) else value
 
 
 def _rdma(value: Any) -> Any:
@@ -132,11 +132,11 @@ def _command(value: Any) -> Any:
     return command
 
 
-_Listed = BeforeValidator(_listed)
+as_list = BeforeValidator(_listed)
 _Toleration = Annotated[
     Raw, as_in("V1Toleration"), BeforeValidator(_toleration, json_schema_input_type=dict[str, Any] | str)
 ]
-_Tolerations = Annotated[tuple[_Toleration, ...], _Listed]
+_Tolerations = Annotated[tuple[_Toleration, ...], as_list]
 _VariableName = Annotated[
     Text,
     matching(r"(?a)[-._a-zA-Z][-.\w]*", 253, "letters, digits and _, not starting with a digit"),
@@ -172,11 +172,11 @@ class PodOptions(Value):
         Annotated[Literal["Always", "IfNotPresent", "Never"], any_case("Always", "IfNotPresent", "Never")]
         | None
     ) = None
-    image_pull_secrets: Annotated[tuple[_SecretName, ...], _Listed] | None = None
-    env_from: Annotated[tuple[Annotated[Raw, as_in("V1EnvFromSource")], ...], _Listed] | None = None
-    volumes: Annotated[tuple[Annotated[Raw, as_in("V1Volume"), shaped_as(Named)], ...], _Listed] | None = None
+    image_pull_secrets: Annotated[tuple[_SecretName, ...], as_list] | None = None
+    env_from: Annotated[tuple[Annotated[Raw, as_in("V1EnvFromSource")], ...], as_list] | None = None
+    volumes: Annotated[tuple[Annotated[Raw, as_in("V1Volume"), shaped_as(Named)], ...], as_list] | None = None
     volume_mounts: (
-        Annotated[tuple[Annotated[Raw, as_in("V1VolumeMount"), shaped_as(VolumeMount)], ...], _Listed] | None
+        Annotated[tuple[Annotated[Raw, as_in("V1VolumeMount"), shaped_as(VolumeMount)], ...], as_list] | None
     ) = None
     use_entrypoint: bool | None = None
     """Run the image's ENTRYPOINT first. It must end by running its arguments."""

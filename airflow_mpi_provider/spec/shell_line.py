@@ -156,6 +156,32 @@ def executed(words: Sequence[str]) -> Iterator[str]:
         yield from (command.name.strip("'\"").rpartition("/")[2] for command in _commands(line))
 
 
+def programs(words: Sequence[str]) -> Iterator[Sequence[str]]:
+    """The words of a command line, or those of each program in the shell lines that it runs.
+
+    >>> list(programs(["sh", "-c", "cd code && python train.py 'a b' > log"]))
+    [['python', 'train.py', 'a b']]
+    """
+    if not (lines := [line for line, _ in scripts(words)]):
+        yield words
+    for command in (command for line in lines for command in _commands(line) if command.is_program):
+        yield from programs(command.unquoted)
+
+
+def first_script(words: Sequence[str]) -> str:
+    """The file, by a relative path, that a command line runs before it does anything else.
+
+    >>> first_script(["sh", "-c", "python -u train.py --data a.py"]), first_script(["sh", "-c", "cd a; ./b"])
+    ('train.py', '')
+    """
+    for line, _ in scripts(words):
+        return next((first_script(command.unquoted) for command in _commands(line)), "")
+    found = (
+        word for at, word in enumerate(words) if word.endswith((".py", ".sh")) or (not at and "/" in word)
+    )
+    return next((word for word in found if not word.startswith(("/", "-"))), "")
+
+
 def hidden_by_pipe(words: Sequence[str]) -> Iterator[str]:
     """The commands in this command line into which a program is piped, so that its exit code is lost."""
     if any("pipefail" in word or "PIPESTATUS" in word for word in words):

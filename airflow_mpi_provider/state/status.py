@@ -90,12 +90,51 @@ class FailureReport(Stored):
     """The last lines of the rank or pod that failed."""
     events: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
+    stacks: tuple[str, ...] = ()
+    """Of a job that hung: where its ranks were, equal stacks grouped."""
+    exit_code: int | None = None
+    hardware: bool = False
+    """The output shows that the node is faulty."""
 
     def text(self) -> str:
         source = f"rank {self.rank}" if self.rank is not None else self.pod or "the job"
-        parts = {f"Last output of {source}": self.output, "Events": self.events, "What to try": self.advice}
+        parts = {
+            "Stacks": self.stacks,
+            f"Last output of {source}": self.output,
+            "Events": self.events,
+            "What to try": self.advice,
+        }
         sections = ["\n  ".join((f"{title}:", *lines)) for title, lines in parts.items() if lines]
         return "\n\n".join((self.headline, *sections))
+
+
+class Fault(Stored):
+    """What made the agent restart the ranks in place."""
+
+    cause: str
+    reason: str
+    restart: int
+    """How many restarts came before it."""
+    began_at: float
+    at: float
+    """When it was noticed."""
+    resumed_at: float | None = None
+
+
+class AgentState(Stored):
+    """What the lead's agent has last said of the job, in its log."""
+
+    phase: str
+    """``waiting`` for the first start, ``running``, ``restarting`` or ``ended``."""
+    restarts: int = 0
+    started_at: float | None = None
+    faults: tuple[Fault, ...] = ()
+    lost_seconds: float = 0
+    """To the faults from which it has resumed."""
+    left: tuple[str, ...] = ()
+    """The pods that are no longer part of the job."""
+    replace: tuple[str, ...] = ()
+    """Those of them whose nodes have failed, and for which no controller will make another."""
 
 
 class Cursor(Stored):
@@ -125,6 +164,15 @@ class Status(Stored):
     gpus: int = 0
     gpu_seconds: float = 0
     """GPUs times ``run_seconds``."""
+    idle_seconds: float = 0
+    """The part of ``run_seconds`` that went to stalls and to restarts in place."""
+    lost_seconds: float = 0
+    """That, and the time between attempts."""
+    goodput: float | None = None
+    """The share of the time since the first start that was not lost."""
+    avoid_nodes: tuple[str, ...] = ()
+    """Nodes that have failed this job."""
+    warnings: tuple[str, ...] = ()
     result: JsonValue = None
     metrics: dict[str, JsonValue] = {}
     history: dict[str, tuple[tuple[float, float], ...]] = {}
@@ -155,7 +203,19 @@ class Status(Stored):
             "finished_at": _iso(self.finished_at),
             "result": self.result,
             "metrics": self.metrics,
+            "gpu_seconds": self.gpu_seconds,
+            "goodput": self.goodput,
+            "failure": self.failure(),
         }
+
+    def failure(self) -> dict[str, Any] | None:
+        if self.cause is None:
+            return None
+        report = self.report or FailureReport(headline=self.headline())
+        cause = "hardware" if report.hardware else self.cause.value
+        return {"cause": cause, "summary": report.headline} | report.model_dump(
+            include={"rank", "pod", "node"}
+        )
 
     def error(self) -> exceptions.TrainingJobError | None:
         """The exception that this status stands for; None only for a success."""
@@ -186,6 +246,9 @@ class Progress(Stored):
     reader: str = ""
     """Whose log the cursors belong to. Anyone else reads from the beginning."""
     cursors: dict[str, Cursor] = {}
+    banked_idle_seconds: float = 0
+    """``idle_seconds`` of the earlier attempts."""
+    agent: AgentState | None = None
 
 
 _ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {

@@ -36,6 +36,8 @@ OUTCOME = "airflow-mpi/outcome"
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
 WRAPPED = "airflow-mpi/wrapped"  # the pod's first line of output is BEGIN
 
+AVOIDS = "airflow-mpi/avoids"  # the nodes that the pod is kept off, since they have failed this job
+
 # Lines that our scripts print for us, and that stay out of the task log.
 CONTROL = "::airflow-mpi::"
 BEGIN = f"{CONTROL}begin"
@@ -44,12 +46,18 @@ BEGIN = f"{CONTROL}begin"
 TERMINATED = "terminated"  # this pod was told to stop
 WORKER_TERMINATED = "worker-terminated"  # followed by the host name of a worker that was told to stop
 WORKER_LOST = "worker-lost"  # followed by the host name of a worker that went without a word
+WORKER_SILENT = "worker-silent"  # followed by the host name of a worker whose node stopped answering
+WORKER_MISSING = "worker-missing"  # followed by the host name of a worker that never called
 RUN_TIMEOUT = "run-timeout"  # time_limits.run passed
-# A worker's termination message, when it ended because its lead had.
-RELEASED = "released"
+STALL = "stall"  # time_limits.stall passed
+# A worker's termination message.
+RELEASED = "released"  # its lead has ended
+REPLACED = "replaced"  # another pod has its place
+LEAD_LOST = "lead-lost"  # its lead stopped answering
+# After a restart in place, each of these has a second line: "restarts" and their number.
 
-_ID_DIGITS = 10
-NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{_ID_DIGITS}}}-\d+(?=-|$)")
+ID_DIGITS = 10
+NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{ID_DIGITS}}}-\d+(?=-|$)")
 """Matches the attempt's name at the start of the name of any of its objects."""
 MAX_PREFIX = 20
 """With the id and attempt, this leaves 27 characters of a host name for role, worker set and index."""
@@ -109,6 +117,7 @@ class Attempt(Stored):
     """How much of ``time_limits.run`` the attempts before a restart have used."""
     supervised: bool = True
     """False when nobody will wait for the job, and so nobody will restart it."""
+    avoid_nodes: tuple[str, ...] = ()
     task: TaskKey | None = None
     context: dict[str, str] = {}
     """The ``AIRFLOW_CTX_*`` variables."""
@@ -119,7 +128,7 @@ class Attempt(Stored):
         words = re.sub(r"[^a-z0-9]+", "-", wanted.lower()).strip("-")
         words = re.sub(r"(\d{8})(?=\d\d)", r"\1-", words)  # See new_job_id.
         stem = (words if words[:1].isalpha() else f"job-{words}")[:MAX_PREFIX].rstrip("-")
-        return f"{stem}-{self.job_id[:_ID_DIGITS]}-{self.number}"
+        return f"{stem}-{self.job_id[:ID_DIGITS]}-{self.number}"
 
     def labels(self, name: str) -> dict[str, str]:
         """The labels of every object and pod of the job called ``name``."""
@@ -164,3 +173,16 @@ class Record(Stored):
     """A sentence on how to open TensorBoard."""
     warnings: tuple[str, ...] = ()
     """Why the job could succeed although its program failed."""
+    agent: bool = False
+    """Its lead runs the agent, if the image has Python."""
+    replaces_workers: bool = False
+    """A worker that is lost is replaced while the other pods stay."""
+    pod_group: str | None = None
+    """The queue in which Kueue admits its pods as a group."""
+    requeues: bool = False
+    """Someone is there to submit it again when that queue has preempted it."""
+    restart_on: tuple[str | int, ...] = ()
+    avoid_nodes: tuple[str, ...] = ()
+    log_ranks: tuple[int, ...] | None = None
+    metric_patterns: dict[str, str] = {}
+    progress_pattern: str | None = None

@@ -23,6 +23,7 @@ class Setup:
 
 
 class Transport(ABC):
+    name: ClassVar[str]
     uses_sshd: ClassVar[bool]
     """Workers need an SSH server. Otherwise they only have to stay alive."""
     lead_variables: ClassVar[Mapping[str, str]] = {}
@@ -31,3 +32,32 @@ class Transport(ABC):
     @abstractmethod
     def configure(self, context: RenderContext, all_pods: Sequence[Pods], options: Ssh) -> Setup:
         """Prepare the pods, whose commands have been wrapped. The lead's come first."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """How a controller lets a job's pods find and reach each other."""
+
+    transport: Transport
+    """The one that needs no Python."""
+    hostfile: str | None = None
+    """Where the controller writes the hostfile. With None, we make one."""
+    restarts_workers: bool = False
+    """The controller replaces a worker that ends, so workers must not end with the lead."""
+    lists_pods: bool = False
+    """The job's Service has the ports of `render.dns`."""
+    lead_host: str | None = None
+    """The lead's name in DNS, from ``{name}``, ``{lead}`` and ``{domain}``. The agent's workers need one."""
+    index_label: str = ""
+    """The label by which a pod knows its index."""
+    replaces_workers: bool = False
+    """A lost worker can be given a successor while the other pods stay."""
+
+    def heals(self, context: RenderContext) -> bool:
+        """Whether the agent, if it runs, is to wait for such a successor."""
+        attempt = context.attempt
+        may_restart = attempt.supervised and attempt.restarts < context.spec.max_restarts
+        # A queue has admitted these very pods, and a lead that is tried again finds its workers as it left
+        # them.
+        fixed = context.queue or context.spec.backoff_limit or context.pod_counts.total() == 1
+        return self.replaces_workers and may_restart and not fixed

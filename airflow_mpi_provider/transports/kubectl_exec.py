@@ -14,6 +14,7 @@ from airflow_mpi_provider.transports.ssh import sshd_port
 class KubectlExec(Transport):
     kubectl: str
 
+    name = "kubectl exec"
     uses_sshd = False
     # Only the lead has kubectl, so Open MPI's daemons cannot start one another.
     lead_variables = {"OMPI_MCA_plm_rsh_no_tree_spawn": "1", "PRTE_MCA_plm_ssh_no_tree_spawn": "1"}

@@ -30,6 +30,7 @@ class OpenSsh(Transport):
     mounts_home: bool
     """We make the Secret NAME-ssh and mount it in the user's home. Otherwise the controller may."""
 
+    name = "ssh"
     uses_sshd = True
 
     def configure(self, context: RenderContext, all_pods: Sequence[Pods], options: Ssh) -> Setup:
@@ -41,7 +42,7 @@ class OpenSsh(Transport):
         home = (options.home or _DEFAULT_HOME) if self.mounts_home else None
         for pods in all_pods:
             _mount_keys(pods, f"{context.name}-{suffix}", home)
-        _reserve_port(workers, port)
+        reserve_port(workers, port)
         on_node = any(pods.spec.get("hostNetwork") for pods in workers)
         return Setup(
             {"port": port or "", "kubectl": "", "usual_port": bool(context.spec.manifest) and not on_node},
@@ -58,12 +59,16 @@ def sshd_port(context: RenderContext, all_pods: Sequence[Pods], options: Ssh) ->
         found = (_PORT_OPTION.search(" ".join(pods.user_command)) for pods in reversed(all_pods))
         return options.port or next((int(match[1]) for match in found if match), None)
     if any(pods.spec.get("hostNetwork") for pods in workers):
-        # Jobs that share a node's network need different ports.
-        return _HOST_PORTS[int(context.attempt.job_id[:8], 16) % len(_HOST_PORTS)]
+        return host_port(context)
     return _UNPRIVILEGED_PORT
 
 
-def _reserve_port(workers: Sequence[Pods], port: int | None) -> None:
+def host_port(context: RenderContext, offset: int = 0) -> int:
+    """Jobs that share a node's network need different ports."""
+    return _HOST_PORTS[(int(context.attempt.job_id[:8], 16) + offset) % len(_HOST_PORTS)]
+
+
+def reserve_port(workers: Sequence[Pods], port: int | None) -> None:
     """Keep the scheduler from putting two servers for one port on a node."""
     for pods in workers:
         if port and pods.spec.get("hostNetwork"):

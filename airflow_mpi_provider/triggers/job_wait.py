@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -99,11 +99,12 @@ class JobWait:
             return reporter
         self._copy = copy = await OutputCopy.resume(given.reader, log_lines)
 
-        def output(lines: list[str]) -> None:
-            log_lines(lines)
+        def copied(write: Callable[[list[str]], None], lines: list[str]) -> None:
+            write(lines)
             copy.add(lines)
 
-        return replace(reporter, output=output)
+        traceback = partial(copied, reporter.traceback or log_lines)
+        return replace(reporter, output=partial(copied, log_lines), traceback=traceback)
 
     async def _wait(self, backend: KubernetesBackend, reporter: Reporter) -> Outcome:
         ref = JobRef.model_validate_json(self._given.job)

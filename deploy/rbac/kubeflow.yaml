@@ -5,7 +5,10 @@ metadata:
   name: airflow-mpi-kubeflow
 rules:
   - apiGroups: [kubeflow.org]
-    resources: [mpijobs, mxjobs, chainerjobs]
+    resources: [mpijobs, mxjobs, chainerjobs, pytorchjobs]
+    verbs: [create, get, list, watch, patch, delete]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs]
     verbs: [create, get, list, watch, patch, delete]
   # Finding a native attempt of the same job, and stopping a launcher that the controller made.
   - apiGroups: [batch]
@@ -24,6 +27,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
+  # Optional. Containers without resources get small requests only if no LimitRange is seen to have a say.
+  - apiGroups: [""]
+    resources: [limitranges]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -4,9 +4,10 @@ kind: Role
 metadata:
   name: airflow-mpi-manifests
 rules:
+  # OpenShift lets only those who may delete an object add an owner to it, as a second run does.
   - apiGroups: [""]
     resources: [configmaps, secrets, services]
-    verbs: [create, get, patch]
+    verbs: [create, get, patch, delete]
   # list and patch only serve to remove the owner references that the first release put on claims.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]

@@ -20,6 +20,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
+  # Optional. Containers without resources get small requests only if no LimitRange is seen to have a say,
+  # and `doctor` reads the quotas.
+  - apiGroups: [""]
+    resources: [limitranges, resourcequotas]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -2,6 +2,7 @@
 
 import httpx
 
+from sandbox.layout import DNS_REPLICAS
 from tests.support.jobs import IMAGE
 
 _DAG = """\
@@ -49,6 +50,13 @@ class Jobs:
         extra = {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
         airflow.api.add_connection("kubernetes_default", extra)
         job = {"image": IMAGE, "backend": "native", "mounts": {"/stage": {"host_path": str(self.shared)}}}
+        # The first release fails to launch when two DNS servers disagree, which is not what is tested here.
+        dns = {
+            "dnsPolicy": "None",
+            "dnsConfig": {"nameservers": [DNS_REPLICAS[0]], "searches": ["cluster.local"]},
+        }
+        dns["dnsConfig"]["options"] = [{"name": "ndots", "value": "5"}]
+        job["pod"] = {"template": {"spec": dns}}
         (self.shared / "jobs.py").write_text(_DAG.format(job=job))
         (self.shared / "jobs.py").rename(airflow.dags / "jobs.py")
         self.run = airflow.api.trigger("jobs")

@@ -1,6 +1,7 @@
 """Airflow's UI in headless Chromium."""
 
 from contextlib import contextmanager
+from urllib.parse import urljoin
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -29,7 +30,9 @@ class Browser:
         expect(self.page.get_by_role("link", name="MPI Jobs")).to_be_visible()
 
     def _check_request(self, request):
-        if not request.url.startswith((f"{self._origin}/", "data:", "blob:")):
+        # Airflow's own UI may ask for its version before it knows that it is below a path.
+        version = request.url == urljoin(self._origin, "/api/v2/version")
+        if not (version or request.url.startswith((f"{self._origin}/", "data:", "blob:"))):
             self.problems.append(f"Asked for {request.url}")
 
     def _check_message(self, message):

@@ -39,4 +39,5 @@ def _spec(kind_name):
         "mpi": {"mpiReplicaSpecs": {"Launcher": one, "Worker": one}},
         "mxnet": {"jobMode": "MXTrain", "mxReplicaSpecs": {"Worker": one}},
         "chainer": {"master": role},
+        "pytorch": {"pytorchReplicaSpecs": {"Master": one}},
     }[kind_name]

@@ -103,7 +103,9 @@ class Nodes:
 
     def _is_back(self, name):
         # A node that was cut for under 50 s still counts as ready, but may be about to lose that.
-        renewed = self.admin.within("kube-node-lease").get("leases", name)["spec"]["renewTime"]
+        if not (lease := self.admin.within("kube-node-lease").get("leases", name)):
+            return False
+        renewed = lease["spec"]["renewTime"]
         recent = datetime.now(UTC) - datetime.fromisoformat(renewed) < timedelta(seconds=20)
         return recent and is_ready(named(name))
 
@@ -132,7 +134,9 @@ def _api_server(tmp_path_factory, versions):
 @pytest.fixture(scope="session")
 def api_server(tmp_path_factory):
     """An API server with MPIJob v2beta1, MXJob and ChainerJob, and no controller of any sort."""
-    with _api_server(tmp_path_factory, {"mpi": "v2beta1", "mxnet": "v1", "chainer": "v1alpha1"}) as admin:
+    with _api_server(
+        tmp_path_factory, {"mpi": "v2beta1", "pytorch": "v1", "mxnet": "v1", "chainer": "v1alpha1"}
+    ) as admin:
         yield admin
 
 

@@ -9,7 +9,7 @@ import yaml
 from jsonschema import Draft202012Validator
 
 import airflow_mpi_provider
-from airflow_mpi_provider.frameworks import chainer, mpi, mxnet
+from airflow_mpi_provider.frameworks import chainer, mpi, mxnet, pytorch
 from airflow_mpi_provider.planning.job_file import load_job_file
 from airflow_mpi_provider.planning.parse import parse_task
 from airflow_mpi_provider.planning.renderer import Target, render
@@ -27,6 +27,7 @@ SECTIONS = {
     "All kinds": (job.JobSpec, None),
     "Attending the job": (TaskOptions, None),
     "MPI": (mpi.MPISpec, job.JobSpec),
+    "PyTorch": (pytorch.PyTorchSpec, job.JobSpec),
     "Chainer": (chainer.ChainerSpec, job.JobSpec),
     "MXNet": (mxnet.MXNetSpec, job.JobSpec),
     "Pod": (pod_options.PodOptions, None),
@@ -104,7 +105,7 @@ def test_the_reference_has_every_key_with_its_default(heading):
     assert documented(heading) == expected | ({"job_defaults": ""} if model is job.JobSpec else {})
 
 
-@pytest.mark.parametrize("heading", ["MPI", "Chainer", "MXNet"])
+@pytest.mark.parametrize("heading", ["MPI", "PyTorch", "Chainer", "MXNet"])
 def test_each_operator_takes_what_the_reference_lists(heading):
     operator = getattr(airflow_mpi_provider, f"{heading}JobOperator")
     ours = [each for each in operator.__mro__ if each.__module__.startswith("airflow_mpi_provider")]

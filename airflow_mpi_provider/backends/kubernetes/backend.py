@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import TypeVar
 
 from airflow_mpi_provider import _python
@@ -12,6 +12,7 @@ from airflow_mpi_provider.backends.kubernetes import decode, observation, pool, 
 from airflow_mpi_provider.backends.kubernetes.owned_data import OwnedData
 from airflow_mpi_provider.backends.kubernetes.select_controller import JobDiscovery, root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
+from airflow_mpi_provider.backends.kubernetes.successor import create_successor
 from airflow_mpi_provider.controllers import controller_of
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
@@ -63,7 +64,7 @@ class KubernetesBackend:
 
     async def plan(self, spec: JobSpec, attempt: Attempt, info: Log) -> Plan:
         target = await select_controller.select_target(
-            self.discovery, spec, await self.namespace(spec.namespace), info
+            self.client, self.discovery, spec, await self.namespace(spec.namespace), info
         )
         plan = render(spec, attempt, target)
         await select_controller.check(self.discovery, plan, self.client.config.source)
@@ -142,15 +143,28 @@ class KubernetesBackend:
         found = await self.select(await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}")
         return [ref for ref, _ in found]
 
-    async def wait_until_stopped(self, job_id: str, namespace: str | None, info: Log) -> None:
+    async def wait_until_stopped(
+        self, job_id: str, namespace: str | None, info: Log, lost_nodes: Collection[str] = ()
+    ) -> None:
         namespace, selector = await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}"
+        # Pods without our labels are known by their job's name, which holds the start of its id.
+        unlabelled = [
+            each.name_labels[0]
+            for each in await self.discovery.controllers(namespace)
+            if not each.labels_pods
+        ]
         announced = False
         while True:
-            pods = map(decode.pod, await self.client.items(PODS, namespace, labelSelector=selector))
+            found = await self.client.items(PODS, namespace, labelSelector=selector)
+            for label in unlabelled:
+                theirs = await self.client.items(PODS, namespace, labelSelector=label)
+                found += [
+                    raw for raw in theirs if f"-{job_id[: tracking.ID_DIGITS]}-" in raw["metadata"]["name"]
+                ]
             busy = [
                 pod.name
-                for pod in pods
-                if pod and not pod.finished and not stuck_terminating(pod, self.now())
+                for pod in map(decode.pod, found)
+                if pod and not pod.finished and not stuck_terminating(pod, self.now(), lost_nodes)
             ]
             busy += [job.name for _, job in await self.select(namespace, selector) if job.deleting]
             if not busy:
@@ -252,6 +266,10 @@ class KubernetesBackend:
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         namespace = snapshot.ref.namespace
         await asyncio.gather(*(self.client.delete(PODS, namespace, pod.name, pod.uid) for pod in pods))
+
+    async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
+        await create_successor(self.client, snapshot.ref, pod, avoid_nodes)
+        await self.remove(snapshot, [pod])
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         await self.release_data(ref)

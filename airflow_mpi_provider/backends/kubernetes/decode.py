@@ -12,7 +12,15 @@ from airflow_mpi_provider.controllers import CONTROLLERS, api_kinds, custom_cont
 from airflow_mpi_provider.controllers.base import Controller, CustomController
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.kube.resources import Json
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, JobObject, Pod
+from airflow_mpi_provider.lifecycle.snapshot import (
+    Condition,
+    Container,
+    Event,
+    JobObject,
+    Pod,
+    exceeds_own_limit,
+)
+from airflow_mpi_provider.render.context import KUEUE_PREFIX
 from airflow_mpi_provider.render.scheduling import QUEUE
 from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
@@ -109,6 +117,7 @@ def job(raw: Json) -> JobObject:
         outcome=annotations.get(tracking.OUTCOME),
         may_own_data=is_root(raw) and tracking.OWNS_NO_DATA not in annotations,
         claims=tuple(_claims(spec)),
+        lost_indexes=bool((raw.get("status") or {}).get("failedIndexes")),
     )
 
 
@@ -178,6 +187,10 @@ def pod(raw: Json) -> Pod | None:
         message=status.get("message", "")[:_MAX_MESSAGE],
         init=tuple(state(c["name"]) for c in spec.get("initContainers", ()) if "restartPolicy" not in c),
         sidecars=tuple(state(c["name"]) for c in spec["containers"] if c is not main),
+        owner=labels.get("batch.kubernetes.io/job-name", ""),
+        avoids=annotations.get(tracking.AVOIDS, ""),
+        gated=any(gate["name"].startswith(KUEUE_PREFIX) for gate in spec.get("schedulingGates", ())),
+        queued=f"{KUEUE_PREFIX}managed" in labels,
         unscheduled=scheduled if scheduled and not scheduled.holds else None,
         disruption=_disruption(status, conditions, created_at),
         node_lost_at=_node_lost_at(conditions),
@@ -195,11 +208,13 @@ def _container(name: str, status: Json) -> Container:
     state: Any
     state, details = next(iter((status.get("state") or {"waiting": {}}).items()))
     earlier = status.get("lastState", {}).get("terminated", {})
+    message, counted, restarts = details.get("message", "").partition("\nrestarts ")
     return Container(
+        job_restarts=int(restarts) if counted and restarts.isdecimal() and len(restarts) < 10 else 0,
         name=name,
         state=state,
         reason=details.get("reason", ""),
-        message=details.get("message", "")[:_MAX_MESSAGE],
+        message=message[:_MAX_MESSAGE],
         exit_code=details.get("exitCode"),
         started_at=_time(details.get("startedAt") or earlier.get("startedAt")),
         finished_at=_time(details.get("finishedAt")),
@@ -208,12 +223,14 @@ def _container(name: str, status: Json) -> Container:
 
 
 def _disruption(status: Json, conditions: dict[str, Condition], created_at: float) -> Condition | None:
-    marked = conditions.get("DisruptionTarget")
-    if marked and marked.holds:
-        return marked
     reason, message = status.get("reason", ""), status.get("message", "")
-    # A pod that is evicted for exceeding its own storage limit would only do so again.
-    if status.get("phase") == "Failed" and reason.startswith(_NODE_FAULTS) and " exceed" not in message:
+    if exceeds_own_limit(reason, message):
+        return None
+    # Kueue has a condition of its own.
+    for marked in map(conditions.get, ("TerminationTarget", "DisruptionTarget")):
+        if marked and marked.holds:
+            return marked
+    if status.get("phase") == "Failed" and reason.startswith(_NODE_FAULTS):
         at = max((condition.at for condition in conditions.values()), default=created_at)
         return Condition("DisruptionTarget", True, at, reason, message[:_MAX_MESSAGE])
     return None

@@ -46,7 +46,8 @@ def _jobs(ref: JobRef, single_job: bool) -> Query[JobObject]:
 
 
 def _pods(ref: JobRef, single_job: bool) -> Query[Pod]:
-    label = tracking.JOB if ref.ours else controller_of(ref).name_labels[0]
+    controller = controller_of(ref)
+    label = tracking.JOB if ref.ours and controller.labels_pods else controller.name_labels[0]
     labels = f"{label}={ref.name}" if single_job else label
     return Query(PODS, ref.namespace, labels, "", _labelled(label), decode.pod)
 

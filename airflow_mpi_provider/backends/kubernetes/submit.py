@@ -2,7 +2,7 @@
 
 import asyncio
 
-from airflow_mpi_provider.backends.kubernetes import decode
+from airflow_mpi_provider.backends.kubernetes import admission, decode
 from airflow_mpi_provider.backends.kubernetes.owned_data import disown
 from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
 from airflow_mpi_provider.controllers import CONTROLLERS
@@ -13,6 +13,7 @@ from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import Json, Resource
 from airflow_mpi_provider.kube.retries import backoff
 from airflow_mpi_provider.render.plan import Manifest, Plan
+from airflow_mpi_provider.render.scheduling import QUEUE
 from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import JobRef
 
@@ -25,7 +26,14 @@ async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     metadata = plan.root["metadata"]
     annotations = metadata["annotations"] | {tracking.OWNS_NO_DATA: "true"}
     marked = plan.root | {"metadata": metadata | {"annotations": annotations}}
-    root = await _create_root(client, resource, marked)
+    holder = await _create_root(client, resource, _holder(plan.root)) if plan.avoids_default_queue else None
+    root = await _create_root(
+        client, resource, _with_owners(marked, [_controller(holder)]) if holder else marked
+    )
+    if holder:
+        place = metadata["namespace"], metadata["name"], root["metadata"]["uid"]
+        await client.patch(resource, *place, {"metadata": {"ownerReferences": None}})
+        await client.delete(resource, place[0], holder["metadata"]["name"], holder["metadata"]["uid"])
     ref = decode.job_ref(root, next(each for each in CONTROLLERS if root_resource(each) == resource))
     if tracking.INCOMPLETE not in root["metadata"]["annotations"]:
         return ref
@@ -37,7 +45,8 @@ async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
             else:
                 await _share(client, await discovery.resource_of(manifest), manifest, owner)
         for manifest in plan.children:
-            await _create_child(client, await discovery.resource_of(manifest), manifest, owner)
+            own = _controller(root) if holder and manifest["kind"] == "Job" else owner
+            await _create_child(client, await discovery.resource_of(manifest), manifest, own)
     except (ClusterError, InvalidJobError) as error:
         # After an outage the next try completes the job. After a refusal there is nothing to complete.
         if not (isinstance(error, ApiError) and error.transient):
@@ -48,6 +57,29 @@ async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
         complete["spec"] = {"suspend": False}
     await client.patch(resource, ref.namespace, ref.name, ref.uid, complete)
     return ref
+
+
+def _holder(root: Manifest) -> Manifest:
+    """A Job that never runs, and controls the root while that is being created.
+
+    Kueue gives the default queue to every new Job that no other Job controls, and lets nobody take it away.
+    It would then admit our Jobs one by one, and not their pods as a group.
+    """
+    metadata = root["metadata"]
+    labels = {tracking.JOB_ID: metadata["labels"][tracking.JOB_ID], QUEUE: "airflow-mpi-no-queue"}
+    names = {"name": f"{tracking.stem(metadata['name'])}-holder", "namespace": metadata["namespace"]}
+    return admission.idle_job(names | {"labels": labels})
+
+
+def _controller(job: Json) -> Json:
+    metadata = job["metadata"]
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+        "controller": True,
+    }
 
 
 async def _create_or_get(client: Client, resource: Resource, manifest: Manifest) -> Json | None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
 
 from airflow_mpi_provider.backends.base import JobPlan, Log, LogQuery, Observation
 from airflow_mpi_provider.backends.local.local_job import LocalJob
@@ -51,7 +51,9 @@ class LocalBackend:
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
         return [job.ref for job in self._jobs.values() if job.root and job.record.job_id == job_id]
 
-    async def wait_until_stopped(self, job_id: str, namespace: str | None, info: Log) -> None:
+    async def wait_until_stopped(
+        self, job_id: str, namespace: str | None, info: Log, lost_nodes: Collection[str] = ()
+    ) -> None:
         await asyncio.gather(*(job.stop() for job in self._jobs.values() if job.record.job_id == job_id))
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
@@ -92,6 +94,9 @@ class LocalBackend:
         for pod in pods:
             job.pods.pop(pod.name, None)
         job.update()
+
+    async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
+        raise InvalidJobError("A local job has no other node to go to.")
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         """Nothing is kept beyond `open`."""

@@ -18,6 +18,8 @@ _OF_THE_JOB = (
     "tensorboard",
     "network_policy",
     "ssh",
+    "transport",
+    "restart_on",
     "mpi_implementation",
 )
 _OF_A_ROLE = (*PodOptions.model_fields, "image", "resources", "mounts", "labels", "annotations")

@@ -11,18 +11,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from airflow_mpi_provider.backends.base import Log
 from airflow_mpi_provider.backends.local.ignored_settings import ignored_settings
 from airflow_mpi_provider.backends.local.installed_mpi import Mpi, search_path
 from airflow_mpi_provider.backends.local.job_folder import HOSTFILE, JobFolder
 from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.render import wrapper
 from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.spec.command_line import literal_ranks
+from airflow_mpi_provider.spec.command_line import literal_ranks, routes_output
 from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec
 from airflow_mpi_provider.spec.problems import Problem, invalid
-from airflow_mpi_provider.state.tracking import CONTROL, Attempt, Record
+from airflow_mpi_provider.spec.shell_line import first_script
+from airflow_mpi_provider.state.tracking import Attempt, Record
 
 API_VERSION = "airflow-mpi/local"
 MAX_PROCESSES = 256
@@ -124,9 +127,26 @@ class _Planner:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             return int(probe.getsockname()[1])
 
-    def run(self, group: Group, index: int, variables: Mapping[str, str]) -> None:
-        line, env = self._after_setup(self._words(group.program)), {**self._env(group), **variables}
-        self.processes.append(Process(f"{self.name}-{group.role}-{index}", group.role, index, line, env))
+    def run(
+        self,
+        group: Group,
+        index: int,
+        variables: Mapping[str, str],
+        defaults: Mapping[str, str] = {},
+        rank: int | None = None,
+    ) -> None:
+        env, line = {**defaults, **self._env(group), **variables}, self._words(group.program)
+        name = f"{self.name}-{group.role}-{index}"
+        if rank is not None:
+            line = self._rank_line(name, [{"below": rank + 1, "argv": line, "env": {}}], rank)
+        self.processes.append(Process(name, group.role, index, self._after_setup(line, name), env))
+
+    def _rank_line(
+        self, name: str, roles: list[Any], rank: int | None = None, *, raw: bool = False
+    ) -> tuple[str, ...]:
+        path = self.job_folder.folder / f"{name}.json"
+        self.files[path] = json.dumps({"rank": rank, "raw": raw, "roles": roles})
+        return (sys.executable, "-I", "-S", str(Path(__file__).with_name("rank.py")), str(path))
 
     def mpirun(self, spec: MpirunSpec) -> None:
         mpi, mpirun_args = Mpi.installed(), spec.mpirun_args
@@ -161,12 +181,12 @@ class _Planner:
                 }
                 for group, below in zip(hosts, bounds, strict=True)
             ]
-            ranks_file = self.job_folder.folder / "ranks.json"
-            self.files[ranks_file] = json.dumps({"control": CONTROL, "roles": roles})
             count = () if literal_ranks(("mpirun", *mpirun_args)) else ("-np", str(spec.processes))
-            rank = (sys.executable, "-I", "-S", str(Path(__file__).with_name("rank.py")), str(ranks_file))
+            rank = self._rank_line("ranks", roles, raw=routes_output(mpirun_args))
             line = (mpi.mpirun, *count, *mpi.tagging(self._words(mpirun_args)), *rank)
-        self.processes.append(Process(f"{self.name}-{lead.role}", lead.role, 0, self._after_setup(line), env))
+        self.processes.append(
+            Process(f"{self.name}-{lead.role}", lead.role, 0, self._after_setup(line, lead.role), env)
+        )
 
     def _words(self, words: Sequence[str]) -> tuple[str, ...]:
         return tuple(map(self.job_folder.relocated, words))
@@ -178,11 +198,23 @@ class _Planner:
     def _env(self, group: Group) -> dict[str, str]:
         return self._defaults | self._own(group)
 
-    def _after_setup(self, line: tuple[str, ...]) -> tuple[str, ...]:
-        if not self._spec.setup:
+    def _after_setup(self, line: tuple[str, ...], name: str) -> tuple[str, ...]:
+        spec, folder = self._spec, self.job_folder
+        if not (spec.setup or spec.requirements or spec.code):
             return line
+        values = {
+            "am_run": folder.tmp / name,
+            "am_code": folder.working_dir / "code" if spec.code else "",
+            "am_code_script": first_script(spec.program or spec.line(spec.groups()[0])),
+            "am_code_links": "1" if spec.working_dir is None else "",
+        }
+        if spec.requirements:
+            values["AIRFLOW_MPI_REQUIREMENTS"] = path = folder.folder / "requirements.txt"
+            self.files[path] = folder.relocated("\n".join(spec.requirements))
+        settings = " ".join(f"{key}={shlex.quote(str(value))}" for key, value in values.items())
+        prepare = f"{settings}; . {shlex.quote(str(wrapper.SCRIPTS / 'prepare.sh'))}"
         # A `setup` that exits with 0 must not pass for a program that did.
-        steps = (f"trap '{_SETUP_ENDED}' EXIT", self.job_folder.relocated(self._spec.setup), "trap - EXIT")
+        steps = (f"trap '{_SETUP_ENDED}' EXIT", folder.relocated(spec.setup or ""), prepare, "trap - EXIT")
         return (self._spec.shell, "-ec", "\n".join((*steps, f"exec {shlex.join(line)}")), "setup")
 
 

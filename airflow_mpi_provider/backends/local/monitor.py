@@ -33,6 +33,7 @@ ABORTING = 8.0
 LINGERING = 5.0
 """Seconds for which what the ranks left in the background may go on, once they have all ended."""
 _MPI_DAEMON = re.compile(r"orted|prted|orterun|prterun|prte|mpirun.*|mpiexec.*|.*pmi_proxy")
+_RANK_SCRIPT = str(Path(__file__).with_name("rank.py"))
 _CHUNK = 64 * 1024
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -77,7 +78,12 @@ def _leftovers() -> list[psutil.Process]:
         daemons = {process.pid for process in descendants if _MPI_DAEMON.fullmatch(process.name())}
         others = [process for process in descendants if process.pid not in daemons]
         if daemons and not any(process.ppid() in daemons for process in others):
-            pipes = {name for pid in daemons for name in _open_files(pid) if name.startswith("pipe:")}
+            # What copies a rank's output ends by itself, once those that hold its pipes have.
+            copiers = {each.pid for each in others if _RANK_SCRIPT in each.cmdline()}
+            others = [each for each in others if each.pid not in copiers]
+            pipes = {
+                name for pid in daemons | copiers for name in _open_files(pid) if name.startswith("pipe:")
+            }
             for process in (each for each in others if each.ppid() == os.getpid()):
                 holds = any(
                     name in pipes or name.startswith("/dev/pts/") for name in _open_files(process.pid)

@@ -1,7 +1,8 @@
 """Which process failed first. Once one has, the others fail too, and usually more loudly."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from airflow_mpi_provider.lifecycle.diagnosis.known_errors import SECONDARY_ERROR
 from airflow_mpi_provider.lifecycle.diagnosis.rank_exits import RankExit, find_exits, find_hosts, signal_of
@@ -30,9 +31,14 @@ def failed_rank(snapshot: Snapshot, rank_output: RankOutput) -> Culprit | None:
     rank_exit = _first_exit(exits, exceptions)
     raised = first_exception(exceptions)
     if rank_exit is None:
-        return raised_by(snapshot, rank_output, raised) if raised and raised.rank is not None else None
+        return (
+            raised_by(snapshot, rank_output, raised)
+            if raised and (raised.rank is not None or raised.host)
+            else None
+        )
 
-    own = first_exception(e for e in exceptions if e.rank in (rank_exit.rank, None) or rank_exit.rank is None)
+    near = [e for e in exceptions if e.host in (None, rank_exit.host)]
+    own = first_exception(e for e in near if e.rank in (rank_exit.rank, None) or rank_exit.rank is None)
     if own and rank_exit.signal == SIGKILL:
         # Whatever it printed, it lived until it was killed, and a launcher kills only once a rank has failed.
         own = None
@@ -47,10 +53,34 @@ def failed_rank(snapshot: Snapshot, rank_output: RankOutput) -> Culprit | None:
     return Culprit(rank, _pod_at(snapshot, host), host, None if rank_exit.signal else code, signal, own)
 
 
+def first_of_pods(snapshot: Snapshot, outputs: Mapping[str, RankOutput]) -> Culprit | None:
+    """Where each pod runs the program itself, the process that failed of its own accord."""
+    found = []
+    for pod in (pod for pod in snapshot.pods if pod.name in outputs):
+        raised, code = first_exception(find_exceptions(outputs[pod.name].lines)), pod.main.exit_code
+        if culprit := failed_rank(snapshot, outputs[pod.name]):
+            found.append(replace(culprit, pod=pod, code=culprit.code or (None if culprit.signal else code)))
+        elif code or raised:
+            found.append(
+                Culprit(
+                    pod=pod,
+                    code=code,
+                    signal=signal_of(code),
+                    raised=raised if signal_of(code) != SIGKILL else None,
+                )
+            )
+
+    def order(culprit: Culprit) -> tuple[bool, bool, float]:
+        victim = bool(culprit.raised and _is_secondary(culprit.raised))
+        return culprit.signal == _SIGTERM, victim, (culprit.pod and culprit.pod.main.finished_at) or math.inf
+
+    return min(found, key=order, default=None)
+
+
 def raised_by(
     snapshot: Snapshot, rank_output: RankOutput, raised: PrintedException, exits: Sequence[RankExit] = ()
 ) -> Culprit:
-    host = _host_of(raised.rank, rank_output)
+    host = raised.host or _host_of(raised.rank, rank_output)
     codes = (e.code for e in exits if e.rank == raised.rank and e.code is not None and e.signal is None)
     return Culprit(raised.rank, _pod_at(snapshot, host), host, next(codes, None), raised=raised)
 
@@ -64,10 +94,14 @@ def _is_secondary(raised: PrintedException) -> bool:
 
 
 def _first_exit(exits: list[RankExit], exceptions: list[PrintedException]) -> RankExit | None:
-    secondary = {raised.rank for raised in exceptions if raised.rank is not None and _is_secondary(raised)}
+    secondary = {raised.host or raised.rank for raised in exceptions if _is_secondary(raised)} - {None}
     return min(
         exits,
-        key=lambda rank_exit: (rank_exit.signal == _SIGTERM, rank_exit.rank in secondary, rank_exit.position),
+        key=lambda rank_exit: (
+            rank_exit.signal == _SIGTERM,
+            not secondary.isdisjoint((rank_exit.rank, rank_exit.host)),
+            rank_exit.position,
+        ),
         default=None,
     )
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from airflow_mpi_provider.agent import patterns
 from airflow_mpi_provider.state.status import Cause
 
 
@@ -31,6 +32,20 @@ MORE_MEMORY = (
     "Raise `memory` in `resources_per_worker`, or use less: smaller batches, fewer data-loader processes, "
     "fewer ranks per pod. Files in /dev/shm count towards the limit."
 )
+KILLED_WITHOUT_LIMIT = (
+    "A node that runs short of memory kills such processes first: look at its events and its kernel's log, "
+    "and "
+    "request what the job uses in `resources_per_worker`. Otherwise look for a watchdog or `kill` in the "
+    "program."
+)
+SAME_COLLECTIVES = (
+    "Check that all ranks make the same collective calls in the same order, and that none lags."
+)
+_USE_THE_AGENT = (
+    'Or do without SSH: in an image with Python 3.8 or later, `transport="agent"` needs no sshd, user or '
+    "capability."
+)
+_ENTRY_POINT = "If the image's entry point sets that up, as NVIDIA's and AWS's do, set `pod.use_entrypoint`."
 UNKNOWN = 'Read the task log above this report. `clean_pod_policy="None"` keeps the pods for inspection.'
 ABORT_ON_EXCEPTION = (
     "An uncaught exception does not end an mpi4py program: the rank waits for the others in MPI_Finalize. "
@@ -52,11 +67,33 @@ SIGNAL_ADVICE = {
 SECONDARY_ERROR = re.compile(
     r"Connection (?:reset|closed) by (?:peer|remote)|Broken pipe|remote process exited|ncclRemoteError"
     r"|Horovod has been shut down|NCCL communicator was aborted|MPI_ERR_PROC_(?:FAILED|ABORTED)"
-    r"|collective operation timeout|DistNetworkError|KeyboardInterrupt"
+    rf"|{patterns.TIMED_OUT}|DistNetworkError|KeyboardInterrupt|connectFullMesh failed"
+    r"|Failed to recv, got 0 bytes"
+    r"|client socket has timed out|\d clients joined"
 )
 """What a healthy rank says when another has gone."""
 
+FAULTY_GPU = KnownError(
+    patterns.HARDWARE,
+    "the GPU is faulty",
+    'Tell the cluster\'s operators. With "hardware" in `restart_on`, the job restarts and keeps off that '
+    "node.",
+)
+
 PROGRAM = (
+    FAULTY_GPU,
+    KnownError(
+        r"environment variable (?:RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT) expected",
+        "the program expects torchrun's variables",
+        "Run it with `PyTorchJobOperator` (`kind: pytorch`), which sets them for every rank.",
+    ),
+    KnownError(
+        r"ibv_(?:reg_mr|create_cq|create_qp)\S{0,3}.{0,200}(?:Cannot allocate memory|failed)"
+        r"|max locked memory|RLIMIT_MEMLOCK",
+        "the limit on locked memory is too low for RDMA",
+        "Set `pod.rdma`, which grants IPC_LOCK, or have the container runtime's memlock limit raised "
+        "(`ulimit -l`). The pod's `memory` has no bearing on it.",
+    ),
     KnownError(
         r"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
         r"|OOM when allocating tensor|cuda\.memory\.OutOfMemoryError|cudaMalloc (?:retry )?failed"
@@ -65,13 +102,15 @@ PROGRAM = (
         "Use a smaller batch or model, and check that each rank selects its own GPU by its local rank.",
     ),
     KnownError(
-        r"uncorrectable (?:ECC|NVLink) error|fallen off the bus|CUDA_ERROR_ECC_UNCORRECTABLE",
-        "the GPU is faulty",
-        "Tell the cluster's operators, and keep the job off that node with `pod.affinity`.",
+        r"PTX was compiled with an unsupported toolchain|Error 80[34]: |CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"
+        r"|unsupported display driver / cuda driver combination|cudaErrorUnsupportedPtxVersion"
+        r"|driver version is insufficient|NVIDIA driver on your system is too old",
+        "the node's driver is too old for the image's CUDA",
+        "Use an image built for an older CUDA, or nodes with a newer driver. NVIDIA's compatibility "
+        f"libraries can bridge the two. {_ENTRY_POINT}",
     ),
     KnownError(
-        r"driver version is insufficient|NVIDIA driver on your system is too old"
-        r"|no kernel image is available",
+        r"no kernel image is available",
         "the image's CUDA does not suit the node's driver or GPU",
         "Use an image built for a CUDA version and a GPU model that these nodes support.",
     ),
@@ -92,9 +131,9 @@ PROGRAM = (
         "Raise `pod.shm_size`.",
     ),
     KnownError(
-        r"collective operation timeout",
-        "an NCCL collective timed out",
-        "Check that all ranks make the same collective calls in the same order, and that none lags.",
+        patterns.TIMED_OUT,
+        "it waited in vain for another rank, which is the one to look at",
+        SAME_COLLECTIVES,
     ),
     KnownError(
         r"NCCL error|NCCL failure|nccl[A-Z][A-Za-z]{1,20}(?:Error|Usage| failed)|NCCL_ERROR_",
@@ -109,6 +148,11 @@ PROGRAM = (
     ),
     KnownError(r"MemoryError|std::bad_alloc|Cannot allocate memory", "memory ran out", MORE_MEMORY),
     KnownError(
+        r"PytorchStreamWriter failed writing|file write failed",
+        "a file could not be written, most likely to a full disk",
+        "Write checkpoints to a volume from `mounts`, and check that it has room.",
+    ),
+    KnownError(
         r"No space left on device|Disk quota exceeded",
         "a disk is full",
         "Write large files to a volume from `mounts`, and check that it has room.",
@@ -116,12 +160,13 @@ PROGRAM = (
     KnownError(
         r"No module named",
         "a Python module is missing",
-        "Install it in the image or in `setup`. Ship modules of your own with `code` or `files`.",
+        "Name it in `requirements`, or install it in the image. Ship modules of your own with `code` or "
+        "`files`.",
     ),
     KnownError(
         r"error while loading shared libraries|cannot open shared object file",
         "a shared library is missing",
-        "Install it in the image, or add its folder to LD_LIBRARY_PATH in `env_vars`.",
+        f"Install it in the image, or add its folder to LD_LIBRARY_PATH in `env_vars`. {_ENTRY_POINT}",
     ),
     KnownError(
         r"[Ee]xec format error",
@@ -140,6 +185,30 @@ _MISSING = r"(?:: (?:command )?not found|: No such file or directory|\W{1,3} exe
 
 LAUNCH = (
     KnownError(
+        r"airflow-mpi: the requirements could not be installed|no Python on PATH to install",
+        "pip failed",
+        "Check `requirements`, and that the image has pip. PIP_INDEX_URL and PIP_FIND_LINKS in `env_vars` "
+        "say "
+        "where it looks.",
+    ),
+    KnownError(
+        r"no Python 3\.8 or later in the image",
+        "the image has no Python",
+        'Add Python 3.8 or later to the image, outside any volume. An MPI job can use `transport="ssh"` '
+        "instead.",
+    ),
+    KnownError(
+        r"has no login shell, and sshd needs one",
+        "sshd would refuse the pod's user",
+        f"Run as a user with a shell. {_USE_THE_AGENT}",
+    ),
+    KnownError(
+        r"sshd needs the capabilities",
+        "sshd lacks a capability",
+        "Add SYS_CHROOT, SETUID and SETGID in `pod.container_security_context`, or run as another user "
+        f"than root. {_USE_THE_AGENT}",
+    ),
+    KnownError(
         r"airflow-mpi: setup ended with exit code",
         "`setup` did not run to its end",
         "`setup` runs in every pod, stops at the first command that fails, and must not call `exit`.",
@@ -147,12 +216,12 @@ LAUNCH = (
     KnownError(
         r"is not in the image's /etc/passwd",
         "OpenSSH does not know the pod's user",
-        "Add the user to the image, or run as one that it has (`pod.security_context`).",
+        f"Add the user to the image, or run as one that it has (`pod.security_context`). {_USE_THE_AGENT}",
     ),
     KnownError(
         rf"sshd{_MISSING}|no sshd",
         "the image has no sshd",
-        "Install OpenSSH's server and client in the image (Debian: openssh-server). No set-up is needed.",
+        f"Install OpenSSH's server and client in the image (Debian: openssh-server). {_USE_THE_AGENT}",
     ),
     KnownError(
         rf"\bssh{_MISSING}|plm_rsh_agent: |no ssh in the image",
@@ -162,7 +231,7 @@ LAUNCH = (
     KnownError(
         rf"(?:mpirun|mpiexec|orted|prted|hydra_pmi_proxy){_MISSING}",
         "MPI is not on the image's PATH",
-        "Install MPI in the image, or put its folder on PATH in `setup`.",
+        f"Install MPI in the image, or put its folder on PATH in `setup`. {_ENTRY_POINT}",
     ),
     KnownError(
         r"There are not enough slots available|All nodes which are allocated for this job are already filled",
@@ -238,6 +307,21 @@ CLUSTER = (
         "Set `resources_per_worker`, and `resources` on the launcher.",
     ),
     KnownError(
+        r" usage per (?:Container|Pod) is |limit to request ratio",
+        "the namespace's LimitRange forbids these resources",
+        "Keep `resources_per_worker`, and `resources` on the launcher, within `kubectl describe limitrange`.",
+    ),
+    KnownError(
+        r"any security context constraint",
+        "no security context constraint allows the pod",
+        "Drop what the message names from `pod`, or use a service account that is allowed it.",
+    ),
+    KnownError(
+        r"denied the request|denied request",
+        "an admission policy forbids the pod",
+        "Give the job what the message asks for, with `labels`, `annotations` or `pod`.",
+    ),
+    KnownError(
         r"violates PodSecurity",
         "the namespace's Pod Security level forbids the pod",
         "Use a non-root image, and set `pod.security_context` and `pod.container_security_context`.",
@@ -288,7 +372,8 @@ CLUSTER = (
         "Request the memory that the job really uses, in `resources_per_worker`.",
     ),
     KnownError(
-        r"low on resource: ephemeral-storage|ephemeral local storage usage exceeds",
+        r"low on resource: ephemeral-storage|ephemeral local storage usage exceeds"
+        r"|local ephemeral storage limit|EmptyDir volume",
         "local disk space ran out",
         "Write large files to a volume from `mounts`, or request `ephemeral-storage`.",
     ),

@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from airflow_mpi_provider.lifecycle.diagnosis.rank_output import Line, RankOutput
@@ -32,6 +33,15 @@ _NOTICES = tuple(
         rf"= (?:KILLED BY SIGNAL: {_SIGNAL}|EXIT STATUS: {_CODE})",
     )
 )
+# What a launcher within one pod says of the process that it started. A negative code is a signal.
+_SUMMARIES = tuple(
+    re.compile(pattern, re.ASCII)
+    for pattern in (
+        rf"Root Cause \(first observed failure\): (?:\[0\]: )?time : \S{{1,40}} host : {_HOST} "
+        rf"rank : {_RANK} \(local_rank: \d{{1,7}}\) exitcode : {_CODE}",
+        rf"exits with return code = {_CODE}",  # DeepSpeed
+    )
+)
 _RANK_EXIT = re.compile(rf"rank-exit {_RANK} {_HOST} {_CODE}", re.ASCII)
 _RANK_HOST = re.compile(rf"rank-(?:start|exit) {_RANK} {_HOST}", re.ASCII)
 _LAST_LINES = 500
@@ -47,6 +57,8 @@ class RankExit:
     host: str | None = None
     code: int | None = None
     signal: int | None = None
+    summarised: bool = False
+    """By torchrun or DeepSpeed, whose own exit says less."""
 
 
 def signal_of(code: int | None) -> int | None:
@@ -61,9 +73,9 @@ def find_exits(rank_output: RankOutput) -> list[RankExit]:
         for line in rank_output.controls
         if (match := _RANK_EXIT.match(line.text)) and int(match["code"])
     ]
-    return sorted(
-        exits + _notices(rank_output.lines[-_LAST_LINES:]), key=lambda rank_exit: rank_exit.position
-    )
+    lines = rank_output.lines[-_LAST_LINES:]
+    summaries = [replace(each, summarised=True) for each in _notices(lines, _SUMMARIES)]
+    return sorted(exits + _notices(lines, _NOTICES) + summaries, key=lambda rank_exit: rank_exit.position)
 
 
 def find_hosts(rank_output: RankOutput) -> dict[int, str]:
@@ -72,29 +84,32 @@ def find_hosts(rank_output: RankOutput) -> dict[int, str]:
     return {int(match["rank"]): match["host"] for match in matches if match}
 
 
-def _notices(lines: list[Line]) -> list[RankExit]:
+def _notices(lines: list[Line], patterns: Sequence[re.Pattern[str]]) -> list[RankExit]:
     found = []
     # By rank, since another rank's line may land in the middle of a message.
-    sources: dict[int | None, list[Line]] = {}
+    sources: dict[tuple[int | None, str | None], list[Line]] = {}
     for line in lines:
-        sources.setdefault(line.rank, []).append(line)
-    for before_banner in sources.values():
+        sources.setdefault((line.rank, line.host), []).append(line)
+    for (_, host), before_banner in sources.items():
         texts = [" ".join(line.text[-_LONGEST_NOTICE_LINE:].split()) for line in before_banner]
         ends = list(accumulate(len(text) + 1 for text in texts))
         joined = " ".join(texts)
         found += [
-            _rank_exit(before_banner[bisect_right(ends, match.start())].position, match)
-            for pattern in _NOTICES
+            _rank_exit(before_banner[bisect_right(ends, match.start())].position, match, host)
+            for pattern in patterns
             for match in pattern.finditer(joined)
         ]
     return found
 
 
-def _rank_exit(position: int, match: re.Match[str]) -> RankExit:
+def _rank_exit(position: int, match: re.Match[str], host: str | None = None) -> RankExit:
     fields = match.groupdict()
     rank, code, signal = (
         int(fields[name]) if fields.get(name) else None for name in ("rank", "code", "signal")
     )
+    host = fields.get("host") or host
+    if code is not None and -32 < code < 0 and match.re in _SUMMARIES:
+        signal = -code
     if signal is not None:
-        return RankExit(position, rank, fields.get("host"), signal=signal)
-    return RankExit(position, rank, fields.get("host"), code, signal_of(code))
+        return RankExit(position, rank, host, signal=signal)
+    return RankExit(position, rank, host, code, signal_of(code))

@@ -4,19 +4,30 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pydantic import ValidationError
+
 from airflow_mpi_provider.lifecycle.diagnosis import known_errors
 from airflow_mpi_provider.lifecycle.diagnosis.culprit import (
     SIGKILL,
     Culprit,
     failed_rank,
     first_exception,
+    first_of_pods,
     raised_by,
 )
 from airflow_mpi_provider.lifecycle.diagnosis.rank_exits import signal_of
 from airflow_mpi_provider.lifecycle.diagnosis.rank_output import Line, RankOutput, split_by_rank
 from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import find_exceptions
-from airflow_mpi_provider.lifecycle.snapshot import Container, Event, Pod, Snapshot, Verdict
+from airflow_mpi_provider.lifecycle.snapshot import (
+    Container,
+    Event,
+    Pod,
+    Snapshot,
+    Verdict,
+    exceeds_own_limit,
+)
 from airflow_mpi_provider.state.status import Cause, FailureReport
+from airflow_mpi_provider.state.tracking import Stored
 
 # Linux's numbers, whatever system Airflow runs on.
 _SIGNALS = {
@@ -42,6 +53,14 @@ _HEADLINE = 1400
 _LINE = 400
 _OUTPUT = 6500
 _EVENTS = 2400
+_STACKS = 6500
+
+
+class _Hang(Stored):
+    rank: int | None
+    pod: str | None
+    finding: str
+    stacks: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,15 +69,12 @@ class _Finding:
     culprit: Culprit
     output: Sequence[str] = ()
     advice: Sequence[str | None] = ()
+    stacks: Sequence[str] = ()
 
 
 def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> FailureReport:
     """Explain a terminal verdict that is not a success. ``output`` holds the last lines of pods, by name."""
-    if verdict.cause is Cause.PROGRAM and (pod := verdict.pod or snapshot.lead):
-        finding = _program_failure(snapshot, verdict, pod, split_by_rank(output.get(pod.name, ())))
-    else:
-        hang = _hang(snapshot, verdict, output) if verdict.cause in _HANGS else None
-        finding = hang or _cluster_failure(snapshot, verdict, output)
+    finding = _finding(snapshot, verdict, output)
     blamed = finding.culprit.pod
     return bounded_report(
         FailureReport(
@@ -69,8 +85,55 @@ def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> FailureRep
             output=tuple(finding.output),
             events=tuple(f"{e.reason} ({e.kind} {e.name}): {e.message}" for e in _events(snapshot, blamed)),
             advice=tuple(dict.fromkeys(filter(None, finding.advice))),
+            stacks=tuple(finding.stacks),
+            exit_code=finding.culprit.code or (finding.culprit.signal and 128 + finding.culprit.signal),
+            hardware=known_errors.FAULTY_GPU.advice in finding.advice,
         )
     )
+
+
+def _finding(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding:
+    pod = verdict.pod or snapshot.lead
+    if verdict.cause in _HANGS:
+        return (
+            _hang(snapshot, verdict, output)
+            or _stacks(snapshot, verdict, output)
+            or _cluster_failure(snapshot, verdict, output)
+        )
+    if verdict.cause is not Cause.PROGRAM or (pod and exceeds_own_limit(pod.reason, pod.message)):
+        return _cluster_failure(snapshot, verdict, output)
+    if pod is snapshot.lead and (hang := _stacks(snapshot, verdict, output)):
+        return hang
+    if not snapshot.framework.host_roles and verdict.container is None:
+        outputs = {name: split_by_rank(lines) for name, lines in output.items()}
+        first = first_of_pods(snapshot, outputs)
+        if first and first.pod and (first.rank is not None or first.pod is not pod):
+            subject = f"The {first.pod.role}" if first.rank is None else f"Rank {first.rank}"
+            own = outputs[first.pod.name]
+            return _out_of_memory(snapshot, first.pod, own) or _explained(subject, first, own)
+    if pod is None:
+        return _cluster_failure(snapshot, verdict, output)
+    return _program_failure(snapshot, verdict, pod, split_by_rank(output.get(pod.name, ())))
+
+
+def _stacks(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | None:
+    """A hang, as the agent has judged it from the ranks' stacks."""
+    rank_output = split_by_rank(output.get(snapshot.lead.name, ()) if snapshot.lead else ())
+    told = next((line.text for line in reversed(rank_output.controls) if line.text.startswith("hang ")), "")
+    try:
+        hang = _Hang.model_validate_json(told.removeprefix("hang "))
+    except ValidationError:
+        return None
+    culprit = Culprit(hang.rank, next((pod for pod in snapshot.pods if pod.name == hang.pod), None), hang.pod)
+    stalled = verdict.cause in _HANGS
+    ended = f"the job timed out: {verdict.reason}" if stalled else "a collective timed out"
+    headline = f"{ended[0].upper()}{ended[1:]}; {hang.finding}"
+    if hang.rank is not None:
+        headline = f"Rank {hang.rank}{_place(culprit)} {hang.finding}; {ended}"
+    lines = [line for line in rank_output.of(hang.rank) if not line.text.startswith("airflow-mpi: ")]
+    own = [line for line in lines if hang.rank in (None, line.rank)]
+    advice = [known_errors.CAUSE_ADVICE[Cause.STALL_TIMEOUT] if stalled else known_errors.SAME_COLLECTIVES]
+    return _Finding(headline, culprit, _shown(own), advice, hang.stacks)
 
 
 def _program_failure(snapshot: Snapshot, verdict: Verdict, pod: Pod, rank_output: RankOutput) -> _Finding:
@@ -105,18 +168,24 @@ def _explained(
     placed: bool = False,
 ) -> _Finding:
     """The headline for a process that ended, with the best reason that its last output give."""
-    own = rank_output.of(culprit.rank)
+    own = rank_output.of(culprit.rank, culprit.host)
     output = _shown(own)
     notes = container.message.splitlines() if container else []
     opening = f"{subject}{'' if placed else _place(culprit)} {_how_it_ended(culprit)}"
 
     if culprit.raised:
         known = known_errors.match_known(known_errors.PROGRAM, culprit.raised.text.splitlines())
-        headline = f"{opening}: {clip(culprit.raised.exception, _QUOTE)}"
+        exception = culprit.raised.chain
+        headline = (
+            f"{opening}: {clip(exception, _QUOTE * (1 if exception == culprit.raised.exception else 2))}"
+        )
         if known:
             return _Finding(f"{headline} ({known[0].cause})", culprit, output, [known[0].advice])
         return _Finding(headline, culprit, output)
 
+    if culprit.signal == SIGKILL and not (culprit.pod and culprit.pod.memory_limit):
+        headline = f"{opening}; the pod has no memory limit and was not OOMKilled, so the sender is not known"
+        return _Finding(headline, culprit, output, [known_errors.KILLED_WITHOUT_LIMIT])
     if culprit.signal == SIGKILL:
         headline = f"{opening}, most likely for lack of memory{_limit(culprit.pod)}"
         return _Finding(headline, culprit, output, [known_errors.MORE_MEMORY])
@@ -167,7 +236,11 @@ def _hang(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | No
     for pod in with_output[:_MOST_PODS_READ]:
         rank_output = split_by_rank(output[pod.name])
         raised = first_exception(find_exceptions(rank_output.lines))
-        if not raised or (verdict.cause is not Cause.STALL_TIMEOUT and raised.followed_by_output):
+        # With stacks at hand, only an exception that was a rank's last word explains more than they do.
+        last_word = verdict.cause is not Cause.STALL_TIMEOUT or any(
+            line.text.startswith("hang ") for line in rank_output.controls
+        )
+        if not raised or (last_word and raised.followed_by_output):
             continue
         if snapshot.framework.host_roles:
             culprit = raised_by(snapshot, rank_output, raised)
@@ -305,6 +378,7 @@ def bounded_report(report: FailureReport) -> FailureReport:
         update={
             "headline": clip(report.headline, _HEADLINE),
             "output": _fitting(reversed(report.output), _OUTPUT)[::-1],
+            "stacks": _fitting(report.stacks, _STACKS),
             "events": _fitting(report.events, _EVENTS),
         }
     )

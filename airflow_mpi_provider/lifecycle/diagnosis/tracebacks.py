@@ -11,6 +11,14 @@ _EXCEPTION_NAME = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Iteration|Timeout|Warning)\w{0,20}(?::|$)|\.[a-z]{0,9}error:"
 )
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_ATTEMPT = re.compile(r"(?:KeyError|AttributeError|StopIteration|_?queue\.Empty)\b")
+_LAUNCHERS_OWN = re.compile(
+    r"[\w.]{0,80}\b(?:ChildFailedError|SignalException|CalledProcessError: .{0,200}torch)"
+)
+"""These only say that a process below has failed."""
+_LAUNCHERS_LOG = re.compile(
+    r"(?:[EWI]\d{4} |ERROR:|WARNING:|\[\d{4}-\d\d-).{0,200}(?:distributed[./]elastic|launch\.py)"
+)
 _GROUP_MARGIN = "  | "
 
 _LINES_AFTER = 25
@@ -26,10 +34,19 @@ class PrintedException:
     """The first line of the exception: its class and message."""
     followed_by_output: tuple[str, ...]
     """What the same rank printed afterwards."""
+    host: str | None = None
+    causes: tuple[str, ...] = ()
+    """The exceptions that it was raised from or while handling, the first one first."""
+
+    @property
+    def chain(self) -> str:
+        """The first of a chain is the cause, unless the program had only tried something else before."""
+        first = next((cause for cause in self.causes if not _ATTEMPT.match(cause)), None)
+        return f"{first}, and then {self.exception}" if first and first != self.exception else self.exception
 
     @property
     def text(self) -> str:
-        return "\n".join((self.exception, *self.followed_by_output))
+        return "\n".join((*self.causes, self.exception, *self.followed_by_output))
 
 
 def last_exception(output: list[str]) -> str | None:
@@ -40,12 +57,15 @@ def last_exception(output: list[str]) -> str | None:
 
 def find_exceptions(lines: list[Line], followed_by_output: int = _LINES_AFTER) -> list[PrintedException]:
     """The exceptions among each rank's last output, in the order of their appearance."""
-    sources: dict[int | None, list[Line]] = {}
+    sources: dict[tuple[int | None, str | None], list[Line]] = {}
     for line in lines:
-        sources.setdefault(line.rank, []).append(line)
+        if not _LAUNCHERS_LOG.match(line.text):
+            sources.setdefault((line.rank, line.host), []).append(line)
     found: list[PrintedException] = []
-    for rank, before_banner in sources.items():
-        raised = _exceptions(before_banner, followed_by_output)
+    for (rank, _), own in sources.items():
+        raised = [
+            each for each in _exceptions(own, followed_by_output) if not _LAUNCHERS_OWN.match(each.exception)
+        ]
         # Untagged lines may come from any number of ranks, each with an exception of its own.
         found += raised if rank is None else raised[-1:]
     return sorted(found, key=lambda raised: raised.position)
@@ -53,6 +73,7 @@ def find_exceptions(lines: list[Line], followed_by_output: int = _LINES_AFTER) -
 
 def _exceptions(lines: list[Line], longest_afterword: int) -> list[PrintedException]:
     ends: list[tuple[int, int, str]] = []
+    chains: dict[int, tuple[str, ...]] = {}
     opened: list[int] = []
     chained_to = None
     for index, line in enumerate(lines):
@@ -62,7 +83,8 @@ def _exceptions(lines: list[Line], longest_afterword: int) -> list[PrintedExcept
                 opened.append(line.position if chained_to is None else chained_to)
             chained_to = None
         elif text.startswith(_CHAINED) and ends:
-            chained_to = ends.pop()[1]
+            _, chained_to, cause = ends.pop()
+            chains[chained_to] = (*chains.get(chained_to, ()), cause)[:10]
         elif opened and _is_exception(text, follows_frame=lines[index - 1].text.startswith("  ")):
             ends.append((index, opened.pop(0), text))
 
@@ -74,7 +96,12 @@ def _exceptions(lines: list[Line], longest_afterword: int) -> list[PrintedExcept
         )
         if len(followed_by_output) > longest_afterword:
             break
-        found.append(PrintedException(position, lines[index].rank, text, followed_by_output))
+        line = lines[index]
+        found.append(
+            PrintedException(
+                position, line.rank, text, followed_by_output, line.host, chains.get(position, ())
+            )
+        )
         limit = index
     return found[::-1]
 

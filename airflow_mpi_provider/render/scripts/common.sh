@@ -17,6 +17,26 @@ last_words() {
     [ -s /dev/termination-log ] || [ ! -w /dev/termination-log ] || printf '%s' "$*" >/dev/termination-log
 }
 
+# Prints the path of a Python that can run the agent, if the image has one.
+find_python() {
+    for am_name in python3 python /usr/bin/python3 /opt/conda/bin/python3 /usr/libexec/platform-python; do
+        am_path=$(command -v "$am_name") || continue
+        # One on a volume may be in some of the job's pods only.
+        for am_mount in $am_mounts; do
+            case $am_path in "$am_mount"/*) continue 2 ;; esac
+        done
+        # Past a shim, which could choose another Python once `setup` has run.
+        "$am_path" -I -S -c 'import sys, _ssl, termios; sys.version_info < (3, 8) and sys.exit(1)
+print(sys.executable)' 2>/dev/null && return
+    done
+}
+
+# Replaces this shell with one of the agent's programs.
+exec_agent() {
+    read -r am_python <"$am_run/python"
+    exec "$am_python" -I -S "$am_home/agent/main.py" "$@"
+}
+
 # Not every sleep takes fractions.
 nap() { sleep "$1" 2>/dev/null || sleep 1; }
 
@@ -87,7 +107,7 @@ programs_below() {
 
 descend() {
     read -r name 2>/dev/null <"/proc/$1/comm" || return 0
-    if [ "$name" = rank.sh ]; then
+    if [ "$name" = rank.sh ] || [ "$name" = rank.py ]; then
         set -- "$1" yes
     elif [ "$2" = yes ] || grep -qs -e _COMM_WORLD_RANK= -e PMI_RANK= -e LOCAL_RANK= "/proc/$1/environ"; then
         echo "$1"
@@ -138,8 +158,8 @@ leftovers() {
     for file in $(grep -ls -e _COMM_WORLD_RANK= -e PMI_RANK= /proc/[0-9]*/environ); do
         proc=${file%/*}
         grep -qsx 'PPid:.1' "$proc/status" && grep -qs "AIRFLOW_MPI_JOB_ID=$AIRFLOW_MPI_JOB_ID" "$file" || continue
-        # rank.sh's grep ends by itself, once it has passed the last line on.
-        ! grep -qsx grep "$proc/comm" || continue
+        # What copies a rank's output ends by itself, once it has passed the last line on.
+        ! grep -qsx -e rank.py -e sed "$proc/comm" || continue
         ! readlink "$proc/fd/"* | grep -qF -e /dev/pts/ -e "$am_run/lines." ${pipes:+-e "$pipes"} || echo "${proc##*/}"
     done
 }
@@ -174,10 +194,22 @@ start_program() {
     } &
 }
 
-# Prints the ids of the program that start_program started.
-program_ids() {
-    ! read -r program 2>/dev/null <"$am_run/program" || programs_below "$program" yes
+# Sends SIGTERM to the lead's program. Succeeds if that is mpirun, which has nothing to save once its ranks have
+# gone, and may wait for a lost worker for ever.
+terminate_program() {
+    read -r program 2>/dev/null <"$am_run/program" || return 1
+    ids=$(programs_below "$program" yes)
+    names=$(for id in $ids; do cat "/proc/$id/comm"; done 2>/dev/null)
+    kill -TERM $ids 2>/dev/null
+    echo "$names" | grep -q -e ^mpirun -e ^mpiexec -e ^orterun -e ^prte
 }
 
-# Ends output.sh's input, which a process that the program left behind may be holding open.
+# Prints what output.sh has kept, and the parts of a return value only if the exit code $1 is 0.
+repeat_result() {
+    cat "$am_run/result" 2>/dev/null
+    [ "$1" != 0 ] || cat "$am_run/parts" 2>/dev/null
+}
+
+# Ends output.sh's input, which a process that the program left behind may be holding open. The reader of the log
+# drops the line's end, so a last line that has none is whole too.
 end_output() { tell "$am_run/output" "${am_control}end"; }

@@ -1,4 +1,5 @@
 # lead.sh PROGRAM...: waits for the workers, runs the program (mpirun), and tells the workers how it ended.
+# The agent does all that if start.sh has chosen it. Otherwise:
 #
 # One session to each worker (hold.sh) lasts as long as this script.
 #   We say:      stop (terminate your ranks), done (no retry follows), bye.
@@ -14,13 +15,17 @@ if [ -n "$am_on_node" ] && ! { env && ompi_info --parsable --level 9 --param btl
     grep -q -e '^OMPI_MCA_btl_tcp_if_' -e 'tcp_if_..clude:source:[^d]'; then
     export OMPI_MCA_btl_tcp_if_exclude=127.0.0.1/8,sppp,docker0,virbr0,nodelocaldns,kube-ipvs0
 fi
+if [ -e "$am_run/agent" ]; then
+    # Only the lead can start a command in another pod, and it needs no address for that.
+    export OMPI_MCA_plm_rsh_no_tree_spawn=1 PRTE_MCA_plm_ssh_no_tree_spawn=1 OMPI_MCA_if_base_do_not_resolve=1
+    export I_MPI_HYDRA_BRANCH_COUNT=0
+fi
 save_environment
 record_top
-open_events
 
 # The last arguments are what each rank runs. mpirun would drop an empty one and split at a colon, so it is
 # given rank.sh instead, which has them from the settings.
-if [ -n "$am_program" ] && [ ! -e "$am_run/doomed" ]; then
+if [ -n "$am_program_words" ] && [ ! -e "$am_run/doomed" ]; then
     shift
     options=$(($# - am_program_words))
     for word; do
@@ -30,6 +35,9 @@ if [ -n "$am_program" ] && [ ! -e "$am_run/doomed" ]; then
     set -- mpirun ${am_tag_option:+"$am_tag_option"} ${AIRFLOW_MPI_ADDRESS:+-localhost "$AIRFLOW_MPI_ADDRESS"} \
         "$@" "$am_home/rank.sh"
 fi
+
+[ ! -e "$am_run/agent" ] || exec_agent lead "$am_home/agent.json" "$@"
+open_events
 
 # A session by kubectl also ends when the API server restarts, which says nothing about the worker.
 held() { [ -e "$am_run/bye/$1" ] || { [ -e "$am_run/ready/$1" ] && [ -z "$am_kubectl" ]; }; }
@@ -84,12 +92,7 @@ leave() {
 
 stop_program() {
     enter stopping "$am_grace"
-    ids=$(program_ids)
-    for id in $ids; do
-        # With its ranks gone mpirun has nothing to save, and it may wait for a lost worker for ever.
-        case $(cat "/proc/$id/comm" 2>/dev/null) in mpirun* | mpiexec* | orterun | prte*) left=4 ;; esac
-    done
-    kill -TERM $ids 2>/dev/null
+    ! terminate_program || left=4
 }
 
 # Moves on when what the phase waits for has happened, or its time is up.
@@ -184,7 +187,11 @@ until finished; do
     advance "$@"
 done
 
-cat "$am_run/result" 2>/dev/null
-[ "$code" != 0 ] || cat "$am_run/parts" 2>/dev/null
+# A rank can fail for want of a worker whose node is dead, well before ssh or the cluster notices.
+for host in $hosts; do
+    [ "$code" = 0 ] || [ -n "$am_elastic" ] || [ ! -e "$am_run/ready/$host" ] || [ -e "$am_run/bye/$host" ] ||
+        last_words "worker-lost ${host%%.*}"
+done
+repeat_result "$code"
 [ -z "$interrupted" ] || exit 143
 exit "$code"

@@ -4,8 +4,9 @@
 # several ranks' lines. Only its last piece ends a line.
 function whole(line,    at, kind, named) {
     if (!index(line, "::")) return
+    gsub(/\026/, "", line)
     if ((at = index(line, "::airflow-mpi::value ")) && kept++ < 2000) print substr(line, at, 4096) >parts
-    # The first marker counts. Straight after a name it is one only if a value follows, as in reports.py.
+    # The first marker counts. Straight after a name it is one only if a value follows, as in results.py.
     while (match(line, /::(result|metric)::/)) {
         kind = substr(line, RSTART + 2, 6)
         named = RSTART > 1 && substr(line, RSTART - 1, 1) ~ /[A-Za-z0-9_>]/
@@ -16,9 +17,12 @@ function whole(line,    at, kind, named) {
     }
 }
 
-$0 == "::airflow-mpi::end" { exit }
+sub(/::airflow-mpi::end$/, "") && !/^\[rank [0-9]+\] / {
+    whole($0)
+    exit
+}
 
-!waiting && !index(substr($0, index($0, "]<") + 2), "]<") {
+/^\[rank [0-9]+\] / || !waiting && !index(substr($0, index($0, "]<") + 2), "]<") {
     whole($0)
     next
 }
@@ -42,4 +46,4 @@ $0 == "::airflow-mpi::end" { exit }
     whole(rest)
 }
 
-END { if (result != "") print "\n::airflow-mpi::result::" result }
+END { if (result != "") print "::airflow-mpi::result::" result }

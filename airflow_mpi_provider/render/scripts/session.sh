@@ -1,10 +1,12 @@
-# session.sh COMMAND: runs the lead's command with this container's environment and folder, which sshd discards.
+# session.sh COMMAND [ADDRESS]: runs the command of the caller at that address, with this container's environment
+# and folder, which sshd discards.
+am_caller=${2-${SSH_CLIENT%% *}}
 
 # Hydra's proxies would look the caller's name up, once. They take no IPv6 address in its place.
-case ${SSH_CLIENT%% *} in
+case $am_caller in
 "" | 127.* | *:*) ;;
 *) case $1 in *hydra_*proxy*)
-    set -- "$(printf '%s\n' "$1" | sed -E "s/(--control-port|--upstream-host) [^ :]+/\1 ${SSH_CLIENT%% *}/")" ;;
+    set -- "$(printf '%s\n' "$1" | sed -E "s/(--control-port|--upstream-host) [^ :]+/\1 $am_caller/")" ;;
     esac ;;
 esac
 

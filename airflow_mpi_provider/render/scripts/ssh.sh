@@ -40,11 +40,18 @@ for word; do
     fi
 done
 
+# Tools ask for the version to learn whether there is an ssh at all.
+[ ! -e "$am_run/agent" ] || [ "$options$host" != " '-V'" ] || { echo "airflow-mpi agent" >&2; exit; }
+
 case ${host#*@} in
 "$am_job"-*) ;;
 *) ssh=$(real_ssh) && exec "$ssh" "$@"; exit ;;
 esac
 
+if [ -e "$am_run/agent" ]; then
+    case $options in *"'-n'"*) exec </dev/null ;; esac
+    exec_agent rsh "$am_run" "${host#*@}" "${command:-exec sh}"
+fi
 [ -z "$am_kubectl" ] || exec "$am_kubectl" exec -i "${host#*@}" -c "$am_container" -- sh "$am_home/session.sh" "$command"
 
 # ssh refuses a key that others can read, and a volume's owner and mode cannot suit every user.

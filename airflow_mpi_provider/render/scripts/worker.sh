@@ -2,6 +2,7 @@
 . /etc/airflow-mpi/common.sh
 save_environment
 record_top
+[ ! -e "$am_run/agent" ] || exec_agent worker "$am_home/agent.json"
 open_events
 
 our_sshd() {
