@@ -4,7 +4,7 @@ Provider discovery imports this module in every Airflow process, so the public c
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NewType
 
 if TYPE_CHECKING:
     from airflow_mpi_provider.hooks.training_job import TrainingJobHook as TrainingJobHook
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from airflow_mpi_provider.sensors.training_job import PyTorchJobSensor as PyTorchJobSensor
     from airflow_mpi_provider.sensors.training_job import TrainingJobSensor as TrainingJobSensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+Template = NewType("Template", str)
+"""Tells a type checker that text is a template, where a parameter takes only certain words."""
 
 _MODULES = {
     "ChainerJobOperator": "operators.chainer",
@@ -34,7 +37,7 @@ _MODULES = {
     "TrainingJobOperator": "operators.manifest",
     "TrainingJobSensor": "sensors.training_job",
 }
-__all__ = list(_MODULES)
+__all__ = [*_MODULES, "Template"]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 from sqlalchemy.sql.expression import ColumnElement
 
 from airflow_mpi_provider._airflow import needed_for
-from airflow_mpi_provider._airflow.xcom import MANIFEST, STATUS
-from airflow_mpi_provider.state.status import Status
+from airflow_mpi_provider._airflow.xcom import MANIFEST, STATUS, TRIES
+from airflow_mpi_provider.state.status import EarlierTry, Status
 from airflow_mpi_provider.state.tracking import TaskKey
 
 with needed_for("the job pages"):
@@ -21,13 +21,14 @@ with needed_for("the job pages"):
     _TASK = (XComModel.dag_id, XComModel.task_id, XComModel.run_id, XComModel.map_index)
     _WATCHED = or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished))
     _ENTRIES = (
-        select(*_TASK, XComModel.value, _WATCHED.label("watched"))
+        select(*_TASK, XComModel.value, _WATCHED.label("watched"), TaskInstance.end_date)
         .join(TaskInstance, and_(*(column == getattr(TaskInstance, column.key) for column in _TASK)))
         .where(XComModel.key == STATUS)
     )
 
-Row = tuple[TaskKey, bool, Status | None]
-"""A task, whether it has yet to end, and its job's status if this release can read it."""
+Row = tuple[TaskKey, bool, Status | None, float | None]
+"""A task, whether it has yet to end, its job's status if this release can read it, and when the task
+ended."""
 
 
 def entry(session: Session, task: TaskKey) -> Row | None:
@@ -36,8 +37,30 @@ def entry(session: Session, task: TaskKey) -> Row | None:
 
 
 def manifest(session: Session, task: TaskKey) -> str | None:
-    value = _plain(session.scalar(select(XComModel.value).where(XComModel.key == MANIFEST, *_of(task))))
-    return str(value["yaml"]) if isinstance(value, dict) and "yaml" in value else None
+    text = _value(session, task, MANIFEST).get("yaml")
+    return None if text is None else str(text)
+
+
+def parameters(session: Session, task: TaskKey) -> dict[str, str]:
+    found = _value(session, task, MANIFEST).get("parameters")
+    return {name: str(text) for name, text in found.items()} if isinstance(found, dict) else {}
+
+
+def earlier_tries(session: Session, task: TaskKey) -> list[EarlierTry]:
+    try:
+        return [EarlierTry.model_validate(each) for each in _value(session, task, TRIES).get("tries", ())]
+    except (ValueError, TypeError):
+        return []
+
+
+def operator_name(session: Session, task: TaskKey) -> str | None:
+    own = (getattr(TaskInstance, column.key) == getattr(task, column.key) for column in _TASK)
+    return session.scalar(select(TaskInstance.operator).where(*own))
+
+
+def _value(session: Session, task: TaskKey, key: str) -> dict[str, Any]:
+    value = _plain(session.scalar(select(XComModel.value).where(XComModel.key == key, *_of(task))))
+    return value if isinstance(value, dict) else {}
 
 
 def dags_with_jobs(session: Session) -> Sequence[str]:
@@ -66,7 +89,12 @@ def _entry(row: Any) -> Row:
         status = Status.model_validate(_plain(row.value))
     except ValueError:
         status = None
-    return TaskKey.model_validate(row, from_attributes=True), bool(row.watched), status
+    return (
+        TaskKey.model_validate(row, from_attributes=True),
+        bool(row.watched),
+        status,
+        row.end_date and row.end_date.timestamp(),
+    )
 
 
 def _plain(value: object) -> object:

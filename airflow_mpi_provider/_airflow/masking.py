@@ -1,5 +1,6 @@
 """Hiding what Airflow knows to be secret."""
 
+import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,7 @@ from airflow.sdk import Context, Variable
 
 from airflow_mpi_provider._airflow import VERSION, needed_for
 from airflow_mpi_provider._airflow.names import BaseHook
+from airflow_mpi_provider.exceptions import InvalidJobError
 
 
 def redact(text: str, name: str | None = None) -> str:
@@ -17,6 +19,35 @@ def redact(text: str, name: str | None = None) -> str:
         else:
             from airflow.sdk.execution_time.secrets_masker import redact
     return str(redact(text, name))
+
+
+def is_secret(text: str, name: str | None = None) -> bool:
+    return bool(text) and redact(text, name) != text
+
+
+def read_masked(source: str) -> str:
+    """A connection's field or a Variable, as `Variable.in_airflow` names it. It is masked from then on."""
+    kind, _, name = source.partition(":")
+    if kind == "variable":
+        value = Variable.get(name)
+    else:
+        name, _, field = name.rpartition(":")
+        connection = BaseHook.get_connection(name)
+        extra = connection.extra_dejson
+        if field.startswith("extra."):
+            value = extra.get(field.removeprefix("extra."))
+        else:
+            value = connection.get_uri() if field == "uri" else getattr(connection, field)
+        if value is None:
+            raise InvalidJobError(f"env_vars: the connection {name} has no {field}.")
+    text = value if isinstance(value, str) else json.dumps(value)
+    with needed_for("masking secrets"):
+        if TYPE_CHECKING or VERSION >= (3, 1):
+            from airflow.sdk.log import mask_secret
+        else:
+            from airflow.sdk.execution_time.secrets_masker import mask_secret
+    mask_secret(text)
+    return text
 
 
 def recording_sources(context: Context, sources: set[str]) -> Context:
@@ -36,7 +67,9 @@ def mask_sources(sources: Iterable[str]) -> None:
     """Airflow masks a connection's or Variable's secrets as it reads them."""
     for source in sources:
         kind, _, name = source.partition(":")
-        if kind == "connection":
+        if kind in ("field", "variable"):
+            read_masked(source)
+        elif kind == "connection":
             BaseHook.get_connection(name).extra_dejson  # noqa: B018
         else:
             Variable.get(name, deserialize_json=kind == "json")

@@ -1,5 +1,7 @@
 """What a task keeps in XCom: its results, and all that the page shows."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -9,10 +11,14 @@ from airflow.sdk.bases.xcom import BaseXCom
 from airflow_mpi_provider._airflow import VERSION
 from airflow_mpi_provider._airflow.masking import redact
 from airflow_mpi_provider.backends.base import JobPlan
+from airflow_mpi_provider.render.wrapper import OUR_SOURCES
+from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.state.tracking import TaskKey
 
 STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
+TRIES = "mpi_tries"
+_MAX_PARAMETERS = 100
 _MAX_MANIFEST = 48 * 1024
 
 
@@ -27,15 +33,34 @@ def push_for_page(task: TaskKey, key: str, value: Any) -> None:
     BaseXCom.set(key, value, **task.model_dump())
 
 
-def manifest_value(plan: JobPlan) -> dict[str, Any]:
-    """The job's objects as YAML, without the contents of Secrets or anything that Airflow masks."""
-    text = yaml.dump_all(
-        [_masked(manifest) for manifest in plan.shown()], Dumper=yaml.CSafeDumper, sort_keys=False
-    )
-    return {
-        "version": 1,
-        "yaml": text if len(text) <= _MAX_MANIFEST else f"{text[:_MAX_MANIFEST]}\n# cut here\n",
-    }
+def manifest_text(plan: JobPlan) -> str:
+    """The job's objects as YAML, without our scripts, the contents of Secrets or anything that Airflow
+    masks."""
+    shown = [_masked(_without_our_sources(manifest)) for manifest in plan.shown()]
+    text: str = yaml.dump_all(shown, Dumper=yaml.CSafeDumper, sort_keys=False)
+    return text if len(text) <= _MAX_MANIFEST else f"{text[:_MAX_MANIFEST]}\n# cut here\n"
+
+
+def manifest_value(text: str, spec: JobSpec) -> dict[str, Any]:
+    given = spec.model_dump(mode="json", exclude_defaults=True, exclude={"manifest", "files"})
+    parameters = dict(islice(_flattened("", given), _MAX_PARAMETERS))
+    return {"version": 1, "yaml": text, "parameters": parameters}
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    if not isinstance(value, dict):
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        yield path, redact(text, path)[:300]
+        return
+    for key, item in value.items():
+        yield from _flattened(path if key == "value" else f"{path}.{key}".lstrip("."), item)
+
+
+def _without_our_sources(manifest: dict[str, Any]) -> dict[str, Any]:
+    if "agent.zip" not in manifest.get("binaryData", ()):
+        return manifest
+    data = {name: text for name, text in manifest["data"].items() if text and name not in OUR_SOURCES}
+    return {key: value for key, value in manifest.items() if key != "binaryData"} | {"data": data}
 
 
 def _masked(value: Any) -> Any:

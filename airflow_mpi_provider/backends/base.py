@@ -1,6 +1,6 @@
 """The protocol between the runner and the places where jobs run."""
 
-from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,7 @@ from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.state.status import JobRef, Outcome, Progress, Status
+from airflow_mpi_provider.state.status import Cursor, JobRef, Outcome, Progress, Status
 from airflow_mpi_provider.state.tracking import Attempt, Record
 
 Log = Callable[[str], None]
@@ -89,6 +89,15 @@ class Backend(Protocol):
 
     async def save(self, ref: JobRef, progress: Progress) -> None:
         """Keep the progress on the job, where `JobObject.progress` shows it."""
+
+    def note_position(self, ref: JobRef, reader: str, cursors: Mapping[str, Cursor] | None) -> bool:
+        """Keep how far the job's logs have been shown, in one write with other jobs'. None ends that.
+
+        Returns False where there are no other jobs, and `save` is as cheap.
+        """
+
+    def noted_position(self, ref: JobRef, reader: str) -> dict[str, Cursor]:
+        """What `note_position` has kept for a job that is being observed."""
 
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
         """Keep the outcome on the job for ``keep`` seconds, unless it has one. Return the one that stands."""

@@ -7,15 +7,17 @@ from datetime import timedelta
 
 from pydantic import TypeAdapter, ValidationError
 
+from airflow_mpi_provider.backends.base import UnknownJob
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.terminal import plain_reporter, print_status
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
+from airflow_mpi_provider.lifecycle.snapshot import JobObject
 from airflow_mpi_provider.runner.follow import Address, expired, list_jobs, locate
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import current_status, supervise
 from airflow_mpi_provider.spec.values import Seconds
-from airflow_mpi_provider.state.status import JobRef
+from airflow_mpi_provider.state.status import JobRef, Status
 
 
 async def ls(arguments: Namespace) -> int:
@@ -24,24 +26,44 @@ async def ls(arguments: Namespace) -> int:
     tasks = [job.record.task if job.record else None for _, job in jobs]
     if arguments.json:
         entries = [
-            status.summary() | {"reason": status.reason, "task": task and task.model_dump()}
-            for (status, _), task in zip(jobs, tasks, strict=True)
+            status.summary()
+            | _size(status, job)
+            | {"reason": status.reason, "task": task and task.model_dump()}
+            for (status, job), task in zip(jobs, tasks, strict=True)
         ]
         print(json.dumps(entries, indent=2))
         return 0
     rows: list[tuple[str, ...]] = [
-        ("NAMESPACE", "NAME", "KIND", "BACKEND", "STATE", "RESTARTS", "AGE", "TASK")
+        (
+            "NAMESPACE",
+            "NAME",
+            "KIND",
+            "BACKEND",
+            "STATE",
+            "PODS",
+            "GPUS",
+            "RESTARTS",
+            "AGE",
+            "DAG",
+            "TASK",
+            "RUN",
+        )
     ]
     for (status, job), task in zip(jobs, tasks, strict=True):
         summary, age = status.summary(), str(timedelta(seconds=max(0, int(now - job.created_at))))
-        made_by = f"{task.dag_id}.{task.task_id} {task.run_id}" if task else "-"
-        keys = ("namespace", "name", "kind", "backend", "state", "restarts")
-        rows.append((*(str(summary[key]) for key in keys), age, made_by))
+        made_by = (task.dag_id, task.task_id, task.run_id) if task else ("-",) * 3
+        keys = ("namespace", "name", "kind", "backend", "state", "pods", "gpus", "restarts")
+        rows.append((*(str((summary | _size(status, job))[key]) for key in keys), age, *made_by))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         print("  ".join(cells if arguments.all_namespaces else cells[1:]).rstrip())
     return 0
+
+
+def _size(status: Status | UnknownJob, job: JobObject) -> dict[str, int]:
+    pods = sum(job.record.pods.values()) if job.record else 0
+    return {"pods": pods, "gpus": status.gpus if isinstance(status, Status) else 0}
 
 
 async def logs(arguments: Namespace) -> int:
@@ -55,7 +77,7 @@ async def logs(arguments: Namespace) -> int:
         terminal.output(lines)
 
     async with inputs.cluster(arguments.conn_id) as backend:
-        ref = await _named(backend, arguments.name, arguments)
+        ref = await named(backend, arguments.name, arguments)
         reporter = Reporter(warn=terminal.warn, output=output)
         status = await (supervise if arguments.follow else current_status)(backend, ref, reporter)
     if not printed:
@@ -67,7 +89,7 @@ async def logs(arguments: Namespace) -> int:
 
 async def why(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
-        status = await current_status(backend, await _named(backend, arguments.name, arguments), Reporter())
+        status = await current_status(backend, await named(backend, arguments.name, arguments), Reporter())
     if arguments.json:
         details = status.model_dump(mode="json", include={"reason", "cause", "report"})
         print(json.dumps(status.summary() | details, indent=2))
@@ -78,7 +100,7 @@ async def why(arguments: Namespace) -> int:
 
 async def delete(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
-        refs = [await _named(backend, name, arguments) for name in arguments.names]
+        refs = [await named(backend, name, arguments) for name in arguments.names]
         for name, ref in zip(arguments.names, refs, strict=True):
             if not ref.ours:
                 raise InvalidJobError(f"Job {name} was not made by airflow-mpi, so nothing was deleted.")
@@ -114,7 +136,7 @@ async def _scope(backend: KubernetesBackend, arguments: Namespace) -> str | None
     return None if arguments.all_namespaces else await backend.namespace(arguments.namespace)
 
 
-async def _named(backend: KubernetesBackend, name: str, arguments: Namespace) -> JobRef:
+async def named(backend: KubernetesBackend, name: str, arguments: Namespace) -> JobRef:
     try:
         ref = await locate(backend, Address.of({"name": name, "namespace": arguments.namespace}))
     except JobFailedError as error:

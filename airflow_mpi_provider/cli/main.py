@@ -20,7 +20,10 @@ def exit_code(error: TrainingJobError) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if words[:1] == ["exec"] and "--" in words else len(words)
+    arguments = parser().parse_args(words[:end])
+    arguments.command = words[end + 1 :]
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Manifests and logs are UTF-8, whatever the locale can spell.
         sys.stdout.reconfigure(encoding="utf-8")
@@ -79,6 +82,12 @@ def parser() -> argparse.ArgumentParser:
     why = command("cluster_commands:why", "say why a job failed, or what it waits for")
     why.add_argument("name")
     why.add_argument("--json", action="store_true")
+
+    enter = command(
+        "exec_command:exec", "run a shell, or what follows --, in a rank's pod with its environment"
+    )
+    enter.add_argument("name")
+    enter.add_argument("--rank", type=int, default=0)
 
     delete = command("cluster_commands:delete", "delete our jobs of these names, with their pods")
     delete.add_argument("names", nargs="+", metavar="name")

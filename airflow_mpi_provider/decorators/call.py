@@ -14,6 +14,7 @@ MAX_ARGUMENT_BYTES = 512 * 1024
 """Leaves room for ``code`` and ``files`` in what one job can carry."""
 _FOLDER = "/airflow-mpi-task"
 COMMAND = ("python3", f"{_FOLDER}/on_rank.py")
+PLACE = f"{_FOLDER}/place.json"
 PROGRAM = Path(on_rank.__file__)
 DIGESTED = PROGRAM.with_suffix(".digest.txt").read_text(encoding="utf-8")
 """The text that stands for on_rank.py in the digest. Any edit would make every running job train again."""

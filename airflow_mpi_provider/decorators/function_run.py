@@ -3,14 +3,15 @@
 import json
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider.backends.base import Backend
-from airflow_mpi_provider.decorators.call import COMMAND, DIGESTED, PROGRAM
+from airflow_mpi_provider.decorators.call import COMMAND, DIGESTED, PLACE, PROGRAM
 from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
 from airflow_mpi_provider.decorators.return_value import unpack
+from airflow_mpi_provider.decorators.source import place_of
 from airflow_mpi_provider.logs.results import MAX_LINE_BYTES
 from airflow_mpi_provider.runner.log_reader import read_parts
 from airflow_mpi_provider.runner.reporter import Reporter
@@ -22,11 +23,13 @@ from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
 
 
 class FunctionSpec(JobSpec):
-    """A job that runs today's on_rank.py, whose text is no part of what makes two jobs equal."""
+    """A job that runs today's on_rank.py. Neither its text nor the function's place makes two jobs differ."""
 
     @classmethod
-    def of(cls, spec: JobSpec) -> "FunctionSpec":
+    def of(cls, spec: JobSpec, place: tuple[str, int]) -> "FunctionSpec":
+        """:param place: the function's file, and how many lines come before its source there."""
         files = _with_program(spec, PROGRAM.read_text(encoding="utf-8"))
+        files["files"] |= {PLACE: File(text=json.dumps(place))}
         return _with_function(type(spec)).model_construct(spec.model_fields_set, **(dict(spec) | files))
 
     def digest(self) -> str:
@@ -39,7 +42,10 @@ def _with_function(model: type[JobSpec]) -> type[FunctionSpec]:
 
 
 def _with_program(spec: JobSpec, text: str) -> dict[str, Any]:
-    return {"files": spec.files | {COMMAND[-1]: File(text=text)}}
+    return {
+        "files": {path: file for path, file in spec.files.items() if path != PLACE}
+        | {COMMAND[-1]: File(text=text)}
+    }
 
 
 class JobFailedError(exceptions.JobFailedError, airflow_errors.AirflowFailException):
@@ -53,7 +59,7 @@ class FunctionTask(OperatorRun):
     @cached_property
     def _parameters(self) -> tuple[JobSpec, TaskOptions]:
         spec, options = super()._parameters
-        return FunctionSpec.of(spec), options
+        return FunctionSpec.of(spec, place_of(cast(Any, self.operator).python_callable)), options
 
     def execute(self) -> Status:
         with no_retry_if_invalid():

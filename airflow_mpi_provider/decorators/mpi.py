@@ -1,13 +1,20 @@
 """The entry point of ``@task.mpi``."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.bases.decorator import TaskDecorator, task_decorator_factory
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from airflow_mpi_provider.operators import parameters as types
+
 
 def mpi_task(
-    python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
+    python_callable: Callable[..., Any] | None = None,
+    multiple_outputs: bool | None = None,
+    **kwargs: "Unpack[types.OfMPI]",
 ) -> TaskDecorator:
     """Run the decorated function on every rank of an MPI job, and return what it returns on rank 0.
 

@@ -159,6 +159,10 @@ def _rank() -> int:
 
 def _define(name: str, source: str) -> Any:
     filename = f"@task.{'pytorch' if _is_torch() else 'mpi'} {name}"
+    place = Path(__file__).with_name("place.json")
+    if place.exists():
+        filename, lines_before = json.loads(place.read_text())
+        source = "\n" * lines_before + source
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
     module = sys.modules["airflow_mpi_task"] = types.ModuleType("airflow_mpi_task")
     # This inherits our `__future__` import, so annotations may name what only the DAG file has.

@@ -54,6 +54,14 @@ def standalone_source(function: Callable[..., Any]) -> str:
     return source
 
 
+def place_of(function: Callable[..., Any]) -> tuple[str, int]:
+    """Its file, and the number to add to a line's in `standalone_source` to get its number there."""
+    lines, first = inspect.getsourcelines(function)
+    return inspect.getfile(function), first + len(lines) - 2 - standalone_source(function).rstrip("\n").count(
+        "\n"
+    )
+
+
 def _first_definition(source: str) -> ast.FunctionDef | None:
     try:
         return next((node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)), None)

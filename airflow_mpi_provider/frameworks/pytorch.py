@@ -150,7 +150,7 @@ def _launches(words: Sequence[str]) -> Iterator[Sequence[str]]:
                 if len(rest) > options + 1 and rest[options] == "-m":
                     yield rest[options + 1 :]
                 break
-            if _SCRIPT.fullmatch(name) or name in ("install", "add"):
+            if _SCRIPT.fullmatch(name) or name in ("install", "add", "which", "type", "command"):
                 break
             if not (index and re.fullmatch(r"--(launcher|strategy|backend)", line[index - 1])):
                 yield (name, *rest)

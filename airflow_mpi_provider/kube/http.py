@@ -5,7 +5,7 @@ import contextlib
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from email.utils import parsedate_to_datetime
 
 import aiohttp
@@ -148,6 +148,31 @@ class HttpTransport:
             raise ApiError(
                 f"Cannot reach the cluster at {credentials.host} ({self.config.source}) to {action}: "
                 f"{str(detail) or 'no answer'}"
+            ) from None
+
+    @contextlib.asynccontextmanager
+    async def channels(
+        self, path: str, action: str, params: Sequence[tuple[str, str]]
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """A WebSocket whose messages start with the number of a stream, as ``kubectl exec`` uses."""
+        credentials = await self.login.credentials()
+        try:
+            async with self._session.ws_connect(
+                credentials.host + path,
+                params=params,
+                protocols=("v5.channel.k8s.io", "v4.channel.k8s.io"),
+                headers=list(credentials.headers),
+                ssl=credentials.tls,
+                server_hostname=credentials.server_name,
+                proxy=credentials.proxy,
+                heartbeat=30,
+            ) as socket:
+                yield socket
+        except aiohttp.WSServerHandshakeError as error:
+            raise from_response(error.status, "", "", action, self.config.source) from None
+        except aiohttp.ClientError as error:
+            raise ApiError(
+                f"Cannot reach the cluster at {credentials.host} to {action}: {type(error).__name__}"
             ) from None
 
     def _set_clock(self, response: aiohttp.ClientResponse) -> None:

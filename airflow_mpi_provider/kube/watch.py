@@ -5,7 +5,7 @@ import contextvars
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -82,6 +82,9 @@ class Watch(Generic[T]):
         if not self._listeners:
             self._task.cancel()
         return not self._listeners
+
+    def all(self) -> Iterator[T]:
+        return (each for objects in self._objects.values() for each in objects.values())
 
     def of(self, key: str) -> tuple[T, ...]:
         return (*self._objects.get(key, {}).values(), *self._vanished.get(key, {}).values())

@@ -121,6 +121,7 @@ class JobObject:
     """It is a batch Job whose pods restart their containers in place."""
     lost_indexes: bool = False
     """It is an Indexed Job that has given one of its pods up."""
+    positions: str | None = None
     progress: str | None = None
     outcome: str | None = None
     """Like ``progress``, the annotation's JSON: it is large and rarely needed, so it stays undecoded."""

@@ -232,10 +232,11 @@ def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdi
     """A worker whose own command returned, which would leave the launcher waiting for ever."""
     left = [pod for pod in required if pod.role in snapshot.framework.host_roles and pod.main.exit_code == 0]
     if lead := snapshot.lead:
-        if verdict := _lead_lost(snapshot, lead, left, now):
+        if verdict := _lead_lost(snapshot, lead, left):
             return verdict
         # These only followed the launcher, whose own end a busy or dead node can be minutes late to report.
-        left = [pod for pod in left if pod.main.message != tracking.RELEASED or _end(pod) < lead.created_at]
+        followed = (tracking.RELEASED, tracking.LEAD_GONE)
+        left = [pod for pod in left if pod.main.message not in followed or _end(pod) < lead.created_at]
     if not left:
         return None
     pod = min(left, key=_end)
@@ -244,7 +245,7 @@ def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdi
     return verdict if now >= due else Verdict(State.RUNNING, recheck_at=due)
 
 
-def _lead_lost(snapshot: Snapshot, lead: Pod, ended: list[Pod], now: float) -> Verdict | None:
+def _lead_lost(snapshot: Snapshot, lead: Pod, ended: list[Pod]) -> Verdict | None:
     """The workers have ended without a lead that still seems to run."""
     # Workers on the lead's node are as silent as it is.
     others = [pod for pod in snapshot.with_role(*snapshot.framework.host_roles) if pod.node != lead.node]
@@ -252,9 +253,9 @@ def _lead_lost(snapshot: Snapshot, lead: Pod, ended: list[Pod], now: float) -> V
         return None
     if all(pod.main.message == tracking.LEAD_LOST for pod in ended):
         return disruption.node_lost(lead, max(map(_end, ended)), LEAD_LOST_SILENCE)
-    if lead.node_lost_at is None:
+    if lead.node_lost_at is None or any(pod.main.message == tracking.RELEASED for pod in ended):
         return None
-    return _after(lead.node_lost_at + _IDLE_EXIT_DELAY, disruption.node_lost(lead, lead.node_lost_at), now)
+    return disruption.node_lost(lead, lead.node_lost_at)
 
 
 def _pod_failure(pod: Pod) -> Verdict:

@@ -1,24 +1,22 @@
 """What the operators of all kinds share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator
 
+from airflow_mpi_provider._airflow.link import JOB_PAGE
 from airflow_mpi_provider.operators.templating import JobTemplating
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+    from typing_extensions import Unpack
 
+    from airflow_mpi_provider.operators import parameters as types
     from airflow_mpi_provider.state.status import Status
     from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
-Settings = Mapping[str, Any] | str | None
-"""A mapping, or a template that yields one."""
-Number = int | str | None
-Flag = bool | str | None
-
-_UNSET = ""
+_UNSET: Any = ""
 """The default of ``clean_pod_policy``, where None is a policy."""
 _TASK_OPTIONS = ("kubernetes_conn_id", "wait", "get_logs", "delete_on_kill")
 
@@ -43,46 +41,47 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     )
     template_fields: Sequence[str] = job_fields
     ui_color = "#dbe9ff"
+    operator_extra_links = JOB_PAGE
 
     def __init__(
         self,
         *,
-        image: str | None = None,
-        command: Sequence[Any] | str | None = None,
-        args: Sequence[Any] | None = None,
-        shell: str | None = None,
-        setup: str | None = None,
-        working_dir: str | None = None,
-        env_vars: Settings | Sequence[Any] = None,
-        resources_per_worker: Any = None,
-        mounts: Settings = None,
-        files: Settings = None,
-        code: Settings = None,
-        requirements: Sequence[str] | str | None = None,
-        pod: Settings = None,
-        name: str | None = None,
-        namespace: str | None = None,
-        labels: Settings = None,
-        annotations: Settings = None,
-        clean_pod_policy: str | None = _UNSET,
-        time_limits: Settings = None,
-        max_restarts: Number = None,
-        restart_on: Sequence[str | int] | str | None = None,
-        backoff_limit: Number = None,
-        log_ranks: Sequence[int | str] | Number = None,
-        metric_patterns: Settings = None,
-        progress_pattern: str | None = None,
-        scheduling: Settings = None,
-        tensorboard: Settings = None,
-        network_policy: Flag = None,
-        job_defaults: Settings = None,
-        backend: str | None = None,
-        kubernetes_conn_id: str | None = None,
+        image: "types.Image" = None,
+        command: "types.Command" = None,
+        args: "types.Args" = None,
+        shell: "types.Shell" = None,
+        setup: "types.Setup" = None,
+        working_dir: "types.WorkingDir" = None,
+        env_vars: "types.EnvVars" = None,
+        resources_per_worker: "types.ResourcesPerWorker" = None,
+        mounts: "types.Mounts" = None,
+        files: "types.Files" = None,
+        code: "types.Code" = None,
+        requirements: "types.Requirements" = None,
+        pod: "types.Pod" = None,
+        name: "types.Name" = None,
+        namespace: "types.Namespace" = None,
+        labels: "types.Labels" = None,
+        annotations: "types.Annotations" = None,
+        clean_pod_policy: "types.CleanPodPolicy" = _UNSET,
+        time_limits: "types.TimeLimits" = None,
+        max_restarts: "types.MaxRestarts" = None,
+        restart_on: "types.RestartOn" = None,
+        backoff_limit: "types.BackoffLimit" = None,
+        log_ranks: "types.LogRanks" = None,
+        metric_patterns: "types.MetricPatterns" = None,
+        progress_pattern: "types.ProgressPattern" = None,
+        scheduling: "types.Scheduling" = None,
+        tensorboard: "types.Tensorboard" = None,
+        network_policy: "types.NetworkPolicy" = None,
+        job_defaults: "types.JobDefaults" = None,
+        backend: "types.Backend" = None,
+        kubernetes_conn_id: "types.KubernetesConnId" = None,
         deferrable: bool | None = None,
-        wait: Flag = None,
-        get_logs: Flag = None,
-        delete_on_kill: Flag = None,
-        **kwargs: Any,
+        wait: "types.Wait" = None,
+        get_logs: "types.GetLogs" = None,
+        delete_on_kill: "types.DeleteOnKill" = None,
+        **kwargs: "Unpack[types.Base]",
     ) -> None:
         super().__init__(**kwargs)
         self.image, self.command, self.args, self.shell = image, command, args, shell
@@ -107,6 +106,15 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         if self.clean_pod_policy == _UNSET:
             del given["clean_pod_policy"]
         return given
+
+    def dry_run(self) -> None:
+        """Check the parameters as they stand, and print the manifests. It needs no cluster.
+
+        :raises InvalidJobError: as the task would.
+        """
+        from airflow_mpi_provider.tasks.dry_run import manifests
+
+        print(manifests(self, self.kind, self.job_parameters({})))
 
     def task_value(self, outcome: "Status") -> Any:
         return outcome.summary()

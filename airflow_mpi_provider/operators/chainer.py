@@ -1,9 +1,14 @@
 """The operator for ChainerMN jobs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, Settings
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from airflow_mpi_provider.operators import parameters as types
 
 
 class ChainerJobOperator(BaseTrainingJobOperator):
@@ -26,12 +31,12 @@ class ChainerJobOperator(BaseTrainingJobOperator):
     def __init__(
         self,
         *,
-        master: Settings = None,
-        worker_sets: Settings = None,
-        mpirun_args: Sequence[Any] | str | None = None,
-        ssh: Settings = None,
-        transport: str | None = None,
-        **kwargs: Any,
+        master: "types.Master" = None,
+        worker_sets: "types.WorkerSets" = None,
+        mpirun_args: "types.MpirunArgs" = None,
+        ssh: "types.Ssh" = None,
+        transport: "types.Transport" = None,
+        **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
         self.transport = transport

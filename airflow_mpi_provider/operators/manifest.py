@@ -1,12 +1,17 @@
 """The operator for jobs that already have a manifest."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, Number, Settings
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
 from airflow_mpi_provider.operators.chainer import ChainerJobOperator
 from airflow_mpi_provider.operators.mpi import MPIJobOperator
 from airflow_mpi_provider.operators.mxnet import MXNetJobOperator
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from airflow_mpi_provider.operators import parameters as types
 
 
 class TrainingJobOperator(BaseTrainingJobOperator):
@@ -27,20 +32,20 @@ class TrainingJobOperator(BaseTrainingJobOperator):
         self,
         *,
         manifest: Any,
-        workers: Number = None,
-        slots_per_worker: Number = None,
-        mpi_implementation: str | None = None,
-        mpirun_args: Sequence[Any] | str | None = None,
-        ssh: Settings = None,
-        transport: str | None = None,
-        launcher: Settings = None,
-        worker: Settings = None,
-        master: Settings = None,
-        worker_sets: Settings = None,
-        servers: Number = None,
-        scheduler: Settings = None,
-        server: Settings = None,
-        **kwargs: Any,
+        workers: "types.Workers" = None,
+        slots_per_worker: "types.SlotsPerWorker" = None,
+        mpi_implementation: "types.MpiImplementation" = None,
+        mpirun_args: "types.MpirunArgs" = None,
+        ssh: "types.Ssh" = None,
+        transport: "types.Transport" = None,
+        launcher: "types.Launcher" = None,
+        worker: "types.Worker" = None,
+        master: "types.Master" = None,
+        worker_sets: "types.WorkerSets" = None,
+        servers: "types.Servers" = None,
+        scheduler: "types.Scheduler" = None,
+        server: "types.Server" = None,
+        **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
         self.transport = transport

@@ -1,9 +1,14 @@
 """The operator for MPI jobs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, Number, Settings
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from airflow_mpi_provider.operators import parameters as types
 
 
 class MPIJobOperator(BaseTrainingJobOperator):
@@ -29,15 +34,15 @@ class MPIJobOperator(BaseTrainingJobOperator):
     def __init__(
         self,
         *,
-        workers: Number = None,
-        slots_per_worker: Number = None,
-        mpi_implementation: str | None = None,
-        mpirun_args: Sequence[Any] | str | None = None,
-        ssh: Settings = None,
-        transport: str | None = None,
-        launcher: Settings = None,
-        worker: Settings = None,
-        **kwargs: Any,
+        workers: "types.Workers" = None,
+        slots_per_worker: "types.SlotsPerWorker" = None,
+        mpi_implementation: "types.MpiImplementation" = None,
+        mpirun_args: "types.MpirunArgs" = None,
+        ssh: "types.Ssh" = None,
+        transport: "types.Transport" = None,
+        launcher: "types.Launcher" = None,
+        worker: "types.Worker" = None,
+        **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
         self.transport = transport

@@ -1,9 +1,14 @@
 """The operator for MXNet jobs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, Number, Settings
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from airflow_mpi_provider.operators import parameters as types
 
 
 class MXNetJobOperator(BaseTrainingJobOperator):
@@ -19,12 +24,12 @@ class MXNetJobOperator(BaseTrainingJobOperator):
     def __init__(
         self,
         *,
-        workers: Number = None,
-        servers: Number = None,
-        scheduler: Settings = None,
-        server: Settings = None,
-        worker: Settings = None,
-        **kwargs: Any,
+        workers: "types.Workers" = None,
+        servers: "types.Servers" = None,
+        scheduler: "types.Scheduler" = None,
+        server: "types.Server" = None,
+        worker: "types.Worker" = None,
+        **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
         self.workers, self.servers = workers, servers

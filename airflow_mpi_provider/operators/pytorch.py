@@ -1,9 +1,14 @@
 """The operator for PyTorch jobs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, Number, Settings
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from airflow_mpi_provider.operators import parameters as types
 
 
 class PyTorchJobOperator(BaseTrainingJobOperator):
@@ -20,10 +25,10 @@ class PyTorchJobOperator(BaseTrainingJobOperator):
     def __init__(
         self,
         *,
-        workers: Number = None,
-        slots_per_worker: Number = None,
-        worker: Settings = None,
-        **kwargs: Any,
+        workers: "types.Workers" = None,
+        slots_per_worker: "types.SlotsPerWorker" = None,
+        worker: "types.Worker" = None,
+        **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
         self.workers, self.slots_per_worker, self.worker = workers, slots_per_worker, worker

@@ -99,6 +99,7 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
             convert.add_defaults(context, pods, controller)
     shared = references.shared_objects(manifest, target.namespace, all_pods) if manifest else ()
     scheduling.set_priority(spec, all_pods)
+    _hide_secrets(context, all_pods)  # Before any container is made from the main one.
     board = tensorboard.objects(context, all_pods, controller.first_pod_labels)
     if manifest and as_written:
         assert isinstance(controller, CustomController)
@@ -107,6 +108,7 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     else:
         children = framework.configure(context, all_pods, network)
         _keep_entrypoints(all_pods)
+        _hide_secrets(context, all_pods)
         fields, more = controller.wrap(context, all_pods)
         children += more
 
@@ -116,15 +118,23 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     known |= {"pod_group": context.queue, "requeues": attempt.supervised} if pod_group else {}
     known |= controller.known_as_written(spec) if as_written else {}
     record = spec.record(attempt, context.pod_counts).model_copy(update=known)
+    texts = context.secrets.data()
+    hidden = [context.child("v1", "Secret", "env", immutable=True, data=texts)] if texts else []
     metadata = context.root_metadata({} if pod_group else queue, record)
     return Plan(
         {"apiVersion": controller.api_version, "kind": controller.kind, "metadata": metadata, "spec": fields},
         record,
-        (*storage.secrets(context), *context.network_policies(), *children, *board),
+        (*storage.secrets(context), *hidden, *context.network_policies(), *children, *board),
         shared,
         release=controller.root_is_lead_job and (pod_group or not queue),
         avoids_default_queue=pod_group and target.default_queue is not None,
     )
+
+
+def _hide_secrets(context: RenderContext, all_pods: Sequence[Pods]) -> None:
+    for pods in all_pods:
+        for container in (*pods.spec.get("initContainers", ()), *pods.spec["containers"]):
+            context.secrets.hide(container)
 
 
 def _keep_entrypoints(all_pods: Sequence[Pods]) -> None:

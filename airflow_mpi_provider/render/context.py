@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from airflow_mpi_provider.render.plan import Manifest
+from airflow_mpi_provider.render.secret_texts import SecretTexts
 from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.state import tracking
@@ -38,6 +39,10 @@ class RenderContext:
     def domain(self) -> str:
         """Under which the pods' host names resolve."""
         return f"{self.name}.{self.namespace}.svc"
+
+    @cached_property
+    def secrets(self) -> SecretTexts:
+        return SecretTexts(f"{self.name}-env", self.attempt)
 
     @cached_property
     def labels(self) -> dict[str, str]:

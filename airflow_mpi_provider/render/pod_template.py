@@ -51,6 +51,7 @@ def pod_template(context: RenderContext, group: Group, main: MainContainer) -> P
     template["metadata"] = own | {
         "labels": without_kueue_labels(own.get("labels", {}) | group.labels)
         | context.labels
+        | context.attempt.readable_labels()
         | {tracking.ROLE: group.role},
         "annotations": own.get("annotations", {}) | group.annotations,
     }
@@ -127,7 +128,14 @@ def _container_fields(context: RenderContext, pods: Pods) -> None:
             kept = {name: amount for name, amount in resources.pop(side, {}).items() if name not in amounts}
             resources |= {side: kept | given} if kept or given else {}
     if group.env_vars:
-        pods.set_env({name: each.source or each.value or "" for name, each in group.env_vars.items()})
+        pods.set_env(
+            {
+                name: context.secrets.of_airflow(each.in_airflow)
+                if each.in_airflow
+                else each.source or each.value or ""
+                for name, each in group.env_vars.items()
+            }
+        )
 
 
 def _devices(context: RenderContext, pods: Pods) -> None:

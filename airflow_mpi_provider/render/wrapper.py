@@ -1,7 +1,11 @@
 """Our scripts: the ConfigMap that holds them with the job's settings, and the commands that start them."""
 
+import base64
+import io
 import shlex
+import zipfile
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import PurePosixPath
 from typing import Literal
@@ -22,20 +26,10 @@ CONFIG_MAP = "scripts"
 
 SCRIPTS = files("airflow_mpi_provider.render") / "scripts"
 _SCRIPTS = {script.name: script.read_text() for script in sorted(SCRIPTS.iterdir(), key=str)}
-_AGENT = {
-    f"agent-{module.name}": module.read_text(encoding="utf-8")
-    for module in sorted(files("airflow_mpi_provider").joinpath("agent").iterdir(), key=str)
-    if module.name.endswith(".py")
-}
-_PATHS = (
-    {
-        name: name
-        for name in (*_SCRIPTS, "settings.sh", "ssh_config", "agent.json")
-        if name != "discover_hosts.sh"
-    }
-    | {name: name.replace("-", "/") for name in _AGENT}
-    | {"ssh.sh": "bin/ssh"}
-)
+_PATHS = {name: name for name in (*_SCRIPTS, "settings.sh", "ssh_config", "agent.json", "agent.zip")}
+_PATHS = {key: path for key, path in _PATHS.items() if key != "discover_hosts.sh"} | {"ssh.sh": "bin/ssh"}
+OUR_SOURCES = (*_SCRIPTS, "agent.zip")
+"""The entries of the ConfigMap that are the same for every job."""
 _KUBERNETES_GRACE = 30
 _START_MARGIN = 60
 """Seconds by which pods outwait ``time_limits.start``, so that the supervisor can give the reason."""
@@ -117,9 +111,22 @@ def config_map(
         "elastic": spec.elastic,
         **settings,
     }
-    text = "".join(f"am_{name}={_word(value)}\n" for name, value in values.items())
-    entries = {"settings.sh": text, "ssh_config": "", "agent.json": "", **data, **_SCRIPTS, **_AGENT}
-    return context.child("v1", "ConfigMap", CONFIG_MAP, immutable=True, data=entries)
+    text = "".join(f"am_{name}={_word(context, all_pods, value)}\n" for name, value in values.items())
+    entries = {"settings.sh": text, "ssh_config": "", "agent.json": "", **data, **_SCRIPTS}
+    binary = {"agent.zip": base64.b64encode(agent_archive()).decode()}
+    return context.child("v1", "ConfigMap", CONFIG_MAP, immutable=True, data=entries, binaryData=binary)
+
+
+@cache
+def agent_archive() -> bytes:
+    """The package ``agent`` as a program that Python runs from one file."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for module in sorted((files("airflow_mpi_provider") / "agent").iterdir(), key=str):
+            if module.name.endswith(".py"):
+                path = module.name if module.name == "__main__.py" else f"agent/{module.name}"
+                archive.writestr(zipfile.ZipInfo(path), module.read_bytes(), zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
 
 
 def grace(all_pods: Sequence[Pods]) -> int:
@@ -131,5 +138,8 @@ def patience(context: RenderContext) -> int:
     return context.start_seconds + _START_MARGIN if context.start_seconds else 0
 
 
-def _word(value: str | int | bool) -> str:
+def _word(context: RenderContext, all_pods: Sequence[Pods], value: str | int | bool) -> str:
+    # Quoting may have changed how a secret is spelt.
+    if isinstance(value, str) and context.secrets.is_in(value, value.replace("'\"'\"'", "'")):
+        return f"${{{context.secrets.variable(value, all_pods)}-}}"
     return "1" * value if isinstance(value, bool) else shlex.quote(str(value))

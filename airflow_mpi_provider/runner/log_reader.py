@@ -47,6 +47,11 @@ class PodLog:
         """For the report, in case the pod is gone by then."""
         self.rank_hosts: list[str] = []
         self._owner = owner
+        shown = owner.shown.get(pod.uid)
+        self._unshown = (
+            LogLines(shown) if shown and (not cursor or shown.timestamp > cursor.timestamp) else None
+        )
+        """Tells which lines a predecessor has shown since it last saved the job's progress."""
         self._joiner, self._presentation = LineJoiner(), Presentation(owner.record.log_ranks)
         self._folded = False
         self._begun = cursor is not None
@@ -107,11 +112,14 @@ class PodLog:
 
     async def _read(self, *, follow: bool) -> None:
         owner, ended, unfinished = self._owner, self.pod.main.state == "terminated", 0
+        if self._unshown:
+            self._unshown.reopen()
         stream = owner.backend.log(owner.ref, self.pod, LogQuery(since=self.lines.reopen(), follow=follow))
         async with contextlib.aclosing(stream):
             async for chunk in stream:
                 self._chunk_at = time.monotonic()
-                if lines := self.lines.feed(chunk):
+                owner.unsaved_bytes += len(chunk)
+                if lines := self._without_shown(chunk, self.lines.feed(chunk)):
                     self._longest_unfinished = 0
                     self._take(lines)
                 # A progress bar is a sign of life too, though it never ends its line.
@@ -124,6 +132,19 @@ class PodLog:
         if ended and not self.pod.restartable:
             self.complete = True
             self._take(self.lines.close(), last=True)
+
+    def _without_shown(self, chunk: bytes, lines: list[Line]) -> list[Line]:
+        """The others still count for the results and the job's state."""
+        if self._unshown is None:
+            return lines
+        owner, reporter, new = self._owner, self._owner.reporter, len(self._unshown.feed(chunk))
+        owner.reporter = Reporter()
+        try:
+            self._take(lines[: max(0, len(lines) - new)])
+        finally:
+            owner.reporter = reporter
+        self._unshown = None if new else self._unshown
+        return lines[-new:] if new else []
 
     def _take(self, lines: list[Line], *, last: bool = False) -> None:
         owner, earlier = self._owner, self._owner.agent
@@ -217,6 +238,8 @@ class JobLogs:
         self.backend, self.ref, self.reporter, self.moved = backend, snapshot.ref, reporter, moved
         self.record, self.several = snapshot.record, len(snapshot.framework.success_roles) > 1
         self.agent: AgentState | None = None
+        self.shown: dict[str, Cursor] = {}
+        self.unsaved_bytes = 0
         self._patterns, self._lost_node = Patterns(self.record, reporter.warn), ""
         self.pods: dict[str, PodLog] = {}
         self._results, self._inherited = results, cursors

@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 
-import yaml
-
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend, JobPlan
-from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError
 from airflow_mpi_provider.lifecycle.assess import assess
 from airflow_mpi_provider.lifecycle.snapshot import Snapshot
 from airflow_mpi_provider.runner.finalize import finalize, stop
@@ -31,6 +29,10 @@ async def start(
     :raises InvalidJobError: before anything is created or stopped.
     """
     info = reporter.info
+    if unread := [name for name in spec.from_airflow if name not in attempt.from_airflow]:
+        raise InvalidJobError(
+            f"env_vars: only a task can read {unread[0]} from Airflow. Use a secret or a value here."
+        )
     earlier = await backend.find(attempt.job_id, spec.namespace)
     snapshot = await backend.read(earlier[-1]) if earlier else None
     if snapshot and snapshot.root and not snapshot.root.deleting:
@@ -58,10 +60,6 @@ async def start(
     info(f"Created job {ref.name}" + ("." if ref.is_local else f" in namespace {ref.namespace}."))
     if attempt.avoid_nodes:
         info(f"It is kept off {', '.join(attempt.avoid_nodes)}, where it has met a fault.")
-    if reporter.fold and reporter.output:
-        reporter.fold("Manifests")
-        info(await asyncio.to_thread(yaml.safe_dump_all, plan.shown(), sort_keys=False))
-        reporter.fold(None)
     if tensorboard := plan.record.tensorboard:
         info(tensorboard)
     if after and after.will_restart:

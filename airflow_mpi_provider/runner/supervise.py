@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import time
 from dataclasses import replace
 
@@ -24,6 +25,8 @@ _RECHECK_SECONDS = 3.0
 _PAST_DEADLINE = 20.0
 """Seconds past the deadline for which an unreachable cluster is waited for."""
 _SAVING = 5.0
+_REREAD_BYTES = 2 * 1024 * 1024
+_REREAD_SECONDS = 3600.0
 _PODS_PER_SECOND = 2000
 """A large job changes all the time, so it is judged less often."""
 
@@ -71,6 +74,8 @@ class _Supervisor:
         self._reported: dict[tuple[State, str], None] = {}
         self._connection_error: str | None = None
         self._saving, self._publishing = Throttle(5), Throttle(2)
+        self._saved: tuple[object, ...] = ()
+        self._saved_at = time.monotonic() - random.uniform(0, _REREAD_SECONDS / 2)
         self._waits = False
         self._replaced: set[str] = set()
         self._published: State | None = None
@@ -98,6 +103,7 @@ class _Supervisor:
     async def close(self) -> None:
         if self._latest is not None:
             await self._logs.close()
+            self._backend.note_position(self._ref, self._reporter.reader or "", None)
             if not self._latest[1].state.terminal:
                 await self._save(at_once=True)
 
@@ -159,6 +165,7 @@ class _Supervisor:
         await self._replace_workers(snapshot)
         if first:
             self._saving.done(self._progress_value())
+            self._saved = self._progress_value()
         await self._save()
         await self._publish(snapshot, verdict)
         return None
@@ -170,6 +177,8 @@ class _Supervisor:
         results = self._tracker.results
         self._logs = JobLogs(self._backend, snapshot, self._reporter, results, cursors, self._on_output)
         self._logs.agent = earlier.agent if earlier and cursors else None
+        if reader := self._reporter.reader:
+            self._logs.shown = self._backend.noted_position(self._ref, reader)
 
     def _assess(self, snapshot: Snapshot, *, log_reachable: bool = True) -> Verdict:
         now = self._backend.now()
@@ -248,18 +257,26 @@ class _Supervisor:
             self._reported[verdict.state, verdict.reason] = None
             self._reporter.info(Status(job=self._ref, state=verdict.state, reason=verdict.reason).headline())
 
-    def _progress_value(self) -> object:
+    def _progress_value(self) -> tuple[object, ...]:
         """What a successor could not work out from the job itself."""
         assert self._latest is not None
-        return self._logs.cursors, self._tracker.banked_seconds, self._latest[1].state is State.QUEUED
+        queued, phase = self._latest[1].state is State.QUEUED, self._logs.agent and self._logs.agent.faults
+        return self._logs.cursors, self._tracker.banked_seconds, queued, phase
 
     async def _save(self, *, at_once: bool = False) -> None:
         assert self._latest is not None
         reader, value = self._reporter.reader, self._progress_value()
         if reader is None or not self._ref.ours:
             return
-        if self._saving.is_due(value) or (at_once and self._saving.differs(value)):
+        # Until the log may have been rotated, a successor gets all but its position by reading it again.
+        only_moved = value[1:] == self._saved[1:] and self._logs.unsaved_bytes < _REREAD_BYTES
+        recent = time.monotonic() < self._saved_at + _REREAD_SECONDS
+        may_share = not at_once and only_moved and recent and self._saving.differs(value)
+        if may_share and self._backend.note_position(self._ref, reader, self._logs.cursors):
             self._saving.done(value)
+        if self._saving.is_due(value) or (at_once and value != self._saved):
+            self._saving.done(value)
+            self._saved, self._saved_at, self._logs.unsaved_bytes = value, time.monotonic(), 0
             status = self._tracker.status(*self._latest, self._backend.now())
             # Without it a successor repeats some lines, which is no reason to stop watching.
             with contextlib.suppress(ClusterError, asyncio.TimeoutError):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
+from airflow_mpi_provider._airflow.link import JOB_PAGE
 from airflow_mpi_provider._airflow.names import conf
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class TrainingJobSensor(BaseSensorOperator):
     kind: ClassVar[str | None] = None
     template_fields: Sequence[str] = ("job", "kubernetes_conn_id", "clean_pod_policy", "get_logs")
     ui_color = "#e8f0ff"
+    operator_extra_links = JOB_PAGE
 
     def __init__(
         self,

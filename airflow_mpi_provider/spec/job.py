@@ -261,6 +261,12 @@ class JobSpec(Value):
         ]
 
     @property
+    def from_airflow(self) -> list[str]:
+        """The connections' fields and the Variables that ``env_vars`` names."""
+        named = (each.in_airflow for group in self.groups() for each in group.env_vars.values())
+        return list(dict.fromkeys(filter(None, named)))
+
+    @property
     def limits(self) -> Limits:
         return Limits(**(self.time_limits or TimeLimits()).model_dump(exclude_none=True))
 

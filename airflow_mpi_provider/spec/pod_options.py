@@ -33,6 +33,9 @@ from airflow_mpi_provider.spec.values import (
 )
 
 _LONGEST_ARGUMENT = 128 * 1024
+_FIELDS = ("password", "login", "host", "port", "schema", "uri", "extra")
+_OF_AIRFLOW = ({"connection", "field"}, {"connection"}, {"variable"})
+"""A mapping with one of these keys among others is a value."""
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _TOLERATION = re.compile(rf"([\w./-]+)(?:=([\w.-]*))?(?::({'|'.join(_EFFECTS)})?)?(?:,(Equal|Exists))?")
 
@@ -43,21 +46,39 @@ def one_of(value: Value, *names: str) -> None:
 
 
 class Variable(Value):
-    """Text, or where the cluster finds it."""
+    """Text, or where the cluster or Airflow finds it."""
 
     value: Text | None = None
     secret: ObjectName | None = None
     config_map: ObjectName | None = None
     key: Filled | None = None
     value_from: Annotated[Raw, as_in("V1EnvVarSource")] | None = None
+    connection: Filled | None = None
+    field: (
+        Annotated[
+            Text,
+            matching(rf"{'|'.join(_FIELDS)}|extra\..+", 250, f"one of {', '.join(_FIELDS)} or extra.KEY"),
+        ]
+        | None
+    ) = None
+    variable: Filled | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.value is None:
-            one_of(self, "secret", "config_map", "value_from")
-            if self.value_from is None and self.key is None:
+            one_of(self, "secret", "config_map", "value_from", "connection", "variable")
+            if (self.connection is None) != (self.field is None):
+                raise ValueError('a connection goes with the "field" to read, such as password')
+            if (self.secret or self.config_map) and self.key is None:
                 raise ValueError('say which entry to read, with "key"')
         return self
+
+    @property
+    def in_airflow(self) -> str | None:
+        """Names a connection's field or a Variable, as ``field:ID:NAME`` or ``variable:KEY``."""
+        if self.connection:
+            return f"field:{self.connection}:{self.field}"
+        return self.variable and f"variable:{self.variable}"
 
     @property
     def source(self) -> dict[str, Any] | None:
@@ -69,7 +90,8 @@ class Variable(Value):
 
 def _text_or_source(data: Any) -> Any:
     """Text stays text even where it spells a source: it may come from whoever triggered the run."""
-    source = isinstance(data, dict) and {"secret", "config_map", "key", "value_from"} & set(data)
+    keys = set(data) if isinstance(data, dict) else set()
+    source = keys & {"secret", "config_map", "key", "value_from"} or keys in _OF_AIRFLOW
     return data if source or isinstance(data, Variable) else {"value": as_text(data)}
 
 

@@ -182,6 +182,8 @@ class Status(Stored):
     """The pods that matter most, if there are too many to list."""
     pod_count: int = 0
     tensorboard: str | None = None
+    outlives_task: bool = False
+    """For the page: the job is not stopped when its task ends."""
 
     @classmethod
     def submitted(cls, job: JobRef) -> "Status":
@@ -233,6 +235,12 @@ class Outcome(Status):
     @classmethod
     def of(cls, status: Status) -> "Outcome":
         return cls.model_validate(dict(status))
+
+
+class EarlierTry(Stored):
+    number: int
+    status: Status | None = None
+    """None if the task ended before its job did."""
 
 
 class Progress(Stored):

@@ -7,9 +7,11 @@ import hashlib
 import json
 import re
 import secrets
+from collections.abc import Callable
 from typing import Literal
+from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 # Labels on every object and pod of a job.
 JOB = "airflow-mpi/job"  # the root object's name
@@ -21,6 +23,9 @@ SERIES = "airflow-mpi/series"  # a hash of DAG and task
 EXPIRES = "airflow-mpi/expires"  # Unix time from which the ended job may be removed
 # Label on the job's pods. A pod without it, such as TensorBoard's, is neither judged nor cleaned.
 ROLE = "airflow-mpi/role"
+# Labels on the job's pods for people and their cost reports. We never select by them.
+DAG_ID = "airflow-mpi/dag-id"
+TASK_ID = "airflow-mpi/task-id"
 # Label on the objects that stand beside a manifest and are shared between runs.
 SHARED = "airflow-mpi/shared"
 # Label with a manifest's name, on the pods of all its runs, if a shared object selects them by that name.
@@ -32,6 +37,7 @@ INCOMPLETE = "airflow-mpi/incomplete"  # present until all of the job's objects 
 OWNS_NO_DATA = "airflow-mpi/owns-no-data"  # absent on jobs of the first release, which may own a claim
 PROGRESS = "airflow-mpi/progress"
 OUTCOME = "airflow-mpi/outcome"
+POSITIONS = "airflow-mpi/positions"  # how far the logs of this and of other jobs have been shown
 # Annotations on pods.
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
 WRAPPED = "airflow-mpi/wrapped"  # the pod's first line of output is BEGIN
@@ -54,6 +60,7 @@ STALL = "stall"  # time_limits.stall passed
 RELEASED = "released"  # its lead has ended
 REPLACED = "replaced"  # another pod has its place
 LEAD_LOST = "lead-lost"  # its lead stopped answering
+LEAD_GONE = "lead-gone"  # its lead's session ended without a word
 # After a restart in place, each of these has a second line: "restarts" and their number.
 
 ID_DIGITS = 10
@@ -101,6 +108,13 @@ class TaskKey(Stored):
         return _hash(self.dag_id, self.task_id, self.run_id, self.map_index)
 
     @property
+    def page_path(self) -> str:
+        """Of the job's tab, below Airflow's base URL."""
+        dag, run, task = (quote(part, safe="") for part in (self.dag_id, self.run_id, self.task_id))
+        mapped = f"/mapped/{self.map_index}" if self.map_index >= 0 else ""
+        return f"dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/mpi-job"
+
+    @property
     def series(self) -> str:
         return _hash(self.dag_id, self.task_id)
 
@@ -121,6 +135,10 @@ class Attempt(Stored):
     task: TaskKey | None = None
     context: dict[str, str] = {}
     """The ``AIRFLOW_CTX_*`` variables."""
+    from_airflow: dict[str, str] = Field({}, exclude=True, repr=False)
+    """The values of the connections' fields and the Variables that ``env_vars`` names."""
+    is_secret: Callable[[str, str | None], bool] | None = Field(None, exclude=True)
+    """Whether Airflow would mask any of a text, which may have a name."""
 
     def name(self, prefix: str | None) -> str:
         """The root object's name: a DNS-1035 label, whatever the prefix or the task is called."""
@@ -133,6 +151,11 @@ class Attempt(Stored):
     def labels(self, name: str) -> dict[str, str]:
         """The labels of every object and pod of the job called ``name``."""
         return {JOB: name, JOB_ID: self.job_id} | ({TASK: self.task.label} if self.task else {})
+
+    def readable_labels(self) -> dict[str, str]:
+        """For pods. Ids that differ only in what a label cannot hold get the same."""
+        ids = {DAG_ID: self.task.dag_id, TASK_ID: self.task.task_id} if self.task else {}
+        return {key: re.sub(r"(?a)[^\w.-]", "-", text)[:63].strip("-_.") for key, text in ids.items()}
 
     def root_labels(self, name: str, kind: str) -> dict[str, str]:
         return self.labels(name) | {KIND: kind} | ({SERIES: self.task.series} if self.task else {})

@@ -5,8 +5,10 @@ from typing import Any, Literal
 from airflow.sdk import Context
 
 from airflow_mpi_provider._airflow import store
-from airflow_mpi_provider.state.status import Outcome
+from airflow_mpi_provider.state.status import EarlierTry, Outcome, Status
 from airflow_mpi_provider.state.tracking import Stored, new_job_id
+
+_MAX_TRIES = 10
 
 
 class JobLocation(Stored):
@@ -50,6 +52,9 @@ class Identity(Stored):
     success: Outcome | None = None
     """Proof that outlasts the job object, in case the task fails after its job has succeeded."""
 
+    tries: tuple[EarlierTry, ...] = ()
+    """For the page, since Airflow clears a task's XComs at each try."""
+
     @classmethod
     def load(cls, context: Context, *, resuming: bool) -> "Identity | None":
         stored = store.load(context, resuming=resuming)
@@ -76,8 +81,24 @@ class Identity(Stored):
             abandoned=tuple(each for each in left if each != place),
             spec_hash=spec_hash,
             success=kept.success if kept and kept.spec_hash == spec_hash else None,
+            tries=earlier.with_try(None)
+            if earlier and earlier.last_try and earlier.last_try.number < context["ti"].try_number
+            else (),
         )
         return identity.saved(context)
+
+    def with_try(self, status: Status | None) -> tuple[EarlierTry, ...]:
+        """The tries so far, with the last one unless it is among them."""
+        if self.last_try is None or any(each.number == self.last_try.number for each in self.tries):
+            return self.tries
+        if status := status or self.success:
+            report = status.report and status.report.model_copy(
+                update={"output": (), "events": (), "stacks": status.report.stacks[:12]}
+            )
+            status = status.model_copy(
+                update={"history": {}, "pods": (), "result": None, "metrics": {}, "report": report}
+            )
+        return (*self.tries, EarlierTry(number=self.last_try.number, status=status))[-_MAX_TRIES:]
 
     def _was_cleared(self, context: Context) -> bool:
         now, last = Try.of(context), self.last_try

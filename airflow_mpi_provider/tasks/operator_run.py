@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from airflow.sdk import BaseOperator, Context
 
 from airflow_mpi_provider._airflow import store, xcom
+from airflow_mpi_provider._airflow.masking import is_secret, read_masked
+from airflow_mpi_provider._airflow.metrics import send_metrics
 from airflow_mpi_provider._airflow.names import airflow_errors, defaults
 from airflow_mpi_provider._airflow.rendering import context_variables, secret_sources
 from airflow_mpi_provider.backends.base import JobPlan
@@ -71,6 +73,9 @@ class OperatorRun(TaskRun):
                 self.context, self._identity, options.kubernetes_conn_id, spec.namespace, spec.digest()
             )
             self._identity = identity
+            if identity.tries:
+                tries = [each.model_dump(mode="json") for each in identity.tries]
+                self.push_for_page(xcom.TRIES, {"version": 1, "tries": tries})
             if identity.abandoned:
                 self._stop_abandoned(identity, options)
             if identity.success:
@@ -123,7 +128,7 @@ class OperatorRun(TaskRun):
     def _must_stop(self, error: BaseException) -> bool:
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
             return True
-        if isinstance(error, TaskKilledError) and not self._deletes_on_kill():
+        if isinstance(error, TaskKilledError) and not self.deletes_on_kill():
             self.log.info("The job keeps running, since delete_on_kill is off.")
             return False
         self._kept_for_retry = self.will_retry()
@@ -133,7 +138,7 @@ class OperatorRun(TaskRun):
         self.log.info("Stopping the job, since no later try will adopt it.")
         self._job_may_be_live = not self._stop(identity.place, detached=True)
 
-    def _deletes_on_kill(self) -> bool:
+    def deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):
             return self._parameters[1].delete_on_kill
         return True
@@ -167,10 +172,22 @@ class OperatorRun(TaskRun):
             supervised=self._parameters[1].wait,
             task=self.key,
             context=context_variables(self.context),
+            from_airflow={source: read_masked(source) for source in self._parameters[0].from_airflow},
+            is_secret=is_secret,
         )
 
     def _started(self, ref: JobRef, plan: JobPlan) -> None:
-        self.loop.call_on_main_thread(lambda: self.push_for_page(xcom.MANIFEST, xcom.manifest_value(plan)))
+        text = xcom.manifest_text(plan)
+        for record in ("::group::Manifests", text, "::endgroup::"):
+            self.log.info("%s", record)
+        value = xcom.manifest_value(text, self._parameters[0])
+        self.loop.call_on_main_thread(lambda: self.push_for_page(xcom.MANIFEST, value))
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        send_metrics(self.key, outcome)
+        if outcome.state is not State.SUCCEEDED and self._identity:
+            self._identity = self._identity.saved(self.context, tries=self._identity.with_try(outcome))
+        return super().finish(outcome)
 
     def _run(self, after: Outcome | None = None) -> Status:
         """Start or restart the job, and then wait for it, defer, or leave it."""
@@ -208,7 +225,7 @@ class OperatorRun(TaskRun):
         if isinstance(status, Outcome):
             return self.finish(status)
         self._pods_may_remain = True
-        self.show(status)
+        self.show(status.model_copy(update={"outlives_task": True}))
         return status
 
     def _save_success(self, outcome: Outcome) -> None:
@@ -242,7 +259,7 @@ class OperatorRun(TaskRun):
             deadline=deadline,
             reader=self.reader,
             not_before=self.earliest_resumption(left),
-            secret_sources=secret_sources(self.operator),
+            secret_sources=(*secret_sources(self.operator), *self._parameters[0].from_airflow),
         )
         timeout = timedelta(seconds=left + _TRIGGER_MARGIN) if deadline else None
         self.loop.check()

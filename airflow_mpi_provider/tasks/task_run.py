@@ -11,6 +11,7 @@ from airflow.sdk import Asset, BaseOperator, Context
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow import xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
+from airflow_mpi_provider._airflow.link import JobPageLink
 from airflow_mpi_provider._airflow.names import airflow_errors, min_deferral
 from airflow_mpi_provider._airflow.task_log import task_reporter
 from airflow_mpi_provider._airflow.task_state import task_key, task_state, will_retry
@@ -36,7 +37,7 @@ def no_retry_if_invalid() -> Iterator[None]:
 
 
 class TaskRun:
-    _try_ended = False
+    _try_ended = _linked = False
 
     def __init__(self, operator: BaseOperator, context: Context) -> None:
         self.operator, self.context, self.ti = operator, context, context["ti"]
@@ -64,7 +65,20 @@ class TaskRun:
 
         return task_reporter(self.log, get_logs=get_logs, reader=self.reader, publish=publish)
 
+    def deletes_on_kill(self) -> bool:
+        return bool(getattr(self.operator, "delete_on_kill", False))
+
     def show(self, status: Status) -> None:
+        if not self._linked:
+            self._linked = True
+            for link in (
+                each for each in self.operator.operator_extra_links if isinstance(each, JobPageLink)
+            ):
+                # Airflow does this only when a task ends.
+                self.push_for_page(link.xcom_key, link.get_link(self.operator, ti_key=self.key))
+        status = status.model_copy(
+            update={"outlives_task": status.outlives_task or not self.deletes_on_kill()}
+        )
         self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))
 
     def push_for_page(self, key: str, value: Any) -> None:

@@ -120,7 +120,7 @@ class JobWait:
 
     async def _publish(self, status: Status) -> None:
         if self._task:
-            value = status.model_dump(mode="json")
+            value = status.model_dump(mode="json") | {"outlives_task": not self._given.delete_on_kill}
             try:
                 await call_airflow(partial(xcom.push_for_page, self._task, xcom.STATUS, value))
             except Exception as error:

@@ -45,8 +45,29 @@ def job(
     run_id = re.sub(r"(?<=\d) (?=\d\d:\d\d)", "+", run_id)
     task = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=index)
     row = database.entry(session, task)
-    html = pages.job(Entry(*row) if row else None, database.manifest(session, task), time.time())
-    return HTMLResponse(html, headers=_HEADERS)
+    details = pages.Details(
+        database.manifest(session, task),
+        database.earlier_tries(session, task),
+        database.operator_name(session, task),
+    )
+    return HTMLResponse(pages.job(Entry(*row) if row else None, details, time.time()), headers=_HEADERS)
+
+
+@app.get("/compare")
+def compare(
+    user: GetUserDep,
+    session: SessionDep,
+    job: Annotated[list[str], Query(max_length=PAGE_SIZE)] = [],  # noqa: B006
+) -> HTMLResponse:
+    try:
+        tasks = [TaskKey.model_validate_json(each) for each in job[: pages.MAX_COMPARED]]
+    except ValueError:
+        raise HTTPException(422, "Choose the jobs in the list.") from None
+    if not all(may_read(user, task.dag_id) for task in tasks):
+        raise HTTPException(403, "You may not read this DAG's XComs.")
+    rows = filter(None, (database.entry(session, task) for task in tasks))
+    chosen = [(Entry(*row), database.parameters(session, row[0])) for row in rows]
+    return HTMLResponse(pages.compare(chosen, len(job), time.time()), headers=_HEADERS)
 
 
 @app.get("/jobs")

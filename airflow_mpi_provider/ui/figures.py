@@ -68,6 +68,36 @@ def curves(status: Status) -> dict[str, Curve]:
     }
 
 
+@dataclass(frozen=True, slots=True)
+class Chart:
+    """One metric of several jobs, each over the time since its own first value."""
+
+    lines: dict[int, str]
+    """By the job's position."""
+    low: float
+    high: float
+    seconds: float
+
+
+def charts(statuses: Sequence[Status]) -> dict[str, Chart]:
+    found = {}
+    for name in sorted({name for status in statuses for name in status.history}):
+        histories = {number: status.history.get(name, ()) for number, status in enumerate(statuses)}
+        if series := {number: each for number, each in histories.items() if len(each) > 1}:
+            values = [value for each in series.values() for _, value in each]
+            low, high = min(values), max(values)
+            seconds = max(each[-1][0] - each[0][0] for each in series.values())
+            lines = {
+                number: " ".join(
+                    f"{_percent(at - each[0][0], 0, seconds):.2f},{100 - _percent(value, low, high):.2f}"
+                    for at, value in each
+                )
+                for number, each in series.items()
+            }
+            found[name] = Chart(lines, low, high, seconds)
+    return found
+
+
 def _curve(series: Sequence[tuple[float, float]], restarts: Sequence[float]) -> Curve:
     start, end = series[0][0], series[-1][0]
     low, high = min(value for _, value in series), max(value for _, value in series)

@@ -1,17 +1,21 @@
 """Entries to HTML. The templates escape every value, so a job's text stays text."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import dropwhile, islice
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import jinja2
 
 from airflow_mpi_provider import __version__
-from airflow_mpi_provider.state.status import State, Status
+from airflow_mpi_provider.state.status import EarlierTry, State, Status
 from airflow_mpi_provider.state.tracking import TaskKey
 from airflow_mpi_provider.ui import figures
+
+MAX_COMPARED = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,17 @@ class Entry:
     status: Status | None
     """None if the XCom holds something that this release cannot read."""
 
+    ended_at: float | None = None
+
+    @property
+    def state(self) -> str:
+        """A job whose task has ended before it is no longer in the state that Airflow last saw."""
+        if self.status is None:
+            return "Unknown"
+        if self.watched or self.status.state.terminal:
+            return self.status.state
+        return "Unwatched" if self.status.outlives_task else "Stopped"
+
     @property
     def live(self) -> bool:
         return self.watched and self.status is not None and not self.status.state.terminal
@@ -29,16 +44,16 @@ class Entry:
     @property
     def path(self) -> str:
         """Of the job's tab, below Airflow's base URL."""
-        dag, run, task = (
-            quote(part, safe="") for part in (self.task.dag_id, self.task.run_id, self.task.task_id)
-        )
-        mapped = f"/mapped/{self.task.map_index}" if self.task.map_index >= 0 else ""
-        return f"dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/mpi-job"
+        return self.task.page_path
 
     def at(self, now: float) -> Status | None:
         """The status with its clocks moved on, since a quiet job is not written again."""
         status = self.status
-        if status is None or not self.live or now <= status.updated_at:
+        if status and self.state == "Stopped":
+            now = self.ended_at or status.updated_at
+            pods = (pod.model_copy(update={"state": "Stopped"}) for pod in status.pods)
+            status = status.model_copy(update={"pods": tuple(pods)})
+        if status is None or not (self.live or self.state == "Stopped") or now <= status.updated_at:
             return status
         ran = now - status.updated_at if status.state is State.RUNNING else 0
         timers = {
@@ -61,9 +76,33 @@ class Listing:
         return "jobs?" + urlencode({"search": self.search, "active": self.active, "page": page})
 
 
-def job(entry: Entry | None, manifest: str | None, now: float) -> str:
+@dataclass(frozen=True, slots=True)
+class Details:
+    manifest: str | None = None
+    tries: Sequence[EarlierTry] = ()
+    operator: str | None = None
+
+    @property
+    def is_foreign(self) -> bool:
+        """As far as the name of its class tells. Anyone may derive one of another name."""
+        return self.operator is not None and not re.search("MPI|Torch|Chainer|MXNet|Training", self.operator)
+
+
+def job(entry: Entry | None, details: Details, now: float) -> str:
     status = entry.at(now) if entry else None
-    return _templates.get_template("job.html").render(entry=entry, status=status, manifest=manifest)
+    return _templates.get_template("job.html").render(entry=entry, status=status, details=details)
+
+
+def compare(chosen: Sequence[tuple[Entry, dict[str, str]]], asked: int, now: float) -> str:
+    """:param chosen: each job with its parameters."""
+    readable = [(entry, status, own) for entry, own in chosen if (status := entry.at(now))]
+    names = dict.fromkeys(name for *_, own in readable for name in own)
+    differing = [name for name in names if len({own.get(name) for *_, own in readable}) > 1]
+    charts = figures.charts([status for _, status, _ in readable])
+    template = _templates.get_template("compare.html")
+    return template.render(
+        jobs=readable, differing=differing, charts=charts, left_out=asked - len(readable), most=MAX_COMPARED
+    )
 
 
 def jobs(listing: Listing, now: float) -> str:

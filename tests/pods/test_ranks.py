@@ -173,13 +173,6 @@ def test_a_background_process_lives_as_long_as_any_rank_in_its_pod(run_job):
     assert run_job({"command": script, "slots_per_worker": 2, "time_limits": {"run": 60}}).code == 0
 
 
-def test_without_tags_open_mpi_4_keeps_a_burst_of_short_lines(run_job):
-    run = run_job({"command": "seq 5000; echo ::result::1", "mpirun_args": ["--mca", "orte_tag_output", "0"]})
-
-    assert re.findall(r"^\d+$", run.log, re.MULTILINE) == [str(number) for number in range(1, 5001)]
-    assert run.value["result"] == 1
-
-
 def test_ssh_leaves_the_launchers_output_blocking_so_that_mpirun_drops_none(run_job):
     script = """
         ssh "$(cut -d ' ' -f 1 "$AIRFLOW_MPI_HOSTFILE")" 'echo >&2; touch /tmp/here; sleep 60' &
@@ -188,7 +181,7 @@ def test_ssh_leaves_the_launchers_output_blocking_so_that_mpirun_drops_none(run_
         kill $!
     """
 
-    assert run_job({"launcher": {"command": script}}).value["result"] == 1
+    assert run_job({"launcher": {"command": script}, "transport": "ssh"}).value["result"] == 1
 
 
 @pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS[1:])

@@ -173,10 +173,25 @@ def test_a_silent_failure_says_that_its_cause_is_unknown():
     [
         ("torch.OutOfMemoryError: CUDA out of memory.", "the GPU ran out of memory", "smaller batch"),
         ("RuntimeError: CUDA error: an illegal memory access", "a CUDA call failed", "CUDA_LAUNCH_BLOCKING"),
-        ("RuntimeError: CUDA error: uncorrectable ECC error", "the GPU is faulty", "pod.affinity"),
+        ("RuntimeError: CUDA error: uncorrectable ECC error", "the GPU is faulty", "restart_on"),
+        (
+            "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
+            "too old",
+            "driver",
+        ),
+        (
+            "RuntimeError: cudaGetDeviceCount() failed. Error 803: system has unsupported display",
+            "too old",
+            "driver",
+        ),
+        (
+            "ValueError: env:// rendezvous: environment variable RANK expected",
+            "torchrun's",
+            "PyTorchJobOperator",
+        ),
         ("RuntimeError: No CUDA GPUs are available", "no GPU is visible", "resources_per_worker"),
         ("torch.distributed.DistBackendError: NCCL error in: x.cpp:1", "NCCL failed", "NCCL_DEBUG"),
-        ("ModuleNotFoundError: No module named 'x'", "a Python module is missing", "`setup`"),
+        ("ModuleNotFoundError: No module named 'x'", "a Python module is missing", "`requirements`"),
         ("socket.gaierror: [Errno -2] Name or service not known", "a host name did not resolve", "DNS"),
     ],
 )
@@ -261,7 +276,7 @@ def test_a_stall_is_traced_to_the_rank_that_raised():
     report = report_of(stalled, output, silent_since=T0)
     assert report.headline == (
         f"Rank 1 {IN_W1} raised ValueError: bad shard, and the job did not end: "
-        "it printed nothing for 0:01:00 (time_limits.stall)"
+        "it showed no progress for 0:01:00 (time_limits.stall)"
     )
     assert "python -m mpi4py" in report.advice[0]
     silent = report_of(stalled, ["step 9"], silent_since=T0)
@@ -325,3 +340,103 @@ def test_any_output_gives_one_line_and_a_small_report(output, code):
     report = report_of(snapshot, output, silent_since=T0)
     assert report.headline.isprintable()
     assert len(json.dumps(report.model_dump())) < 12_000
+
+
+UPSTREAM_LOGS = CHECKOUT.parent / "shared/faults/logs"
+
+
+def torchrun_summary(code):
+    return [
+        *traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "),
+        *("=" * 60, "Root Cause (first observed failure):", "[0]:", "  time      : 2026-01-01_00:00:00"),
+        *(
+            f"  host      : {W1.name}",
+            "  rank      : 1 (local_rank: 0)",
+            f"  exitcode  : {code} (pid: 70)",
+            "=" * 60,
+        ),
+    ]
+
+
+def chained(first, then):
+    return [
+        *traceback(first),
+        "",
+        "The above exception was the direct cause of the following exception:",
+        "",
+        *traceback(then),
+    ]
+
+
+def deepspeed(*lines, code):
+    ending = (
+        "[2026-01-01 00:00:00,001] [ERROR] [launch.py:321:sigkill_handler] ['a'] exits with return code = "
+        f"{code}"
+    )
+    return [f"{W1.name}: {line}" for line in (*lines, ending)]
+
+
+BEHIND_A_SUMMARY = {
+    "torchrun-cuda-oom": (
+        tagged(1, *traceback("torch.OutOfMemoryError: CUDA out of memory."), *torchrun_summary(1)),
+        "CUDA out of memory",
+        "smaller batch",
+    ),
+    "torchrun-sigkill": (tagged(1, *torchrun_summary(-9)), "signal 9", "memory"),
+    "deepspeed-exception": (deepspeed(*traceback("KeyError: 'label'"), code=1), "KeyError: 'label'", ""),
+    "deepspeed-killed": (deepspeed(code=-9), "signal 9", "memory"),
+    "loader-bus-error": (
+        tagged(
+            1,
+            *chained(
+                "RuntimeError: killed by signal: Bus error. Workers are out of shared memory.",
+                "RuntimeError: exited unexpectedly",
+            ),
+        ),
+        "Bus error",
+        "shm_size",
+    ),
+    "checkpoint-disk-full": (
+        tagged(1, *chained("RuntimeError: data/3: file write failed", "RuntimeError: unexpected pos")),
+        "file write failed",
+        "has room",
+    ),
+    "memlock-ucx": (
+        tagged(1, "UCX ERROR ibv_reg_mr(address=0x7f, length=4) failed: Cannot allocate memory"),
+        "locked memory",
+        "IPC_LOCK",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BEHIND_A_SUMMARY)
+def test_the_cause_behind_a_summary_or_a_chain_is_named(case):
+    lines, cause, advice = BEHIND_A_SUMMARY[case]
+    outputs = [lines if case.startswith("deepspeed") else [*lines, rank_exit(1, 1)]]
+    outputs += [path.read_text().splitlines()[1:] for path in UPSTREAM_LOGS.glob(f"{case}.log")]
+    for report in (report_of_output(*output) for output in outputs):
+        assert cause in report.headline and IN_W1 in report.headline
+        assert "ChildFailedError" not in report.headline
+        assert advice in " ".join(report.advice)
+
+
+def test_a_kill_without_a_memory_limit_is_not_put_down_to_one():
+    report = report_of_output(rank_exit(0, 137))
+
+    assert "the sender is not known" in report.headline
+    assert "Raise `memory`" not in report.advice[0]
+
+
+def test_among_pods_that_each_run_torchrun_the_victim_is_passed_over():
+    master = exited(running("master"), 1, 50)
+    snapshot = job(master, exited(W0, 1, 50), exited(W1, 1, 52), kind="pytorch")
+    victim = traceback("RuntimeError: Connection closed by peer")
+    output = {
+        master.name: victim,
+        W0.name: victim,
+        W1.name: [*traceback("KeyError: 'x'"), *torchrun_summary(1)],
+    }
+
+    report = diagnose(snapshot, assess(snapshot, T0 + 1000), output)
+
+    assert report.headline == f"Rank 1 {IN_W1} failed with exit code 1: KeyError: 'x'"

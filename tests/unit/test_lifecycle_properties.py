@@ -72,7 +72,7 @@ def any_snapshot(draw):
 def test_no_success_without_proof(snapshot):
     if assess(snapshot, T0 + 21).state is State.SUCCEEDED:
         deciding = snapshot.with_role(*snapshot.framework.success_roles)
-        everyone = 3 if snapshot.ref.kind == "mxnet" else 1
+        everyone = 1 if snapshot.framework.host_roles else 3
         by_pods = [pod.main.exit_code for pod in deciding] == [0] * everyone
         assert by_pods or (snapshot.root.succeeded and not snapshot.root.failed)
         assert not any(pod.main.exit_code and not pod.deleted_at for pod in deciding)
@@ -215,7 +215,7 @@ def test_crashes_change_neither_the_timeline_nor_the_time_run(stretches, data):
             tracker.note(snapshot, verdict, T0 + second)
             status = tracker.status(snapshot, verdict, T0 + second)
             if verdict.state is not state:
-                saved, state = tracker.progress(status, "", {}).model_dump_json(), verdict.state
+                saved, state = tracker.progress(status, "", {}, None).model_dump_json(), verdict.state
         return status
 
     status = watched(lambda: data.draw(st.booleans()))

@@ -1,6 +1,7 @@
 """Existing manifests: how they are read, what parameters change, and what each target is given."""
 
 import json
+import re
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -14,6 +15,7 @@ from airflow_mpi_provider.planning.parse import parse_job
 from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
 from airflow_mpi_provider.spec.summary import describe
 from airflow_mpi_provider.state import tracking
+from tests.support.crds import UPSTREAM
 from tests.support.manifests import (
     EXAMPLES,
     RUNNABLE,
@@ -140,8 +142,24 @@ class TestForms:
         if path in RUNNABLE:
             assert plan(path, NATIVE).root["kind"] == "Job"
             assert plan(path).root["apiVersion"] == yaml.safe_load(path.read_text())["apiVersion"]
+        elif "train-job" in path.name:
+            assert plan(path).root["kind"] == "TrainJob"
         else:
             assert any(words in refusal(path) for words in ("this kind cannot be run", "only MXTrain"))
+
+    @pytest.mark.parametrize(
+        "path", sorted((UPSTREAM / "pytorch").glob("*.yaml")), ids=lambda path: path.stem
+    )
+    def test_upstreams_pytorch_examples_run_as_written_and_natively_or_have_a_remedy(self, path):
+        written = yaml.safe_load(path.read_text())
+        assert plan(path).root["kind"] == written["kind"]
+        if written["kind"] == "TrainJob":
+            assert plan(path).root["spec"]["trainer"]["command"] == written["spec"]["trainer"]["command"]
+            assert "PyTorchJobOperator" in refusal(path, NATIVE)
+            assert "runtimePatches" in refusal(path, KUBEFLOW, mounts={"/data": {"pvc": "data"}})
+        else:
+            ranks = re.findall(r'"name": "RANK", "value": "(\d)"', json.dumps(plan(path, NATIVE).manifests))
+            assert ranks == ["0", "1"]
 
 
 class TestAsWritten:
@@ -337,7 +355,6 @@ class TestWithoutItsController:
                 NATIVE,
                 "runPolicy.schedulingPolicy",
             ),
-            (mpi_job() | {"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "q"}}}, NATIVE, "Kueue"),
             (mpi_job("v1", launcher=role(command=["/etc/mpi/kubexec.sh"])), V2, "containers[0].command[0]"),
             (mpi_job(runLauncherAsWorker=True), V1, "runLauncherAsWorker"),
             (mpi_job(mpiImplementation="MPICH"), V1, "Open MPI only"),
@@ -460,7 +477,7 @@ class TestRefusals:
             (None, "manifest: must be an MPIJob"),
             ([config_map()], "but holds ConfigMap"),
             ([mpi_job(), mx_job()], "holds 2 jobs"),
-            (mpi_job() | {"kind": "PyTorchJob"}, "PyTorchJob/old: this kind cannot be run"),
+            (mpi_job() | {"kind": "TFJob"}, "TFJob/old: this kind cannot be run"),
             (mpi_job("v1alpha1"), "use kubeflow.org/v2beta1, kubeflow.org/v1"),
             ({"api_version": "kubeflow.org/v1"}, "not to_dict()"),
             (mx_job(jobMode="MXTune"), "only MXTrain"),

@@ -8,7 +8,7 @@ from importlib.resources import files
 import pytest
 
 from airflow_mpi_provider.logs.lines import LineJoiner
-from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
+from airflow_mpi_provider.logs.results import ResultsAndMetrics
 from airflow_mpi_provider.spec.command_line import with_hydra_tags
 
 TAGS = pytest.mark.parametrize("tag", ["[1,{}]<stdout>:", "[{}]<output>:"])
@@ -29,11 +29,12 @@ def forwarded(tag, seed, first=RESULT):
 
 
 @TAGS
-def test_the_reader_gets_the_report_whole(tag):
+def test_the_reader_gets_every_line_whole(tag):
+    expected = [f"[rank 0] {RESULT}", *["[rank 1] step: 1"] * 9, *["[rank 2] no colon"] * 9]
     for seed in range(200):
-        pieces = LineJoiner()
-        lines = [pieces.join(line)[0] for line in forwarded(tag, seed).splitlines()]
-        assert ([line for line in lines if "::" in line], pieces.begun) == ([RESULT], {}), seed
+        joiner = LineJoiner()
+        lines = [line for text in forwarded(tag, seed).splitlines() for line in joiner.feed(text)]
+        assert (sorted(lines), joiner.close()) == (expected, []), seed
 
 
 @TAGS
@@ -42,16 +43,6 @@ def test_the_launcher_repeats_the_result_whole(tag):
     for seed in range(20):
         found = subprocess.run(awk, input=forwarded(tag, seed), capture_output=True, text=True, check=True)
         assert found.stdout.strip() == f"::airflow-mpi{RESULT}", seed
-
-
-@TAGS
-def test_a_part_of_a_return_value_is_put_together_and_other_ranks_lose_no_line_to_it(tag):
-    part = f"{PART}0 {'Q' * 300}"
-    for seed in range(200):
-        pieces = LineJoiner()
-        lines, shown = zip(*map(pieces.join, forwarded(tag, seed, part).splitlines()), strict=True)
-        shown = "".join(filter(None, shown))
-        assert (lines.count(part), shown.count("Q"), shown.count("l")) == (1, 0, 9), seed
 
 
 @pytest.mark.parametrize(

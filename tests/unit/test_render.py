@@ -111,7 +111,9 @@ def test_a_job_that_nobody_supervises_has_no_restarts():
     ],
 )
 def test_native_jobs_are_named_for_their_roles(job, roles):
-    jobs = [manifest for manifest in plan_of(job).manifests if manifest["kind"] == "Job"]
+    jobs = [
+        manifest for manifest in plan_of(job | {"max_restarts": 0}).manifests if manifest["kind"] == "Job"
+    ]
 
     assert [each["metadata"]["name"] for each in jobs] == [f"{NAME}-{role}" for role in roles]
     for each in jobs:
@@ -175,14 +177,13 @@ def test_the_deadline_leaves_room_for_start_up_and_counts_earlier_attempts(job, 
     ("job", "target", "reason"),
     [
         (MXNET | {"worker": {"overrides": {1: {"node_name": "big"}}}}, KUBEFLOW, "worker.overrides"),
-        (MPI | {"scheduling": {"kueue": "team"}}, NATIVE, "one by one"),
-        (MPI | {"labels": {"kueue.x-k8s.io/queue-name": "team"}}, NATIVE, "one by one"),
+        (MPI | {"transport": "agent"}, V1, "with kubectl"),
         (MPI | {"scheduling": {"kueue": "team"}}, V1, "Kueue does not manage"),
         (MPI | {"scheduling": {"gang": "volcano", "min_available": 2}}, NATIVE, "admitted whole"),
         (CHAINER | {"scheduling": {"gang": "volcano"}}, KUBEFLOW, "no gang scheduling"),
         (CHAINER | {"pod": {"service_account_name": "mine"}}, KUBEFLOW, "service account"),
         (MPI | {"mpi_implementation": "MPICH"}, V1, "Open MPI only"),
-        (MPI | {"ssh": {"port": 22}}, V1, "not SSH"),
+        (MPI | {"ssh": {"port": 22}}, V1, "with kubectl"),
         (MPI | {"backoff_limit": 1}, V1, "backoff_limit"),
     ],
 )
@@ -207,13 +208,65 @@ def test_kueue_sees_only_the_root_and_is_left_to_release_it(job, target):
     assert not plan.release
 
 
+@pytest.mark.parametrize("job", [MPI, CHAINER, MXNET, MPI | {"kind": "pytorch"}])
+def test_kueue_gets_the_pods_of_several_jobs_as_one_group(job):
+    plan = plan_of(job | {"scheduling": {"kueue": "team"}, "time_limits": {"run": 60}})
+
+    assert "kueue" not in json.dumps([each["metadata"]["labels"] for each in plan.manifests])
+    assert plan.release and "activeDeadlineSeconds" not in json.dumps(plan.manifests)
+    for metadata in (template["metadata"] for template in templates(plan.manifests)):
+        assert metadata["labels"]["kueue.x-k8s.io/pod-group-name"] == NAME
+        assert int(metadata["annotations"]["kueue.x-k8s.io/pod-group-total-count"]) == sum(
+            record(plan).pods.values()
+        )
+
+
+def test_autoscalers_are_told_to_leave_the_pods_unless_the_user_says_otherwise():
+    karpenter, autoscaler = "karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    job = MPI | {"annotations": {autoscaler: "true"}, "code": {"git": "https://example.org/code"}}
+
+    for template in templates(plan_of(job).manifests):
+        assert [template["metadata"]["annotations"][key] for key in (karpenter, autoscaler)] == [
+            "true",
+            "true",
+        ]
+        assert all(
+            each["resources"]["requests"]
+            for key in ("containers", "initContainers")
+            for each in template["spec"][key]
+        )
+    assert "resources" not in main(plan_of(MPI, Target("native", "ns", has_limit_ranges=True)), "launcher")
+
+
+@pytest.mark.parametrize(
+    ("params", "agent"),
+    [
+        ({}, True),
+        (
+            {"command": None, "launcher": {"command": "horovodrun -np 2 python train.py; ssh $HOST ls -t"}},
+            True,
+        ),
+        ({"transport": "agent", "worker": {"image": "another"}}, True),
+        ({"worker": {"image": "another"}}, False),
+        ({"worker": {"env_vars": {"PATH": "/opt/bin"}}}, False),
+        ({"transport": "ssh"}, False),
+        ({"ssh": {"port": 2200}}, False),
+        ({"mpirun_args": "--mca plm_rsh_agent my-ssh"}, False),
+        ({"command": None, "launcher": {"command": "scp -P 2222 data $HOST: && mpirun train"}}, False),
+        ({"command": None, "launcher": {"command": "ssh -fN -L 1:a:1 $HOST; mpirun train"}}, False),
+    ],
+)
+def test_auto_takes_the_agent_only_where_that_changes_nothing(params, agent):
+    assert record(plan_of(MPI | params)).agent is agent
+
+
 def test_a_native_volcano_gang_holds_every_pod():
     scheduling = {"gang": "volcano", "volcano_queue": "research", "priority_class": "high"}
     plan = plan_of(MPI | {"scheduling": scheduling, "resources_per_worker": {"cpu": "250m", "gpu": 2}})
 
     assert one(plan, "PodGroup")["spec"] == {
         "minMember": 3,
-        "minResources": {"cpu": "0.5", "nvidia.com/gpu": "4"},
+        "minResources": {"cpu": "0.51", "memory": str(64 * 2**20), "nvidia.com/gpu": "4"},
         "queue": "research",
         "priorityClassName": "high",
     }
@@ -225,7 +278,7 @@ def test_a_native_volcano_gang_holds_every_pod():
 def test_a_native_coscheduling_gang_holds_every_pod():
     plan = plan_of(MXNET | {"scheduling": {"gang": "scheduler-plugins"}})
 
-    assert one(plan, "PodGroup")["spec"] == {"minMember": 4}
+    assert one(plan, "PodGroup")["spec"]["minMember"] == 4
     assert {
         each["metadata"]["labels"]["scheduling.x-k8s.io/pod-group"] for each in templates(plan.manifests)
     } == {NAME}
@@ -245,7 +298,7 @@ def test_rdma_gives_workers_a_device_and_locked_memory(rdma, resource):
 
     assert main(plan, "worker")["resources"] == {"requests": {resource: "1"}, "limits": {resource: "1"}}
     assert main(plan, "worker")["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
-    assert "resources" not in main(plan, "launcher")
+    assert resource not in str(main(plan, "launcher")["resources"])
 
 
 def test_gpu_topology_means_what_it_does_in_arena():
@@ -312,7 +365,7 @@ def test_each_job_has_its_own_keys_and_none_is_shown():
     plan, other = plan_of(job), plan_of(job)
     values = [value for each in plan.children if each["kind"] == "Secret" for value in each["data"].values()]
 
-    assert len(values) == 5
+    assert len(values) == 6
     assert [value for value in values if value in json.dumps(other.manifests)] == [
         base64.b64encode(b"s3cret").decode()
     ]

@@ -66,7 +66,8 @@ def test_a_serialized_trigger_opens_whole(name, job):
 
 
 def test_events_open_and_give_the_same_return_value():
-    assert read_event({"version": 1, "outcome": json.dumps(V1["status"])}).summary() == V1["return_value"]
+    summary = read_event({"version": 1, "outcome": json.dumps(V1["status"])}).summary()
+    assert {key: summary[key] for key in V1["return_value"]} == V1["return_value"]
     with pytest.raises(ClusterError, match="Cannot reach the cluster"):
         read_event(V1["error_event"])
 

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Entry, JobPlan, Log, LogGoneError, LogQuery, UnknownJob
 from airflow_mpi_provider.backends.kubernetes import decode, observation, pool, select_controller
 from airflow_mpi_provider.backends.kubernetes.owned_data import OwnedData
+from airflow_mpi_provider.backends.kubernetes.positions import noted
 from airflow_mpi_provider.backends.kubernetes.select_controller import JobDiscovery, root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
 from airflow_mpi_provider.backends.kubernetes.successor import create_successor
@@ -24,7 +25,7 @@ from airflow_mpi_provider.planning.renderer import render
 from airflow_mpi_provider.render.plan import Plan
 from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
+from airflow_mpi_provider.state.status import Cursor, JobRef, Outcome, Progress
 from airflow_mpi_provider.state.tracking import Attempt
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class KubernetesBackend:
         self.discovery = JobDiscovery(shared.client)
         self.owned_data = OwnedData(shared.client, self.discovery, shared.searches)
         self._watches, self._single_job = shared.watches, single_job
+        self._positions = shared.positions
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -227,6 +229,15 @@ class KubernetesBackend:
         async with self.client.background:
             annotations = {tracking.PROGRESS: progress.model_dump_json()}
             await self._patch(ref, {"metadata": {"annotations": annotations}})
+
+    def note_position(self, ref: JobRef, reader: str, cursors: Mapping[str, Cursor] | None) -> bool:
+        if not self._single_job:
+            self._positions.note(self.client, ref, reader, cursors)
+        return not self._single_job
+
+    def noted_position(self, ref: JobRef, reader: str) -> dict[str, Cursor]:
+        watch = None if self._single_job else self._watches.get(observation.job_query(ref, single_job=False))
+        return noted((job.positions for job in watch.all() if job.positions), ref, reader) if watch else {}
 
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
         ref = outcome.job

@@ -114,6 +114,7 @@ def job(raw: Json) -> JobObject:
         queue=metadata.get("labels", {}).get(QUEUE, ""),
         restarts_containers=spec.get("template", {}).get("spec", {}).get("restartPolicy") == "OnFailure",
         progress=annotations.get(tracking.PROGRESS),
+        positions=annotations.get(tracking.POSITIONS),
         outcome=annotations.get(tracking.OUTCOME),
         may_own_data=is_root(raw) and tracking.OWNS_NO_DATA not in annotations,
         claims=tuple(_claims(spec)),

@@ -34,7 +34,7 @@ def _labelled(label: str) -> Callable[[Json], str | None]:
     return lambda raw: raw["metadata"].get("labels", {}).get(label)
 
 
-def _jobs(ref: JobRef, single_job: bool) -> Query[JobObject]:
+def job_query(ref: JobRef, single_job: bool) -> Query[JobObject]:
     controller = controller_of(ref)
     if controller.root_is_lead_job:
         labels = f"{tracking.JOB}={ref.name}" if single_job else tracking.JOB
@@ -111,7 +111,7 @@ async def _pod_events(client: Client, ref: JobRef, owner: FailedOwner, container
 async def read_jobs(client: Client, ref: JobRef) -> list[Json]:
     controller = controller_of(ref)
     if controller.root_is_lead_job:
-        return await client.items(JOBS, ref.namespace, **_jobs(ref, single_job=True).params)
+        return await client.items(JOBS, ref.namespace, **job_query(ref, single_job=True).params)
     root = await client.get(root_resource(controller), ref.namespace, ref.name)
     launcher = None
     if root and ref.ours and controller.lead_job_suffix:
@@ -148,7 +148,7 @@ async def observe(
 ) -> AsyncIterator[Observation]:
     """``single_job`` narrows the watches to this job, for a process that has no other."""
     keys: dict[Watch[Any], str] = {
-        _shared(client, watches, _jobs(ref, single_job)): ref.name,
+        _shared(client, watches, job_query(ref, single_job)): ref.name,
         _shared(client, watches, _pods(ref, single_job)): ref.name,
         _shared(client, watches, _events(ref)): tracking.stem(ref.name),
     }

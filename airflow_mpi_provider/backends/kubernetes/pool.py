@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from airflow_mpi_provider.backends.kubernetes.observation import Watches
 from airflow_mpi_provider.backends.kubernetes.owned_data import Searches
+from airflow_mpi_provider.backends.kubernetes.positions import Positions
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.credentials import ClusterConfig
 
@@ -16,6 +17,7 @@ class Shared:
     client: Client
     watches: Watches = field(default_factory=dict)
     searches: Searches = field(default_factory=Searches)
+    positions: Positions = field(default_factory=Positions)
     users: int = 0
 
 
@@ -35,4 +37,5 @@ async def shared_client(config: ClusterConfig) -> AsyncIterator[Shared]:
         shared.users -= 1
         if not shared.users:
             del _POOL[key]
+            shared.positions.close()
             await shared.client.close()

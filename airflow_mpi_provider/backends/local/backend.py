@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping, Sequence
 
 from airflow_mpi_provider.backends.base import JobPlan, Log, LogQuery, Observation
 from airflow_mpi_provider.backends.local.local_job import LocalJob
@@ -12,7 +12,7 @@ from airflow_mpi_provider.backends.local.log_file import read_log
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
 from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
+from airflow_mpi_provider.state.status import Cursor, JobRef, Outcome, Progress
 from airflow_mpi_provider.state.tracking import Attempt
 
 
@@ -77,6 +77,12 @@ class LocalBackend:
 
     async def save(self, ref: JobRef, progress: Progress) -> None:
         self._job(ref).update(progress=progress.model_dump_json())
+
+    def note_position(self, ref: JobRef, reader: str, cursors: Mapping[str, Cursor] | None) -> bool:
+        return False
+
+    def noted_position(self, ref: JobRef, reader: str) -> dict[str, Cursor]:
+        return {}
 
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
         job = self._job(outcome.job)

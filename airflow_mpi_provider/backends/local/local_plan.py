@@ -110,7 +110,7 @@ class _Planner:
         self.files: dict[Path, str] = {}
         self.processes: list[Process] = []
         self.ignored, self.summary = ignored_settings(spec), ""
-        self._spec = spec
+        self._spec, self._from_airflow = spec, attempt.from_airflow
         self._defaults = {name: os.environ[name] for name in _LIBRARY_PATHS if name in os.environ} | {
             "PATH": f"{self.job_folder.bin}{os.pathsep}{search_path()}",
             "HOME": str(self.job_folder.home),
@@ -193,7 +193,14 @@ class _Planner:
 
     def _own(self, group: Group) -> dict[str, str]:
         values = {name: variable.value for name, variable in group.env_vars.items()}
-        return {name: self.job_folder.relocated(value) for name, value in values.items() if value is not None}
+        read = {
+            name: self._from_airflow[each.in_airflow]
+            for name, each in group.env_vars.items()
+            if each.in_airflow
+        }
+        return {
+            name: self.job_folder.relocated(value) for name, value in values.items() if value is not None
+        } | read
 
     def _env(self, group: Group) -> dict[str, str]:
         return self._defaults | self._own(group)

@@ -26,7 +26,7 @@ find_python() {
             case $am_path in "$am_mount"/*) continue 2 ;; esac
         done
         # Past a shim, which could choose another Python once `setup` has run.
-        "$am_path" -I -S -c 'import sys, _ssl, termios; sys.version_info < (3, 8) and sys.exit(1)
+        "$am_path" -I -S -c 'import sys, _ssl, termios, zlib; sys.version_info < (3, 8) and sys.exit(1)
 print(sys.executable)' 2>/dev/null && return
     done
 }
@@ -34,7 +34,7 @@ print(sys.executable)' 2>/dev/null && return
 # Replaces this shell with one of the agent's programs.
 exec_agent() {
     read -r am_python <"$am_run/python"
-    exec "$am_python" -I -S "$am_home/agent/main.py" "$@"
+    exec "$am_python" -I -S "$am_home/agent.zip" "$@"
 }
 
 # Not every sleep takes fractions.

@@ -69,7 +69,7 @@ while :; do
         fi
         if [ -z "$am_keep_workers" ] && { [ "$event" = done ] || [ "$tries" -gt "$am_backoff_limit" ]; }; then
             let_sessions_close
-            last_words released
+            if [ "$event" = gone ]; then last_words lead-gone; else last_words released; fi
             exit 0
         fi ;;
     failed) tell "$session" failed ;;

@@ -39,6 +39,8 @@ function merge(main, fresh) {
     if (served.get(old) === part.outerHTML) return old;
     served.set(part, part.outerHTML);
     if (old?.open) part.open = true;
+    const chosen = [...(old?.querySelectorAll("[name=job]:checked") ?? [])].map((box) => box.value);
+    for (const box of part.querySelectorAll("[name=job]")) box.checked = chosen.includes(box.value);
     return part;
   });
   for (const old of [...main.children]) if (!parts.includes(old)) old.remove();

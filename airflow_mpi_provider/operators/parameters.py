@@ -1,0 +1,532 @@
+"""The types of the operators' parameters, for editors and type checkers. Nothing imports this at run time.
+
+Generated from the specs by ``python -m tests.support.parameter_types``; do not edit.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from os import PathLike
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+
+from airflow_mpi_provider import Template
+
+
+class _Resolved(Protocol):
+    """An upstream task's output, a DAG's parameter, or ``literal(…)``."""
+
+    def resolve(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class _ClientModel(Protocol):
+    def to_dict(self) -> Any: ...
+
+
+Later: TypeAlias = Template | _Resolved | _ClientModel | None
+
+
+class VariableKeys(TypedDict, total=False):
+    value: str | PathLike[str] | float | bool | Later
+    secret: str | PathLike[str] | float | bool | Later
+    config_map: str | PathLike[str] | float | bool | Later
+    key: str | PathLike[str] | float | bool | Later
+    value_from: Mapping[Any, Any] | str | Later
+    connection: str | PathLike[str] | float | bool | Later
+    field: str | PathLike[str] | float | bool | Later
+    variable: str | PathLike[str] | float | bool | Later
+
+
+ResourcesKeys = TypedDict(
+    "ResourcesKeys",
+    {
+        "requests": Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later,
+        "limits": Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later,
+        "cpu": str | PathLike[str] | float | Later,
+        "memory": str | PathLike[str] | float | Later,
+        "gpu": str | PathLike[str] | float | Later,
+        "ephemeral-storage": str | PathLike[str] | float | Later,
+        "nvidia.com/gpu": float | str | Later,
+        "amd.com/gpu": float | str | Later,
+        "rdma/hca": float | str | Later,
+        "vpc.amazonaws.com/efa": float | str | Later,
+        "hugepages-2Mi": float | str | Later,
+    },
+    total=False,
+)
+
+
+class MountKeys(TypedDict, total=False):
+    pvc: str | PathLike[str] | float | bool | Later
+    host_path: str | PathLike[str] | float | bool | Later
+    secret: str | PathLike[str] | float | bool | Later
+    config_map: str | PathLike[str] | float | bool | Later
+    sub_path: str | PathLike[str] | float | bool | Later
+    read_only: bool | str | Later
+
+
+class FileKeys(TypedDict, total=False):
+    text: str | PathLike[str] | float | bool | Later
+    path: str | PathLike[str] | float | bool | Later
+
+
+class CodeKeys(TypedDict, total=False):
+    git: str | PathLike[str] | float | bool | Later
+    ref: str | PathLike[str] | float | bool | Later
+    secret: str | PathLike[str] | float | bool | Later
+    rsync: str | PathLike[str] | float | bool | Later
+    path: str | PathLike[str] | float | bool | Later
+    image: str | PathLike[str] | float | bool | Later
+
+
+class PodOptionsKeys(TypedDict, total=False):
+    node_name: str | PathLike[str] | float | bool | Later
+    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    affinity: Mapping[Any, Any] | str | Later
+    tolerations: (
+        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
+        | str
+        | Mapping[Any, Any]
+        | PathLike[str]
+        | Later
+    )
+    priority_class_name: str | PathLike[str] | float | bool | Later
+    service_account_name: str | PathLike[str] | float | bool | Later
+    security_context: Mapping[Any, Any] | str | Later
+    container_security_context: Mapping[Any, Any] | str | Later
+    termination_grace_period: float | str | PathLike[str] | timedelta | Later
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
+    image_pull_secrets: (
+        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    )
+    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    use_entrypoint: bool | str | Later
+    host_network: bool | str | Later
+    shm_size: str | PathLike[str] | float | bool | Later
+    rdma: bool | str | PathLike[str] | Later
+    gpu_topology: bool | str | Later
+    template: Mapping[Any, Any] | str | Later
+
+
+class TimeLimitsKeys(TypedDict, total=False):
+    queued: float | str | PathLike[str] | timedelta | Later
+    start: float | str | PathLike[str] | timedelta | Later
+    run: float | str | PathLike[str] | timedelta | Later
+    stall: float | str | PathLike[str] | timedelta | Later
+    keep: float | str | PathLike[str] | timedelta | Later
+
+
+class SchedulingKeys(TypedDict, total=False):
+    kueue: str | PathLike[str] | float | bool | Later
+    gang: Literal["volcano", "scheduler-plugins"] | Later
+    volcano_queue: str | PathLike[str] | float | bool | Later
+    priority_class: str | PathLike[str] | float | bool | Later
+    min_available: int | str | Later
+
+
+class TensorBoardKeys(TypedDict, total=False):
+    log_dir: str | PathLike[str] | float | bool | Later
+    image: str | PathLike[str] | float | bool | Later
+
+
+class SshKeys(TypedDict, total=False):
+    port: int | str | Later
+    home: str | PathLike[str] | float | bool | Later
+    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
+
+
+class ProgramRoleKeys(TypedDict, total=False):
+    node_name: str | PathLike[str] | float | bool | Later
+    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    affinity: Mapping[Any, Any] | str | Later
+    tolerations: (
+        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
+        | str
+        | Mapping[Any, Any]
+        | PathLike[str]
+        | Later
+    )
+    priority_class_name: str | PathLike[str] | float | bool | Later
+    service_account_name: str | PathLike[str] | float | bool | Later
+    security_context: Mapping[Any, Any] | str | Later
+    container_security_context: Mapping[Any, Any] | str | Later
+    termination_grace_period: float | str | PathLike[str] | timedelta | Later
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
+    image_pull_secrets: (
+        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    )
+    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    use_entrypoint: bool | str | Later
+    host_network: bool | str | Later
+    shm_size: str | PathLike[str] | float | bool | Later
+    rdma: bool | str | PathLike[str] | Later
+    gpu_topology: bool | str | Later
+    template: Mapping[Any, Any] | str | Later
+    image: str | PathLike[str] | float | bool | Later
+    env_vars: (
+        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
+        | str
+        | Sequence[_ClientModel | Mapping[str, Any]]
+        | Later
+    )
+    resources: ResourcesKeys | str | Later
+    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
+    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
+    args: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+
+
+class RoleKeys(TypedDict, total=False):
+    node_name: str | PathLike[str] | float | bool | Later
+    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    affinity: Mapping[Any, Any] | str | Later
+    tolerations: (
+        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
+        | str
+        | Mapping[Any, Any]
+        | PathLike[str]
+        | Later
+    )
+    priority_class_name: str | PathLike[str] | float | bool | Later
+    service_account_name: str | PathLike[str] | float | bool | Later
+    security_context: Mapping[Any, Any] | str | Later
+    container_security_context: Mapping[Any, Any] | str | Later
+    termination_grace_period: float | str | PathLike[str] | timedelta | Later
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
+    image_pull_secrets: (
+        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    )
+    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    use_entrypoint: bool | str | Later
+    host_network: bool | str | Later
+    shm_size: str | PathLike[str] | float | bool | Later
+    rdma: bool | str | PathLike[str] | Later
+    gpu_topology: bool | str | Later
+    template: Mapping[Any, Any] | str | Later
+    image: str | PathLike[str] | float | bool | Later
+    env_vars: (
+        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
+        | str
+        | Sequence[_ClientModel | Mapping[str, Any]]
+        | Later
+    )
+    resources: ResourcesKeys | str | Later
+    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
+    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+
+
+class IndexedRoleKeys(TypedDict, total=False):
+    node_name: str | PathLike[str] | float | bool | Later
+    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    affinity: Mapping[Any, Any] | str | Later
+    tolerations: (
+        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
+        | str
+        | Mapping[Any, Any]
+        | PathLike[str]
+        | Later
+    )
+    priority_class_name: str | PathLike[str] | float | bool | Later
+    service_account_name: str | PathLike[str] | float | bool | Later
+    security_context: Mapping[Any, Any] | str | Later
+    container_security_context: Mapping[Any, Any] | str | Later
+    termination_grace_period: float | str | PathLike[str] | timedelta | Later
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
+    image_pull_secrets: (
+        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    )
+    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    use_entrypoint: bool | str | Later
+    host_network: bool | str | Later
+    shm_size: str | PathLike[str] | float | bool | Later
+    rdma: bool | str | PathLike[str] | Later
+    gpu_topology: bool | str | Later
+    template: Mapping[Any, Any] | str | Later
+    image: str | PathLike[str] | float | bool | Later
+    env_vars: (
+        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
+        | str
+        | Sequence[_ClientModel | Mapping[str, Any]]
+        | Later
+    )
+    resources: ResourcesKeys | str | Later
+    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
+    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
+    args: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    overrides: Mapping[Any, ProgramRoleKeys | str | Later] | str | Later
+
+
+class MasterKeys(TypedDict, total=False):
+    node_name: str | PathLike[str] | float | bool | Later
+    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    affinity: Mapping[Any, Any] | str | Later
+    tolerations: (
+        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
+        | str
+        | Mapping[Any, Any]
+        | PathLike[str]
+        | Later
+    )
+    priority_class_name: str | PathLike[str] | float | bool | Later
+    service_account_name: str | PathLike[str] | float | bool | Later
+    security_context: Mapping[Any, Any] | str | Later
+    container_security_context: Mapping[Any, Any] | str | Later
+    termination_grace_period: float | str | PathLike[str] | timedelta | Later
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
+    image_pull_secrets: (
+        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    )
+    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    use_entrypoint: bool | str | Later
+    host_network: bool | str | Later
+    shm_size: str | PathLike[str] | float | bool | Later
+    rdma: bool | str | PathLike[str] | Later
+    gpu_topology: bool | str | Later
+    template: Mapping[Any, Any] | str | Later
+    image: str | PathLike[str] | float | bool | Later
+    env_vars: (
+        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
+        | str
+        | Sequence[_ClientModel | Mapping[str, Any]]
+        | Later
+    )
+    resources: ResourcesKeys | str | Later
+    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
+    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
+    args: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    slots: int | str | Later
+
+
+class WorkerSetKeys(TypedDict, total=False):
+    node_name: str | PathLike[str] | float | bool | Later
+    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    affinity: Mapping[Any, Any] | str | Later
+    tolerations: (
+        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
+        | str
+        | Mapping[Any, Any]
+        | PathLike[str]
+        | Later
+    )
+    priority_class_name: str | PathLike[str] | float | bool | Later
+    service_account_name: str | PathLike[str] | float | bool | Later
+    security_context: Mapping[Any, Any] | str | Later
+    container_security_context: Mapping[Any, Any] | str | Later
+    termination_grace_period: float | str | PathLike[str] | timedelta | Later
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
+    image_pull_secrets: (
+        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    )
+    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
+    use_entrypoint: bool | str | Later
+    host_network: bool | str | Later
+    shm_size: str | PathLike[str] | float | bool | Later
+    rdma: bool | str | PathLike[str] | Later
+    gpu_topology: bool | str | Later
+    template: Mapping[Any, Any] | str | Later
+    image: str | PathLike[str] | float | bool | Later
+    env_vars: (
+        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
+        | str
+        | Sequence[_ClientModel | Mapping[str, Any]]
+        | Later
+    )
+    resources: ResourcesKeys | str | Later
+    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
+    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    replicas: int | str | Later
+    slots: int | str | Later
+
+
+Image: TypeAlias = str | PathLike[str] | float | bool | Later
+Command: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
+Args: TypeAlias = (
+    Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+)
+Shell: TypeAlias = str | PathLike[str] | float | bool | Later
+Setup: TypeAlias = str | PathLike[str] | float | bool | Later
+WorkingDir: TypeAlias = str | PathLike[str] | float | bool | Later
+EnvVars: TypeAlias = (
+    Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
+    | str
+    | Sequence[_ClientModel | Mapping[str, Any]]
+    | Later
+)
+ResourcesPerWorker: TypeAlias = ResourcesKeys | str | Later
+Mounts: TypeAlias = Mapping[Any, MountKeys | str | Later] | str | Later
+Files: TypeAlias = Mapping[Any, FileKeys | str | Later] | str | Later
+Code: TypeAlias = CodeKeys | str | Later
+Requirements: TypeAlias = Sequence[str | PathLike[str] | Later] | str | PathLike[str] | Later
+Pod: TypeAlias = PodOptionsKeys | str | Later
+Name: TypeAlias = str | PathLike[str] | float | bool | Later
+Namespace: TypeAlias = str | PathLike[str] | float | bool | Later
+Labels: TypeAlias = Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+Annotations: TypeAlias = Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+CleanPodPolicy: TypeAlias = Literal["All", "Running", "None"] | Later
+TimeLimits: TypeAlias = TimeLimitsKeys | str | Later
+MaxRestarts: TypeAlias = int | str | Later
+RestartOn: TypeAlias = Sequence[str | PathLike[str] | int | Later] | str | PathLike[str] | int | Later
+BackoffLimit: TypeAlias = int | str | Later
+LogRanks: TypeAlias = Sequence[int | str | Later] | str | int | Later
+MetricPatterns: TypeAlias = Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+ProgressPattern: TypeAlias = str | PathLike[str] | float | bool | Later
+Scheduling: TypeAlias = SchedulingKeys | str | Later
+Tensorboard: TypeAlias = TensorBoardKeys | str | Later
+NetworkPolicy: TypeAlias = bool | str | Later
+Backend: TypeAlias = Literal["auto", "kubeflow", "native", "local"] | Later
+MpirunArgs: TypeAlias = Sequence[Any] | str | PathLike[str] | Later
+Ssh: TypeAlias = SshKeys | str | Later
+Transport: TypeAlias = Literal["auto", "agent", "ssh"] | Later
+Workers: TypeAlias = int | str | Later
+SlotsPerWorker: TypeAlias = int | str | Later
+MpiImplementation: TypeAlias = Literal["OpenMPI", "MPICH", "Intel"] | Later
+Launcher: TypeAlias = ProgramRoleKeys | str | Later
+Worker: TypeAlias = RoleKeys | str | ProgramRoleKeys | IndexedRoleKeys | Later
+KubernetesConnId: TypeAlias = str | PathLike[str] | float | bool | Later
+Deferrable: TypeAlias = bool | str | Later
+Wait: TypeAlias = bool | str | Later
+GetLogs: TypeAlias = bool | str | Later
+DeleteOnKill: TypeAlias = bool | str | Later
+JobDefaults: TypeAlias = Mapping[Any, Any] | str | Later
+Master: TypeAlias = MasterKeys | str | Later
+WorkerSets: TypeAlias = Mapping[Any, WorkerSetKeys | str | Later] | str | Later
+Servers: TypeAlias = int | str | Later
+Scheduler: TypeAlias = ProgramRoleKeys | str | Later
+Server: TypeAlias = IndexedRoleKeys | str | Later
+
+
+class Airflow(TypedDict, total=False):
+    task_id: str
+    owner: Any
+    email: Any
+    email_on_retry: Any
+    email_on_failure: Any
+    retries: Any
+    retry_delay: Any
+    retry_exponential_backoff: Any
+    max_retry_delay: Any
+    retry_policy: Any
+    start_date: Any
+    end_date: Any
+    depends_on_past: Any
+    ignore_first_depends_on_past: Any
+    wait_for_past_depends_before_skipping: Any
+    wait_for_downstream: Any
+    dag: Any
+    params: Any
+    default_args: Any
+    priority_weight: Any
+    weight_rule: Any
+    queue: Any
+    pool: Any
+    pool_slots: Any
+    sla: Any
+    execution_timeout: Any
+    on_execute_callback: Any
+    on_failure_callback: Any
+    on_success_callback: Any
+    on_retry_callback: Any
+    on_skipped_callback: Any
+    pre_execute: Any
+    post_execute: Any
+    trigger_rule: Any
+    resources: Any
+    run_as_user: Any
+    map_index_template: Any
+    max_active_tis_per_dag: Any
+    max_active_tis_per_dagrun: Any
+    executor: Any
+    executor_config: Any
+    do_xcom_push: Any
+    inlets: Any
+    outlets: Any
+    task_group: Any
+    doc: Any
+    doc_md: Any
+    doc_json: Any
+    doc_yaml: Any
+    doc_rst: Any
+    task_display_name: Any
+    logger_name: Any
+    allow_nested_operators: Any
+    render_template_as_native_obj: Any
+
+
+class Base(Airflow, total=False):
+    multiple_outputs: bool
+
+
+class _Job(Airflow, total=False):
+    image: Image
+    command: Command
+    args: Args
+    shell: Shell
+    setup: Setup
+    working_dir: WorkingDir
+    env_vars: EnvVars
+    resources_per_worker: ResourcesPerWorker
+    mounts: Mounts
+    files: Files
+    code: Code
+    requirements: Requirements
+    pod: Pod
+    name: Name
+    namespace: Namespace
+    labels: Labels
+    annotations: Annotations
+    clean_pod_policy: CleanPodPolicy
+    time_limits: TimeLimits
+    max_restarts: MaxRestarts
+    restart_on: RestartOn
+    backoff_limit: BackoffLimit
+    log_ranks: LogRanks
+    metric_patterns: MetricPatterns
+    progress_pattern: ProgressPattern
+    scheduling: Scheduling
+    tensorboard: Tensorboard
+    network_policy: NetworkPolicy
+    job_defaults: JobDefaults
+    backend: Backend
+    kubernetes_conn_id: KubernetesConnId
+    deferrable: bool | None
+    wait: Wait
+    get_logs: GetLogs
+    delete_on_kill: DeleteOnKill
+
+
+class Shared(_Job, total=False):
+    multiple_outputs: bool
+
+
+class OfMPI(_Job, total=False):
+    mpirun_args: MpirunArgs
+    ssh: Ssh
+    transport: Transport
+    workers: Workers
+    slots_per_worker: SlotsPerWorker
+    mpi_implementation: MpiImplementation
+    launcher: Launcher
+    worker: Worker
+
+
+class OfPyTorch(_Job, total=False):
+    workers: Workers
+    slots_per_worker: SlotsPerWorker
+    worker: Worker
