@@ -258,13 +258,15 @@ class JobLogs:
         framework = snapshot.framework
         started = [pod for pod in snapshot.with_role(*framework.success_roles) if pod.main.started_at]
         started.sort(key=lambda pod: (pod.role != framework.lead, pod.index, -pod.created_at))
+        # The agent asks for new workers in its log, which is worth a stream once a pod shows trouble.
+        troubled = any(pod.node_lost_at or pod.deleted_at or pod.finished for pod in snapshot.pods)
+        healing = self.record.replaces_workers and troubled and any(pod.main.state == "running" for pod in started)
         followed = {pod.uid for pod in started[:MAX_FOLLOWED]}
         for pod in sorted(started, key=lambda pod: pod.created_at):
             log = self.pods.get(pod.uid) or PodLog(self, pod, self._inherited.get(pod.uid))
             self.pods[pod.uid], log.pod = log, pod
             log.complete |= pod.gone or (bool(self._lost_node) and pod.node == self._lost_node)
-            # The agent asks for new workers in its log.
-            if follow and (self.reporter.output or self.record.replaces_workers) and pod.uid in followed:
+            if follow and (self.reporter.output or healing) and pod.uid in followed:
                 log.follow()
 
     def abandon(self, node: str | None) -> None:

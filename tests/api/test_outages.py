@@ -35,7 +35,7 @@ def finish(stage, log):
 def assert_nothing_was_missed(watching):
     outcome = watching.result()
     assert (outcome.state, outcome.result) == ("Succeeded", 7)
-    assert watching.lines == ["before", "after", "::result::7"]
+    assert watching.lines == ["before", "after", "Result: 7"]
 
 
 @pytest.mark.parametrize("where", ["native", "kubeflow"])

@@ -24,7 +24,7 @@ RANK_1_RAISES_AND_RANK_0_WAITS = RANK_1_RAISES.replace(
 def report(finished):
     """The headline, and what follows it."""
     assert finished.code == 1, finished
-    headline = re.search(r"Job \S+: Failed\. (.*)", finished.log)[1]
+    headline = finished.value["failure"]["summary"]
     return headline, finished.log.rpartition(headline)[2]
 
 
@@ -68,6 +68,6 @@ def test_a_hang_after_an_exception_is_ended_and_traced_to_it(run_job, kube):
 
 
 def test_the_image_has_no_sshd(run_job):
-    headline, rest = report(run_job({"image": "airflow-mpi-nosshd:dev", "command": ["true"]}))
+    headline, rest = report(run_job({"image": "airflow-mpi-nosshd:dev", "command": ["true"], "transport": "ssh"}))
     assert re.match(r"The worker in pod \S+ on node sandbox failed .*: the image has no sshd", headline)
     assert "openssh-server" in rest

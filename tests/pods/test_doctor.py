@@ -28,13 +28,33 @@ def test_a_sound_cluster_and_image_pass(cli, kube, controllers):
     kube.wait_for(lambda: not jobs(kube) and not kube.pods(), "the trial jobs to go")
 
 
-def test_an_image_without_sshd_fails_with_the_reason(cli, kube):
-    end = cli("doctor", "--backend", "native", "--image", "airflow-mpi-nosshd:dev")
+def test_an_image_that_can_run_no_job_fails_with_the_reason(cli, kube):
+    end = cli("doctor", "--backend", "native", "--image", "airflow-mpi-pause:dev")
 
     [problem] = problems(end)
     assert end.code == 1
-    assert "sshd" in problem.replace("nosshd", "")
+    assert "could not run a job" in problem
     kube.wait_for(lambda: not jobs(kube), "the trial job to go")
+
+
+@pytest.mark.matrix
+def test_an_image_without_mpi_is_tried_for_pytorch_under_the_namespaces_quota(cli, kube):
+    kube.add("ResourceQuota", "policy", spec={"hard": {"limits.memory": "1Ti"}})
+    kube.wait_for(lambda: kube.get("resourcequotas", "policy")["status"].get("used"))
+
+    end = cli("doctor", "--backend", "native", "--image", "airflow-mpi-torch:dev")
+
+    assert end.code == 0
+    for text in ("refuses pods without limits.memory", "kind='pytorch'", "resources_per_worker="):
+        assert text in end.out
+
+
+def test_kubernetes_before_1_29_is_refused(api_server, cli, proxy, run_job):
+    proxy.answer("/version", {"gitVersion": "v1.28.9-eks-1"})
+
+    assert "jobs need 1.29" in problems(cli("doctor", "--backend", "native"))[0]
+    assert "jobs need 1.29" in run_job({"command": "true"}).log
+    assert not proxy.seen("POST", "/jobs")
 
 
 @pytest.mark.matrix
@@ -55,11 +75,11 @@ def test_each_missing_permission_is_named(api_server, cli, kube, route):
     end = cli("doctor", "--image", IMAGE)
 
     assert end.code == 1
-    assert problems(end) == [
+    assert set(problems(end)) == {
         f"Missing permissions for {kind.kind}: "
         f"create, get, list, watch, patch, delete {kind.plural}.kubeflow.org."
         for kind in RESOURCES.values()
-    ]
+    }
     assert "`tensorboard` also need to create, get deployments.apps" in end.out
     assert "was not tried" in end.out
 
