@@ -97,7 +97,7 @@ def _facts(airflow: Airflow, dag_run: dict[str, Any]) -> dict[str, Any]:
     task = Run(airflow.api, _DAG, dag_run["dag_run_id"]).task("train")
     value, log = task.xcom() or {}, task.log()
     # Only a trigger follows the output of a deferred task's job.
-    followed = f'::result::"{dag_run["logical_date"][:10]}"' in log and "Pausing task as DEFERRED" in log
+    followed = f'Result: "{dag_run["logical_date"][:10]}"' in log and "Pausing task as DEFERRED" in log
     if dag_run["state"] != "success" or not followed or "Trigger fired event" not in log:
         note(f"{dag_run['dag_run_id']} is {dag_run['state']}. Its log ends:\n{log[-4000:]}")
     return {

@@ -109,6 +109,14 @@ class Proxy:
 
         return self._add(refuse, when)
 
+    def reply(self, body: object, **when: Unpack[When]) -> Rule:
+        """Answer with this JSON, without forwarding."""
+
+        async def answer(_: web.BaseRequest) -> web.StreamResponse:
+            return web.json_response(body)
+
+        return self._add(answer, when)
+
     def reset(self, **when: Unpack[When]) -> Rule:
         """Reset the connection, without forwarding."""
 

@@ -12,7 +12,7 @@ from typing import Callable
 
 from . import patterns, streams
 from .job import Job
-from .lines import CONTROL
+from .lines import CONTROL, FILLER
 from .processes import Processes, background
 
 _TAG = re.compile(f"(?m)^{patterns.TAG}+")
@@ -61,7 +61,8 @@ class Console:
         self.line_count += text.count(b"\n")
         if time.monotonic() > self.alive_at + 0.1 and self._shows_life(text):
             self.alive_at = time.monotonic()
-        self._queue.put_nowait((text, written))
+        # The reader takes this ending for lead.sh's.
+        self._queue.put_nowait((text.replace(CONTROL + b"end\n", CONTROL + b"end" + FILLER + b"\n"), written))
         self._since_state += len(text)
         if self._since_state > _REPEAT_BYTES:
             self._since_state = 0

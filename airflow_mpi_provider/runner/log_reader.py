@@ -151,11 +151,14 @@ class PodLog:
         if lines and owner.reporter.output:
             self._report_gap(lines[0][1])
         self._begun |= bool(lines)
-        whole = [(timestamp, line) for timestamp, text in lines for line in self._joiner.feed(text)]
+        # lead.sh ends the output with _END, even in the middle of a line. A rank's own is followed by filler.
+        whole = [
+            (timestamp, line)
+            for timestamp, text in lines
+            for line in self._joiner.feed(text if text == _END else text.removesuffix(_END))
+        ]
         if last and (cursor := self.lines.cursor):
             whole += [(cursor.timestamp.encode(), line) for line in self._joiner.close()]
-        # lead.sh ends the output with this, even in the middle of a line.
-        whole = [(timestamp, text if text == _END else text.removesuffix(_END)) for timestamp, text in whole]
         for is_control, run in groupby(whole, lambda line: line[1].startswith(CONTROL)):
             if is_control:
                 for timestamp, text in run:
@@ -260,7 +263,9 @@ class JobLogs:
         started.sort(key=lambda pod: (pod.role != framework.lead, pod.index, -pod.created_at))
         # The agent asks for new workers in its log, which is worth a stream once a pod shows trouble.
         troubled = any(pod.node_lost_at or pod.deleted_at or pod.finished for pod in snapshot.pods)
-        healing = self.record.replaces_workers and troubled and any(pod.main.state == "running" for pod in started)
+        healing = (
+            self.record.replaces_workers and troubled and any(pod.main.state == "running" for pod in started)
+        )
         followed = {pod.uid for pod in started[:MAX_FOLLOWED]}
         for pod in sorted(started, key=lambda pod: pod.created_at):
             log = self.pods.get(pod.uid) or PodLog(self, pod, self._inherited.get(pod.uid))

@@ -109,7 +109,7 @@ def test_the_result_is_read_after_an_outage_that_begins_as_the_job_ends(runner, 
 
 def test_a_successor_continues_the_log_and_keeps_the_metrics(runner, stage, log):
     log.write(BEGIN, '::metric::{"loss": 2, "lr": 0.1}')
-    first = runner.supervise(stage.ref).wait_for("::metric::")
+    first = runner.supervise(stage.ref).wait_for("Metrics: loss")
     wait_for(lambda: "lr" in stage.root["metadata"]["annotations"].get(tracking.PROGRESS, ""))
     first.interrupt()
     log.write('::metric::{"loss": 1}')

@@ -14,7 +14,7 @@ NO_SSH = "airflow-mpi-nossh:dev"
 RANDOM_USER = {
     "security_context": {
         "runAsNonRoot": True,
-        "runAsUser": 1000710000,
+        "runAsUser": 54321,
         "seccompProfile": {"type": "RuntimeDefault"},
     },
     "container_security_context": {
@@ -53,7 +53,7 @@ def test_ranks_start_across_nodes_with_no_ssh_user_capability_or_writable_root(
 
     run = run_job(job | shape, backend)
 
-    assert [user for user, _ in run.value["result"]] == [1000710000] * 2, run
+    assert [user for user, _ in run.value["result"]] == [54321] * 2, run
     assert "Transport: agent." in run.log
     assert "BEGIN" not in run.out + run.log
 

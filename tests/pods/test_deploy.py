@@ -11,7 +11,7 @@ import yaml
 
 import sandbox
 from airflow_mpi_provider.backends.kubernetes.select_controller import needed_permissions
-from airflow_mpi_provider.controllers import candidates, custom_controllers
+from airflow_mpi_provider.controllers import candidates
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.kube.resources import Resource
 from airflow_mpi_provider.planning.parse import parse_job
@@ -34,9 +34,7 @@ def needed(backend, **options):
     for kind in FRAMEWORKS:
         params = {"image": IMAGE, "command": ["true"], "files": {"/a": {"text": "a"}}} | options
         spec = parse_job(kind, params, Path())
-        for version in (
-            [each.version for each in candidates(spec)] if backend == "kubeflow" else [None]
-        ):
+        for version in [each.version for each in candidates(spec)] if backend == "kubeflow" else [None]:
             plan = render(spec, Attempt(job_id=new_job_id()), Target(backend, "training", version))
             root, *children = map(resource_of, plan.manifests)
             asked |= {(verb, r.group, r.plural) for verb, r in needed_permissions(root, children)}
@@ -46,7 +44,11 @@ def needed(backend, **options):
 @pytest.mark.parametrize("role", ["native", "kubeflow"])
 def test_a_back_ends_role_is_exactly_what_its_jobs_need(role):
     optional = {("list", "", "limitranges"), ("list", "", "resourcequotas")}
-    of_manifests = {(verb, group, "trainjobs") for verb, group, _ in rbac.permissions(role) if group.startswith("trainer.")}
+    of_manifests = {
+        (verb, group, "trainjobs")
+        for verb, group, _ in rbac.permissions(role)
+        if group.startswith("trainer.")
+    }
 
     assert rbac.permissions(role) - optional - of_manifests == needed(role)
 

@@ -68,6 +68,8 @@ def test_a_hang_after_an_exception_is_ended_and_traced_to_it(run_job, kube):
 
 
 def test_the_image_has_no_sshd(run_job):
-    headline, rest = report(run_job({"image": "airflow-mpi-nosshd:dev", "command": ["true"], "transport": "ssh"}))
+    headline, rest = report(
+        run_job({"image": "airflow-mpi-nosshd:dev", "command": ["true"], "transport": "ssh"})
+    )
     assert re.match(r"The worker in pod \S+ on node sandbox failed .*: the image has no sshd", headline)
     assert "openssh-server" in rest

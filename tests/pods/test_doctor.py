@@ -50,7 +50,7 @@ def test_an_image_without_mpi_is_tried_for_pytorch_under_the_namespaces_quota(cl
 
 
 def test_kubernetes_before_1_29_is_refused(api_server, cli, proxy, run_job):
-    proxy.answer("/version", {"gitVersion": "v1.28.9-eks-1"})
+    proxy.reply({"gitVersion": "v1.28.9-eks-1"}, path="^/version")
 
     assert "jobs need 1.29" in problems(cli("doctor", "--backend", "native"))[0]
     assert "jobs need 1.29" in run_job({"command": "true"}).log

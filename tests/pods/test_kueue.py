@@ -14,7 +14,8 @@ from tests.support.kube import wait_for
 QUEUE = "team"
 # Kueue counts requests, and the node is small.
 JOB = {"workers": 2, "resources_per_worker": {"requests": {"cpu": "5m"}}, "scheduling": {"kueue": QUEUE}}
-QUOTA = "10m"
+QUOTA = "25m"
+"""One job's, with a launcher's 10m."""
 
 
 @pytest.fixture
@@ -22,12 +23,12 @@ def queue(kube):
     """A queue for this namespace alone, with room for one job. Yields the name of a high priority class."""
     if not kube.serves("clusterqueues"):
         pytest.skip("Kueue does not run in the sandbox.")
-    name = kube.namespace
-    flavor = {"name": name, "resources": [{"name": "cpu", "nominalQuota": QUOTA}]}
+    name, quotas = kube.namespace, {"cpu": QUOTA, "memory": "1Ti"}
+    flavor = {"name": name, "resources": [{"name": key, "nominalQuota": quotas[key]} for key in quotas]}
     spec = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}},
         "preemption": {"withinClusterQueue": "LowerPriority"},
-        "resourceGroups": [{"coveredResources": ["cpu"], "flavors": [flavor]}],
+        "resourceGroups": [{"coveredResources": list(quotas), "flavors": [flavor]}],
     }
     try:
         kube.add("ResourceFlavor", name)
@@ -41,19 +42,25 @@ def queue(kube):
 
 
 @pytest.fixture
-def with_mpi_operator(need_controller):
-    if need_controller("mpi") != "v2beta1":
+def queued_backend(queue, backend, kube):
+    if backend == "kubeflow" and kube.serves("mpijobs") != "v2beta1":
         pytest.skip("Kueue manages MPIJob v2beta1 only.")
+    return backend
 
 
-def test_a_second_job_queues_and_a_preempted_one_resumes(with_mpi_operator, queue, kube, start_job, tmp_path):
+def scheduled(kube):
+    """The pods that hold resources."""
+    return [pod["metadata"]["name"] for pod in kube.pods() if pod["spec"].get("nodeName")]
+
+
+def test_a_second_job_queues_and_a_preempted_one_resumes(queued_backend, queue, kube, start_job, tmp_path):
     signals = tmp_path / "signals"
     signals.mkdir()
     program = 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/$NAME ]; do sleep 0.5; done'
 
     def start(name, **more):
         own = {"name": name, "env_vars": {"NAME": name}, "mounts": {"/signals": {"host_path": str(signals)}}}
-        return start_job(JOB | own | {"command": program} | more, "kubeflow")
+        return start_job(JOB | own | {"command": program} | more, queued_backend)
 
     def starts(running):
         return [line.partition("up as ")[2] for line in running.log.splitlines() if "up as " in line]
@@ -63,11 +70,11 @@ def test_a_second_job_queues_and_a_preempted_one_resumes(with_mpi_operator, queu
 
     second = start("second")
     second.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
-    assert all(name.startswith("first-") for name in kube.names("pods"))
+    assert all(name.startswith("first-") for name in scheduled(kube))
 
     urgent = start("urgent", scheduling={"kueue": QUEUE, "priority_class": queue})
     urgent.wait_for_log("up as ")
-    first.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
+    wait_for(lambda: "to be admitted" in first.log.rpartition("up as ")[2], "the first job to queue again")
     assert not starts(second)
 
     for name in ("urgent", "first", "second"):
@@ -77,38 +84,50 @@ def test_a_second_job_queues_and_a_preempted_one_resumes(with_mpi_operator, queu
     assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 3, ends
     assert len(starts(first)) == 4
     assert len(set(starts(first))) == 1, "The checkpoint key must survive the preemption."
-    assert len(kube.names("mpijobs")) == 3
     kube.wait_for_no_pods()
     wait_for(
         lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "the quota to be free"
     )
 
 
-def test_a_job_that_never_fits_ends_at_its_limit_and_leaves_the_queue(
-    with_mpi_operator, queue, kube, run_job
-):
-    end = run_job(JOB | {"workers": 3, "command": ["true"], "time_limits": {"queued": 5}}, "kubeflow")
+def test_a_job_that_never_fits_ends_at_its_limit_and_leaves_the_queue(queued_backend, queue, kube, run_job):
+    end = run_job(JOB | {"workers": 6, "command": ["true"], "time_limits": {"queued": 5}}, queued_backend)
 
     assert end.code == 1
     assert "time_limits.queued" in end.log
-    assert not kube.pods()
+    kube.wait_for_no_pods()
     wait_for(
         lambda: not kube.get("clusterqueues", queue)["status"]["pendingWorkloads"], "the queue to be empty"
     )
 
 
 @pytest.mark.matrix
-def test_a_native_job_of_one_pod_waits_for_its_queue(queue, kube, start_job):
-    kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "Hold"}})
-    running = start_job(
-        {key: JOB[key] for key in JOB if key != "workers"} | {"kind": "chainer", "command": ["true"]}
-    )
-    running.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
-    assert not kube.pods()
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"kind": "chainer", "scheduling": {"kueue": QUEUE}},
+        {"kind": "chainer", "worker_sets": {"a": {}}, "scheduling": {"kueue": QUEUE}},
+        {"kind": "mxnet", "scheduling": {"kueue": QUEUE}},
+        {"kind": "pytorch", "workers": 2, "scheduling": {"kueue": QUEUE}},
+        {"kind": "mpi"},
+    ],
+    ids=["one pod", "chainer", "mxnet", "pytorch", "the queue named default"],
+)
+def test_a_native_job_of_any_kind_waits_whole_for_its_queue(queue, kube, start_job, job):
+    name = QUEUE if "scheduling" in job else "default"
+    if name != QUEUE:
+        kube.add("LocalQueue", name, spec={"clusterQueue": queue})
+    groups = kube.get("clusterqueues", queue)["spec"]["resourceGroups"]
+    groups[0]["flavors"][0]["resources"][0]["nominalQuota"] = "1"
+    kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "Hold", "resourceGroups": groups}})
+    running = start_job(job | {"command": ["true"]})
+    running.wait_for_log(f"waiting to be admitted by queue {name}")
+    assert len(wait_for(lambda: kube.names("workloads"))) == 1 and not scheduled(kube)
 
     kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "None"}})
 
     assert running.wait().code == 0
+    wait_for(lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "free quota")
 
 
 def test_the_manuals_jobs_are_valid():

@@ -179,6 +179,9 @@ def fresh_namespace(admin, hint):
         yield kube
     finally:
         admin.delete("namespaces", kube.namespace)
+        # Kubernetes deletes a namespace's pods first, and an Indexed Job holds on to those it would replace.
+        for name in kube.names("jobs"):
+            kube.delete("jobs", name)
 
 
 @pytest.fixture
