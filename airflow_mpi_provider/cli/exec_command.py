@@ -109,7 +109,7 @@ def _forwarding_input(socket: aiohttp.ClientWebSocketResponse, *, terminal: bool
     modes = termios.tcgetattr(0) if terminal else None
     try:
         if terminal:
-            tty.setraw(0)
+            tty.setraw(0, termios.TCSADRAIN)  # What was typed ahead is kept.
             resize()
             loop.add_signal_handler(signal.SIGWINCH, resize)
         threading.Thread(target=copy, daemon=True).start()

@@ -1,4 +1,4 @@
-"""``python -m benchmarks.chaos --jobs N --seed S``: exits with 0 only if all three counts are 0."""
+"""``python -m benchmarks.chaos --jobs N --seed S``: exits with 0 only if all four counts are 0."""
 
 import argparse
 import os
@@ -9,13 +9,15 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from pathlib import Path
 
 import sandbox
 from benchmarks.chaos.deployment import Deployment, open_deployment
-from benchmarks.chaos.judge import Evidence, second_runs, wrong_verdict
-from benchmarks.chaos.plan import Fault, Job, plan
+from benchmarks.chaos.judge import Evidence, second_runs, wrong_culprit, wrong_verdict
+from benchmarks.chaos.plan import NODE_LOSSES, Fault, Job, plan
 from benchmarks.chaos.trial import Trial
+from sandbox.namespaces import running_nodes
 
 _TERMINATION = 90.0
 """Seconds that deleted pods get to go, after the last task has ended."""
@@ -29,7 +31,8 @@ def _try_all(
     deployment: Deployment, jobs: list[Job], pool: ThreadPoolExecutor, last_start: float
 ) -> list[Evidence]:
     def attempt(job: Job) -> Evidence | None:
-        return Trial(deployment, job).run() if time.monotonic() < last_start else None
+        with deployment.further_nodes if job.fault in NODE_LOSSES else nullcontext():
+            return Trial(deployment, job).run() if time.monotonic() < last_start else None
 
     done: list[Evidence] = []
     for future in as_completed([pool.submit(attempt, job) for job in jobs]):
@@ -42,6 +45,8 @@ def _try_all(
         )
         if wrong := wrong_verdict(each):
             _say(f"  WRONG VERDICT: {wrong}")
+        if wrong := wrong_culprit(each):
+            _say(f"  WRONG CULPRIT: {wrong}")
         for again in second_runs(each):
             _say(f"  SECOND RUN: {again}")
     return done
@@ -60,11 +65,13 @@ def _summarise(done: list[Evidence], leftovers: int) -> bool:
     struck = Counter(each.job.fault for each in done if each.struck)
     counts = {
         "Wrong verdicts": sum(wrong_verdict(each) is not None for each in done),
+        "Wrong culprits": sum(wrong_culprit(each) is not None for each in done),
         "Unrequested second runs": sum(1 for each in done for _ in second_runs(each)),
         "Leftover pods": leftovers,
     }
     rows = {
         "Jobs": len(done),
+        "PyTorch jobs": sum(each.job.kind == "pytorch" for each in done),
         "Jobs that were deferred": sum(each.job.deferred for each in done),
         "Jobs on a Kubeflow controller": sum(each.job.backend == "kubeflow" for each in done),
         "Jobs whose program fails": sum(each.job.exit_code != 0 for each in done),
@@ -80,7 +87,7 @@ def _summarise(done: list[Evidence], leftovers: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=180, help="start no job after this long")
     parser.add_argument("--at-once", type=int, default=8, help="how many jobs are in flight")
@@ -89,7 +96,7 @@ def main() -> int:
         nargs="+",
         choices=("native", "kubeflow"),
         default=["native"],
-        help="drawn at random for each job; kubeflow needs an MPIJob controller in the sandbox",
+        help="drawn at random for each job; kubeflow needs the controllers of MPIJob and PyTorchJob",
     )
     options = parser.parse_args()
     if min(options.jobs, options.at_once) < 1:
@@ -97,13 +104,16 @@ def main() -> int:
     if not sandbox.is_running():
         parser.error("the sandbox is not running; start it with `make sandbox`")
 
+    jobs = plan(options.jobs, options.seed, options.backends)
+    if any(job.fault in NODE_LOSSES for job in jobs) and len(running_nodes()) < 3:
+        parser.error("some jobs lose a node; add nodes with `python -m sandbox up --nodes 3 --taint`")
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder, began = Path(tempfile.mkdtemp(prefix="airflow-mpi-chaos-")), time.monotonic()
     _say(f"Seed {options.seed}. Marks and Airflow's logs are in {folder}, which stays unless all is well.")
     pool = ThreadPoolExecutor(options.at_once)
     with open_deployment(folder, options.at_once) as deployment:
         try:
-            jobs = plan(options.jobs, options.seed, options.backends)
             done = _try_all(deployment, jobs, pool, began + options.minutes * 60)
         finally:
             # A trial that is still running could start a component after Airflow has been stopped.

@@ -13,11 +13,12 @@ import sandbox
 from benchmarks.chaos.plan import Fault, Job
 from sandbox.airflow import Airflow
 from sandbox.airflow_api import Task, poll
+from sandbox.node import FURTHER
 from sandbox.proxy import Proxy
 from tests.support import rbac
 from tests.support.kube import Kube, KubeError
 from tests.support.postgres import postgres
-from tests.support.servers import fresh_namespace
+from tests.support.servers import Nodes, fresh_namespace
 
 _SETTINGS = {
     # By default, a task that died with its scheduler is noticed after five minutes.
@@ -33,6 +34,9 @@ class Deployment:
     def __init__(self, folder: Path, kube: Kube, proxy: Proxy, database_url: str, jobs_at_once: int) -> None:
         self.folder, self.kube, self._proxy = folder, kube, proxy
         self.closing = threading.Event()
+        self.nodes = Nodes(kube, tuple(node.name for node in FURTHER[:2]))
+        self.further_nodes = threading.Lock()
+        """For the job that is to lose one of them, so that no other job has a fault that it did not plan."""
         self._token_file = folder / "token"
         self._turns = {name: threading.Lock() for name in ("token", "scheduler", "triggerer")}
         self._expire_token()
@@ -68,10 +72,15 @@ class Deployment:
             number = signal.SIGKILL if job.fault is Fault.KILL_WORKER else signal.SIGTERM
             return self.airflow.signal_task(task, number)
 
+    def cut_node(self, job: Job) -> str:
+        """Take the node of one of the job's pods off the network, and return that pod's name."""
+        pod = self.kube.list("pods", f"chaos={job.name},airflow-mpi/role={job.victim}")[-1]
+        self.nodes.cut(pod["spec"]["nodeName"])
+        return str(pod["metadata"]["name"])
+
     def evict(self, job: Job) -> str | None:
         """Evict one of the job's pods, and return its name if there was one."""
-        role = "launcher" if job.fault is Fault.EVICT_LAUNCHER else "worker"
-        for name in self.kube.names("pods", f"chaos={job.name},airflow-mpi/role={role}")[-1:]:
+        for name in self.kube.names("pods", f"chaos={job.name},airflow-mpi/role={job.victim}")[-1:]:
             try:
                 self.kube.evict(name)
             except KubeError as error:
@@ -98,7 +107,7 @@ def open_deployment(folder: Path, jobs_at_once: int) -> Iterator[Deployment]:
         with Proxy(upstream, folder / "proxy") as proxy, postgres(folder / "postgres") as database_url:
             deployment = Deployment(folder, kube, proxy, database_url, jobs_at_once)
             with deployment.airflow as airflow:
-                for dag in ("chaos_blocking", "chaos_deferred"):
+                for dag in ("chaos_mpi_blocking", "chaos_pytorch_deferred"):
                     poll(partial(airflow.api.find, f"dags/{dag}"), f"the DAG {dag}")
                 airflow.stop("dag-processor")
                 yield deployment

@@ -1,11 +1,13 @@
 """One job: start it, inject the fault at the planned moment, let it end, and collect the evidence."""
 
+import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from benchmarks.chaos.deployment import Deployment
-from benchmarks.chaos.judge import Evidence, Execution, executions, same_attempt
-from benchmarks.chaos.plan import EVICTIONS, WORKER_FAULTS, Job, Moment
+from benchmarks.chaos.judge import Evidence, Execution, executions
+from benchmarks.chaos.plan import EVICTIONS, NODE_LOSSES, WORKER_FAULTS, Fault, Job, Moment
 from sandbox.airflow_api import FINISHED
 
 PATIENCE = 900.0
@@ -19,20 +21,28 @@ class Trial:
         self._folder = deployment.folder / "marks" / job.name
         self._folder.mkdir(parents=True)
         (self._folder / "marks").touch()
+        shutil.copy(Path(__file__).with_name("program.py"), self._folder)
+        placed = "launcher" if job.victim == "launcher" else "worker"
         conf = {
             "folder": str(self._folder),
             "backend": job.backend,
             "workers": job.workers,
-            "code": job.exit_code,
-            "on_sigterm": job.exit_code_on_sigterm,
+            "slots_per_worker": job.slots,
+            "CODE": job.exit_code,
+            "ON_SIGTERM": job.exit_code_on_sigterm,
+            "CULPRIT": job.culprit,
             "max_restarts": job.max_restarts,
+            "time_limits": {"stall": 25} if job.fault is Fault.HANG else {},
+            "launcher": {},
+            "worker": {},
+            **({placed: deployment.nodes.anywhere} if job.fault in NODE_LOSSES else {}),
         }
-        dag_id = "chaos_deferred" if job.deferred else "chaos_blocking"
+        dag_id = f"chaos_{job.kind}_{'deferred' if job.deferred else 'blocking'}"
         self._task = deployment.airflow.api.trigger(dag_id, conf, job.name).task("train")
         self._asked_at = time.monotonic()
         self._deadline = self._asked_at + PATIENCE
         self._finished = self._struck = False
-        self._evicted: str | None = None
+        self._victim: str | None = None
 
     def run(self) -> Evidence:
         moment = self._job.moment
@@ -43,6 +53,8 @@ class Trial:
         # An evicted run must not get to its end, so only its successor is let go.
         if self._until(self._spared):
             time.sleep(self._job.linger_seconds)
+        if self._job.fault in NODE_LOSSES:
+            self._deployment.nodes.restore()
         (self._folder / "go").touch()
         if moment is Moment.ENDED and self._until(lambda: self._executions()[-1].ended):
             self._inject_fault()
@@ -61,27 +73,33 @@ class Trial:
         return False
 
     def _submitted(self) -> object:
-        plural = "jobs" if self._job.backend == "native" else "mpijobs"
+        plural = "jobs" if self._job.backend == "native" else f"{self._job.kind}jobs"
         return self._deployment.kube.names(plural, f"chaos={self._job.name}")
 
     def _executions(self) -> list[Execution]:
         return executions((self._folder / "marks").read_text())
 
     def _spared(self) -> bool:
-        return any(not same_attempt(self._evicted or "", each.host) for each in self._executions())
+        return any(not each.involves(self._victim) for each in self._executions())
 
     def _inject_fault(self) -> None:
         job = self._job
         if job.fault in EVICTIONS or job.fault in WORKER_FAULTS:
             self._until(lambda: self._hit() or self._too_late())
+            return
+        self._struck = True
+        if job.fault is Fault.HANG:
+            self._victim = self._executions()[-1].run
+            (self._folder / "hang").touch()
+        elif job.fault in NODE_LOSSES:
+            self._victim = self._deployment.cut_node(job)
         else:
             self._deployment.break_service(job)
-            self._struck = True
 
     def _hit(self) -> bool:
         if self._job.fault in EVICTIONS:
-            self._evicted = self._deployment.evict(self._job)
-            self._struck = self._evicted is not None
+            self._victim = self._deployment.evict(self._job)
+            self._struck = self._victim is not None
         else:
             self._struck = self._deployment.signal_worker(self._job, self._task)
             time.sleep(0 if self._struck else 1)
@@ -104,7 +122,8 @@ class Trial:
             state=info["state"],
             tries=info["try_number"],
             struck=self._struck,
-            evicted=self._evicted,
+            victim=self._victim,
+            log=self._task.log(),
             result=value and value["result"],
             error=f"{errors[-1]['exc_type']}: {errors[-1]['exc_value']}".splitlines()[0] if errors else "",
         )

@@ -10,7 +10,7 @@ from sandbox.layout import CHECKOUT
 
 @pytest.mark.timeout(1200)
 def test_a_short_chaos_run_finds_nothing_wrong(cluster):
-    command = [sys.executable, "-m", "benchmarks.chaos", "--jobs", "5", "--seed", "1298"]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--jobs", "6", "--seed", "1298"]
     with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True) as chaos:
         try:
             output, _ = chaos.communicate()
@@ -18,5 +18,5 @@ def test_a_short_chaos_run_finds_nothing_wrong(cluster):
             # Unlike SIGKILL, this lets it stop its Airflow.
             chaos.terminate()
     assert chaos.returncode == 0, output
-    for fault in ("worker killed", "worker pod evicted", "API cut", "token expired", "triggerer killed"):
+    for fault in ("worker killed", "worker pod evicted", "API cut", "token expired", "a rank hangs"):
         assert f"| Fault: {fault} | 1 |" in output

@@ -1,6 +1,25 @@
 """The example DAGs of the other kinds. Those for MPI run under the real Airflow, in test_scenarios.py."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from tests.support.airflow import EXAMPLES
+from tests.support.kube import wait_for
+from tests.support.volumes import claim
+
+
+def test_pytorch_fine_tune_resumes_after_an_eviction(dag_test, kube, tmp_path):
+    def evict():
+        wait_for(lambda: list(volume.glob("*.pt")), "a checkpoint")
+        kube.evict(kube.names("pods", "airflow-mpi/role=worker")[0])
+
+    with claim(kube, "checkpoints", tmp_path) as volume, ThreadPoolExecutor() as pool:
+        pool.submit(evict)
+        tested = dag_test(EXAMPLES / "pytorch_fine_tune.py", {"epochs": 12, "pause": 0.5})
+
+    assert (tested.value["restarts"], tested.value["metrics"]["epoch"]) == (1, 12)
+    assert "[rank 1] resuming after epoch" in tested.log and tested.log.count("] epoch 1 loss") == 1
+    assert tested.value["metrics"]["loss"] < 0.1
+    kube.wait_for_no_pods()
 
 
 def test_chainer_train(dag_test, kube):

@@ -1,5 +1,6 @@
 """The pages in a real Airflow, seen in Chromium. Screenshots are left in pytest's temporary folder."""
 
+import json
 import re
 from urllib.parse import quote
 
@@ -41,6 +42,36 @@ with DAG("page_jobs"):
     MPIJobOperator(task_id="train", command=["python", "-c", TRAIN], deferrable=True, **job)
     fail = MPIJobOperator.partial(task_id="fail", command=["python", "-c", FAIL, literal(MARKUP)], **job)
     fail.expand(workers=[2])
+'''
+
+HISTORY = '''
+from datetime import timedelta
+from airflow.sdk import DAG
+from airflow_mpi_provider import MPIJobOperator, PyTorchJobOperator
+
+HANGS_ONCE = """
+import sys, time
+from mpi4py import MPI
+if sys.argv[1] == "1" and MPI.COMM_WORLD.rank == 1:
+    time.sleep(3600)
+MPI.COMM_WORLD.barrier()
+"""
+SWEEP = "for step in 1 2 3; do echo loss $((RATE * step)); sleep 0.3; done"
+
+job = dict(image="airflow-mpi-demo:dev", backend="native", kubernetes_conn_id=CONNECTION)
+with DAG("page_history", default_args={"retry_delay": timedelta(0)}):
+    MPIJobOperator(task_id="waits", command="true", pod={"node_selector": {"a": "b"}}, deferrable=True, **job)
+    MPIJobOperator(
+        task_id="hangs",
+        command=["python", "-c", HANGS_ONCE, "{{ ti.try_number }}"],
+        slots_per_worker=2,
+        time_limits={"stall": 15},
+        retries=1,
+        **job,
+    )
+    job |= dict(command=SWEEP, metric_patterns={"loss": "loss (.*)"})
+    sweep = PyTorchJobOperator.partial(task_id="sweep", **job)
+    sweep.expand(env_vars=[{"RATE": "3", "SAME": "1"}, {"RATE": "7", "SAME": "1"}])
 '''
 
 # These tasks end at once; the tests then give them XComs through the REST API.
@@ -146,6 +177,56 @@ def test_a_job_is_followed_live_and_outlives_its_pods(airflow, kube, kubeconfig,
     page.screenshot(path=tmp_path / "succeeded.png")
 
 
+def test_stopped_jobs_earlier_tries_and_a_comparison(airflow, kube, kubeconfig, stored, window, tmp_path):
+    airflow.api.add_connection(
+        kube.namespace, {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
+    )
+    (airflow.dags / "page_history.py").write_text(f"CONNECTION = {kube.namespace!r}{HISTORY}")
+    run, page, frame = airflow.api.trigger("page_history", run_id=RUN_ID), window.page, window.frame
+
+    open_tab(window, airflow.url, stored, "t00")
+    expect(frame.locator("#empty")).to_have_text(
+        "This task runs EmptyOperator, and has started no training job."
+    )
+
+    run.task("waits").wait("deferred")
+    page.goto(f"{airflow.url}/dags/page_history/runs/{quote(RUN_ID)}/tasks/waits/details")
+    page.goto(page.get_by_role("link", name="Training job").get_attribute("href"))
+    expect(frame.locator("#head .badge")).to_have_text("Starting")
+    run.task("waits").mark("failed")
+    expect(frame.locator("#head .badge")).to_have_text("Stopped")
+    expect(frame.locator("#pods")).not_to_contain_text(re.compile("Running|Pending"))
+
+    run.wait()
+    open_tab(window, airflow.url, run, "hangs")
+    expect(frame.locator("#head .badge")).to_have_text("Succeeded")
+    expect(frame.locator("#goodput")).to_have_text("100%")
+    frame.locator("#try-1 summary").click()
+    expect(frame.locator("#try-1 summary")).to_contain_text(re.compile(r"Failed\s+Rank 1 .* hangs at"))
+    expect(frame.locator("#try-1 pre")).to_contain_text("rank 0, innermost call first")
+    page.screenshot(path=tmp_path / "tries.png")
+
+    page.get_by_role("link", name="MPI Jobs").click()
+    expect(frame.locator("tr", has_text="/ waits").locator(".badge")).to_have_text("Stopped")
+    for index in (0, 1):
+        frame.get_by_label("Compare sweep").nth(index).check()
+    frame.get_by_role("button", name="Compare chosen").click()
+    expect(frame.locator("#charts figure polyline")).to_have_count(2)
+    expect(frame.locator("#jobs th", has_text="env_vars")).to_have_text(["env_vars.RATE"])
+    assert sorted(frame.locator("td.parameter").all_inner_texts()) == ["3", "7"]
+
+    page.set_viewport_size({"width": 700, "height": 1000})
+    for view in ("compare", "hangs"):
+        for theme in ("light", "dark"):
+            page.evaluate(
+                f"dispatchEvent(new StorageEvent('storage', {{key: 'theme', newValue: '{theme}'}}))"
+            )
+            expect(frame.locator("html")).to_have_attribute("data-theme", theme)
+            assert frame.locator("html").evaluate("all => all.scrollWidth <= all.clientWidth"), view
+            page.screenshot(path=tmp_path / f"narrow-{view}-{theme}.png")
+        open_tab(window, airflow.url, run, "hangs")
+
+
 def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, stored, window, tmp_path):
     page, frame = window.page, window.frame
     page.evaluate("localStorage.timezone = JSON.stringify('Asia/Tokyo'); localStorage.theme = 'light'")
@@ -157,7 +238,7 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
     expect(frame.locator("main img, main script")).to_have_count(0)
     expect(frame.locator("#gpu-hours")).to_have_text("12.00")
     expect(frame.locator("#pods")).to_contain_text("And 99 more")
-    expect(frame.locator("#head .notice")).to_contain_text("The task ended before its job did")
+    expect(frame.locator("#head .notice")).to_contain_text("and so the job was stopped")
     expect(frame.locator("#facts time")).to_have_text("2023-11-15 07:23:20")
     expect(frame.locator("html")).to_have_css("color", "rgb(26, 34, 51)")
     page.screenshot(path=tmp_path / "light.png")
@@ -168,6 +249,8 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
     page.screenshot(path=tmp_path / "dark.png")
 
     page.get_by_role("link", name="MPI Jobs").click()
+    expect(frame.locator("#jobs a").first).to_be_visible()
+    page.wait_for_load_state("networkidle")  # Airflow loads the frame again once it has its plugins.
     frame.get_by_role("searchbox").fill("PAGE_OPEN night")
     frame.get_by_role("button", name="Filter").click()
     expect(page).to_have_url(re.compile("search=PAGE_OPEN"))
@@ -227,7 +310,10 @@ def test_the_pages_need_a_login_and_the_right_to_read_the_dag(guarded):
     assert "page_open / t02" in get("jobs", viewer, search="page_open").text
     assert "No jobs match" in get("jobs", viewer, search="%").text
 
-    assert "No job here" in job(viewer, "page_open").text
+    chosen = json.dumps({"dag_id": "page_hidden", "run_id": RUN_ID, "task_id": "t00"})
+    assert [get("compare", each, job=chosen).status_code for each in (admin, viewer, None)] == [200, 403, 401]
+    assert get("compare", admin, job="{").status_code == 422
+    assert "no training job" in job(viewer, "page_open").text
     assert "cannot be read" in job(viewer, "page_open", "t01").text
     assert "default-src 'none'" in job(viewer, "page_open", "t02").headers["Content-Security-Policy"]
     assert job(viewer, "page_open", map_index="first").status_code == 422

@@ -13,6 +13,7 @@ import yaml
 from sandbox.proxy import Proxy
 from tests.support.airflow import AIRFLOW, query
 from tests.support.jobs import IMAGE
+from tests.support.volumes import claim
 
 pytestmark = pytest.mark.timeout(900)
 matrix = pytest.mark.matrix
@@ -29,23 +30,13 @@ def uid(job):
 def test_the_example_dags_train_and_an_evicted_one_resumes_to_the_same_loss(stage):
     """One test, because both DAGs use the connection ``kubernetes_default``."""
     stage.connect("kubernetes_default")
-    (volume := stage.folder / "checkpoints").mkdir()
-    storage = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    size = {"storage": "1Mi"}
-    claim = {"claimRef": {"namespace": stage.name, "name": "checkpoints"}}
-    disk = storage | claim | {"capacity": size, "hostPath": {"path": str(volume)}}
-    stage.kube.add("PersistentVolume", stage.name, spec=disk)
-    try:
-        wish = storage | {"resources": {"requests": size}, "volumeName": stage.name}
-        stage.kube.add("PersistentVolumeClaim", "checkpoints", spec=wish)
+    with claim(stage.kube, "checkpoints", stage.folder) as volume:
         undisturbed = stage.trigger("mpi_train", {"epochs": 30})
         evicted = stage.trigger("checkpoint_train", {"epochs": 30}).task("train")
         (checkpoint,) = stage.wait_until(lambda: list(volume.glob("?" * 32 + ".npz")), "a checkpoint")
         workers = stage.kube.names("pods", f"airflow-mpi/role=worker,airflow-mpi/job-id={checkpoint.stem}")
         stage.kube.evict(workers[-1])
         evicted.wait("success")
-    finally:
-        stage.kube.delete("persistentvolumes", stage.name)
 
     assert undisturbed.wait() == "success"
     demo = undisturbed.task("train")
@@ -197,8 +188,9 @@ def test_a_deferred_job_keeps_its_output_across_a_restart_and_its_secrets_are_ma
     )
     api.request("POST", "variables", {"key": f"{name}-token", "value": token})
     words = {"A": f"{{{{ conn['{name}-db'].password }}}}", "B": f"{{{{ var.value.get('{name}-token') }}}}"}
-    task = stage.begin(deferrable=True, env_vars=words)
-    stage.tell('echo "restart $AIRFLOW_MPI_RESTART says $A and $B"')
+    api.request("POST", "variables", {"key": f"{name}-plain", "value": (plain := secrets.token_hex(8))})
+    task = stage.begin(deferrable=True, env_vars=words | {"C": {"variable": f"{name}-plain"}})
+    stage.tell('echo "restart $AIRFLOW_MPI_RESTART says $A and $B and $C"')
     task.wait_for_log("restart 0 says")
     stored = str(query(stage.airflow, "SELECT kwargs FROM trigger"))
     assert f"{name}-db" in stored, "Encrypted, they would prove nothing."
@@ -210,12 +202,11 @@ def test_a_deferred_job_keeps_its_output_across_a_restart_and_its_secrets_are_ma
 
     lines = [str(record["event"]) for record in task.records() if record["level"] == "info"]
     said = [line[line.index("restart") :] for line in lines if " says " in line and "Failed" not in line]
-    assert said == [f"restart {number} says *** and ***" for number in (0, 1)]
+    assert said == [f"restart {number} says *** and *** and ***" for number in (0, 1)]
     report = json.dumps(task.xcom("mpi_status"))
     assert "says *** and ***" in report
-    stored += report + json.dumps([task.records(), stage.job()["metadata"]["annotations"]])
-    assert password not in stored
-    assert token not in stored
+    stored += report + json.dumps([task.records(), stage.kube.list("jobs"), stage.kube.list("configmaps")])
+    assert [text for text in (password, token, plain) if text in stored] == []
 
 
 @pytest.mark.parametrize("deferrable", [MATRIX_BLOCKING, DEFERRED])

@@ -135,6 +135,33 @@ def test_an_exception_ends_all_pods(dag_test, image, implementation):
     check_raised(dag_test(one_rank_raises(image=image, mpi_implementation=implementation, backend="native")))
 
 
+def test_a_pytorch_function_runs_on_pods(dag_test):
+    @task.pytorch(image="airflow-mpi-torch:dev", workers=2, backend="native")
+    def train(factor):
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        total = torch.tensor(torch.distributed.get_rank() + 1)
+        torch.distributed.all_reduce(total)
+        return factor * int(total)
+
+    assert dag_test(lambda: train(10)).value == 30
+
+
+def test_a_traceback_names_the_users_file_and_line(locally):
+    @task.pytorch(workers=2)
+    def train():
+        import os
+
+        return 1 / (1 - int(os.environ["RANK"]))
+
+    line = train.function.__code__.co_firstlineno + 4
+
+    error = locally(train).error
+    assert f'File "{__file__}", line {line}, in train' in str(error) and "return 1 / (1 -" in str(error)
+    assert error.failure["rank"] == 1
+
+
 def test_execution_timeout_ends_local_ranks(locally):
     @task.mpi(execution_timeout=timedelta(seconds=3))
     def train():

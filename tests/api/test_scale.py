@@ -17,6 +17,7 @@ from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.state.status import State
+from airflow_mpi_provider.state.tracking import BEGIN
 from benchmarks import fleet
 from benchmarks.scale import OBJECT_LIMIT
 from benchmarks.testbed import for_each
@@ -74,6 +75,39 @@ async def test_requests_stay_flat_as_jobs_grow_and_an_end_costs_one(admin, proxy
     assert len(proxy.seen("GET", LOG)) == 40
     assert len(non_watch_requests(proxy.requests)) == 3 + 40
     assert len(proxy.seen("GET", WATCH)) < 40
+
+
+async def test_talkative_jobs_share_a_write_and_a_killed_triggerers_successor_repeats_nothing(
+    admin, proxy, namespace
+):
+    log, jobs = proxy.script_log(), await running_jobs(admin, namespace, 20)
+
+    async def follow_until(condition):
+        lines = []
+
+        async def wait(job):
+            async with KubernetesBackend.open(config(proxy.kubeconfig), single_job=False) as backend:
+                return await supervise(backend, job.ref, Reporter(output=lines.extend, reader="1"))
+
+        waits = asyncio.gather(*map(wait, jobs))
+        while not condition(lines):
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(0.5)  # For the write's answer.
+        # As if it had been killed, it saves nothing as it goes.
+        with proxy.answer(403, method="PATCH"):
+            writes = len(proxy.seen("PATCH"))
+            waits.cancel()
+            await asyncio.wait([waits])
+            await asyncio.sleep(1.5)
+        return lines, writes
+
+    log.write(BEGIN, '::metric::{"loss": 1}', "first")
+    lines, writes = await follow_until(lambda lines: len(lines) == 40 and proxy.seen("PATCH"))
+    assert (lines.count("first"), writes) == (20, 1)
+
+    log.write("second")
+    lines, _ = await follow_until(lambda lines: lines.count("second") == 20)
+    assert set(lines) == {"second"}
 
 
 async def test_unrelated_pods_are_not_fetched(admin, proxy, kube):

@@ -123,6 +123,18 @@ else:
 """
 
 
+def test_pytorch_ranks_get_torchruns_variables_and_all_must_succeed(run_job):
+    line = (
+        "echo $RANK $LOCAL_RANK $GROUP_RANK $WORLD_SIZE $MASTER_ADDR; [ $RANK != 3 ] || { sleep 2; exit 5; }"
+    )
+
+    run = run_job({"kind": "pytorch", "workers": 2, "slots_per_worker": 2, "command": line}, "local")
+
+    for rank in range(4):
+        assert f"[rank {rank}] {rank} {rank % 2} {rank // 2} 4 127.0.0.1\n" in run.log
+    assert (run.code, run.value["failure"]["rank"]) == (1, 3)
+
+
 def test_mxnet_roles_find_their_scheduler_and_a_server_need_not_end(run_job):
     finished = run_job(
         {
