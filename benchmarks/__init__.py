@@ -1,1 +1,1 @@
-"""Measurements against a real API server. See ``docs/performance.md``."""
+"""Measurements against a real API server. See ``docs/verification.md``."""

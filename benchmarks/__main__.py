@@ -13,16 +13,32 @@ from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import backfill, first_output, fleet, imports, logs, rendering, scale, waiting
+from benchmarks import (
+    backfill,
+    first_output,
+    fleet,
+    healing,
+    imports,
+    logs,
+    many_workers,
+    rendering,
+    scale,
+    waiting,
+)
 from benchmarks.table import HEADER, Row
 from benchmarks.testbed import Settings, Testbed, bare_testbed, note
 
 ROWS = {
     "imports": "the time to import the operator",
     "rendering": "the time to render the largest job",
+    "many-workers": "one lead with 256 simulated workers",
     "first-output": "from submitting to the first rank's output; needs the sandbox",
+    "output": "how fast a rank's output arrives; needs the sandbox",
+    "idle": "what an idle agent costs; needs the sandbox",
+    "pytorch": "the time to the first step, and steps a second; needs the sandbox with all images",
+    "healing": "the time lost to four faults; needs that too, with three nodes and their taint",
     "waiting": "requests, CPU, memory, delays and stalls with 1,000 jobs",
-    "quiet": "requests while 1,000 quiet logs are followed",
+    "talkative": "requests while 1,000 logs are followed, as they grow and while they are quiet",
     "flood": "200 MB of output",
     "wide": "one job of 1,000 workers",
     "unrelated": "10,000 unrelated pods",
@@ -54,10 +70,19 @@ async def _measure(settings: Settings, table: _Table) -> None:
     packages = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes")
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n\n{HEADER}", flush=True)
-    await table.add("imports", imports.measure(settings))
-    await table.add("rendering", rendering.measure(settings))
-    await table.add("first-output", first_output.measure(settings))
-    if table.wanted - {"imports", "rendering", "first-output"}:
+    alone = {
+        "imports": imports.measure,
+        "rendering": rendering.measure,
+        "many-workers": many_workers.measure,
+        "first-output": first_output.mpi,
+        "output": first_output.output,
+        "idle": first_output.idle,
+        "pytorch": first_output.pytorch,
+        "healing": healing.measure,
+    }
+    for name, measure in alone.items():
+        await table.add(name, measure(settings))
+    if table.wanted - alone.keys():
         async with bare_testbed(settings) as testbed:
             await _measure_on(testbed, table)
     note("Done.")
@@ -65,15 +90,15 @@ async def _measure(settings: Settings, table: _Table) -> None:
 
 async def _measure_on(testbed: Testbed, table: _Table) -> None:
     jobs = []
-    if {"quiet", "unrelated"} & table.wanted:
+    if {"talkative", "unrelated"} & table.wanted:
         jobs = await fleet.our_jobs(testbed, await testbed.namespace("fleet"), testbed.settings.size(1000))
-    async with logs.quiet(testbed, jobs) if "quiet" in table.wanted else nullcontext() as quiet:
+    async with logs.quiet(testbed, jobs) if "talkative" in table.wanted else nullcontext() as quiet:
         await table.add("waiting", waiting.measure(testbed))
         await table.add("flood", logs.flood(testbed))
         await table.add("wide", scale.wide(testbed))
         await table.add("unrelated", scale.unrelated(testbed, jobs))
         if quiet:
-            await table.add("quiet", quiet.rows())
+            await table.add("talkative", quiet.rows())
     # Last, because it leaves the server heavy.
     await table.add("many", scale.many(testbed))
 
@@ -94,6 +119,7 @@ def main() -> int:
     )
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a goal is missed")
     options = parser.parse_args()
+    options.rows = ["talkative" if row == "quiet" else row for row in options.rows]
     if unknown := set(options.rows) - set(rows):
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(rows)}")
     if "backfill" in options.rows and len(options.rows) > 1:

@@ -1,181 +1,198 @@
-"""From submitting a job of two workers to its first rank's output, on the sandbox's real pods."""
+"""From submitting a job to its ranks' output, and how fast that comes, on the sandbox's real pods."""
 
 import asyncio
-import json
 import math
 import random
 import re
 import statistics
 import time
-from collections.abc import AsyncIterator
-from subprocess import DEVNULL, PIPE
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 import sandbox
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.errors import ApiError
-from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, Resource
+from airflow_mpi_provider.kube.resources import JOBS, PODS, Json, Resource
+from airflow_mpi_provider.logs.lines import unix_time
+from airflow_mpi_provider.planning.parse import parse_job
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
-from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.state import tracking
-from benchmarks import fleet
+from benchmarks import fleet, plain_jobs
+from benchmarks.plain_jobs import MPI_IMAGE, MPI_JOBS, PYTORCH_JOBS, TORCH_IMAGE
 from benchmarks.table import Row, figure
 from benchmarks.testbed import NAMESPACES, Settings, Testbed, existing_testbed, note
 
-_MEASURE = "Submit → first rank's output, two workers"
-_MPI_JOBS = Resource("kubeflow.org/v2beta1", "mpijobs")
-_CONTROLLER_PATIENCE = 10
-_COMMAND = ["date", "+first output at %s.%N"]
-_OTHERS = {
-    "kubectl": ("`kubectl create`", 1.2),
-    "plain": ("mpi-operator, a plain MPIJob", 1),
-    "kubeflow": ("mpi-operator, our MPIJob", None),
-}
+_RESOURCES = {"MPIJob": MPI_JOBS, "PyTorchJob": PYTORCH_JOBS}
+_LINES = 100_000
+"""The kubelet would rotate more of them away."""
+_FLOOD = f"""
+import time
+print("began", time.time())
+for number in range({_LINES}):
+    print("step", number, "loss 0.123456")
+"""
+_DDP = """
+import time, torch
+torch.set_num_threads(1)
+torch.distributed.init_process_group("gloo")
+model, rows = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512)), torch.randn(256, 512)
+times = []
+for step in range(301):
+    model(rows).sum().backward()
+    times.append(time.time())
+pauses = sorted(b - a for a, b in zip(times, times[1:]))
+if torch.distributed.get_rank() == 0:
+    print("first step at", times[0], "rate", 1 / pauses[150])
+torch.distributed.destroy_process_group()
+"""
+_IDLE = """
+import json, os, time
+def agent():
+    fields = open("/proc/1/stat").read().rpartition(") ")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), int(fields[21]) * 4096
+before = agent(); time.sleep(30); after = agent()
+print("agent", (after[0] - before[0]) / 30, after[1])
+"""
+
+Runs = dict[str, list[tuple[float, str]]]
+"""For each way, the time of each submission and the lead's log."""
 
 
-async def measure(settings: Settings) -> AsyncIterator[Row]:
+@asynccontextmanager
+async def sandbox_namespace(settings: Settings) -> AsyncIterator[tuple[Testbed, str]]:
     if not sandbox.is_running():
-        yield Row(_MEASURE, "not measured: the sandbox is down (`make sandbox`)")
-        return
+        raise RuntimeError("The sandbox is down: see docs/verification.md.")
     async with existing_testbed(settings, sandbox.KUBECONFIG) as testbed:
-        namespace = await testbed.namespace("bench-first-output")
+        namespace = await testbed.namespace("bench")
         try:
-            times = await _rounds(testbed, namespace)
+            # Without it the first job's pods are refused, and their controller backs off.
+            async with asyncio.timeout(180):
+                while not await testbed.admin.get(Resource("v1", "serviceaccounts"), namespace, "default"):
+                    await asyncio.sleep(0.25)
+            yield testbed, namespace
         finally:
+            await clear(testbed, namespace)
             await testbed.admin.call("DELETE", NAMESPACES, None, namespace)
-    for way, seconds in times.items():
-        note(f"{way}: {', '.join(map(figure, seconds))} s")
-    native = times["native"]
-    for way, (name, goal) in _OTHERS.items():
-        if way in times:
-            ratio = statistics.mean(native) / statistics.mean(times[way])
-            judgement = (f"≤ {goal}", ratio <= goal) if goal else ("", None)
-            yield Row(_MEASURE, _mean(native), f"{_mean(times[way])} ({name})", figure(ratio), *judgement)
-        else:
-            yield Row(_MEASURE, _mean(native), f"not measured: {name} needs that controller in the sandbox")
 
 
-def _mean(seconds: list[float]) -> str:
-    """With its standard error."""
-    error = statistics.stdev(seconds) / math.sqrt(len(seconds))
-    return f"{statistics.mean(seconds):.2f} ± {error:.2f} s"
+async def mpi(settings: Settings) -> AsyncIterator[Row]:
+    command = ["date", "+first output at %s.%N"]
+    job = {"kind": "mpi", "image": MPI_IMAGE, "workers": 2, "command": command}
+    ways = {"ours": job, "by SSH": job | {"transport": "ssh"}, "a plain MPIJob": plain_jobs.mpi_job(command)}
+    runs = await _rounds(settings, ways, 15)
+    for row in _compare("Submit → first rank's output, two workers", runs, _since_submission, "s", at_most=1):
+        yield row
 
 
-async def _rounds(testbed: Testbed, namespace: str) -> dict[str, list[float]]:
-    """The ways take turns, so that a slow minute hits them all."""
-    times: dict[str, list[float]] = {way: [] for way in ("native", *_OTHERS)}
-    # Without it the first job's pods are refused, and their controller backs off.
-    async with asyncio.timeout(180):
-        while not await testbed.admin.get(Resource("v1", "serviceaccounts"), namespace, "default"):
-            await asyncio.sleep(0.25)
-    dice = random.Random(0)
-    for _ in range(max(2, testbed.settings.size(15))):
-        for way in list(times):
-            by_controller = way in ("plain", "kubeflow")
-            if by_controller and not await _served(testbed, namespace):
-                del times[way]
-                continue
-            backend = "kubeflow" if by_controller else "native"
-            spec = fleet.job_spec(2, command=_COMMAND, namespace=namespace, backend=backend)
-            # The kubelet looks at its containers once a second, and the last round ended at such a look.
-            await asyncio.sleep(dice.random())
-            began = await {"kubectl": _kubectl, "plain": _plain}.get(way, _ours)(testbed, spec, namespace)
-            if by_controller and not await _answered(testbed, namespace):
-                del times[way]
-            else:
-                times[way].append(await _first_output(testbed, namespace) - began)
-            await _clear(testbed, namespace, _MPI_JOBS if by_controller else JOBS)
-    return times
+async def output(settings: Settings) -> AsyncIterator[Row]:
+    command = ["python", "-u", "-c", _FLOOD]
+    job = {"kind": "mpi", "image": MPI_IMAGE, "command": command}
+    ways = {"ours": job, "a plain MPIJob": plain_jobs.mpi_job(command, workers=1)}
+
+    def rate(_: float, log: str) -> float:
+        stamps = re.findall(r"^(\S+) .*step \d+ loss", log, re.MULTILINE)
+        if len(stamps) != _LINES:
+            raise RuntimeError(f"{len(stamps)} lines of {_LINES} arrived.")
+        return _LINES / 1000 / (unix_time(stamps[-1]) - _number("began", log))
+
+    measure = f"One rank prints {_LINES:,} lines, and none is lost: thousands a second"
+    for row in _compare(measure, await _rounds(settings, ways, 5), rate, "", at_least=1):
+        yield row
 
 
-async def _plain(testbed: Testbed, spec: JobSpec, namespace: str) -> float:
-    """An MPIJob without our scripts. Its options are what an image made for mpi-operator has built in."""
-    ssh = "-o ConnectionAttempts=10 -o StrictHostKeyChecking=no"
-    mpirun = ["mpirun", "--allow-run-as-root", "-np", "2", "--mca", "plm_rsh_args", ssh, *_COMMAND]
-    sshd = ["/usr/sbin/sshd", "-De", "-f", "/dev/null", "-h", "/root/.ssh/id_rsa", "-o", "StrictModes=no"]
+async def idle(settings: Settings) -> AsyncIterator[Row]:
+    job = {"kind": "pytorch", "image": MPI_IMAGE, "workers": 2, "command": ["python", "-c", _IDLE]}
+    ((_, log),) = (await _rounds(settings, {"ours": job}, 0))["ours"]
+    cpu, memory = (max(map(float, each)) for each in zip(*re.findall(r"agent (\S+) (\d+)", log), strict=True))
+    text, met = f"{cpu:.2%}, {figure(memory / 1e6)} MB", cpu < 0.01 and memory < 25e6
+    yield Row("An idle agent: share of a core, resident memory", text, goal="< 1%, < 25 MB", met=met)
 
-    def role(name: str, replicas: int, command: list[str]) -> Json:
-        pod = {"containers": [{"name": "main", "image": spec.image, "command": command}]}
-        return {
-            "replicas": replicas,
-            "template": {"metadata": {"labels": {tracking.ROLE: name}}, "spec": pod},
-        }
 
-    roles = {"Launcher": role("launcher", 1, mpirun), "Worker": role("worker", 2, sshd)}
-    manifest = {
-        "apiVersion": _MPI_JOBS.api_version,
-        "kind": "MPIJob",
-        "metadata": {"generateName": "plain-", "namespace": namespace},
-        "spec": {"mpiReplicaSpecs": roles},
+async def pytorch(settings: Settings) -> AsyncIterator[Row]:
+    command = ["python", "-c", _DDP]
+    ways = {
+        "ours": {"kind": "pytorch", "image": TORCH_IMAGE, "workers": 2, "command": command},
+        "a plain PyTorchJob": plain_jobs.pytorch_job(["--no-python", *command]),
     }
-    began = time.time()
-    await testbed.admin.create(_MPI_JOBS, manifest)
-    return began
+    runs = await _rounds(settings, ways, 6)
+    for row in (
+        *_compare("PyTorch: submit → first step, two pods", runs, _since_submission, "s", at_most=0.8),
+        *_compare("PyTorch: steps a second", runs, lambda _, log: _number("rate", log), "", at_least=0.98),
+    ):
+        yield row
 
 
-async def _ours(testbed: Testbed, spec: JobSpec, namespace: str) -> float:
-    began = time.time()
+def _number(word: str, log: str) -> float:
+    """Pods share the host's clock, so the times that they print can be compared with ours."""
+    return min(map(float, re.findall(rf"\b{word} ([\d.]+)", log)))
+
+
+def _since_submission(submitted: float, log: str) -> float:
+    return _number("first (?:output|step) at", log) - submitted
+
+
+def _compare(
+    measure: str,
+    runs: Runs,
+    value: Callable[[float, str], float],
+    unit: str,
+    at_most: float = math.inf,
+    at_least: float = 0,
+) -> list[Row]:
+    values = {way: [value(*run) for run in each] for way, each in runs.items()}
+
+    def mean(way: str) -> str:
+        """With its standard error."""
+        note(f"{way}: {', '.join(map(figure, values[way]))}")
+        error = statistics.stdev(values[way]) / math.sqrt(len(values[way]))
+        return f"{figure(statistics.mean(values[way]))} ± {error:.2g} {unit}".strip()
+
+    ours, goal, rows = mean("ours"), f"≥ {at_least}" if at_least else f"≤ {at_most}", []
+    for way in list(values)[1:]:
+        if values[way]:
+            ratio = statistics.mean(values["ours"]) / statistics.mean(values[way])
+            rows.append(
+                Row(measure, ours, f"{mean(way)} ({way})", figure(ratio), goal, at_least <= ratio <= at_most)
+            )
+        else:
+            rows.append(Row(measure, ours, f"not measured: {way} needs its controller in the sandbox"))
+    return rows
+
+
+async def _rounds(settings: Settings, ways: Mapping[str, Json], count: int) -> Runs:
+    """The ways take turns, so that a slow minute hits them all. Each is our parameters, or a manifest."""
+    runs: Runs = {way: [] for way in ways}
+    dice = random.Random(0)
+    for _ in range(max(2, settings.size(count)) if count else 1):
+        for way, job in ways.items():
+            # A name that was looked up too early stays unknown for a while, so no name is used twice.
+            async with sandbox_namespace(settings) as (testbed, namespace):
+                if job["kind"] in _RESOURCES and not await plain_jobs.is_served(
+                    testbed, _RESOURCES[job["kind"]]
+                ):
+                    continue
+                # The kubelet looks at its containers once a second, and the last round ended at such a look.
+                await asyncio.sleep(dice.random())
+                began = time.time()
+                await (plain_jobs.submit if job["kind"] in _RESOURCES else _submit)(testbed, namespace, job)
+                runs[way].append((began, await plain_jobs.lead_log(testbed, namespace, timestamps=True)))
+    return runs
+
+
+async def _submit(testbed: Testbed, namespace: str, job: dict[str, Any]) -> None:
+    spec = parse_job(None, job | {"namespace": namespace, "backend": "native"}, testbed.settings.folder)
     async with KubernetesBackend.open(ClusterConfig(kube_config_path=str(testbed.kubeconfig))) as backend:
         await start(backend, spec, fleet.new_attempt(), Reporter())
-    return began
 
 
-async def _kubectl(testbed: Testbed, spec: JobSpec, namespace: str) -> float:
-    plan = fleet.native_plan(spec, namespace)
-    manifests = {"apiVersion": "v1", "kind": "List", "items": [*plan.children, fleet.released(plan)]}
-    began = time.time()
-    process = await asyncio.create_subprocess_exec(
-        *(
-            sandbox.KUBECTL,
-            "--kubeconfig",
-            testbed.kubeconfig,
-            "--cache-dir",
-            testbed.settings.folder / "kubectl",
-        ),
-        *("create", "--validate=false", "-f", "-"),
-        stdin=PIPE,
-        stdout=DEVNULL,
-    )
-    await process.communicate(json.dumps(manifests).encode())
-    if process.returncode:
-        raise RuntimeError("kubectl could not create the job.")
-    return began
-
-
-async def _served(testbed: Testbed, namespace: str) -> bool:
-    try:
-        await testbed.admin.items(_MPI_JOBS, namespace)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        return False
-    return True
-
-
-async def _answered(testbed: Testbed, namespace: str) -> bool:
-    for _ in range(_CONTROLLER_PATIENCE):
-        await asyncio.sleep(1)
-        if any(job.get("status") for job in await testbed.admin.items(_MPI_JOBS, namespace)):
-            return True
-    return False
-
-
-async def _first_output(testbed: Testbed, namespace: str) -> float:
-    """The earliest time that a rank printed. Pods share the host's clock, so slow polling costs nothing."""
-    async with asyncio.timeout(180):
-        query = {"labelSelector": f"{tracking.ROLE}=launcher", "fieldSelector": "status.phase=Succeeded"}
-        while not (pods := await testbed.admin.items(PODS, namespace, **query)):
-            await asyncio.sleep(0.25)
-    path = POD_LOGS.path(namespace, pods[0]["metadata"]["name"])
-    async with testbed.admin.http.open("GET", path, "read the launcher's log") as response:
-        return min(map(float, re.findall(r"first output at ([\d.]+)", await response.text())))
-
-
-async def _clear(testbed: Testbed, namespace: str, resource: Resource) -> None:
-    """Remove the job, and wait until the node is idle again."""
+async def clear(testbed: Testbed, namespace: str) -> None:
+    """Remove the jobs, and wait until the nodes are idle again."""
     options = {"propagationPolicy": "Background"}
-    await testbed.admin.request("DELETE", resource.path(namespace), "delete the job", body=options)
+    for resource in (MPI_JOBS, PYTORCH_JOBS, JOBS):
+        if await plain_jobs.is_served(testbed, resource):
+            await testbed.admin.request("DELETE", resource.path(namespace), "delete the job", body=options)
+    await testbed.admin.request("DELETE", PODS.path(namespace), "delete pods", body={"gracePeriodSeconds": 1})
     async with asyncio.timeout(180):
         while await testbed.admin.items(PODS, namespace):
             await asyncio.sleep(0.25)

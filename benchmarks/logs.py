@@ -19,7 +19,7 @@ _LINE = "epoch 12 step 34567 loss 0.123456 accuracy 0.987654 learning rate 0.000
 _LINE_BYTES = len(_LINE) + 1
 _LINES_PER_STAMP = 100
 _CHAT_PERIOD = 10
-_SAVE_DELAY = 7
+_SAVE_DELAY = 12
 """A little more than a new trigger waits before it saves its place in the log."""
 
 
@@ -65,6 +65,8 @@ class Quiet:
         return Row(
             f"Requests and CPU a minute, {len(self.jobs):,} jobs printing a line every {_CHAT_PERIOD} s",
             f"{figure(requests)}, {figure(cpu)} s",
+            goal="< 100 requests",
+            met=requests < 100,
         )
 
 

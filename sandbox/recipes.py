@@ -97,7 +97,7 @@ _FRAMEWORKS = Layer(
 
 _MPI4PY = "mpi4py==4.1.1"
 
-# Not Debian 12's MPICH 4.0, which often deadlocks in MPI_Finalize on a busy machine. See docs/images.md.
+# Not Debian 12's MPICH 4.0, which often deadlocks in MPI_Finalize on a busy machine. See docs/mpi.md.
 _MPICH = Layer(
     "mpich",
     _BASE,

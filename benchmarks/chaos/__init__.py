@@ -1,1 +1,1 @@
-"""Runs jobs with known right outcomes while breaking things around them. See ``docs/failures.md``."""
+"""Runs jobs with known right outcomes while breaking things around them. See ``docs/verification.md``."""

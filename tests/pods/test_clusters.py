@@ -5,6 +5,7 @@ import pytest
 from airflow_mpi_provider import exceptions
 from benchmarks.launches import launch
 from tests.pods.test_healing import WAIT, faulty
+from tests.support.jobs import IMAGE
 
 CRI_O = [
     "CHOWN",
@@ -71,15 +72,20 @@ def test_a_limit_ranges_defaults_are_left_to_apply(runner, kube):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("transport", ["agent", "ssh"])
-def test_a_worker_that_the_kubelet_evicts_for_its_own_storage_limit_has_failed(runner, backend, transport):
-    scratch = {"volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "1Mi"}}]}
-    scratch["volume_mounts"] = [{"name": "scratch", "mountPath": "/scratch"}]
-    fills = f"open('/scratch/big', 'wb').write(bytes(9_000_000)); {WAIT}"
+def test_a_pod_that_its_kubelet_ends_is_disrupted(runner, kube, nodes, backend, transport):
+    """A kubelet makes room for a critical pod itself, and marks its victim only once that has ended."""
+    job = faulty(WAIT, transport=transport, backend=backend, workers=1, slots_per_worker=2)
+    running = runner.run(**job, worker=nodes.anywhere, resources_per_worker={"cpu": "100m"})
+    running.wait_for("run 0 began")
+    node = kube.pods("worker")[0]["spec"]["nodeName"]
+    everything = {"requests": {"cpu": kube.get("nodes", node)["status"]["allocatable"]["cpu"]}}
+    main = {"name": "main", "image": IMAGE, "command": ["true"], "resources": everything}
+    critical = {"nodeName": node, "priorityClassName": "system-node-critical", "restartPolicy": "Never"}
 
-    outcome = runner.run(**faulty(fills, WAIT, worker=scratch, transport=transport, backend=backend)).result()
+    kube.add("Pod", "critical", spec=critical | {"containers": [main]})
 
-    assert (outcome.state, outcome.will_restart) == ("Failed", False)
-    assert "exceeds the limit" in outcome.report.headline
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
 
 
 @pytest.mark.parametrize(

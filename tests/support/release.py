@@ -11,15 +11,17 @@ from sandbox.layout import CHECKOUT
 RELEASE = "c4185fe"
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A folder that holds its package."""
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "airflow_mpi_provider"], cwd=CHECKOUT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"This checkout does not have the commit {RELEASE}.")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+def unpack(folder):
+    """Put its package into the folder, and return that."""
+    archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_mpi_provider"], cwd=CHECKOUT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    try:
+        return unpack(tmp_path_factory.mktemp("release"))
+    except subprocess.CalledProcessError:
+        pytest.skip(f"This checkout does not have the commit {RELEASE}.")

@@ -325,7 +325,7 @@ def test_the_text_has_the_headline_then_output_events_and_advice():
         f"Events:\n  Unhealthy (Pod {W1.name}): {W1.name} is slow",
         f"What to try:\n  {report.advice[0]}",
     ]
-    assert report.text() in (CHECKOUT / "docs/failures.md").read_text()
+    assert report.text() in (CHECKOUT / "docs/troubleshooting.md").read_text()
 
 
 FRAGMENTS = [line for lines in (*KILLED.values(), *RAISED.values(), hydra(9)) for line in lines]

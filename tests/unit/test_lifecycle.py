@@ -201,6 +201,37 @@ def test_released_workers_are_not_blamed_while_the_launchers_status_is_late(laun
     assert not at(300, snapshot).state.terminal
 
 
+def by_the_kubelet(pod, at, message):
+    mark = holds("DisruptionTarget", at, "TerminationByKubelet", message)
+    return replace(pod, disruption=mark, reason="Evicted", message=message)
+
+
+def test_the_kubelets_mark_counts_though_it_comes_after_the_exit():
+    shut_down = by_the_kubelet(
+        exited(W1, 137, 50), 58, "Pod was terminated in response to imminent node shutdown."
+    )
+
+    assert at(60, job(exited(LAUNCHER, 1, 51), W0, shut_down)).cause is Cause.DISRUPTION
+
+
+@pytest.mark.parametrize("backend", ["native", "kubeflow"])
+def test_a_worker_past_its_own_storage_limit_has_failed(backend):
+    message = 'Usage of EmptyDir volume "scratch" exceeds the limit "1Mi". '
+    full = replace(exited(W1, 143, 50, "terminated"), reason="Evicted", message=message)
+    lead = exited(LAUNCHER, 143, 51, f"worker-terminated {W1.name}")
+
+    verdict = at(60, job(lead, W0, full, backend=backend, conditions=[holds("Failed", 51, "Evicted")]))
+
+    assert (verdict.state, verdict.cause, verdict.pod) == (State.FAILED, Cause.PROGRAM, full)
+
+
+def test_time_spent_starting_adds_up_when_a_queue_keeps_taking_the_job_back():
+    starting = job(pending("launcher", created=1000), conditions=[resumed(1000)])
+
+    assert at(1010, starting, starting_since=T0 + 1000).state is State.STARTING
+    assert at(1010, starting, starting_since=T0 + 400).cause is Cause.START_TIMEOUT
+
+
 def test_a_job_that_vanishes_has_failed():
     before = job(LAUNCHER, *WORKERS)
     gone = replace(before, root=None, pods=())
