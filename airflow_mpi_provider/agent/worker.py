@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 
-from . import tls
+from . import names, tls
 from .job import FENCE_SILENCE, LEAD_LOST_SILENCE, Job
 from .link import Connection, Link
 from .messages import Fields, encode
@@ -98,6 +98,8 @@ class Worker:
 
     async def _dial(self) -> None:
         await asyncio.shield(self._processes.script("wait_for_names")[1])
+        pause = min(1.0, max(0.125, len(self._job.workers) / 100))
+        await asyncio.get_running_loop().run_in_executor(None, names.wait_for, self._job.lead, 30, pause)
         link, began = self._pod.link, time.monotonic()
         while True:
             await self._changes.until(lambda: not link.is_connected or link.silence > _REDIAL_SECONDS)

@@ -62,6 +62,9 @@ class MpirunFramework(Framework):
         lead.default_env(
             _variables(spec.implementation, hostfile, max(pods.group.slots for pods in all_pods))
         )
+        if spec.implementation == "MPICH" and not spec.manifest:
+            # Hydra would lay the lead's whole environment over each rank's own. A manifest may count on that.
+            lead.default_env({"HYDRA_ENV": "none"})
         if not hydra:
             lead.default_env(network.transport.lead_variables)
             # A manifest binds its ranks as it would under its controller.
@@ -163,8 +166,6 @@ def _variables(implementation: str, hostfile: str, slots: int) -> dict[str, str]
             "HYDRA_HOST_FILE": hostfile,
             "HYDRA_LAUNCHER": "ssh",
             "HYDRA_LAUNCHER_EXEC": wrapper.SSH,
-            # Hydra would lay the lead's whole environment over each rank's own.
-            "HYDRA_ENV": "none",
         }
     if implementation == "Intel":
         return {

@@ -38,7 +38,9 @@ def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Time
 
     if verdict.state is State.QUEUED:
         suspension = root.true_condition("Suspended")
-        since = suspension.at if suspension else now if root.resumed_at else root.created_at
+        # A queue that holds the pods leaves their Job unsuspended.
+        resumed = root.resumed_at and not (root.record and root.record.pod_group)
+        since = suspension.at if suspension else now if resumed else root.created_at
         limit("queued", limits.queued, since, Cause.QUEUED_TIMEOUT, "it was not admitted within")
     elif verdict.state is State.STARTING:
         # Just after a resumption, the controller has not stamped it yet.

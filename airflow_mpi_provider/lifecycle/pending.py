@@ -21,7 +21,9 @@ _PERMANENT_ERRORS = (
 
 
 def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
-    events = sorted((e for e in snapshot.events if e.at >= root.created_at), key=lambda e: -e.at)
+    # Kueue warns whenever it sees one of a group's pods before the others exist.
+    recent = (e for e in snapshot.events if e.at >= root.created_at and e.reason != "ErrWorkloadCompose")
+    events = sorted(recent, key=lambda e: -e.at)
     if snapshot.record.pod_group and (verdict := _cannot_start(snapshot, events)):
         return verdict
     if not root.paused and (since := running_since(snapshot)) is not None:
@@ -33,13 +35,14 @@ def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
     if root.incomplete:
         return Verdict(State.STARTING, "its objects are being created")
     if any(pod.gated for pod in snapshot.pods) and (queue := snapshot.record.pod_group):
-        if refusal := next((event for event in events if event.kind != "Pod"), None):
+        if refusal := next((event for event in events if event.kind == "Job"), None):
             return Verdict(
                 State.QUEUED,
                 f"queue {queue} waits for all pods, and {refusal.name} cannot create its own "
                 f"({_refusal(refusal)})",
             )
-        return Verdict(State.QUEUED, f"waiting to be admitted by queue {queue}")
+        why = next((f" ({event.message})" for event in events if event.kind == "Workload"), "")
+        return Verdict(State.QUEUED, f"waiting to be admitted by queue {queue}{why}")
     if root.suspended and root.queue:
         return Verdict(State.QUEUED, f"waiting to be admitted by queue {root.queue}")
     if root.suspended:
@@ -157,7 +160,7 @@ def _refusal(event: Event) -> str:
 
 
 def _pod_problem(pod: Pod, warning: Event | None) -> str | None:
-    if pod.unscheduled:
+    if pod.unscheduled and (pod.gated or not pod.queued or pod.unscheduled.reason != "SchedulingGated"):
         return f"cannot be scheduled ({pod.unscheduled.message or pod.unscheduled.reason})"
     for container in (*pod.init, pod.main):
         if container.state == "waiting" and container.message:

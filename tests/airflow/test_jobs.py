@@ -77,6 +77,9 @@ def test_the_task_ends_as_its_job_does(dag_test, kube, backend, deferrable, poli
             "restarts": 0,
             "result": {"task": "train", "ranks": 2},
             "metrics": {"loss": 0.25},
+            "gpu_seconds": 0,
+            "goodput": 1,
+            "failure": None,
         }
         assert tested.xcom("train", "result") == value["result"]
         assert tested.xcom("train", "metrics") == value["metrics"]

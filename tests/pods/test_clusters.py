@@ -67,7 +67,7 @@ def test_a_limit_ranges_defaults_are_left_to_apply(runner, kube):
     }
     kube.add("LimitRange", "policy", spec={"limits": [limits]})
 
-    assert runner.run().result().state == "Succeeded"
+    assert runner.run().result().error() is None
 
 
 @pytest.mark.matrix

@@ -14,8 +14,7 @@ from tests.support.kube import wait_for
 QUEUE = "team"
 # Kueue counts requests, and the node is small.
 JOB = {"workers": 2, "resources_per_worker": {"requests": {"cpu": "5m"}}, "scheduling": {"kueue": QUEUE}}
-QUOTA = "25m"
-"""One job's, with a launcher's 10m."""
+QUOTA = "10m"
 
 
 @pytest.fixture

@@ -156,13 +156,22 @@ def pytorch_job(command, roles, image=IMAGE, **fields):
     return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "old"}, "spec": spec}
 
 
+def stay(backend):
+    """Seconds for a master to stay: the controller's workers wait for its name, which a DNS cache may
+    deny."""
+    return 40 if backend == "kubeflow" else 3
+
+
 def test_a_manifests_pods_get_their_controllers_variables(run_job, backend):
     line = (
         "getent hosts $MASTER_ADDR >/dev/null; echo seen $RANK $PET_NODE_RANK $WORLD_SIZE $PET_NNODES "
         "$MASTER_PORT"
     )
     job = pytorch_job(
-        ["sh", "-c", f"sleep 8; {line}"], {"Master": 1, "Worker": 2}, "airflow-mpi-demo:dev", nprocPerNode="2"
+        ["sh", "-c", f"[ $RANK != 0 ] || sleep {stay(backend)}; {line}"],
+        {"Master": 1, "Worker": 2},
+        "airflow-mpi-demo:dev",
+        nprocPerNode="2",
     )
 
     run = run_job(job, backend)
@@ -192,7 +201,7 @@ def test_a_pytorch_job_trains(run_job, backend, roles, fields):
 @pytest.mark.matrix
 def test_a_worker_that_fails_after_its_master_has_succeeded_fails_a_manifest(run_job, backend):
     job = pytorch_job(
-        ["sh", "-c", "[ $RANK = 0 ] && exec sleep 15; sleep 20; exit 3"],
+        ["sh", "-c", f"sleep {stay(backend)}; [ $RANK = 0 ] && exit; sleep 5; exit 3"],
         {"Master": 1, "Worker": 1},
         "airflow-mpi-demo:dev",
     )

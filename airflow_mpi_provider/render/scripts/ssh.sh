@@ -68,4 +68,10 @@ while command -v getent >/dev/null && [ $((tries += 1)) -le 45 ]; do
     if [ "$tries" -le 10 ]; then nap 0.1; else sleep 1; fi
 done
 [ -n "$command" ] || exec "$ssh" -F "$am_home/ssh_config" "$@" "$host"
-exec "$ssh" -F "$am_home/ssh_config" "$@" "$host" "exec sh $am_home/session.sh $(quoted "$command")"
+set -- "$ssh" -F "$am_home/ssh_config" "$@" "$host" "exec sh $am_home/session.sh $(quoted "$command")"
+case $command in *" orted "* | */orted\ *) ;; *) exec "$@" ;; esac
+
+# Open MPI 4 drops the rest of its output if a signal interrupts its last writes, as that of a child's end would.
+"$@" || exit
+exec </dev/null >/dev/null 2>&1
+while running "$PPID"; do nap 0.2; done
