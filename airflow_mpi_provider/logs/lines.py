@@ -119,4 +119,5 @@ def _whole(line: str) -> str:
     """Without our tag if the rank's own relay has given it one, or if it is a line of our scripts."""
     line = line.replace(_FILLER, "")
     tag, _, text = line.partition("] ")
+    text = text.removeprefix(" ")  # Open MPI 5 ends its tag with a space.
     return text if text.startswith((f"{tag}] ", CONTROL)) else line

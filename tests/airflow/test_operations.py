@@ -7,6 +7,7 @@ import secrets
 import socket
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -84,7 +85,8 @@ def test_a_jobs_figures_reach_statsd():
         variables = {f"AIRFLOW__METRICS__STATSD_{name}": value for name, value in settings.items()}
         subprocess.run([sys.executable, "-c", SENDS_METRICS], env=os.environ | variables, check=True)
 
-        packets = {server.recv(999).decode().removeprefix("airflow.mpi.") for _ in range(5)}
+        received = iter(lambda: server.recv(999).decode(), None)
+        packets = {each.partition(".mpi.")[2] for each in islice((p for p in received if ".mpi." in p), 5)}
 
     assert packets == {
         "queue_time:600000.000000|ms",

@@ -110,10 +110,14 @@ def stored(airflow):
     (airflow.dags / "page_idle.py").write_text(IDLE)
     runs = [airflow.api.trigger(f"page_{name}", run_id=RUN_ID) for name in ("hidden", "no_xcom", "open")]
     assert [run.wait() for run in runs] == ["success"] * 3
-    plain = status().model_dump(mode="json")
+    plain = status(outlives_task=True).model_dump(mode="json")
     for run in runs[:2]:
         put(run.task("t00"), "mpi_status", plain)
-    values = [plain | {"version": 2}, status(MARKUP).model_dump(mode="json"), *[plain] * 50]
+    values = [
+        plain | {"version": 2},
+        status(MARKUP, outlives_task=True).model_dump(mode="json"),
+        *[plain] * 50,
+    ]
     for number, value in enumerate(values, 1):
         put(runs[2].task(f"t{number:02}"), "mpi_status", value)
     put(runs[2].task("t02"), "mpi_manifest", {"version": 1, "yaml": MARKUP})
@@ -238,7 +242,7 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
     expect(frame.locator("main img, main script")).to_have_count(0)
     expect(frame.locator("#gpu-hours")).to_have_text("12.00")
     expect(frame.locator("#pods")).to_contain_text("And 99 more")
-    expect(frame.locator("#head .notice")).to_contain_text("and so the job was stopped")
+    expect(frame.locator("#head .notice")).to_contain_text("and left it running")
     expect(frame.locator("#facts time")).to_have_text("2023-11-15 07:23:20")
     expect(frame.locator("html")).to_have_css("color", "rgb(26, 34, 51)")
     page.screenshot(path=tmp_path / "light.png")

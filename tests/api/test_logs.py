@@ -117,7 +117,7 @@ def test_a_successor_continues_the_log_and_keeps_the_metrics(runner, stage, log)
 
     second = runner.supervise(stage.ref)
     outcome = second.result()
-    assert second.lines == ['::metric::{"loss": 1}']
+    assert second.lines == ["Metrics: loss = 1"]
     assert outcome.metrics == {"loss": 1, "lr": 0.1}
     assert [value for _, value in outcome.history["loss"]] == [2, 1]
     other = runner.supervise(stage.ref, reader="another try")

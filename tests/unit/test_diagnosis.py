@@ -176,17 +176,17 @@ def test_a_silent_failure_says_that_its_cause_is_unknown():
         ("RuntimeError: CUDA error: uncorrectable ECC error", "the GPU is faulty", "restart_on"),
         (
             "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
-            "too old",
+            "the node's driver is too old for the image's CUDA",
             "driver",
         ),
         (
             "RuntimeError: cudaGetDeviceCount() failed. Error 803: system has unsupported display",
-            "too old",
+            "the node's driver is too old for the image's CUDA",
             "driver",
         ),
         (
             "ValueError: env:// rendezvous: environment variable RANK expected",
-            "torchrun's",
+            "the program expects torchrun's variables",
             "PyTorchJobOperator",
         ),
         ("RuntimeError: No CUDA GPUs are available", "no GPU is visible", "resources_per_worker"),

@@ -164,7 +164,7 @@ def test_a_damaged_value_is_not_taken_for_the_function_s(on_one_rank):
 
 def test_the_job_runs_today_s_program_and_keeps_its_digest():
     spec = parse_job("mpi", {"image": "a", "command": COMMAND, "files": call_files(echo, [1], {})}, Path())
-    running = FunctionSpec.of(spec)
+    running = FunctionSpec.of(spec, ("dag.py", 10))
 
     assert running.files[COMMAND[-1]].content == PROGRAM.read_bytes()
     assert running.digest() == running.model_copy(update={"backend": "native"}).digest() == spec.digest()

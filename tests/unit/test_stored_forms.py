@@ -9,7 +9,7 @@ import pytest
 from airflow_mpi_provider._airflow import store, xcom
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.planning.parse import parse_job, parse_task
 from airflow_mpi_provider.planning.renderer import Target, render
 from airflow_mpi_provider.runner.follow import Address
 from airflow_mpi_provider.state import tracking
@@ -74,7 +74,7 @@ def test_events_open_and_give_the_same_return_value():
 
 def test_the_keys_under_which_things_are_stored_stay():
     assert (xcom.STATUS, xcom.MANIFEST, store.KEY) == ("mpi_status", "mpi_manifest", "airflow-mpi")
-    manifest = xcom.manifest_value(stored_plan())
-    assert (manifest["version"], set(manifest)) == (1, {"version", "yaml"})
+    manifest = xcom.manifest_value("kind: Job", parse_job("mpi", {"image": "a", "command": "b"}, Path()))
+    assert (manifest["version"], manifest["yaml"]) == (1, "kind: Job")
     for name in ("progress", "outcome", "incomplete", "wrapped", "role", "expires", "shared"):
         assert getattr(tracking, name.upper()) == f"airflow-mpi/{name}"
