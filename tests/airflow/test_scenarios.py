@@ -262,7 +262,8 @@ def test_an_image_changed_between_tries_stops_the_old_job_and_runs_a_new_one(sta
 
     task.wait_for_log("the program began", try_number=2)
     assert not old_pods & stage.live_pods()
-    assert {pod["spec"]["containers"][0]["image"] for pod in stage.kube.pods(phase="Running")} == {other}
+    live = [pod for pod in stage.kube.pods() if pod["status"]["phase"] in ("Pending", "Running")]
+    assert {pod["spec"]["containers"][0]["image"] for pod in live} == {other}
     stage.tell("exit 0")
     task.wait("success", try_number=2)
     assert len(stage.starts()) == 2
