@@ -106,6 +106,8 @@ class Airflow:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
+                    # Linux shares the processor between sessions, and each container is one.
+                    start_new_session=True,
                 )
         if "api-server" in names:
             try:

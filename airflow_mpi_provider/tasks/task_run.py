@@ -82,6 +82,8 @@ class TaskRun:
         self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))
 
     def push_for_page(self, key: str, value: Any) -> None:
+        if self.loop.killed:
+            return  # The few seconds that are left are needed to stop the job.
         try:
             xcom.push_for_page(self.key, key, value)
         except Exception as error:

@@ -8,6 +8,7 @@ import pytest
 from sandbox.layout import CHECKOUT
 
 
+@pytest.mark.matrix
 @pytest.mark.timeout(1200)
 def test_a_short_chaos_run_finds_nothing_wrong(cluster):
     command = [sys.executable, "-m", "benchmarks.chaos", "--jobs", "6", "--seed", "1298"]

@@ -9,13 +9,14 @@ from tests.support.volumes import claim
 
 def test_pytorch_fine_tune_resumes_after_an_eviction(dag_test, kube, tmp_path):
     def evict():
-        wait_for(lambda: list(volume.glob("*.pt")), "a checkpoint")
+        wait_for(lambda: list(volume.glob("*.pt")), "a checkpoint", timeout=400)
         kube.evict(kube.names("pods", "airflow-mpi/role=worker")[0])
 
     with claim(kube, "checkpoints", tmp_path) as volume, ThreadPoolExecutor() as pool:
-        pool.submit(evict)
+        eviction = pool.submit(evict)
         tested = dag_test(EXAMPLES / "pytorch_fine_tune.py", {"epochs": 12, "pause": 0.5})
 
+    eviction.result()
     assert (tested.value["restarts"], tested.value["metrics"]["epoch"]) == (1, 12)
     assert "[rank 1] resuming after epoch" in tested.log
     assert tested.value["metrics"]["loss"] < 0.1

@@ -23,14 +23,12 @@ fi
 
 
 def endings():
-    """`make test` has each mode and each policy with both endings; the rest is the matrix.
-
-    It also has every deferred failure, for which the trigger applies the policy before the task does.
-    """
+    """`make test` has each mode with both endings, and each policy; the rest is the matrix."""
+    usual = [(False, "All", False), (False, "Running", True), (True, "Running", False), (True, "None", True)]
     for deferrable, policy, fails in product((False, True), ("All", "Running", "None"), (False, True)):
-        usual = fails == (deferrable != (policy == "Running")) or (deferrable and fails)
         name = f"{'deferred' if deferrable else 'blocking'}-{policy}-{'failing rank' if fails else 'success'}"
-        yield pytest.param(deferrable, policy, fails, id=name, marks=() if usual else pytest.mark.matrix)
+        marks = () if (deferrable, policy, fails) in usual else pytest.mark.matrix
+        yield pytest.param(deferrable, policy, fails, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("deferrable", "policy", "fails"), list(endings()))

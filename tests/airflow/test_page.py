@@ -257,7 +257,7 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
     page.wait_for_load_state("networkidle")  # Airflow loads the frame again once it has its plugins.
     frame.get_by_role("searchbox").fill("PAGE_OPEN night")
     frame.get_by_role("button", name="Filter").click()
-    expect(page).to_have_url(re.compile("search=PAGE_OPEN"))
+    expect(frame.get_by_role("link", name="Older")).to_have_attribute("href", re.compile("search=PAGE_OPEN"))
     expect(frame.locator("#jobs a")).to_have_count(50)
     expect(frame.locator("tr", has_text="/ t01")).to_contain_text("cannot be read")
     page.screenshot(path=tmp_path / "list.png")

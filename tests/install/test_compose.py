@@ -103,6 +103,7 @@ def test_secrets_are_generated_once_for_each_deployment(services, tmp_path_facto
     assert not any(file.stat().st_mode & 0o007 for file in one.volume("secrets").iterdir())
 
 
+@pytest.mark.matrix
 @pytest.mark.timeout(1200)
 def test_its_commands_and_settings_run_the_demo_on_postgresql(services, database, kube, run_demo, tmp_path):
     airflow, (database_address, cursor) = Airflow(tmp_path), database

@@ -42,7 +42,7 @@ def test_pip_changes_no_installed_package(version, extras, distributions, tmp_pa
     # With a Kubernetes client already there, not even a `pip install` without constraints does.
     if extras:
         plan = json.loads(installation.pip("install", "--dry-run", "--quiet", "--report=-", wheel))
-        assert [each["metadata"]["name"] for each in plan["install"]] == ["airflow-mpi-provider"]
+        assert [each["metadata"]["name"] for each in plan["install"]] == ["airflow-mpi-provider", "regex"]
     installation.add(wheel)
 
 

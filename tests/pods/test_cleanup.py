@@ -7,20 +7,24 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from airflow_mpi_provider.state import tracking
 from tests.support.kube import wait_for
+from tests.support.matrix import usually
 
 
 def remaining(kube):
     return sorted((pod["metadata"]["labels"][tracking.ROLE], pod["status"]["phase"]) for pod in kube.pods())
 
 
-@pytest.mark.parametrize("code", [0, 3])
-@pytest.mark.parametrize("policy", ["All", "Running", "None"])
+@pytest.mark.parametrize(
+    ("policy", "code"),
+    usually([("All", 3), ("Running", 3), ("None", 0)], list(product(("All", "Running", "None"), (0, 3)))),
+)
 def test_exactly_the_promised_pods_remain_and_the_log_was_read_first(run_job, kube, backend, policy, code):
     finished = run_job({"command": f"echo last words; exit {code}", "clean_pod_policy": policy}, backend)
     assert finished.code == (1 if code else 0), finished
@@ -34,7 +38,7 @@ def test_exactly_the_promised_pods_remain_and_the_log_was_read_first(run_job, ku
     assert remaining(kube) == promised
 
 
-@pytest.mark.parametrize("code", [0, 1])
+@pytest.mark.parametrize("code", usually([1], [0, 1]))
 def test_workers_stop_when_the_launcher_ends_while_nobody_watches(run_job, kube, backend, code):
     submitted = run_job({"command": f"exit {code}", "wait": False}, backend)
     assert (submitted.code, submitted.value["state"]) == (0, "Starting")

@@ -6,6 +6,7 @@ from airflow_mpi_provider import exceptions
 from benchmarks.launches import launch
 from tests.pods.test_healing import WAIT, faulty
 from tests.support.jobs import IMAGE
+from tests.support.matrix import usually
 
 CRI_O = [
     "CHOWN",
@@ -45,7 +46,7 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", usually(["quota"], POLICIES))
 def test_a_pod_that_will_never_be_admitted_fails_the_job_at_once(runner, kube, policy):
     kind, spec, words = POLICIES[policy]
     kube.add(kind, "policy", spec=spec)

@@ -4,8 +4,10 @@ import re
 
 import pytest
 
+from tests.support.matrix import usually
+
 MPICH = {"image": "airflow-mpi-mpich:dev", "mpi_implementation": "MPICH"}
-IMPLEMENTATIONS = pytest.mark.parametrize("mpi", [{}, MPICH], ids=["OpenMPI", "MPICH"])
+IMPLEMENTATIONS = pytest.mark.parametrize("mpi", usually([{}], [{}, MPICH]), ids=["OpenMPI", "MPICH"])
 ON_WORKER_1 = r"in pod \S+-worker-1\S* on node sandbox"
 
 RANK_1_IS_KILLED = 'echo "epoch 3"; [ "${OMPI_COMM_WORLD_RANK:-$PMI_RANK}" = 0 ] || kill -9 $$; sleep 600'
@@ -28,7 +30,7 @@ def report(finished):
     return headline, finished.log.rpartition(headline)[2]
 
 
-@pytest.mark.parametrize("mpi", [{}, pytest.param(MPICH, marks=pytest.mark.matrix)], ids=["OpenMPI", "MPICH"])
+@IMPLEMENTATIONS
 def test_a_rank_is_killed_and_why_says_so_after_the_pods_are_gone(run_job, cli, kube, mpi):
     job = {"command": RANK_1_IS_KILLED, "workers": 2, "resources_per_worker": {"memory": "96Mi"}}
     finished = run_job(job | mpi)

@@ -7,6 +7,7 @@ from airflow_mpi_provider.runner.finalize import stop
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 from tests.support.manifests import chainer_job, config_map, mpi_job, mx_job, role, service
+from tests.support.matrix import usually
 
 ENTRYPOINT = "airflow-mpi-entrypoint:dev"
 NON_ROOT = {"securityContext": {"runAsUser": 1000}}
@@ -137,7 +138,10 @@ def claim(name):
 
 
 @pytest.mark.parametrize(
-    "way", ["new job", "delete", "kill", "TTL that is set", "TTL that we set", "replace"]
+    "way",
+    usually(
+        ["new job", "delete"], ["new job", "delete", "kill", "TTL that is set", "TTL that we set", "replace"]
+    ),
 )
 def test_the_garbage_collector_spares_data(kube, runner, cli, way):
     """The pods never start, since nothing binds the claims."""

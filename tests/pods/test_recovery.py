@@ -5,6 +5,7 @@ import pytest
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.state import tracking
 from tests.support.kube import wait_for
+from tests.support.matrix import usually
 
 # It exits with 0 when told to stop, as a program that saves a checkpoint does.
 PROGRAM = """
@@ -82,7 +83,7 @@ def test_an_unwatched_deletion_is_a_disruption_with_in_cluster_retries_too(runne
     assert f"{name} was evicted or deleted" in runner.supervise(ref).result().report.headline
 
 
-@pytest.mark.parametrize("case", UNWATCHED)
+@pytest.mark.parametrize("case", usually(["deleted while it runs"], UNWATCHED))
 def test_a_launcher_that_goes_while_nothing_watches_is_told_from_a_bug(runner, kube, backend, case):
     params, phase, state = UNWATCHED[case]
     ref = runner.start(backend=backend, **params)

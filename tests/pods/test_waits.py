@@ -4,6 +4,7 @@ import pytest
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.state import tracking
+from tests.support.matrix import usually
 
 PENDING_REASONS = {
     "pvc": ({"mounts": {"/data": {"pvc": "absent"}}}, 'persistentvolumeclaim "absent" not found'),
@@ -14,7 +15,7 @@ PENDING_REASONS = {
 }
 
 
-@pytest.mark.parametrize("reason", PENDING_REASONS)
+@pytest.mark.parametrize("reason", usually(["pvc", "quota"], PENDING_REASONS))
 def test_a_pending_reason_is_logged_and_is_in_the_error_when_start_passes(runner, kube, backend, reason):
     params, words = PENDING_REASONS[reason]
     if backend == "kubeflow" and kube.serves("mpijobs") == "v1" and reason in ("quota", "priority class"):
