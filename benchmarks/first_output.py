@@ -80,7 +80,7 @@ async def mpi(settings: Settings) -> AsyncIterator[Row]:
     command = ["date", "+first output at %s.%N"]
     job = {"kind": "mpi", "image": MPI_IMAGE, "workers": 2, "command": command}
     ways = {"ours": job, "by SSH": job | {"transport": "ssh"}, "a plain MPIJob": plain_jobs.mpi_job(command)}
-    runs = await _rounds(settings, ways, 15)
+    runs = await _rounds(settings, ways, 8)
     for row in _compare("Submit → first rank's output, two workers", runs, _since_submission, "s", at_most=1):
         yield row
 
@@ -90,15 +90,18 @@ async def output(settings: Settings) -> AsyncIterator[Row]:
     job = {"kind": "mpi", "image": MPI_IMAGE, "command": command}
     ways = {"ours": job, "a plain MPIJob": plain_jobs.mpi_job(command, workers=1)}
 
-    def rate(_: float, log: str) -> float:
-        stamps = re.findall(r"^(\S+) .*step \d+ loss", log, re.MULTILINE)
-        if len(stamps) != _LINES:
-            raise RuntimeError(f"{len(stamps)} lines of {_LINES} arrived.")
-        return _LINES / 1000 / (unix_time(stamps[-1]) - _number("began", log))
+    def stamps(log: str) -> list[str]:
+        return re.findall(r"^(\S+) .*step \d+ loss", log, re.MULTILINE)
 
-    measure = f"One rank prints {_LINES:,} lines, and none is lost: thousands a second"
-    for row in _compare(measure, await _rounds(settings, ways, 5), rate, "", at_least=1):
+    def rate(_: float, log: str) -> float:
+        return len(arrived := stamps(log)) / 1000 / (unix_time(arrived[-1]) - _number("began", log))
+
+    runs = await _rounds(settings, ways, 8)
+    for row in _compare(f"One rank prints {_LINES:,} lines: thousands a second", runs, rate, "", at_least=1):
         yield row
+    ours, plain = (sum(_LINES - len(stamps(log)) for _, log in each) for each in runs.values())
+    compared = f"{plain:,} (a plain MPIJob)" if all(runs.values()) else ""
+    yield Row("Lines lost in all those runs", f"{ours:,}", compared, goal="0", met=not ours)
 
 
 async def idle(settings: Settings) -> AsyncIterator[Row]:
@@ -177,6 +180,7 @@ async def _rounds(settings: Settings, ways: Mapping[str, Json], count: int) -> R
                 began = time.time()
                 await (plain_jobs.submit if job["kind"] in _RESOURCES else _submit)(testbed, namespace, job)
                 runs[way].append((began, await plain_jobs.lead_log(testbed, namespace, timestamps=True)))
+                note(f"{way}: ended after {time.time() - began:.1f} s.")
     return runs
 
 

@@ -29,7 +29,10 @@ def mpi_job(command: Sequence[str], *, workers: int = 2, pod: Json | None = None
         "Launcher": _role("launcher", 1, container | {"command": mpirun}),
         "Worker": _role("worker", workers, {**container, **main, "command": _SSHD}, pod),
     }
-    return _job(MPI_JOBS, "MPIJob", {"mpiReplicaSpecs": roles})
+    # A launcher that asks for its workers' names too early fails until the DNS caches have forgotten that.
+    return _job(
+        MPI_JOBS, "MPIJob", {"mpiReplicaSpecs": roles, "launcherCreationPolicy": "WaitForWorkersReady"}
+    )
 
 
 def pytorch_job(

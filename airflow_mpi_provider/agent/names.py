@@ -11,22 +11,25 @@ import os
 import socket
 import struct
 import time
+from typing import Sequence
 
 _PRIVATE_TYPES = range(65280, 65535)
 _NO_SUCH_NAME = 3
+_PATIENCE = 30
 _CLUSTER_DOMAINS = 3
 """They come first in a pod's search list."""
 
 
-def wait_for(name: str, seconds: float, pause: float) -> None:
+def wait_for(hosts: Sequence[str], pause: float) -> None:
     """Returns at once if the server's answers cannot be used."""
     with contextlib.suppress(OSError, KeyError, IndexError):
         with open("/etc/resolv.conf") as file:
             settings = {words[0]: words[1:] for words in map(str.split, reversed(list(file))) if words}
-        names = [f"{name}.{domain}" for domain in settings["search"][:_CLUSTER_DOMAINS]]
-        end = time.monotonic() + seconds
-        while all(_is_denied(each, settings["nameserver"][0]) for each in names) and time.monotonic() < end:
-            time.sleep(pause)
+        server, end = settings["nameserver"][0], time.monotonic() + _PATIENCE
+        for host in hosts:
+            names = [f"{host}.{domain}" for domain in settings["search"][:_CLUSTER_DOMAINS]]
+            while all(_is_denied(each, server) for each in names) and time.monotonic() < end:
+                time.sleep(pause)
 
 
 def _is_denied(name: str, server: str) -> bool:

@@ -97,9 +97,10 @@ class Worker:
             self._pod.receive(fields, payload)
 
     async def _dial(self) -> None:
-        await asyncio.shield(self._processes.script("wait_for_names")[1])
+        # With each worker's own name, all that the program may look up exist by the time that it starts.
+        own = f"{self._job.name}-{self._hello['name']}" + "".join(self._job.lead.partition(".")[1:])
         pause = min(1.0, max(0.125, len(self._job.workers) / 100))
-        await asyncio.get_running_loop().run_in_executor(None, names.wait_for, self._job.lead, 30, pause)
+        await asyncio.get_running_loop().run_in_executor(None, names.wait_for, [own, self._job.lead], pause)
         link, began = self._pod.link, time.monotonic()
         while True:
             await self._changes.until(lambda: not link.is_connected or link.silence > _REDIAL_SECONDS)
