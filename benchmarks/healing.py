@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, closing
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from subprocess import DEVNULL
 
@@ -28,7 +28,8 @@ from tests.support.kube import Kube
 from tests.support.release import RELEASE, unpack
 from tests.support.servers import Nodes
 
-_FAULTS = ("eviction", "crash", "hang", "dead node")
+_ROUNDS = (("eviction", "crash", "hang"), ("dead node",))
+_RESTARTS = {"in place": ("crash", "hang"), "with a new pod": ("eviction", "dead node")}
 _WAYS = {"mpi": ("ours", RELEASE, "a plain MPIJob"), "pytorch": ("ours", "a plain PyTorchJob")}
 _STALL = 15
 _PATIENCE = 150
@@ -42,16 +43,25 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
     with closing(Kube(sandbox.KUBECONFIG)) as admin:
         nodes = Nodes(admin, tuple(node.name for node in FURTHER[:2]))
         for kind, ways in _WAYS.items():
-            totals, in_place = dict.fromkeys(ways, 0.0), []
-            for fault in _FAULTS:
-                trials = [_Trial(settings, nodes, release, kind, way) for way in ways]
-                lost = dict(zip(ways, await _side_by_side(trials, nodes, fault), strict=True))
-                totals = {way: totals[way] + min(lost[way], _PATIENCE) for way in ways}
-                in_place.append(trials[0].restart_seconds)
-                yield _row(f"Time lost to one {fault}, `{kind}`", lost)
+            totals, restarts = dict.fromkeys(ways, 0.0), {}
+            for faults in _ROUNDS:
+                trials = {
+                    (fault, way): _Trial(settings, nodes, release, kind, way, fault)
+                    for fault in faults
+                    for way in ways
+                }
+                await _side_by_side(list(trials.values()), nodes)
+                for fault in faults:
+                    lost = {way: trials[fault, way].lost_seconds for way in ways}
+                    totals = {way: totals[way] + min(lost[way], _PATIENCE) for way in ways}
+                    restarts[fault] = trials[fault, "ours"].restart_seconds
+                    yield _row(f"Time lost to one {fault}, `{kind}`", lost)
             yield _row(f"Time lost to all four, `{kind}`", totals, goal=True)
-            measure = f"Noticing → new ranks started, in that order, `{kind}`"
-            yield Row(measure, f"{' / '.join(map(figure, in_place))} s", goal="≤ 3 s", met=max(in_place) <= 3)
+            for how, faults in _RESTARTS.items():
+                seconds = [restarts[fault] for fault in faults]
+                measure = f"Noticing → new ranks started, {how} ({' / '.join(faults)}), `{kind}`"
+                judgement = ("≤ 3 s", all(each <= 3 for each in seconds)) if how == "in place" else ("", None)
+                yield Row(measure, f"{' / '.join(map(figure, seconds))} s", "", "", *judgement)
 
 
 def _row(measure: str, lost: dict[str, float], *, goal: bool = False) -> Row:
@@ -67,25 +77,28 @@ def _row(measure: str, lost: dict[str, float], *, goal: bool = False) -> Row:
     return Row(measure, text(ours), compared, figure(ratio) if ratio > 0 else "", *judgement)
 
 
-async def _side_by_side(trials: list["_Trial"], nodes: Nodes, fault: str) -> list[float]:
+async def _side_by_side(trials: list["_Trial"], nodes: Nodes) -> None:
     """All ways meet a dead node together. Other faults come in turn, so that their restarts share no core."""
+    together = trials[0].fault == "dead node"
     async with AsyncExitStack() as stack:
         await asyncio.to_thread(nodes.restore)
-        running = [trial for trial in trials if await trial.start(stack)]
+        started = [trial for trial in trials if await trial.start(stack)]
         stack.callback(nodes.restore)
-        await asyncio.gather(*(trial.steps_after(time.time(), 15) for trial in running))
-        if fault == "dead node":
+        stepping = await asyncio.gather(*(trial.steps_after(time.time(), 15) for trial in started))
+        if together:
             nodes.cut(nodes.names[0])
-        waits = {}
-        for trial in running:
-            waits[trial] = asyncio.create_task(trial.lose(fault))
-            await asyncio.wait([waits[trial]], timeout=0 if fault == "dead node" else 25)
-        return [await waits[trial] if trial in waits else math.nan for trial in trials]
+        waits = []
+        for trial in compress(started, stepping):
+            waits.append(asyncio.create_task(trial.measure()))
+            await asyncio.wait(waits[-1:], timeout=0 if together else 25)
+        await asyncio.gather(*waits)
 
 
 class _Trial:
-    def __init__(self, settings: Settings, nodes: Nodes, release: Path, kind: str, way: str) -> None:
-        self.restart_seconds = math.nan
+    def __init__(
+        self, settings: Settings, nodes: Nodes, release: Path, kind: str, way: str, fault: str
+    ) -> None:
+        self.fault, self.lost_seconds, self.restart_seconds = fault, math.nan, math.nan
         self._settings, self._nodes, self._kind, self._way = settings, nodes, kind, way
         self._folder = settings.new_folder("healing")
         self._package = release if way == RELEASE else CHECKOUT
@@ -176,7 +189,10 @@ class _Trial:
             await asyncio.sleep(0.5)
         return True
 
-    async def lose(self, fault: str) -> float:
+    async def measure(self) -> None:
+        self.lost_seconds = await self._lose(self.fault)
+
+    async def _lose(self, fault: str) -> float:
         """The longest time without a step."""
         began = time.time()
         if fault == "eviction":

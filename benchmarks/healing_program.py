@@ -45,3 +45,4 @@ while True:
     synchronise()
     if RANK == 0:
         mark("step")
+        print("step", flush=True)
