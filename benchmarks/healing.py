@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, closing
-from itertools import compress, pairwise
+from itertools import compress
 from pathlib import Path
 from subprocess import DEVNULL
 
@@ -28,7 +28,7 @@ from tests.support.kube import Kube
 from tests.support.release import RELEASE, unpack
 from tests.support.servers import Nodes
 
-_ROUNDS = (("eviction", "crash", "hang"), ("dead node",))
+_ROUNDS = (("hang", "crash", "eviction"), ("dead node",))
 _RESTARTS = {"in place": ("crash", "hang"), "with a new pod": ("eviction", "dead node")}
 _WAYS = {"mpi": ("ours", RELEASE, "a plain MPIJob"), "pytorch": ("ours", "a plain PyTorchJob")}
 _STALL = 15
@@ -162,7 +162,8 @@ class _Trial:
         job |= {"mounts": {"/shared": {"host_path": str(self._folder)}}, "worker": self._placement()}
         if self._kind == "pytorch":
             job["worker"] = self._placement_beside_master()
-        job |= {"restart_on": [42, "stall"]} if self._way == "ours" else {}
+        # The release seldom starts at all if its launcher asks the DNS for workers that are not there yet.
+        job |= {"restart_on": [42, "stall"]} if self._way == "ours" else {"setup": "sleep 5"}
         (self._folder / "job.json").write_text(json.dumps(job))
         while True:
             process = await asyncio.create_subprocess_exec(
@@ -178,9 +179,9 @@ class _Trial:
                 if process.returncode is None:
                     process.kill()
 
-    def _marks(self, what: str) -> list[float]:
+    def _marks(self, what: str, started_after: float = 0) -> list[float]:
         rows = (line.split() for line in (self._folder / "marks").read_text().split("\n")[:-1])
-        return [float(at) for word, at in rows if word == what]
+        return [float(at) for word, at, started in rows if word == what and float(started) > started_after]
 
     async def steps_after(self, moment: float, count: int) -> bool:
         while sum(at > moment for at in self._marks("step")) < count:
@@ -193,24 +194,21 @@ class _Trial:
         self.lost_seconds = await self._lose(self.fault)
 
     async def _lose(self, fault: str) -> float:
-        """The longest time without a step."""
+        """From the fault to the new ranks' first step. Those on a node that is cut off may go on stepping."""
         began = time.time()
         if fault == "eviction":
             self._kube.evict(self._kube.names("pods", f"{tracking.ROLE}=worker")[-1])
         elif fault != "dead node":
             (self._folder / fault).touch()
-        while not (starts := [at for at in self._marks("start") if at > began]):
+        while not (steps := self._marks("step", began)):
             if time.time() > began + _PATIENCE:
                 return math.inf
             await asyncio.sleep(0.5)
-        while not any(at > starts[0] for at in self._marks("step")):
-            if time.time() > began + _PATIENCE:
-                return math.inf
-            await asyncio.sleep(0.5)
+        started = min(self._marks("start", began))
         if self._way == "ours":
-            self.restart_seconds = min(starts) - self._noticed_at()
-        note(f"{self._kind}, {self._way}, {fault}: new ranks after {min(starts) - began:.1f} s.")
-        return max(later - at for at, later in pairwise(self._marks("step")) if later > began)
+            self.restart_seconds = started - self._noticed_at()
+        note(f"{self._kind}, {self._way}, {fault}: new ranks after {started - began:.1f} s.")
+        return steps[0] - began
 
     def _noticed_at(self) -> float:
         (lead,) = self._kube.names("pods", f"{tracking.JOB},{tracking.ROLE} in (launcher, master)")[-1:]

@@ -8,13 +8,13 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-FOLDER = Path("/shared")
+FOLDER, STARTED = Path("/shared"), time.time()
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
 
 
 def mark(what: str) -> None:
     with (FOLDER / "marks").open("a") as file:
-        file.write(f"{what} {time.time()}\n")
+        file.write(f"{what} {time.time()} {STARTED}\n")
 
 
 mark("start")
