@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.base import Backend, JobPlan
+from airflow_mpi_provider.backends.base import Backend, JobPlan, Log
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError
 from airflow_mpi_provider.lifecycle.assess import assess
 from airflow_mpi_provider.lifecycle.snapshot import Snapshot
-from airflow_mpi_provider.runner.finalize import finalize, stop
+from airflow_mpi_provider.runner.finalize import finalize, stop, stop_all
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.spec.job import JobSpec
@@ -55,7 +56,8 @@ async def start(
         reporter.warn(warning)
     for ref in earlier:
         await stop(backend, ref, stop_kept_pods=True)
-    await _wait_until_stopped(backend, spec, attempt, reporter)
+    async with _within_start_limit(spec):
+        await backend.wait_until_stopped(attempt.job_id, spec.namespace, info, attempt.avoid_nodes)
     ref = await backend.create(plan)
     info(f"Created job {ref.name}" + ("." if ref.is_local else f" in namespace {ref.namespace}."))
     if attempt.avoid_nodes:
@@ -73,6 +75,15 @@ async def start(
             )
     await _remove_superseded(backend, earlier, reporter)
     return ref, plan
+
+
+async def stop_replaced(
+    backend: Backend, spec: JobSpec, job_id: str, namespace: str | None, info: Log
+) -> None:
+    """Stop the job with another id that ``spec`` replaces, and wait: it may still write a checkpoint."""
+    await stop_all(backend, job_id, namespace, stop_kept_pods=True)
+    async with _within_start_limit(spec):
+        await backend.wait_until_stopped(job_id, namespace, info)
 
 
 async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Reporter) -> Outcome | None:
@@ -117,12 +128,11 @@ def _successor(attempt: Attempt, names: list[str], after: Outcome | None) -> Att
     return attempt.model_copy(update=change)
 
 
-async def _wait_until_stopped(backend: Backend, spec: JobSpec, attempt: Attempt, reporter: Reporter) -> None:
+@contextlib.asynccontextmanager
+async def _within_start_limit(spec: JobSpec) -> AsyncIterator[None]:
     try:
         async with _python.timeout(spec.limits.start and max(spec.limits.start, 60)):
-            await backend.wait_until_stopped(
-                attempt.job_id, spec.namespace, reporter.info, attempt.avoid_nodes
-            )
+            yield
     except asyncio.TimeoutError:
         raise JobTimeoutError(
             "An earlier attempt of this job is still being deleted, so a new one could not start within "

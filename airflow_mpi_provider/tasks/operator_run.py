@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTi
 from airflow_mpi_provider.planning.parse import parse_task
 from airflow_mpi_provider.runner.finalize import finalize, stop_all
 from airflow_mpi_provider.runner.run import run
+from airflow_mpi_provider.runner.start import stop_replaced
 from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.state.status import JobRef, Outcome, State, Status
 from airflow_mpi_provider.state.tracking import Attempt
@@ -77,7 +78,7 @@ class OperatorRun(TaskRun):
                 tries = [each.model_dump(mode="json") for each in identity.tries]
                 self.push_for_page(xcom.TRIES, {"version": 1, "tries": tries})
             if identity.abandoned:
-                self._stop_abandoned(identity, options)
+                self._stop_abandoned(identity, spec, options)
             if identity.success:
                 self.log.info("Job %s has succeeded in an earlier try.", identity.success.job.name)
                 return self._conclude(identity.success)
@@ -136,19 +137,18 @@ class OperatorRun(TaskRun):
 
     def _stop_for_good(self, identity: Identity) -> None:
         self.log.info("Stopping the job, since no later try will adopt it.")
-        self._job_may_be_live = not self._stop(identity.place, detached=True)
+        self._job_may_be_live = not self._stop(identity.place, stop_all, self.on_cluster_detached)
 
     def deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):
             return self._parameters[1].delete_on_kill
         return True
 
-    def _stop(self, place: JobLocation, *, stop_kept_pods: bool = False, detached: bool = False) -> bool:
-        work = partial(
-            stop_all, job_id=place.job_id, namespace=place.namespace, stop_kept_pods=stop_kept_pods
-        )
+    def _stop(self, place: JobLocation, stop: Callable[..., Awaitable[None]], on_cluster: Callable[..., None]) -> bool:
         try:
-            (self.on_cluster_detached if detached else self.on_cluster)(place.kubernetes_conn_id, work)
+            on_cluster(
+                place.kubernetes_conn_id, partial(stop, job_id=place.job_id, namespace=place.namespace)
+            )
         except ClusterError as error:
             self.log.warning(
                 "A job with id %s may still run; `airflow-mpi ls` shows it. %s", place.job_id, error
@@ -156,12 +156,11 @@ class OperatorRun(TaskRun):
             return False
         return True
 
-    def _stop_abandoned(self, identity: Identity, options: TaskOptions) -> None:
+    def _stop_abandoned(self, identity: Identity, spec: JobSpec, options: TaskOptions) -> None:
         # Local jobs are never left behind, and with delete_on_kill=False the others are meant to be.
-        stopping = options.delete_on_kill and not self._parameters[0].is_local
-        left = tuple(
-            place for place in identity.abandoned if stopping and not self._stop(place, stop_kept_pods=True)
-        )
+        places = identity.abandoned if options.delete_on_kill and not spec.is_local else ()
+        stop = partial(stop_replaced, spec=spec, info=partial(self.log.info, "%s"))
+        left = tuple(place for place in places if not self._stop(place, stop, self.on_cluster))
         self._identity = identity.saved(self.context, abandoned=left[-5:])
 
     def _attempt(self) -> Attempt:

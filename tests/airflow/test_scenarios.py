@@ -118,6 +118,8 @@ def wait_for_no_variable(stage):
 def test_clearing_a_live_task_deletes_its_job_and_starts_a_new_one(stage, deferrable):
     task = stage.begin(deferrable=deferrable)
     old_job, old_pods = uid(stage.job()), stage.live_pods()
+    stage.tell("trap 'sleep 20; exit' TERM; echo 'slow to stop'")
+    task.wait_for_log("slow to stop")
 
     task.clear()
 
