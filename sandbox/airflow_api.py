@@ -171,8 +171,14 @@ class Task:
         return "".join(f"{message(record)}\n" for record in self.records(try_number))
 
     def wait_for_log(self, text: str, try_number: int | None = None, seconds: float = PATIENCE) -> None:
+        """Wait for the text anywhere but in the logged manifests, which hold the program's source."""
+
+        def logged() -> bool:
+            messages = map(message, self.records(try_number))
+            return any(text in each for each in messages if not each.startswith("apiVersion:"))
+
         try:
-            poll(lambda: text in self.log(try_number), f"{text!r} in the log of {self.path}", seconds)
+            poll(logged, f"{text!r} in the log of {self.path}", seconds)
         except SandboxError as error:
             raise SandboxError(f"{error} It ends:\n{self.log()[-6000:]}") from None
 

@@ -28,6 +28,8 @@ _FRUGAL = {
     "dag_processor.print_stats_interval": 0,
     # Only lists the folder, so that a new or changed file is still noticed soon.
     "dag_processor.refresh_interval": 5,
+    # A changed file is parsed only once, so what that finds must be stored.
+    "core.min_serialized_dag_update_interval": 0,
     "logging.colored_console_log": False,
     "logging.uvicorn_logging_level": "WARNING",
     "api.workers": 1,

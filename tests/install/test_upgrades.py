@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from sandbox.airflow_api import poll
 from sandbox.system import run
 from tests.install.jobs import Jobs, pages
 from tests.support.airflow import running_airflow
@@ -19,6 +20,7 @@ COMPONENTS = ("api-server", "scheduler", "dag-processor", "triggerer")
 def airflow_down(jobs):
     """Airflow is stopped during the block. After it the tasks take their jobs over, and those end."""
     airflow, blocking = jobs.airflow, [jobs.tasks["blocking"], jobs.tasks["function"]]
+    poll(lambda: "<polyline" in jobs.page("blocking"), "the curve on the blocking task's page")
     # What the pages then show of the finished job is what Airflow's database has.
     jobs.kube.delete("jobs", jobs.run.task("short").xcom()["name"])
     names = [task.xcom("mpi_status")["job"]["name"] for task in jobs.tasks.values()]
