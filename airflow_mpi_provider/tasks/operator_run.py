@@ -144,7 +144,9 @@ class OperatorRun(TaskRun):
             return self._parameters[1].delete_on_kill
         return True
 
-    def _stop(self, place: JobLocation, stop: Callable[..., Awaitable[None]], on_cluster: Callable[..., None]) -> bool:
+    def _stop(
+        self, place: JobLocation, stop: Callable[..., Awaitable[None]], on_cluster: Callable[..., None]
+    ) -> bool:
         try:
             on_cluster(
                 place.kubernetes_conn_id, partial(stop, job_id=place.job_id, namespace=place.namespace)
