@@ -30,6 +30,10 @@ class _Supervisor:
     def __init__(self) -> None:
         self.messages = 0
         self.running: set[str] = set()
+        self._loop = asyncio.get_running_loop()
+
+    def send(self, msg: Any) -> None:
+        asyncio.run_coroutine_threadsafe(self.asend(msg), self._loop).result()
 
     async def asend(self, msg: Any) -> None:
         body = msg.model_dump()
