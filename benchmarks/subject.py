@@ -30,16 +30,15 @@ class _Supervisor:
     def __init__(self) -> None:
         self.messages = 0
         self.running: set[str] = set()
-        self._loop = asyncio.get_running_loop()
 
     def send(self, msg: Any) -> None:
-        asyncio.run_coroutine_threadsafe(self.asend(msg), self._loop).result()
-
-    async def asend(self, msg: Any) -> None:
         body = msg.model_dump()
         self.messages += 1
         if isinstance(body.get("value"), dict) and body["value"].get("state") == "Running":
             self.running.add(body["run_id"])
+
+    async def asend(self, msg: Any) -> None:
+        self.send(msg)
         await asyncio.sleep(0)
 
 
