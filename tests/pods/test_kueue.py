@@ -129,6 +129,47 @@ def test_a_native_job_of_any_kind_waits_whole_for_its_queue(queue, kube, start_j
     wait_for(lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "free quota")
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("job", "pods"),
+    [
+        ({"kind": "chainer", "worker_sets": {"a": {}}}, 2),
+        ({"kind": "mxnet"}, 3),
+        ({"kind": "pytorch", "workers": 2}, 2),
+    ],
+    ids=["chainer", "mxnet", "pytorch"],
+)
+def test_a_native_job_of_any_kind_is_preempted_and_resumes_whole(queue, kube, start_job, tmp_path, job, pods):
+    quotas = {"cpu": "1", "memory": "1Ti", "pods": str(pods)}
+    flavor = {"name": queue, "resources": [{"name": key, "nominalQuota": quotas[key]} for key in quotas]}
+    groups = [{"coveredResources": list(quotas), "flavors": [flavor]}]
+    kube.patch("clusterqueues", queue, {"spec": {"resourceGroups": groups}})
+    signals = tmp_path / "signals"
+    signals.mkdir()
+    waiting = {
+        "command": 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/end ]; do sleep 0.5; done',
+        "mounts": {"/signals": {"host_path": str(signals)}},
+    }
+
+    def starts():
+        return re.findall(r"up as (\S+)", first.log)
+
+    first = start_job(job | waiting | {"name": "first", "scheduling": {"kueue": QUEUE}, "max_restarts": 0})
+    wait_for(lambda: len(starts()) == pods, "every pod of the first job")
+    scheduling = {"kueue": QUEUE, "priority_class": queue}
+    urgent = start_job(waiting | {"kind": "chainer", "name": "urgent", "scheduling": scheduling})
+    urgent.wait_for_log("up as ")
+    wait_for(lambda: "to be admitted" in first.log.rpartition("up as ")[2], "the first job to queue again")
+    wait_for(lambda: all(name.startswith("urgent-") for name in scheduled(kube)), "all its pods to go")
+
+    (signals / "end").touch()
+    ends = [running.wait() for running in (urgent, first)]
+
+    assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 2, ends
+    assert starts() == starts()[:1] * 2 * pods
+    kube.wait_for_no_pods()
+
+
 def test_the_manuals_jobs_are_valid():
     examples = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/scheduling.md").read_text(), re.DOTALL)
     attempt, target = Attempt(job_id=new_job_id()), Target("kubeflow", "training")
