@@ -15,6 +15,13 @@ QUEUE = "team"
 # Kueue counts requests, and the node is small.
 JOB = {"workers": 2, "resources_per_worker": {"requests": {"cpu": "5m"}}, "scheduling": {"kueue": QUEUE}}
 QUOTA = "10m"
+PROGRAM = 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/$NAME ]; do sleep 0.5; done'
+
+
+def resource_groups(flavor, **limits):
+    quotas = {"cpu": QUOTA, "memory": "1Ti"} | limits
+    resources = [{"name": key, "nominalQuota": quota} for key, quota in quotas.items()]
+    return [{"coveredResources": list(quotas), "flavors": [{"name": flavor, "resources": resources}]}]
 
 
 @pytest.fixture
@@ -22,12 +29,11 @@ def queue(kube):
     """A queue for this namespace alone, with room for one job. Yields the name of a high priority class."""
     if not kube.serves("clusterqueues"):
         pytest.skip("Kueue does not run in the sandbox.")
-    name, quotas = kube.namespace, {"cpu": QUOTA, "memory": "1Ti"}
-    flavor = {"name": name, "resources": [{"name": key, "nominalQuota": quotas[key]} for key in quotas]}
+    name = kube.namespace
     spec = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}},
         "preemption": {"withinClusterQueue": "LowerPriority"},
-        "resourceGroups": [{"coveredResources": list(quotas), "flavors": [flavor]}],
+        "resourceGroups": resource_groups(name),
     }
     try:
         kube.add("ResourceFlavor", name)
@@ -52,17 +58,22 @@ def scheduled(kube):
     return [pod["metadata"]["name"] for pod in kube.pods() if pod["spec"].get("nodeName")]
 
 
+def waiting(name, signals):
+    """A job that runs until `signals` has a file of its name."""
+    mounts = {"/signals": {"host_path": str(signals)}}
+    return {"name": name, "command": PROGRAM, "env_vars": {"NAME": name}, "mounts": mounts}
+
+
+def starts(running):
+    return [line.partition("up as ")[2] for line in running.log.splitlines() if "up as " in line]
+
+
 def test_a_second_job_queues_and_a_preempted_one_resumes(queued_backend, queue, kube, start_job, tmp_path):
     signals = tmp_path / "signals"
     signals.mkdir()
-    program = 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/$NAME ]; do sleep 0.5; done'
 
     def start(name, **more):
-        own = {"name": name, "env_vars": {"NAME": name}, "mounts": {"/signals": {"host_path": str(signals)}}}
-        return start_job(JOB | own | {"command": program} | more, queued_backend)
-
-    def starts(running):
-        return [line.partition("up as ")[2] for line in running.log.splitlines() if "up as " in line]
+        return start_job(JOB | waiting(name, signals) | more, queued_backend)
 
     first = start("first", max_restarts=0)
     wait_for(lambda: len(starts(first)) == 2, "both ranks of the first job")
@@ -116,8 +127,7 @@ def test_a_native_job_of_any_kind_waits_whole_for_its_queue(queue, kube, start_j
     name = QUEUE if "scheduling" in job else "default"
     if name != QUEUE:
         kube.add("LocalQueue", name, spec={"clusterQueue": queue})
-    groups = kube.get("clusterqueues", queue)["spec"]["resourceGroups"]
-    groups[0]["flavors"][0]["resources"][0]["nominalQuota"] = "1"
+    groups = resource_groups(queue, cpu="1")
     kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "Hold", "resourceGroups": groups}})
     running = start_job(job | {"command": ["true"]})
     running.wait_for_log(f"waiting to be admitted by queue {name}")
@@ -140,33 +150,25 @@ def test_a_native_job_of_any_kind_waits_whole_for_its_queue(queue, kube, start_j
     ids=["chainer", "mxnet", "pytorch"],
 )
 def test_a_native_job_of_any_kind_is_preempted_and_resumes_whole(queue, kube, start_job, tmp_path, job, pods):
-    quotas = {"cpu": "1", "memory": "1Ti", "pods": str(pods)}
-    flavor = {"name": queue, "resources": [{"name": key, "nominalQuota": quotas[key]} for key in quotas]}
-    groups = [{"coveredResources": list(quotas), "flavors": [flavor]}]
+    groups = resource_groups(queue, cpu="1", pods=str(pods))
     kube.patch("clusterqueues", queue, {"spec": {"resourceGroups": groups}})
     signals = tmp_path / "signals"
     signals.mkdir()
-    waiting = {
-        "command": 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/end ]; do sleep 0.5; done',
-        "mounts": {"/signals": {"host_path": str(signals)}},
-    }
 
-    def starts():
-        return re.findall(r"up as (\S+)", first.log)
-
-    first = start_job(job | waiting | {"name": "first", "scheduling": {"kueue": QUEUE}, "max_restarts": 0})
-    wait_for(lambda: len(starts()) == pods, "every pod of the first job")
+    first = start_job(job | waiting("first", signals) | {"scheduling": {"kueue": QUEUE}, "max_restarts": 0})
+    wait_for(lambda: len(starts(first)) == pods, "every pod of the first job")
     scheduling = {"kueue": QUEUE, "priority_class": queue}
-    urgent = start_job(waiting | {"kind": "chainer", "name": "urgent", "scheduling": scheduling})
+    urgent = start_job(waiting("urgent", signals) | {"kind": "chainer", "scheduling": scheduling})
     urgent.wait_for_log("up as ")
     wait_for(lambda: "to be admitted" in first.log.rpartition("up as ")[2], "the first job to queue again")
     wait_for(lambda: all(name.startswith("urgent-") for name in scheduled(kube)), "all its pods to go")
 
-    (signals / "end").touch()
+    for name in ("urgent", "first"):
+        (signals / name).touch()
     ends = [running.wait() for running in (urgent, first)]
 
     assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 2, ends
-    assert starts() == starts()[:1] * 2 * pods
+    assert starts(first) == starts(first)[:1] * 2 * pods
     kube.wait_for_no_pods()
 
 
