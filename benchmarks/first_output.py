@@ -20,7 +20,7 @@ from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from benchmarks import fleet, plain_jobs
 from benchmarks.plain_jobs import MPI_IMAGE, MPI_JOBS, PYTORCH_JOBS, TORCH_IMAGE
-from benchmarks.table import Row, figure
+from benchmarks.table import Row, figure, mean_and_error
 from benchmarks.testbed import NAMESPACES, Settings, Testbed, existing_testbed, note
 
 _RESOURCES = {"MPIJob": MPI_JOBS, "PyTorchJob": PYTORCH_JOBS}
@@ -146,10 +146,8 @@ def _compare(
     values = {way: [value(*run) for run in each] for way, each in runs.items()}
 
     def mean(way: str) -> str:
-        """With its standard error."""
         note(f"{way}: {', '.join(map(figure, values[way]))}")
-        error = statistics.stdev(values[way]) / math.sqrt(len(values[way]))
-        return f"{figure(statistics.mean(values[way]))} ± {error:.2g} {unit}".strip()
+        return f"{mean_and_error(values[way])} {unit}".strip()
 
     ours, goal, rows = mean("ours"), f"≥ {at_least}" if at_least else f"≤ {at_most}", []
     for way in list(values)[1:]:

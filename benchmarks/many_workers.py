@@ -14,16 +14,19 @@ from airflow_mpi_provider.agent.job import Job
 from airflow_mpi_provider.agent.link import Link
 from airflow_mpi_provider.agent.messages import Fields, encode
 from airflow_mpi_provider.transports.agent import new_key
-from benchmarks.table import Row, figure
+from benchmarks.table import Row, figure, mean_and_error
 from benchmarks.testbed import Settings
 
+_ROUNDS = 20
 _LEAD = "import os, sys; from airflow_mpi_provider.agent import lead; os._exit(lead.main(sys.argv[1]))"
 
 
 async def measure(settings: Settings) -> AsyncIterator[Row]:
-    few, many = [min([await _start(settings, count) for _ in range(3)]) for count in (32, 256)]
-    times = f"{figure(many)} s", f"{figure(few)} s for 32", figure(many / few)
-    yield Row("One lead starts 256 simulated workers", *times, "≤ 8", many / few <= 8)
+    rounds = [(await _start(settings, 32), await _start(settings, 256)) for _ in range(_ROUNDS)]
+    few, many = zip(*rounds, strict=True)
+    ratio = sum(many) / sum(few)
+    times = f"{mean_and_error(many)} s", f"{mean_and_error(few)} s for 32", figure(ratio)
+    yield Row("One lead starts 256 simulated workers", *times, "≤ 8", ratio <= 8)
 
 
 async def _start(settings: Settings, count: int) -> float:

@@ -1,6 +1,7 @@
 """The benchmark's result: one row for each goal, printed as Markdown."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,11 @@ def quotient(dividend: float, divisor: float) -> float:
 def figure(value: float) -> str:
     """Three significant digits, without an exponent."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 else "0"
+
+
+def mean_and_error(values: Sequence[float]) -> str:
+    """The mean and its standard error."""
+    return f"{figure(statistics.mean(values))} ± {statistics.stdev(values) / math.sqrt(len(values)):.2g}"
 
 
 def p95(values: Sequence[float]) -> float:
