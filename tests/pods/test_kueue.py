@@ -15,7 +15,10 @@ QUEUE = "team"
 # Kueue counts requests, and the node is small.
 JOB = {"workers": 2, "resources_per_worker": {"requests": {"cpu": "5m"}}, "scheduling": {"kueue": QUEUE}}
 QUOTA = "10m"
-PROGRAM = 'echo "up as $AIRFLOW_MPI_JOB_ID"; until [ -e /signals/$NAME ]; do sleep 0.5; done'
+PROGRAM = """
+echo "up as $AIRFLOW_MPI_JOB_ID" | tee -a /signals/$NAME.starts
+until [ -e /signals/$NAME ]; do sleep 0.5; done
+"""
 
 
 def resource_groups(flavor, **limits):
@@ -64,8 +67,10 @@ def waiting(name, signals):
     return {"name": name, "command": PROGRAM, "env_vars": {"NAME": name}, "mounts": mounts}
 
 
-def starts(running):
-    return [line.partition("up as ")[2] for line in running.log.splitlines() if "up as " in line]
+def starts(name, signals):
+    """From a file, since the task's log leaves out MXNet's servers."""
+    file = signals / f"{name}.starts"
+    return file.read_text().splitlines() if file.exists() else []
 
 
 def test_a_second_job_queues_and_a_preempted_one_resumes(queued_backend, queue, kube, start_job, tmp_path):
@@ -76,7 +81,7 @@ def test_a_second_job_queues_and_a_preempted_one_resumes(queued_backend, queue, 
         return start_job(JOB | waiting(name, signals) | more, queued_backend)
 
     first = start("first", max_restarts=0)
-    wait_for(lambda: len(starts(first)) == 2, "both ranks of the first job")
+    wait_for(lambda: len(starts("first", signals)) == 2, "both ranks of the first job")
 
     second = start("second")
     second.wait_for_log(f"waiting to be admitted by queue {QUEUE}")
@@ -85,15 +90,15 @@ def test_a_second_job_queues_and_a_preempted_one_resumes(queued_backend, queue, 
     urgent = start("urgent", scheduling={"kueue": QUEUE, "priority_class": queue})
     urgent.wait_for_log("up as ")
     wait_for(lambda: "to be admitted" in first.log.rpartition("up as ")[2], "the first job to queue again")
-    assert not starts(second)
+    assert not starts("second", signals)
 
     for name in ("urgent", "first", "second"):
         (signals / name).touch()
     ends = [running.wait() for running in (urgent, first, second)]
 
     assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 3, ends
-    assert len(starts(first)) == 4
-    assert len(set(starts(first))) == 1, "The checkpoint key must survive the preemption."
+    assert len(starts("first", signals)) == 4
+    assert len(set(starts("first", signals))) == 1, "The checkpoint key must survive the preemption."
     kube.wait_for_no_pods()
     wait_for(
         lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "the quota to be free"
@@ -156,7 +161,7 @@ def test_a_native_job_of_any_kind_is_preempted_and_resumes_whole(queue, kube, st
     signals.mkdir()
 
     first = start_job(job | waiting("first", signals) | {"scheduling": {"kueue": QUEUE}, "max_restarts": 0})
-    wait_for(lambda: len(starts(first)) == pods, "every pod of the first job")
+    wait_for(lambda: len(starts("first", signals)) == pods, "every pod of the first job")
     scheduling = {"kueue": QUEUE, "priority_class": queue}
     urgent = start_job(waiting("urgent", signals) | {"kind": "chainer", "scheduling": scheduling})
     urgent.wait_for_log("up as ")
@@ -168,7 +173,7 @@ def test_a_native_job_of_any_kind_is_preempted_and_resumes_whole(queue, kube, st
     ends = [running.wait() for running in (urgent, first)]
 
     assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 2, ends
-    assert starts(first) == starts(first)[:1] * 2 * pods
+    assert starts("first", signals) == starts("first", signals)[:1] * 2 * pods
     kube.wait_for_no_pods()
 
 
