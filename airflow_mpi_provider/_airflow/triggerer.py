@@ -1,16 +1,22 @@
 """What a trigger needs of the triggerer, alike in every version."""
 
 import asyncio
+import contextlib
+import fcntl
+import termios
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+import structlog
 from airflow.triggers.base import BaseTrigger
 from asgiref.sync import sync_to_async
 
 T = TypeVar("T")
 _SHIELDED: set[asyncio.Task[Any]] = set()
 """The loop holds its tasks only weakly."""
+_LOG_PATIENCE = 15
+"""Seconds. Other triggers may keep the log socket from ever being empty."""
 
 
 class KillableTrigger(BaseTrigger):
@@ -39,3 +45,17 @@ async def call_airflow(call: Callable[[], T]) -> T:
     cancelled request breaks for good.
     """
     return await shielded(sync_to_async(call, thread_sensitive=False)())
+
+
+async def flush_log() -> None:
+    """Wait until the triggerer's supervisor has read what was logged.
+
+    It reads 4 KiB of records at a time, and hears on another socket that a trigger has ended. Then it closes
+    the task's log, and the records that it has yet to read go to its own.
+    """
+    deadline, nothing = time.monotonic() + _LOG_PATIENCE, bytes(4)
+    # Only Linux tells how much of a socket's output is unread, and the logger is Airflow's to change.
+    with contextlib.suppress(OSError, AttributeError):
+        channel = structlog.get_config()["logger_factory"]()._file
+        while fcntl.ioctl(channel, termios.TIOCOUTQ, nothing) != nothing and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)

@@ -15,7 +15,7 @@ from airflow_mpi_provider._airflow.masking import mask_sources
 from airflow_mpi_provider._airflow.names import remote_logging
 from airflow_mpi_provider._airflow.task_log import task_reporter
 from airflow_mpi_provider._airflow.task_state import task_state, will_retry
-from airflow_mpi_provider._airflow.triggerer import call_airflow, shielded
+from airflow_mpi_provider._airflow.triggerer import call_airflow, flush_log, shielded
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
@@ -76,6 +76,8 @@ class JobWait:
         if (early := (self._given.not_before or 0) - time.time()) > 0:
             self._log.info("The task resumes in %.0f s, because of [mpi] min_deferral.", early)
             await asyncio.sleep(early)
+        if self._task:
+            await flush_log()
         self._fired = True
         return event
 

@@ -55,7 +55,7 @@ def test_jobs_outlive_airflow_being_down_a_triggerer_restart_and_a_handover(airf
     airflow.stop("triggerer")
     lasting.tell("""echo '::metric::{"during": 2}'; echo line 2""")
     for stage in (blocking, deferred):
-        stage.tell("""echo '::result::"unwatched"'; exit 0""")
+        stage.tell("""seq 40000; echo '::result::"unwatched"'; exit 0""")
     for stage in (blocking, deferred):
         stage.wait_until(lambda stage=stage: not stage.live_pods(), "the workers to stop")
     # To the next triggerer the job is far older than its start limit, as one is that has run for hours.
@@ -66,6 +66,10 @@ def test_jobs_outlive_airflow_being_down_a_triggerer_restart_and_a_handover(airf
 
     airflow.start("scheduler", "triggerer")
     deferred_task.wait("success")
+    # The trigger logged all of this at once, and had nothing more to wait for.
+    ending = deferred_task.log().partition("40000\n")[2]
+    assert 'Result: "unwatched"' in ending
+    assert ": Succeeded." in ending
     lasting_task.wait_for_log("line 2")
     assert lasting.live_pods() == pods
     started_at = lasting_task.xcom("mpi_status")["started_at"]
