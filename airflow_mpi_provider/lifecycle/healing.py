@@ -1,7 +1,9 @@
 """A job whose agent restarts its ranks in place: which pods still count, and what is left for us to do."""
 
+import math
 from dataclasses import replace
 
+from airflow_mpi_provider.lifecycle.disruption import termination_message
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import Cause, FailureReport, State
@@ -25,17 +27,30 @@ def current(snapshot: Snapshot) -> Snapshot:
     )
     # By SSH the lead ends when a worker goes, and then all pods count again.
     goes_on = lead is not None and not (lead.main.exit_code or lead.deleted_at or lead.disruption)
+    superseded = _superseded(snapshot)
 
     def is_replaced(pod: Pod) -> bool:
         if pod.name in left or pod.main.message == tracking.REPLACED:
             return True
         stopped = pod.main.exit_code == _SIGTERM_EXIT and pod.main.message == tracking.TERMINATED
         leaving = pod.deleted_at is not None and pod.main.state == "running"
-        return goes_on and (stopped or leaving or pod.disruption is not None)
+        return (goes_on or pod.uid in superseded) and (stopped or leaving or pod.disruption is not None)
 
     return replace(
         snapshot, pods=tuple(pod for pod in snapshot.pods if pod.role not in hosts or not is_replaced(pod))
     )
+
+
+def _superseded(snapshot: Snapshot) -> set[str]:
+    """The pods whose successor ran before the lead ended, unless the lead blames its end on their host.
+
+    The agent's list lacks those that went before they had called it.
+    """
+    lead, (_, blamed) = snapshot.lead, termination_message(snapshot)
+    end = (lead and lead.main.finished_at) or math.inf
+    ran = (pod for pod in snapshot.pods if (pod.main.started_at or math.inf) < end and pod.hostname != blamed)
+    newest = {pod.hostname: pod.created_at for pod in sorted(ran, key=lambda pod: pod.created_at)}
+    return {pod.uid for pod in snapshot.pods if pod.created_at < newest.get(pod.hostname, 0)}
 
 
 def to_replace(snapshot: Snapshot) -> list[Pod]:

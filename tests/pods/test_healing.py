@@ -6,6 +6,7 @@ import time
 import pytest
 
 from airflow_mpi_provider.state import tracking
+from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
 
 # FAULTS has what rank 1 does in each run. The first also leaves a detached process behind.
@@ -79,6 +80,19 @@ def test_an_evicted_worker_is_replaced_and_one_budget_covers_every_restart(runne
     assert (failure["cause"], failure["rank"], failure["node"]) == ("program", 1, "sandbox")
     assert "no restart is left (2 of 2 used)" in failure["summary"]
     assert kube.pods() == []
+
+
+@pytest.mark.parametrize("image", [IMAGE, pytest.param("airflow-mpi-nopython:dev", marks=pytest.mark.matrix)])
+def test_a_worker_that_was_replaced_before_the_start_does_not_excuse_a_bug(runner, kube, image):
+    slow = {"spec": {"initContainers": [{"name": "slow", "image": IMAGE, "command": ["sleep", "4"]}]}}
+    running = runner.run(image=image, command="sleep 2; exit 7", worker={"template": slow})
+    (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])
+
+    kube.evict(worker["metadata"]["name"])
+
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts, outcome.will_restart) == ("Failed", 0, False)
+    assert outcome.report.exit_code == 7
 
 
 HANGS = """
