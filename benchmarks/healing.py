@@ -206,12 +206,13 @@ class _Trial:
             await asyncio.sleep(0.5)
         started = min(self._marks("start", began))
         if self._way == "ours":
-            self.restart_seconds = started - self._noticed_at()
+            self.restart_seconds = started - self._noticed_at(began)
         note(f"{self._kind}, {self._way}, {fault}: new ranks after {started - began:.1f} s.")
         return steps[0] - began
 
-    def _noticed_at(self) -> float:
+    def _noticed_at(self, began: float) -> float:
+        """A job may have restarted before: on busy cores, importing PyTorch can outlast the stall limit."""
         (lead,) = self._kube.names("pods", f"{tracking.JOB},{tracking.ROLE} in (launcher, master)")[-1:]
         state = self._kube.log(lead).rpartition(f"{tracking.CONTROL}state ")[2].partition("\n")[0]
         faults = json.loads(state)["faults"]
-        return float(faults[0]["at"]) if faults else math.nan
+        return next((float(fault["at"]) for fault in faults if fault["at"] >= began), math.nan)
