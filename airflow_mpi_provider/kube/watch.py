@@ -5,7 +5,7 @@ import contextvars
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -47,6 +47,8 @@ class Query(Generic[T]):
     fields: str
     owner: Callable[[Json], str | None] = field(compare=False)
     decode: Callable[[Json], T | None] = field(compare=False)
+    shared: Callable[[T], str | None] = field(default=lambda _: None, compare=False)
+    """What an object holds for the listeners of other keys. Few objects hold anything."""
 
     @property
     def params(self) -> dict[str, str]:
@@ -61,6 +63,8 @@ class Watch(Generic[T]):
         self.failing_since = 0.0
         self.status_written_at = 0.0
         """When the conditions of any of the objects last changed."""
+        self.shared: dict[str, str] = {}
+        """`Query.shared` by UID, so that no listener has to go through all objects."""
         self._client, self.query = client, query
         self._objects: dict[str, dict[str, T]] = {}
         # What was last seen of deleted objects, for as long as someone listens: an evicted pod is soon gone.
@@ -82,9 +86,6 @@ class Watch(Generic[T]):
         if not self._listeners:
             self._task.cancel()
         return not self._listeners
-
-    def all(self) -> Iterator[T]:
-        return (each for objects in self._objects.values() for each in objects.values())
 
     def of(self, key: str) -> tuple[T, ...]:
         return (*self._objects.get(key, {}).values(), *self._vanished.get(key, {}).values())
@@ -123,6 +124,8 @@ class Watch(Generic[T]):
                 if uid not in listed.get(key, {}):
                     self._remember_deleted(key, uid, value)
         self._objects, self.synced = listed, True
+        values = (item for objects in listed.values() for item in objects.items())
+        self.shared = {uid: text for uid, value in values if (text := query.shared(value))}
         self._notify(self._listeners)
         return version
 
@@ -161,6 +164,7 @@ class Watch(Generic[T]):
         if change["type"] != "BOOKMARK" and (keyed := self._decode(raw)):
             (key, value), uid = keyed, raw["metadata"]["uid"]
             objects = self._objects.setdefault(key, {})
+            self.shared.pop(uid, None)
             if change["type"] == "DELETED":
                 objects.pop(uid, None)
                 self._remember_deleted(key, uid, value)
@@ -171,6 +175,8 @@ class Watch(Generic[T]):
                 if conditions != getattr(objects.get(uid), "conditions", ()):
                     self.status_written_at = self._client.now()
                 objects[uid] = value
+                if text := self.query.shared(value):
+                    self.shared[uid] = text
             self._notify([key])
         return cast(str, raw["metadata"]["resourceVersion"])
 

@@ -10,18 +10,22 @@ import pytest
 
 from airflow_mpi_provider.backends.base import LogQuery
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider.backends.kubernetes.observation import job_query
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.credentials import ClusterConfig
+from airflow_mpi_provider.kube.resources import JOBS
+from airflow_mpi_provider.kube.watch import Watch
 from airflow_mpi_provider.runner.log_reader import JobLogs
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.state.status import State
-from airflow_mpi_provider.state.tracking import BEGIN
+from airflow_mpi_provider.state.tracking import BEGIN, POSITIONS
 from benchmarks import fleet
 from benchmarks.scale import OBJECT_LIMIT
 from benchmarks.testbed import for_each
 from sandbox.proxy import LOG, WATCH, Proxy
+from tests.support.kube import wait_for
 
 
 def config(kubeconfig):
@@ -108,6 +112,31 @@ async def test_talkative_jobs_share_a_write_and_a_killed_triggerers_successor_re
     log.write("second")
     lines, _ = await follow_until(lambda lines: lines.count("second") == 20)
     assert set(lines) == {"second"}
+
+
+async def test_a_watch_holds_the_log_positions_apart_from_the_jobs_that_have_none(admin, kube):
+    """Otherwise each trigger that starts would go through all jobs."""
+    refs = [job.ref for job in await running_jobs(admin, kube.namespace, 4)]
+    leads = {job["metadata"]["uid"]: job["metadata"]["name"] for job in kube.list("jobs")}
+    listed, changed, cleared, _ = (leads[ref.uid] for ref in refs)
+
+    def annotate(name, text):
+        kube.patch("jobs", name, {"metadata": {"annotations": {POSITIONS: text}}})
+
+    async def expect(*texts):
+        await asyncio.to_thread(wait_for, lambda: sorted(watch.shared.values()) == [*texts], f"only {texts}")
+
+    for name, text in {listed: "a", changed: "b", cleared: "c"}.items():
+        annotate(name, text)
+    watch = Watch(admin, job_query(refs[0], single_job=False))
+    watch.listen("any", print)
+    await expect("a", "b", "c")
+    annotate(changed, "d")
+    annotate(cleared, None)
+    await expect("a", "d")
+    await admin.delete(JOBS, kube.namespace, listed, refs[0].uid)
+    await expect("d")
+    assert watch.leave("any", print)
 
 
 async def test_unrelated_pods_are_not_fetched(admin, proxy, kube):

@@ -237,7 +237,7 @@ class KubernetesBackend:
 
     def noted_position(self, ref: JobRef, reader: str) -> dict[str, Cursor]:
         watch = None if self._single_job else self._watches.get(observation.job_query(ref, single_job=False))
-        return noted((job.positions for job in watch.all() if job.positions), ref, reader) if watch else {}
+        return noted(watch.shared.values(), ref, reader) if watch else {}
 
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
         ref = outcome.job

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from airflow_mpi_provider.backends.kubernetes import decode
@@ -35,14 +36,13 @@ def _labelled(label: str) -> Callable[[Json], str | None]:
 
 
 def job_query(ref: JobRef, single_job: bool) -> Query[JobObject]:
-    controller = controller_of(ref)
+    controller, positions = controller_of(ref), attrgetter("positions")
     if controller.root_is_lead_job:
         labels = f"{tracking.JOB}={ref.name}" if single_job else tracking.JOB
-        return Query(JOBS, ref.namespace, labels, "", _labelled(tracking.JOB), decode.job)
+        return Query(JOBS, ref.namespace, labels, "", _labelled(tracking.JOB), decode.job, positions)
     # All jobs of the kind: changes to the others show that a controller is busy rather than absent.
-    return Query(
-        root_resource(controller), ref.namespace, "", "", lambda raw: raw["metadata"]["name"], decode.job
-    )
+    resource = root_resource(controller)
+    return Query(resource, ref.namespace, "", "", lambda raw: raw["metadata"]["name"], decode.job, positions)
 
 
 def _pods(ref: JobRef, single_job: bool) -> Query[Pod]:
