@@ -211,8 +211,11 @@ class _Trial:
         return steps[0] - began
 
     def _noticed_at(self, began: float) -> float:
-        """A job may have restarted before: on busy cores, importing PyTorch can outlast the stall limit."""
         (lead,) = self._kube.names("pods", f"{tracking.JOB},{tracking.ROLE} in (launcher, master)")[-1:]
         state = self._kube.log(lead).rpartition(f"{tracking.CONTROL}state ")[2].partition("\n")[0]
         faults = json.loads(state)["faults"]
-        return next((float(fault["at"]) for fault in faults if fault["at"] >= began), math.nan)
+        for fault in faults:
+            if fault["at"] >= began:
+                return float(fault["at"])
+            note(f"The job had restarted before its fault: {fault['reason']}")
+        return math.nan
