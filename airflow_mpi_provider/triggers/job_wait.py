@@ -73,13 +73,20 @@ class JobWait:
             event = outcome_event(outcome)
         except TrainingJobError as error:
             event = error_event(error)
-        if (early := (self._given.not_before or 0) - time.time()) > 0:
-            self._log.info("The task resumes in %.0f s, because of [mpi] min_deferral.", early)
-            await asyncio.sleep(early)
+        except Exception:
+            # A crash resumes the task too, which must then run to stop its job.
+            await self._wait_for_min_deferral()
+            raise
+        await self._wait_for_min_deferral()
         if self._task:
             await flush_log()
         self._fired = True
         return event
+
+    async def _wait_for_min_deferral(self) -> None:
+        if (early := (self._given.not_before or 0) - time.time()) > 0:
+            self._log.info("The task resumes in %.0f s, because of [mpi] min_deferral.", early)
+            await asyncio.sleep(early)
 
     async def _reporter(self) -> Reporter:
         given = self._given

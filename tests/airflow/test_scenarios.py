@@ -339,12 +339,14 @@ def test_a_job_that_ends_before_its_deferring_worker_has_exited_is_a_success(sta
 
 def test_a_trigger_that_crashes_with_no_retry_left_has_its_job_deleted(stage):
     spoil = "from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger as T; "
-    spoil += "T.serialize = lambda self: (f'{T.__module__}.{T.__name__}', {'job': 'not JSON'})"
+    spoil += "T.serialize = lambda self: (f'{T.__module__}.{T.__name__}', "
+    spoil += "{'job': 'not JSON', 'not_before': self.not_before + 10})"
     task = stage.submit(deferrable=True, more=spoil)
 
     task.wait("failed")
 
     assert "Created job" in task.log()
+    assert "because of [mpi] min_deferral" in task.log()
     assert "TaskDeferralError" in task.log()
     stage.wait_for_nothing_left()
 
