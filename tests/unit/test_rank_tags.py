@@ -67,6 +67,14 @@ def test_the_launcher_and_the_reader_agree_on_what_is_a_result(line, result):
     assert reports.result == json.loads(result)
 
 
+@pytest.mark.parametrize(("lines", "pauses"), [(10, False), (2000, True)])
+def test_only_a_talkative_launcher_gives_the_runtime_time_to_read_its_log(tmp_path, lines, pauses):
+    awk = ["awk", "-v", f"talkative={tmp_path}/talkative"]
+    awk += ["-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
+    subprocess.run(awk, input=b"[rank 0] step\n" * lines, check=True)
+    assert (tmp_path / "talkative").exists() == pauses
+
+
 def test_hydra_gets_one_kind_of_tag():
     assert with_hydra_tags(["-prepend-rank", "-v"]) == ("-prepend-pattern", "[%r]<output>:", "-v")
     assert with_hydra_tags(["-prepend-pattern", "%r "]) == ("-prepend-pattern", "%r ")

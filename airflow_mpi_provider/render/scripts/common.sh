@@ -208,6 +208,8 @@ terminate_program() {
 repeat_result() {
     cat "$am_run/result" 2>/dev/null
     [ "$1" != 0 ] || cat "$am_run/parts" 2>/dev/null
+    # containerd drops what it has not read when the container ends, and a container cannot tell how far it is.
+    [ ! -e "$am_run/talkative" ] || sleep 1
 }
 
 # Ends output.sh's input, which a process that the program left behind may be holding open. The reader of the log

@@ -1,4 +1,5 @@
 # Prints the text after the last ::result::, as a control line. The parts of a return value go to the file `parts`.
+# The file `talkative` is made if there were more than 16 KiB.
 #
 # MPI forwards a rank's output in pieces and tags each, so one line of input may hold the start of
 # several ranks' lines. Only its last piece ends a line.
@@ -16,6 +17,8 @@ function whole(line,    at, kind, named) {
         return
     }
 }
+
+{ bytes += length($0) + 1 }
 
 sub(/::airflow-mpi::end$/, "") && !/^\[rank [0-9]+\] / {
     whole($0)
@@ -46,4 +49,7 @@ sub(/::airflow-mpi::end$/, "") && !/^\[rank [0-9]+\] / {
     whole(rest)
 }
 
-END { if (result != "") print "::airflow-mpi::result::" result }
+END {
+    if (result != "") print "::airflow-mpi::result::" result
+    if (bytes > 16384 && talkative != "") print bytes >talkative
+}
