@@ -30,6 +30,8 @@ class Worker:
         self._tls = tls.context(job.key_file, server=False)
         self._lead: str | None = None
         """Tells one try of the lead from the next."""
+        self._former_lead: str | None = None
+        """It has said goodbye, but answers for as long as it writes its log."""
         self._farewell: Fields | None = None
         self._address, self._why = "", "no answer yet"
         self._terminating = False
@@ -62,6 +64,7 @@ class Worker:
             if not self._lead:
                 break
             words = farewell["words"] if farewell else "lead-lost"
+            self._former_lead = self._lead if farewell else None
             if self._terminating and not farewell:
                 await self._pod.drain()
             if words != "released" or not (farewell and farewell["final"]):
@@ -120,7 +123,7 @@ class Worker:
             )
 
         def welcomed(fields: Fields, _: bytes) -> None:
-            if self._lead in (None, fields["lead"]):
+            if self._lead in (None, fields["lead"]) and fields["lead"] != self._former_lead:
                 self._lead, self._farewell = fields["lead"], self._farewell or fields["refusal"]
                 self._pod.link.attach(connection)
             else:

@@ -259,7 +259,8 @@ def test_a_failing_setup_fails_the_job_before_its_program(run_job, role):
 def test_the_cluster_retries_a_failed_program_on_the_same_workers(run_job, backend, need_controller):
     if backend == "kubeflow" and need_controller("mpi") == "v1":
         pytest.skip("MPIJob v1 has no retries.")
-    command = "test -e /tmp/tried && echo second try || { touch /tmp/tried; exit 1; }"
+    # After this much output the first launcher is still there when its worker looks for the second.
+    command = "test -e /tmp/tried && echo second try || { touch /tmp/tried; seq 5000; exit 1; }"
 
     run = run_job({"command": command, "backoff_limit": 1}, backend)
 
