@@ -13,7 +13,7 @@ from airflow_mpi_provider import MPIJobOperator
 JOB = {job!r}
 PROGRAM = '''
 [ "$OMPI_COMM_WORLD_RANK" = 0 ] && echo "$AIRFLOW_MPI_JOB_ID" >> /stage/starts
-echo '::metric::{{"loss": 2}}'; echo '::metric::{{"loss": 1}}'; echo "the program began"
+echo '::metric::{{"loss": 2}}'; sleep 1; echo '::metric::{{"loss": 1}}'; echo "the program began"
 until [ -e /stage/line ]; do sleep 0.5; done
 cat /stage/line
 until [ -e /stage/end ]; do sleep 0.5; done
