@@ -27,7 +27,7 @@ def current(snapshot: Snapshot) -> Snapshot:
     )
     # By SSH the lead ends when a worker goes, and then all pods count again.
     goes_on = lead is not None and not (lead.main.exit_code or lead.deleted_at or lead.disruption)
-    superseded = _superseded(snapshot)
+    superseded = set() if goes_on else _superseded(snapshot)
 
     def is_replaced(pod: Pod) -> bool:
         if pod.name in left or pod.main.message == tracking.REPLACED:
