@@ -40,11 +40,16 @@ class JobTemplating(RenderedFields):
         return super().render_template(content, context, jinja_env, seen_oids)
 
     def rendered_field(self, name: str, value: Any) -> Any:
-        # Airflow stores rendered fields, and masks a secret by its key.
-        return _keyed_variables(name, value)
+        # A decorated function gets its arguments as they were given.
+        return value if name in ("op_args", "op_kwargs") else _to_store(name, value)
 
 
-def _keyed_variables(name: Any, value: Any) -> Any:
+def _to_store(name: Any, value: Any) -> Any:
+    """Airflow stores rendered fields. It masks a secret by its key, and 3.0 fails on a number as a key."""
     if name == "env_vars":
-        return env_mapping(plain(value))
-    return {key: _keyed_variables(key, item) for key, item in value.items()} if type(value) is dict else value
+        value = env_mapping(plain(value))
+    if type(value) is list:
+        return [_to_store(None, item) for item in value]
+    if type(value) is dict:
+        return {str(key) if type(key) is int else key: _to_store(key, item) for key, item in value.items()}
+    return value

@@ -41,7 +41,7 @@ def everything(tmp_path, **options):
             return n * n
 
         @task.mpi(workers=2, code={"path": str(tmp_path)}, files={"/etc/own": {"text": "mine"}}, **options)
-        def train(text, squares, run_id, dag_id):
+        def train(text, squares, dag_id, run_id):
             import os
             import random
             import sys
@@ -98,6 +98,16 @@ def test_a_function_runs_on_local_ranks(locally, tmp_path):
 )
 def test_a_function_runs_on_pods(dag_test, tmp_path, options):
     check_everything(dag_test(everything(tmp_path, **options)))
+
+
+def test_an_argument_named_as_a_parameter_arrives_unchanged(locally):
+    @task.mpi
+    def train(env_vars):
+        return env_vars
+
+    assert locally(lambda: train(env_vars=[{"name": "A", "value": "1"}])).value == [
+        {"name": "A", "value": "1"}
+    ]
 
 
 def one_rank_raises(**options):
