@@ -128,6 +128,10 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
     ) -> Any:
+        from airflow_mpi_provider._airflow.deferral import deferred_by_earlier_try
+
+        if deferred_by_earlier_try(context):
+            return self.execute(context)
         if next_method != "__fail__":
             return super().resume_execution(next_method, next_kwargs, context)
         # The trigger crashed or timed out, and Airflow would fail the task with no word to the job.

@@ -60,6 +60,15 @@ class TrainingJobSensor(BaseSensorOperator):
     def execute_complete(self, context: "Context", event: Any = None) -> Any:
         return self._task_run(context).resume(event)
 
+    def resume_execution(
+        self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
+    ) -> Any:
+        from airflow_mpi_provider._airflow.deferral import deferred_by_earlier_try
+
+        if deferred_by_earlier_try(context):
+            return self.execute(context)
+        return super().resume_execution(next_method, next_kwargs, context)
+
     def on_kill(self) -> None:
         if self._task:
             self._task.kill()

@@ -263,5 +263,4 @@ class OperatorRun(TaskRun):
             secret_sources=(*secret_sources(self.operator), *self._parameters[0].from_airflow),
         )
         timeout = timedelta(seconds=left + _TRIGGER_MARGIN) if deadline else None
-        self.loop.check()
-        raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)
+        self.defer_to(trigger, timeout)

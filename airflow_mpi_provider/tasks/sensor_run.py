@@ -10,7 +10,6 @@ from airflow.sdk import BaseSensorOperator, Context
 from pydantic import ValidationError
 
 from airflow_mpi_provider._airflow import store
-from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.runner.finalize import finalize
 from airflow_mpi_provider.runner.follow import Address, check_kind, follow, locate_and_stop
@@ -86,7 +85,7 @@ class SensorRun(TaskRun):
             reader=self.reader,
             not_before=self.earliest_resumption(limit.total_seconds()),
         )
-        raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=limit)
+        self.defer_to(trigger, limit)
 
     def resume(self, event: Any) -> dict[str, Any]:
         with self.stopping_job_on_kill():

@@ -3,14 +3,16 @@
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from datetime import timedelta
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from airflow.sdk import Asset, BaseOperator, Context
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow import xcom
 from airflow_mpi_provider._airflow.connection import cluster_config
+from airflow_mpi_provider._airflow.deferral import note_deferral
 from airflow_mpi_provider._airflow.link import JobPageLink
 from airflow_mpi_provider._airflow.names import airflow_errors, min_deferral
 from airflow_mpi_provider._airflow.task_log import task_reporter
@@ -116,6 +118,11 @@ class TaskRun:
         hears of it, the task is queued or running again (apache/airflow#67287, #72716).
         """
         return time.time() + min(self._min_deferral, seconds_left / 2)
+
+    def defer_to(self, trigger: Any, timeout: timedelta | None) -> NoReturn:
+        note_deferral(self.context)
+        self.loop.check()
+        raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)
 
     def will_retry(self, retrying: bool | None = None) -> bool:
         """Whether a later try of this task will look for the job again.

@@ -1,5 +1,6 @@
 """Real pods, run by ``dag.test()``: how a job ends, and what it leaves behind."""
 
+from datetime import timedelta
 from itertools import product
 
 import pytest
@@ -87,3 +88,20 @@ def test_the_task_ends_as_its_job_does(dag_test, kube, backend, deferrable, poli
         return sorted(pod["metadata"]["labels"]["airflow-mpi/role"] for pod in pods)
 
     assert roles() == {"All": [], "Running": ["launcher"], "None": ["launcher", "worker", "worker"]}[policy]
+
+
+def test_the_retry_of_a_deferred_failure_runs_a_new_job(dag_test):
+    tested = dag_test(
+        MPIJobOperator(
+            task_id="train",
+            image=IMAGE,
+            command='[ "$AIRFLOW_CTX_TRY_NUMBER" = 2 ]',
+            backend="native",
+            deferrable=True,
+            retries=1,
+            retry_delay=timedelta(0),
+        )
+    )
+
+    assert (tested.state, tested.tries) == ("success", {"train": 2}), tested
+    assert tested.log.count("Created job") == 2

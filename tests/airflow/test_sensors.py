@@ -1,5 +1,7 @@
 """Sensors and the hook follow jobs that something else started."""
 
+from datetime import timedelta
+
 import pytest
 from airflow.sdk import task
 
@@ -96,6 +98,34 @@ def test_sensors_fail_for_a_failed_job_a_missing_one_or_another_kind_and_time_ou
     assert "There is no job no-such-job" in str(tested.errors["missing"])
     assert tested.states["never"] == "skipped"
     assert "Waiting for task absent" in tested.log
+
+
+def test_the_retry_of_a_deferred_sensor_looks_again(dag_test, tmp_path):
+    tries = []
+
+    class Sensor(MPIJobSensor):
+        def execute(self, context):
+            tries.append(context["ti"].try_number)
+            try:
+                return super().execute(context)
+            finally:
+                (tmp_path / "released").touch()
+
+    def tasks():
+        submit = MPIJobOperator(
+            task_id="submit",
+            image=IMAGE,
+            command="until [ -e /gate/released ]; do sleep 0.2; done; exit 9",
+            mounts={"/gate": {"host_path": str(tmp_path)}},
+            backend="native",
+            wait=False,
+        )
+        Sensor(task_id="sense", job=submit.output, deferrable=True, retries=1, retry_delay=timedelta(0))
+
+    tested = dag_test(tasks)
+
+    assert tested.log.count("Pausing task as DEFERRED") == 1
+    assert (tries, type(tested.error)) == ([1, 2], JobFailedError)
 
 
 def test_a_sensor_checks_the_kind_of_a_succeeded_value_and_applies_its_own_policy(dag_test, kube):
