@@ -53,7 +53,7 @@ test: lint
 
 test-all: lint
 	$(PYTEST)
-	$(MAKE) --jobs=1 $(AIRFLOWS:%=test-airflow-%)
+	$(MAKE) --jobs=2 --keep-going --output-sync $(AIRFLOWS:%=test-airflow-%)
 
 # dag.test() runs in that version's development environment, and the real Airflow in a new installation.
 test-airflow-%: .sandbox/venvs/%/.installed

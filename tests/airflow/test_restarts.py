@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from sandbox.airflow_api import poll
-from tests.support.airflow import query
+from tests.support.airflow import AIRFLOW, query
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -109,6 +109,10 @@ from pathlib import Path
 LOGGING_CONFIG = {{"version": 1, "disable_existing_loggers": False,
     "handlers": {{"task": {{"class": "logging.NullHandler"}}}},
     "loggers": {{"airflow.task": {{"handlers": ["task"]}}}}}}
+if {needs_masker}:
+    masker = "airflow.sdk.execution_time.secrets_masker.SecretsMasker"
+    LOGGING_CONFIG["filters"] = {{"mask": {{"()": masker}}}}
+    LOGGING_CONFIG["loggers"]["airflow.task"]["filters"] = ["mask"]
 
 class Remote:
     processors = ()
@@ -126,7 +130,9 @@ def test_a_triggerer_with_remote_logs_repeats_the_output_and_puts_no_status_into
     airflow, new_stage, tmp_path, request
 ):
     uploads, objects = tmp_path / "uploads", tmp_path / "objects"
-    module = REMOTE_LOGS.format(uploads=str(uploads), logs=str(airflow.api.logs))
+    module = REMOTE_LOGS.format(
+        uploads=str(uploads), logs=str(airflow.api.logs), needs_masker=AIRFLOW < (3, 1)
+    )
     (airflow.folder / "config/remote_logs.py").write_text(module)
     settings = {
         "AIRFLOW__LOGGING__REMOTE_LOGGING": "True",

@@ -57,7 +57,11 @@ def airflow(request, tmp_path_factory):
 @contextmanager
 def running_airflow(folder, **options):
     # By default a task that died with its scheduler is noticed after five minutes.
-    settings = {"scheduler.task_instance_heartbeat_timeout": 75, "mpi.min_deferral": 15}
+    settings = {
+        "scheduler.task_instance_heartbeat_timeout": 75,
+        "scheduler.orphaned_tasks_check_interval": 75,
+        "mpi.min_deferral": 15,
+    }
     with (
         postgres(folder / "postgres") as url,
         Airflow(folder, settings=settings, database_url=url, **options) as running,
