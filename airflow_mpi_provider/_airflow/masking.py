@@ -41,13 +41,18 @@ def read_masked(source: str) -> str:
         if value is None:
             raise InvalidJobError(f"env_vars: the connection {name} has no {field}.")
     text = value if isinstance(value, str) else json.dumps(value)
+    _mask(text)
+    return text
+
+
+def _mask(value: Any, name: str | None = None) -> None:
+    """:param name: a Variable's, which is masked only if its name or a key in it marks a secret."""
     with needed_for("masking secrets"):
         if TYPE_CHECKING or VERSION >= (3, 1):
             from airflow.sdk.log import mask_secret
         else:
             from airflow.sdk.execution_time.secrets_masker import mask_secret
-    mask_secret(text)
-    return text
+    mask_secret(value, name)
 
 
 def recording_sources(context: Context, sources: set[str]) -> Context:
@@ -64,7 +69,7 @@ def recording_sources(context: Context, sources: set[str]) -> Context:
 
 
 def mask_sources(sources: Iterable[str]) -> None:
-    """Airflow masks a connection's or Variable's secrets as it reads them."""
+    """Airflow masks a connection's secrets as it reads them. Airflow 3.0 does not do that for a Variable."""
     for source in sources:
         kind, _, name = source.partition(":")
         if kind in ("field", "variable"):
@@ -72,7 +77,7 @@ def mask_sources(sources: Iterable[str]) -> None:
         elif kind == "connection":
             BaseHook.get_connection(name).extra_dejson  # noqa: B018
         else:
-            Variable.get(name, deserialize_json=kind == "json")
+            _mask(Variable.get(name, deserialize_json=kind == "json"), name)
 
 
 class _Recording:
@@ -87,6 +92,8 @@ class _Recording:
         return value if value in (*default, *options.values()) else self.__noted(name, value)
 
     def __noted(self, name: str, value: Any) -> Any:
+        if self.__kind != "connection":
+            _mask(value, name)
         if hasattr(value, "conn_id") or redact(str(value)) != str(value):
             self.__sources.add(f"{self.__kind}:{name}")
         return value

@@ -122,6 +122,10 @@ def test_clearing_a_live_task_deletes_its_job_and_starts_a_new_one(stage, deferr
     task.wait_for_log("slow to stop")
 
     task.clear()
+    if AIRFLOW < (3, 1) and not deferrable:  # It leaves any running task that was cleared "restarting".
+        task.wait_for_log("Stopping the job")
+        task.mark("failed")
+        task.clear()
 
     task.wait_for_log("the program began", try_number=2)
     assert uid(stage.job()) != old_job
@@ -260,7 +264,7 @@ def test_an_image_changed_between_tries_stops_the_old_job_and_runs_a_new_one(sta
     task = stage.begin(retries=1, image=f"{{{{ {IMAGE!r} if ti.try_number == 1 else {other!r} }}}}")
     old_pods = stage.live_pods()
 
-    assert stage.airflow.signal_task(task, signal.SIGKILL)
+    assert stage.airflow.signal_task(task, signal.SIGTERM, supervisor=True)
 
     task.wait_for_log("the program began", try_number=2)
     assert not old_pods & stage.live_pods()
@@ -277,9 +281,8 @@ def test_a_job_that_succeeds_and_is_deleted_before_the_task_resumes_is_a_success
     task = stage.begin(deferrable=True, pool=stage.name, more=f"train.outlets = [Asset({stage.name!r})]")
 
     def resize(slots):
-        api.request(
-            "PATCH", f"pools/{stage.name}", {"pool": stage.name, "slots": slots, "include_deferred": False}
-        )
+        pool = {"pool": stage.name, "slots": slots, "include_deferred": False, "description": ""}
+        api.request("PATCH", f"pools/{stage.name}", pool)
 
     resize(0)
     stage.tell("""echo '::metric::{"loss": 0.5}'; echo '::result::{"model": "m1"}'; exit 0""")
