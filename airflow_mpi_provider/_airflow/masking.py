@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from airflow.sdk import Context, Variable
 
@@ -55,10 +56,17 @@ def _mask(value: Any, name: str | None = None) -> None:
     mask_secret(value, name)
 
 
+def _mask_connection(connection: Any) -> None:
+    if connection.password:
+        _mask([connection.password, quote(connection.password, safe="")])
+    _mask(connection.extra_dejson)
+
+
 def recording_sources(context: Context, sources: set[str]) -> Context:
     """The context, with ``conn`` and ``var`` noting where templates get secrets from.
 
-    Masks are kept for each process, so a triggerer has to read the same sources to know them.
+    Masks are kept for each process, so a triggerer has to read the same sources to know them. They are set
+    here too, since Airflow 3.0 sets those for its database's values only in the task's supervisor.
     """
     recording = context.copy()
     if "conn" in context:
@@ -69,13 +77,13 @@ def recording_sources(context: Context, sources: set[str]) -> Context:
 
 
 def mask_sources(sources: Iterable[str]) -> None:
-    """Airflow masks a connection's secrets as it reads them. Airflow 3.0 does not do that for a Variable."""
+    """Read and mask what `recording_sources` has noted."""
     for source in sources:
         kind, _, name = source.partition(":")
         if kind in ("field", "variable"):
             read_masked(source)
         elif kind == "connection":
-            BaseHook.get_connection(name).extra_dejson  # noqa: B018
+            _mask_connection(BaseHook.get_connection(name))
         else:
             _mask(Variable.get(name, deserialize_json=kind == "json"), name)
 
@@ -94,6 +102,8 @@ class _Recording:
     def __noted(self, name: str, value: Any) -> Any:
         if self.__kind != "connection":
             _mask(value, name)
+        elif hasattr(value, "conn_id"):
+            _mask_connection(value)
         if hasattr(value, "conn_id") or redact(str(value)) != str(value):
             self.__sources.add(f"{self.__kind}:{name}")
         return value
