@@ -3,6 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 4 --dist loadgroup
 DEVELOPMENT_AIRFLOW := 3.3.1
 AIRFLOWS := $(patsubst sandbox/constraints/airflow-%.txt,%,$(wildcard sandbox/constraints/*.txt))
+OTHER_AIRFLOWS := $(filter-out $(DEVELOPMENT_AIRFLOW),$(AIRFLOWS))
 
 # Airflow's own constraints file if it lies beside the checkout, or else our few pins.
 constraints = $(firstword $(wildcard $(addsuffix /constraints/airflow-$1.txt,../shared/upstream sandbox)))
@@ -52,8 +53,8 @@ test: lint
 	$(PYTEST) -m "not matrix"
 
 test-all: lint
-	$(PYTEST)
-	$(MAKE) --jobs=2 --keep-going --output-sync $(AIRFLOWS:%=test-airflow-%)
+	$(PYTEST) --installed-airflow
+	$(MAKE) --jobs=2 --keep-going --output-sync $(OTHER_AIRFLOWS:%=test-airflow-%)
 
 # dag.test() runs in that version's development environment, and the real Airflow in a new installation.
 test-airflow-%: .sandbox/venvs/%/.installed

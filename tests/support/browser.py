@@ -20,7 +20,7 @@ class Browser:
         self._origin = origin
         self.page.on("request", self._check_request)
         self.page.on("console", self._check_message)
-        self.page.on("pageerror", lambda error: self.problems.append(error.stack))
+        self.page.on("pageerror", self._check_error)
 
     def log_in(self, url, user, password):
         self.page.goto(url)
@@ -34,6 +34,11 @@ class Browser:
         version = request.url == urljoin(self._origin, "/api/v2/version")
         if not (version or request.url.startswith((f"{self._origin}/", "data:", "blob:"))):
             self.problems.append(f"Asked for {request.url}")
+
+    def _check_error(self, error):
+        # Airflow 3.2's own UI leaves an error behind when it cancels one of its requests.
+        if not (error.stack.startswith("AbortError") and "/mpi/" not in error.stack):
+            self.problems.append(error.stack)
 
     def _check_message(self, message):
         if message.type == "error" and "/mpi/" in message.location["url"]:
