@@ -116,7 +116,9 @@ class OperatorRun(TaskRun):
         if store.USES_VARIABLES and not self._needed_after_a_clear(self._identity):
             stored = Identity.load(self.context, resuming=True)
             if stored and stored.last_try == self._identity.last_try:
-                store.delete_variable(self.key)
+                # The try after a clear must wait for the pods of the job that this one has just stopped.
+                delete = store.delete_variable_if_finished if self.loop.killed else store.delete_variable
+                delete(self.key)
 
     def _needed_after_a_clear(self, identity: Identity) -> bool:
         """Whether the try after a clear would have something to stop."""

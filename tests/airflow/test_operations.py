@@ -70,9 +70,12 @@ def test_a_dry_run_checks_the_job_and_prints_its_manifests(capsys):
 
 
 SENDS_METRICS = """
-from airflow_mpi_provider._airflow.metrics import send_metrics
+from airflow_mpi_provider._airflow.metrics import VERSION, Stats, send_metrics
 from airflow_mpi_provider.state.tracking import TaskKey
 from tests.support.statuses import status
+if VERSION == (3, 2):  # Its task runner does this.
+    from airflow.sdk.observability.metrics.stats_utils import get_stats_factory
+    Stats.initialize(factory=get_stats_factory(Stats))
 send_metrics(TaskKey(dag_id="d", task_id="t", run_id="r"), status(state="Succeeded", goodput=0.75))
 """
 
