@@ -136,7 +136,8 @@ class JobObject:
 
     @property
     def failed(self) -> Condition | None:
-        return self.true_condition("Failed", "FailureTarget")
+        """A Job says "Failed" only once it has deleted its other pods, which would then seem the cause."""
+        return self.true_condition("FailureTarget", "Failed")
 
     @property
     def finished(self) -> bool:

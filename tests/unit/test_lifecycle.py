@@ -9,6 +9,7 @@ from airflow_mpi_provider.lifecycle import cleanup
 from airflow_mpi_provider.lifecycle.assess import Timers, assess
 from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, Verdict
 from airflow_mpi_provider.lifecycle.status_tracker import MAX_PODS, MAX_STEPS, StatusTracker
+from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import Cause, FailureReport, State, Status
 from airflow_mpi_provider.state.tracking import Limits
 from tests.support.snapshots import (
@@ -97,6 +98,15 @@ FAILURES = {
     ),
     "the workers are deleted in the second of the failure": (
         job(deleted(W0, 52), conditions=[BACKOFF], backend="kubeflow"),
+        "BackoffLimitExceeded",
+    ),
+    "the failed worker is gone, and its Job has since deleted the other": (
+        job(
+            SCHEDULER,
+            exited(deleted(W1, 50), 143, 51, tracking.TERMINATED),
+            children=[child(replace(BACKOFF, type="FailureTarget", at=T0 + 50), BACKOFF)],
+            kind="mxnet",
+        ),
         "BackoffLimitExceeded",
     ),
     "the launcher vanished unwatched, after the failure": (
