@@ -94,15 +94,19 @@ def test_a_launcher_that_goes_while_nothing_watches_is_told_from_a_bug(runner, k
 
 
 @pytest.mark.matrix
-def test_a_worker_that_goes_while_nothing_watches_is_named(runner, kube, backend):
-    ref = runner.start(command=PROGRAM, backend=backend)
+@pytest.mark.parametrize("transport", ["agent", "ssh"])
+def test_a_worker_that_goes_while_nothing_watches_is_replaced_or_named(runner, kube, backend, transport):
+    ref = runner.start(command=PROGRAM, env_vars={"LAST": 1}, backend=backend, transport=transport)
     launcher = kube.wait_for_pods(role="launcher")[0]["metadata"]["name"]
     wait_for(lambda: "restart 0 of job" in kube.log(launcher), "the program to start")
     take(kube, "worker", "delete")
     kube.wait_for_no_pods("launcher", "Running")
     outcome = runner.supervise(ref).result()
-    assert outcome.state == "Disrupted"
-    assert "-worker-0" in outcome.report.headline
+    if (backend, transport) == ("native", "agent"):
+        assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
+    else:
+        assert outcome.state == "Disrupted"
+        assert "-worker-0" in outcome.report.headline
 
 
 @pytest.mark.matrix
