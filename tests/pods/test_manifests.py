@@ -83,13 +83,14 @@ def test_a_workers_own_command_failing_fails_the_job(run_job):
 
 @pytest.mark.kind("mxnet")
 def test_an_mxjobs_roles_find_each_other(run_job, backend):
+    listen = "import socket; socket.create_server(('', 9991)).accept()"
     report = (
-        "until getent hosts $DMLC_PS_ROOT_URI; do sleep 1; done; "
+        "until bash -c ': </dev/tcp/$DMLC_PS_ROOT_URI/$DMLC_PS_ROOT_PORT'; do sleep 1; done; "
         'echo "::result::[\\"$FROM_ENTRYPOINT\\", $DMLC_PS_ROOT_PORT, $DMLC_NUM_WORKER]"'
     )
     port = {"ports": [{"name": "mxjob-port", "containerPort": 9991}]}
     roles = {
-        "Scheduler": role("mxnet", command=["sleep", "15"], **port),
+        "Scheduler": role("mxnet", command=["python", "-c", listen], **port),
         "Worker": role("mxnet", image=ENTRYPOINT, args=["env", "sh", "-c", report]),
     }
     finished = run_job(mx_job(roles=roles), backend)
