@@ -28,6 +28,18 @@ NAMINGS = {
 USUAL = {("poke", "name", "native"), ("reschedule", "task", "native"), ("defer", "value", "kubeflow")}
 
 
+def submit_until_released(folder, then, backend):
+    """A task that leaves its job waiting for the file ``released`` in that folder."""
+    return MPIJobOperator(
+        task_id="submit",
+        image=IMAGE,
+        command=f"until [ -e /gate/released ]; do sleep 0.2; done; {then}",
+        mounts={"/gate": {"host_path": str(folder)}},
+        backend=backend,
+        wait=False,
+    )
+
+
 @pytest.mark.parametrize(
     ("mode", "naming", "backend"),
     [
@@ -54,14 +66,7 @@ def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
     monkeypatch.setattr(SensorRun, "poke", poke_and_release)
 
     def tasks():
-        submit = MPIJobOperator(
-            task_id="submit",
-            image=IMAGE,
-            command="until [ -e /gate/released ]; do sleep 0.2; done; echo trained; echo ::result::42",
-            mounts={"/gate": {"host_path": str(tmp_path)}},
-            backend=backend,
-            wait=False,
-        )
+        submit = submit_until_released(tmp_path, "echo trained; echo ::result::42", backend)
         submit >> MPIJobSensor(task_id="sense", job=NAMINGS[naming](submit), **MODES[mode])
 
     tested = dag_test(tasks)
@@ -112,14 +117,7 @@ def test_the_retry_of_a_deferred_sensor_looks_again(dag_test, tmp_path):
                 (tmp_path / "released").touch()
 
     def tasks():
-        submit = MPIJobOperator(
-            task_id="submit",
-            image=IMAGE,
-            command="until [ -e /gate/released ]; do sleep 0.2; done; exit 9",
-            mounts={"/gate": {"host_path": str(tmp_path)}},
-            backend="native",
-            wait=False,
-        )
+        submit = submit_until_released(tmp_path, "exit 9", "native")
         Sensor(task_id="sense", job=submit.output, deferrable=True, retries=1, retry_delay=timedelta(0))
 
     tested = dag_test(tasks)
