@@ -254,7 +254,6 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
 
     page.get_by_role("link", name="MPI Jobs").click()
     expect(frame.locator("#jobs a").first).to_be_visible()
-    page.wait_for_load_state("networkidle")  # Airflow loads the frame again once it has its plugins.
     frame.get_by_role("searchbox").fill("PAGE_OPEN night")
     frame.get_by_role("button", name="Filter").click()
     expect(frame.get_by_role("link", name="Older")).to_have_attribute("href", re.compile("search=PAGE_OPEN"))
