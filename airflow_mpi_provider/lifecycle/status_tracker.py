@@ -28,7 +28,7 @@ class StatusTracker:
         saved = snapshot.root and snapshot.root.progress
         self.earlier = Progress.model_validate_json(saved) if saved else None
         status = self.earlier.status if self.earlier else None
-        self.results = ResultsAndMetrics(status)
+        self.results = ResultsAndMetrics(self.earlier)
         self.banked_seconds = self.earlier.banked_seconds if self.earlier else snapshot.record.run_seconds
         self._running_since = self.earlier.running_since if self.earlier else None
         self._started_at = status.started_at if status else None
@@ -162,7 +162,7 @@ class StatusTracker:
             warnings=tuple(self.results.warnings),
             result=self.results.result,
             metrics=self.results.metrics,
-            history={name: tuple(points) for name, points in self.results.history.items()},
+            history=self.results.curves.history(),
             timeline=tuple(self._timeline),
             pods=tuple(map(_summary, pods[:MAX_PODS])),
             pod_count=len(pods),
@@ -178,6 +178,7 @@ class StatusTracker:
             running_since=self._running_since,
             reader=reader,
             cursors=cursors,
+            curve_cursors=self.results.curves.cursors_beyond(cursors),
             banked_idle_seconds=self._banked_idle,
             agent=agent,
         )

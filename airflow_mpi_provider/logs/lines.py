@@ -1,6 +1,7 @@
 """From a container's timestamped log, read in any number of overlapping parts, to each whole line once."""
 
 import re
+from typing import NamedTuple
 
 from airflow_mpi_provider._python import parse_time
 from airflow_mpi_provider.agent.lines import FILLER
@@ -13,12 +14,26 @@ _CUT = b" [line cut]"
 _SECOND = len("2026-01-01T00:00:00")
 _TIMESTAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d\d)")
 
-Line = tuple[bytes, str]
-"""A timestamp and the text."""
 RANK_TAG = re.compile(r"\[rank (\d{1,7})\] ")
 _TAG = re.compile(r"(\[(?:[^][ ]{1,100},)?(\d{1,7})\]<(?:stdout|stderr|output)>:)")
 _FILLER = FILLER.decode()
 _MAX_BEGUN = 256
+
+
+Position = tuple[bytes, int]
+"""A `Cursor` in a form that can be compared: a later line never has a smaller one."""
+
+
+class Line(NamedTuple):
+    timestamp: bytes
+    text: str
+    position: Position
+    """How far the log has been read once this line has. It is the same for every reader."""
+
+
+def position_of(cursor: Cursor | None) -> Position:
+    """Without a cursor, the position before the first line."""
+    return (cursor.timestamp.encode(), cursor.count) if cursor else (b"", 0)
 
 
 def unix_time(timestamp: bytes | str) -> float:
@@ -27,8 +42,7 @@ def unix_time(timestamp: bytes | str) -> float:
 
 class LogLines:
     def __init__(self, cursor: Cursor | None = None) -> None:
-        self._timestamp = cursor.timestamp.encode() if cursor else b""
-        self._count = cursor.count if cursor else 0
+        self._timestamp, self._count = position_of(cursor)
         self._partial = b""
         self._overflowed = False
         self._repeats = 0
@@ -83,7 +97,7 @@ class LogLines:
             text = text.rstrip(b"\r").rpartition(b"\r")[2]
         if len(text) > MAX_LINE_BYTES:
             text = text[:MAX_LINE_BYTES] + _CUT
-        return timestamp, text.decode(errors="replace")
+        return Line(timestamp, text.decode(errors="replace"), (self._timestamp, self._count))
 
 
 class LineJoiner:

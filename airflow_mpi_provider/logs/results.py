@@ -3,19 +3,19 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import JsonValue
 
-from airflow_mpi_provider.state.status import Status
+from airflow_mpi_provider.logs.curves import Curves
+from airflow_mpi_provider.state.status import Progress
 from airflow_mpi_provider.state.tracking import CONTROL
 
 MAX_LINE_BYTES = 32 * 1024
 MAX_METRICS = 100
 MAX_METRIC_BYTES = 256
 """Of one metric's name and value together."""
-MAX_CURVES = 16
-MAX_POINTS = 128
 _MAX_DEPTH = 32
 _MAX_WARNINGS = 5
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -35,21 +35,29 @@ _MARKER = re.compile(
 # Airflow's serializer would read these as instructions to build an object.
 _RESERVED_KEYS = frozenset(("__classname__", "__id__", "__type", "__var", "__cache__"))
 
-Point = tuple[float, float]
-
 
 class ResultsAndMetrics:
-    def __init__(self, earlier: Status | None = None) -> None:
-        self.result: JsonValue = earlier.result if earlier else None
-        self.metrics: dict[str, JsonValue] = dict(earlier.metrics) if earlier else {}
-        self.history = {name: list(points) for name, points in earlier.history.items()} if earlier else {}
-        self.warnings = list(earlier.warnings) if earlier else []
+    def __init__(self, earlier: Progress | None = None) -> None:
+        self.result: JsonValue = earlier.status.result if earlier else None
+        self.metrics: dict[str, JsonValue] = dict(earlier.status.metrics) if earlier else {}
+        self.curves = Curves(earlier)
+        self.warnings = list(earlier.status.warnings) if earlier else []
 
-    def read(self, line: str, at: float) -> str:
-        """Take in a line printed at that time, if it is a report. Returns the line as people are to read it.
+    def read(self, line: str, at: float | None, matched: Mapping[str, JsonValue] = {}) -> str:
+        """Take in what a line reports. Returns the line as people are to read it.
 
-        :raises ValueError: if it is a malformed one.
+        :param at: when it was printed, or None if the curves already have its values.
+        :param matched: what ``metric_patterns`` found in it. The line's own ``::metric::`` outweighs that.
+        :raises ValueError: if it is a malformed report, or a metric is past a limit.
         """
+        metrics = dict(matched)
+        try:
+            return self._read_marker(line, metrics)
+        finally:
+            self._measure(metrics, at)
+
+    def _read_marker(self, line: str, metrics: dict[str, JsonValue]) -> str:
+        """Keep a result, or add the line's metrics to ``metrics``."""
         marker = _MARKER.search(line)
         if marker is None:
             return line
@@ -66,14 +74,14 @@ class ResultsAndMetrics:
             return f"{line[: marker.start()]}Result: {text.strip()}"
         if not isinstance(value, dict):
             raise ValueError('::metric:: takes an object, such as {"loss": 0.1}')
-        self.measure(value, at)
+        metrics.update(value)
         return f"{line[: marker.start()]}Metrics: " + ", ".join(
             f"{name} = {each}" for name, each in value.items()
         )
 
-    def measure(self, values: dict[str, JsonValue], at: float) -> None:
+    def _measure(self, values: dict[str, JsonValue], at: float | None) -> None:
         """:raises ValueError: if one is past a limit. The others are taken."""
-        refused, at = [], round(at, 3)
+        refused = []
         for name, value in values.items():
             full = name not in self.metrics and len(self.metrics) >= MAX_METRICS
             if full or len(json.dumps([name, value])) > MAX_METRIC_BYTES:
@@ -83,8 +91,8 @@ class ResultsAndMetrics:
             warning = f"The metric {name} was {value}." if value in _NOT_FINITE else None
             if warning and warning not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
                 self.warnings.append(warning)
-            if isinstance(value, int | float) and (name in self.history or len(self.history) < MAX_CURVES):
-                _extend(self.history.setdefault(name, []), (at, float(value)))
+            if at is not None and isinstance(value, int | float):
+                self.curves.add(name, at, float(value))
         if refused:
             raise ValueError(
                 f"{refused[0]!r} is past the limit of {MAX_METRICS} metrics of {MAX_METRIC_BYTES} bytes each"
@@ -94,21 +102,6 @@ class ResultsAndMetrics:
 def _check_size(text: str) -> None:
     if len(text.encode()) > MAX_LINE_BYTES:
         raise ValueError(f"it is longer than {MAX_LINE_BYTES // 1024} KiB")
-
-
-def _extend(points: list[Point], point: Point) -> None:
-    if points and point[0] <= points[-1][0]:
-        # The same millisecond, or a log that is being read a second time.
-        if point[0] == points[-1][0]:
-            points[-1] = point
-        return
-    points.append(point)
-    if len(points) > MAX_POINTS:
-        # Thinning by time, not by position, keeps the early part of a curve as detailed as the late part.
-        start = points[0][0]
-        width = (point[0] - start) / (MAX_POINTS // 2)
-        firsts = {(p[0] - start) // width: p for p in reversed(points[:-1])}
-        points[:] = [*reversed(firsts.values()), point]
 
 
 def storable(value: Any, depth: int = 0) -> JsonValue:

@@ -55,7 +55,7 @@ async def _last_lines(logs: JobLogs, pod: Pod, container: str | None) -> list[st
     texts: list[str] = []
 
     def take(lines: list[Line]) -> None:
-        joined = (line for _, text in lines for line in joiner.feed(text))
+        joined = (text for line in lines for text in joiner.feed(line.text))
         texts.extend(text if text.startswith(CONTROL) else text[:_LINE_LENGTH] for text in joined)
 
     if not pod.gone:

@@ -3,17 +3,18 @@
 import asyncio
 import contextlib
 import time
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
-from pydantic import ValidationError
+from pydantic import JsonValue, ValidationError
 
 from airflow_mpi_provider.backends.base import Backend, LogGoneError, LogQuery
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
-from airflow_mpi_provider.logs.lines import RANK_TAG, Line, LineJoiner, LogLines, unix_time
+from airflow_mpi_provider.logs.lines import RANK_TAG, Line, LineJoiner, LogLines, position_of, unix_time
 from airflow_mpi_provider.logs.patterns import Patterns
 from airflow_mpi_provider.logs.presentation import Presentation
 from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
@@ -27,6 +28,7 @@ _MAX_CURSORS = 512
 """More would not fit into an annotation. A successor repeats the other pods' lines."""
 _READERS = 8
 _END = f"{CONTROL}end"
+_REPEATED_RESULT = f"{CONTROL}result::"
 _REMEMBERED_LINES = 40
 _REMEMBERED_RANKS = 2048
 _MAX_WARNINGS = 10
@@ -47,11 +49,9 @@ class PodLog:
         """For the report, in case the pod is gone by then."""
         self.rank_hosts: list[str] = []
         self._owner = owner
-        shown = owner.shown.get(pod.uid)
-        self._unshown = (
-            LogLines(shown) if shown and (not cursor or shown.timestamp > cursor.timestamp) else None
-        )
-        """Tells which lines a predecessor has shown since it last saved the job's progress."""
+        self._shown_until = position_of(owner.shown.get(pod.uid))
+        """A predecessor may have shown lines since it last saved the job's progress."""
+        self._in_curves_until = owner.results.curves.inherited_until(pod.uid)
         self._joiner, self._presentation = LineJoiner(), Presentation(owner.record.log_ranks)
         self._folded = False
         self._begun = cursor is not None
@@ -112,14 +112,12 @@ class PodLog:
 
     async def _read(self, *, follow: bool) -> None:
         owner, ended, unfinished = self._owner, self.pod.main.state == "terminated", 0
-        if self._unshown:
-            self._unshown.reopen()
         stream = owner.backend.log(owner.ref, self.pod, LogQuery(since=self.lines.reopen(), follow=follow))
         async with contextlib.aclosing(stream):
             async for chunk in stream:
                 self._chunk_at = time.monotonic()
                 owner.unsaved_bytes += len(chunk)
-                if lines := self._without_shown(chunk, self.lines.feed(chunk)):
+                if lines := self._without_shown(self.lines.feed(chunk)):
                     self._longest_unfinished = 0
                     self._take(lines)
                 # A progress bar is a sign of life too, though it never ends its line.
@@ -133,36 +131,36 @@ class PodLog:
             self.complete = True
             self._take(self.lines.close(), last=True)
 
-    def _without_shown(self, chunk: bytes, lines: list[Line]) -> list[Line]:
+    def _without_shown(self, lines: list[Line]) -> list[Line]:
         """The others still count for the results and the job's state."""
-        if self._unshown is None:
-            return lines
-        owner, reporter, new = self._owner, self._owner.reporter, len(self._unshown.feed(chunk))
-        owner.reporter = Reporter()
-        try:
-            self._take(lines[: max(0, len(lines) - new)])
-        finally:
-            owner.reporter = reporter
-        self._unshown = None if new else self._unshown
-        return lines[-new:] if new else []
+        shown = bisect_right(lines, self._shown_until, key=attrgetter("position"))
+        if shown:
+            reporter = self._owner.reporter
+            self._owner.reporter = Reporter()
+            try:
+                self._take(lines[:shown])
+            finally:
+                self._owner.reporter = reporter
+        return lines[shown:]
 
     def _take(self, lines: list[Line], *, last: bool = False) -> None:
         owner, earlier = self._owner, self._owner.agent
         if lines and owner.reporter.output:
-            self._report_gap(lines[0][1])
+            self._report_gap(lines[0].text)
         self._begun |= bool(lines)
         # lead.sh ends the output with _END, even in the middle of a line. A rank's own is followed by filler.
         whole = [
-            (timestamp, line)
-            for timestamp, text in lines
-            for line in self._joiner.feed(text if text == _END else text.removesuffix(_END))
+            line if joined == line.text else Line(line.timestamp, joined, line.position)
+            for line in lines
+            for joined in self._joiner.feed(_END if line.text == _END else line.text.removesuffix(_END))
         ]
         if last and (cursor := self.lines.cursor):
-            whole += [(cursor.timestamp.encode(), line) for line in self._joiner.close()]
-        for is_control, run in groupby(whole, lambda line: line[1].startswith(CONTROL)):
+            end = position_of(cursor)
+            whole += [Line(cursor.timestamp.encode(), text, end) for text in self._joiner.close()]
+        for is_control, run in groupby(whole, lambda line: line.text.startswith(CONTROL)):
             if is_control:
-                for timestamp, text in run:
-                    self._control(text, timestamp)
+                for line in run:
+                    self._control(line.text, line.timestamp)
             else:
                 self._output(list(run))
         if last and owner.reporter.output:
@@ -172,13 +170,24 @@ class PodLog:
             owner.moved(owner.agent != earlier)
 
     def _output(self, lines: list[Line]) -> None:
-        owner, texts = self._owner, [text for _, text in lines]
-        if owner.read_patterns(lines):
-            self.last_output_at = max(self.last_output_at, unix_time(lines[-1][0]))
-        shown = [owner.read_report(text, timestamp) if "::" in text else text for timestamp, text in lines]
+        owner = self._owner
+        texts = [line.text for line in lines]
+        matched = owner.patterns.metrics(texts)
+        if matched or owner.patterns.show_life(texts) or any("::metric::" in text for text in texts):
+            self.last_output_at = max(self.last_output_at, unix_time(lines[-1].timestamp))
+        shown = [
+            self._read_report(line, matched.get(index, {}))
+            if index in matched or "::" in line.text
+            else line.text
+            for index, line in enumerate(lines)
+        ]
         self.recent.extend(text[:1000] for text in texts[-_REMEMBERED_LINES:])
         if owner.reporter.output:
             self._show([each for text in shown if text is not None for each in self._presentation.sort(text)])
+
+    def _read_report(self, line: Line, matched: Mapping[str, JsonValue]) -> str | None:
+        is_new = line.position > self._in_curves_until
+        return self._owner.read_report(line.text, line.timestamp if is_new else None, matched)
 
     def _show(self, lines: list[tuple[bool, str]]) -> None:
         owner, prefix = self._owner, f"{stem(self._owner.ref.name)}-"
@@ -190,8 +199,10 @@ class PodLog:
 
     def _control(self, line: str, timestamp: bytes) -> None:
         owner, (word, _, rest) = self._owner, line.removeprefix(CONTROL).partition(" ")
-        owner.read_report(line, timestamp)
-        if word == "rank-start" and len(self.rank_hosts) < _REMEMBERED_RANKS:
+        # Other lines of ours may quote a report that the program has printed before.
+        if line.startswith((_REPEATED_RESULT, PART)):
+            owner.read_report(line, None, {})
+        elif word == "rank-start" and len(self.rank_hosts) < _REMEMBERED_RANKS:
             self.rank_hosts.append(f"{line:.300}")
         elif word == "run":
             self.rank_hosts.clear()
@@ -243,9 +254,11 @@ class JobLogs:
         self.agent: AgentState | None = None
         self.shown: dict[str, Cursor] = {}
         self.unsaved_bytes = 0
-        self._patterns, self._lost_node = Patterns(self.record, reporter.warn), ""
+        self.patterns = Patterns(self.record, reporter.warn)
+        self.results = results
+        self._lost_node = ""
         self.pods: dict[str, PodLog] = {}
-        self._results, self._inherited = results, cursors
+        self._inherited = cursors
         self._warnings = 0
 
     @property
@@ -294,24 +307,15 @@ class JobLogs:
         self._inherited, self.pods = self.cursors, {}
         del self.moved
 
-    def read_report(self, text: str, timestamp: bytes) -> str | None:
-        """Returns the line as it is to be shown, if at all."""
+    def read_report(self, text: str, timestamp: bytes | None, matched: Mapping[str, JsonValue]) -> str | None:
+        """Returns the line as it is to be shown, if at all. Without a timestamp it adds to no curve."""
         if text.startswith(PART, tag.end() if (tag := RANK_TAG.match(text)) else 0):
             return None
-        if "::metric::" not in text and "::result::" not in text:
+        if not matched and "::metric::" not in text and "::result::" not in text:
             return text
         with self._warning_of(text):
-            return self._results.read(text, unix_time(timestamp))
+            return self.results.read(text, unix_time(timestamp) if timestamp else None, matched)
         return text
-
-    def read_patterns(self, lines: list[Line]) -> bool:
-        """Returns whether the lines show that the job is alive."""
-        texts = [text for _, text in lines]
-        found = self._patterns.metrics(texts)
-        for position in sorted(found):
-            with self._warning_of(texts[position]):
-                self._results.measure(found[position], unix_time(lines[position][0]))
-        return bool(found) or self._patterns.show_life(texts) or any("::metric::" in text for text in texts)
 
     def read_state(self, text: str) -> None:
         with contextlib.suppress(ValidationError):
@@ -323,21 +327,21 @@ class JobLogs:
 
     @contextlib.contextmanager
     def _warning_of(self, text: str) -> Iterator[None]:
-        known = len(self._results.warnings)
+        known = len(self.results.warnings)
         try:
             yield
         except ValueError as error:
             self._warnings += 1
             if self._warnings <= _MAX_WARNINGS and not text.startswith(CONTROL):
                 self.reporter.warn(f"Ignoring a malformed report, since {error}: {text:.120}")
-        for warning in self._results.warnings[known:]:
+        for warning in self.results.warnings[known:]:
             self.reporter.warn(warning)
 
 
 class _Parts(JobLogs):
     found: dict[str, str]
 
-    def read_report(self, text: str, timestamp: bytes) -> None:
+    def read_report(self, text: str, timestamp: bytes | None, matched: Mapping[str, JsonValue]) -> None:
         number, _, part = text.partition(PART)[2].partition(" ")
         if number in self.found:
             self.found[number] = part[:_MAX_PART_LENGTH]

@@ -254,6 +254,8 @@ class Progress(Stored):
     reader: str = ""
     """Whose log the cursors belong to. Anyone else reads from the beginning."""
     cursors: dict[str, Cursor] = {}
+    curve_cursors: dict[str, Cursor] = {}
+    """How far ``status.history`` covers the logs in which an earlier reader got further than this one."""
     banked_idle_seconds: float = 0
     """``idle_seconds`` of the earlier attempts."""
     agent: AgentState | None = None

@@ -18,7 +18,7 @@ def line(tenths, text):
 
 
 def texts(lines):
-    return [text for _, text in lines]
+    return [each.text for each in lines]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=400)
@@ -42,7 +42,10 @@ def test_each_line_once_over_any_chunks_breaks_and_handovers(entries, data):
         for start in range(0, len(stream), size):
             read += reader.feed(stream[start : start + size])
         assert reader.gap is None
-    assert read == [(stamp(at).encode(), text) for at, text in log]
+    assert [(each.timestamp, each.text) for each in read] == [(stamp(at).encode(), text) for at, text in log]
+    read_at_once = LogLines().feed(b"".join(line(at, text.encode()) for at, text in log))
+    positions = [each.position for each in read]
+    assert positions == [each.position for each in read_at_once] == sorted(set(positions))
 
 
 def test_lines_that_rotation_took_are_a_gap():

@@ -5,20 +5,21 @@ from itertools import pairwise
 
 import pytest
 
-from airflow_mpi_provider.logs.results import MAX_CURVES, MAX_METRICS, MAX_POINTS, ResultsAndMetrics
+from airflow_mpi_provider.logs.curves import MAX_CURVES, MAX_POINTS, Curves
+from airflow_mpi_provider.logs.results import MAX_METRICS, ResultsAndMetrics
 from airflow_mpi_provider.state.status import State, Status
 from tests.support.snapshots import T0, job
 
 
-def after(*lines, earlier=None):
-    results = ResultsAndMetrics(earlier)
+def after(*lines):
+    results = ResultsAndMetrics()
     for second, line in enumerate(lines):
         results.read(line, T0 + second)
     return results
 
 
 def stored(results):
-    parts = {"result": results.result, "metrics": results.metrics, "history": results.history}
+    parts = {"result": results.result, "metrics": results.metrics, "history": results.curves.history()}
     return Status(job=job().ref, state=State.RUNNING, **parts).model_dump_json()
 
 
@@ -31,7 +32,7 @@ def test_the_last_values_count_after_any_prefix():
         '[0] ::result::{"model": "{{ ds }}"}',
     )
     assert (results.result, results.metrics) == ({"model": "{{ ds }}"}, {"loss": 0.5, "phase": "warm"})
-    assert results.history == {"loss": [(T0 + 1, 2), (T0 + 3, 0.5)]}
+    assert results.curves.history() == {"loss": ((T0 + 1, 2), (T0 + 3, 0.5))}
 
 
 @pytest.mark.parametrize(
@@ -76,16 +77,36 @@ def test_values_that_a_database_would_refuse_become_text():
 
 
 def test_a_long_curve_is_thinned_evenly_and_keeps_its_ends():
-    points = after(*(f'::metric::{{"step": {step}}}' for step in range(5000))).history["step"]
+    points = after(*(f'::metric::{{"step": {step}}}' for step in range(5000))).curves.history()["step"]
     assert MAX_POINTS // 4 < len(points) <= MAX_POINTS
     assert (points[0], points[-1]) == ((T0, 0), (T0 + 4999, 4999))
     assert max(later[1] - sooner[1] for sooner, later in pairwise(points)) < 5000 / 12
 
 
-def test_a_log_that_is_read_again_adds_no_points():
-    lines = [f'::metric::{{"step": {step}}}' for step in range(5)]
-    earlier = Status.model_validate_json(stored(after(*lines[:3])))
-    assert after(*lines, earlier=earlier).history == after(*lines).history
+def values_of_curve(times):
+    curves = Curves()
+    for value, at in enumerate(times):
+        curves.add("step", T0 + at, value)
+    return [value for _, value in curves.history()["step"]]
+
+
+def test_points_of_one_instant_and_late_ones_all_stay_in_the_order_of_time():
+    assert values_of_curve([0] * MAX_POINTS) == list(range(MAX_POINTS))
+    assert values_of_curve([1, 3, 0, 1, 2]) == [2, 0, 3, 4, 1]
+
+
+@pytest.mark.parametrize("times", [[0] * 1000, [0] * MAX_POINTS + [3600], [*range(10), *[10] * 1000]])
+def test_a_burst_is_thinned_to_a_curve_and_not_to_a_point(times):
+    values = values_of_curve(times)
+    assert MAX_POINTS // 4 < len(values) <= MAX_POINTS
+    assert values == sorted(set(values))
+    assert {*map(times.index, times), len(times) - 1} <= set(values)
+
+
+def test_a_value_that_a_pattern_finds_in_a_metric_line_is_one_point():
+    results = ResultsAndMetrics()
+    results.read('acc 5 ::metric::{"loss": 0.25}', T0, {"loss": 0, "acc": 5})
+    assert results.curves.history() == {"loss": ((T0, 0.25),), "acc": ((T0, 5),)}
 
 
 def test_the_most_that_a_program_can_report_fits_an_annotation():
@@ -94,5 +115,5 @@ def test_the_most_that_a_program_can_report_fits_an_annotation():
     results = after(*[line] * MAX_POINTS, f'::result::"{"x" * 32_000}"')
     with pytest.raises(ValueError, match="past the limit"):
         results.read('::metric::{"one more": 1}', T0)
-    assert (len(results.metrics), len(results.history)) == (MAX_METRICS, MAX_CURVES)
+    assert (len(results.metrics), len(results.curves.history())) == (MAX_METRICS, MAX_CURVES)
     assert len(stored(results)) < 160_000
