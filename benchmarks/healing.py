@@ -1,5 +1,4 @@
-"""The time that a job loses to each kind of fault, on three nodes, beside the first release and plain
-jobs."""
+"""The time that a job loses to each kind of fault, on three nodes, beside plain jobs."""
 
 import asyncio
 import json
@@ -25,12 +24,11 @@ from benchmarks.testbed import Settings, note
 from sandbox.layout import CHECKOUT
 from sandbox.node import FURTHER
 from tests.support.kube import Kube
-from tests.support.release import RELEASE, unpack
 from tests.support.servers import Nodes
 
 _ROUNDS = (("hang", "crash", "eviction"), ("dead node",))
 _RESTARTS = {"in place": ("crash", "hang"), "with a new pod": ("eviction", "dead node")}
-_WAYS = {"mpi": ("ours", RELEASE, "a plain MPIJob"), "pytorch": ("ours", "a plain PyTorchJob")}
+_WAYS = {"mpi": ("ours", "a plain MPIJob"), "pytorch": ("ours", "a plain PyTorchJob")}
 _STALL = 15
 _PATIENCE = 150
 """Seconds after which a job counts as not having recovered."""
@@ -39,14 +37,13 @@ _CLI = "import sys; from airflow_mpi_provider.cli.main import main; sys.exit(mai
 
 
 async def measure(settings: Settings) -> AsyncIterator[Row]:
-    release = unpack(settings.new_folder("release"))
     with closing(Kube(sandbox.KUBECONFIG)) as admin:
         nodes = Nodes(admin, tuple(node.name for node in FURTHER[:2]))
         for kind, ways in _WAYS.items():
             totals, restarts = dict.fromkeys(ways, 0.0), {}
             for faults in _ROUNDS:
                 trials = {
-                    (fault, way): _Trial(settings, nodes, release, kind, way, fault)
+                    (fault, way): _Trial(settings, nodes, kind, way, fault)
                     for fault in faults
                     for way in ways
                 }
@@ -95,13 +92,10 @@ async def _side_by_side(trials: list["_Trial"], nodes: Nodes) -> None:
 
 
 class _Trial:
-    def __init__(
-        self, settings: Settings, nodes: Nodes, release: Path, kind: str, way: str, fault: str
-    ) -> None:
+    def __init__(self, settings: Settings, nodes: Nodes, kind: str, way: str, fault: str) -> None:
         self.fault, self.lost_seconds, self.restart_seconds = fault, math.nan, math.nan
         self._settings, self._nodes, self._kind, self._way = settings, nodes, kind, way
         self._folder = settings.new_folder("healing")
-        self._package = release if way == RELEASE else CHECKOUT
         shutil.copy(Path(__file__).with_name("healing_program.py"), self._folder / "program.py")
         (self._folder / "marks").touch()
 
@@ -109,7 +103,7 @@ class _Trial:
         """Returns whether the sandbox has what this way needs."""
         testbed, namespace = await stack.enter_async_context(sandbox_namespace(self._settings))
         self._kube = self._nodes.admin.within(namespace)
-        if self._way in ("ours", RELEASE):
+        if self._way == "ours":
             stack.callback(asyncio.create_task(self._run(namespace)).cancel)
         elif await plain_jobs.is_served(testbed, MPI_JOBS if self._kind == "mpi" else PYTORCH_JOBS):
             await plain_jobs.submit(testbed, namespace, self._plain_job())
@@ -162,13 +156,12 @@ class _Trial:
         job |= {"mounts": {"/shared": {"host_path": str(self._folder)}}, "worker": self._placement()}
         if self._kind == "pytorch":
             job["worker"] = self._placement_beside_master()
-        # The release seldom starts at all if its launcher asks the DNS for workers that are not there yet.
-        job |= {"restart_on": [42, "stall"]} if self._way == "ours" else {"setup": "sleep 5"}
+        job["restart_on"] = [42, "stall"]
         (self._folder / "job.json").write_text(json.dumps(job))
         while True:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-c", _CLI, "run", self._folder / "job.json", "--backend", "native"),
-                cwd=self._package,
+                cwd=CHECKOUT,
                 env=os.environ | {"KUBECONFIG": str(sandbox.KUBECONFIG)},
                 stdout=DEVNULL,
                 stderr=DEVNULL,

@@ -2,7 +2,6 @@
 
 import httpx
 
-from sandbox.layout import DNS_REPLICAS
 from tests.support.jobs import IMAGE
 
 _DAG = """\
@@ -25,7 +24,7 @@ with DAG("jobs", default_args={{"retries": 1, "retry_delay": datetime.timedelta(
     MPIJobOperator(task_id="deferred", command=PROGRAM, workers=2, deferrable=True, **JOB)
     MPIJobOperator(task_id="short", command="true", **JOB)
 
-    @task.mpi(**JOB)
+    @task.mpi(code={{"path": {code!r}}}, **JOB)
     def function(program):
         import subprocess
 
@@ -50,14 +49,12 @@ class Jobs:
         extra = {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
         airflow.api.add_connection("kubernetes_default", extra)
         job = {"image": IMAGE, "backend": "native", "mounts": {"/stage": {"host_path": str(self.shared)}}}
-        # The first release fails to launch when two DNS servers disagree, which is not what is tested here.
-        dns = {
-            "dnsPolicy": "None",
-            "dnsConfig": {"nameservers": [DNS_REPLICAS[0]], "searches": ["cluster.local"]},
-        }
-        dns["dnsConfig"]["options"] = [{"name": "ndots", "value": "5"}]
-        job["pod"] = {"template": {"spec": dns}}
-        (self.shared / "jobs.py").write_text(_DAG.format(job=job))
+        # The release sends the ignored file too, which does not make the task another one.
+        code = airflow.folder / "code"
+        code.mkdir()
+        for name, text in {".gitignore": "*.log", "old.log": "", "helper.py": ""}.items():
+            (code / name).write_text(text)
+        (self.shared / "jobs.py").write_text(_DAG.format(job=job, code=str(code)))
         (self.shared / "jobs.py").rename(airflow.dags / "jobs.py")
         self.run = airflow.api.trigger("jobs")
         self.tasks = {name: self.run.task(name) for name in ("blocking", "deferred", "function")}

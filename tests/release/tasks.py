@@ -1,11 +1,17 @@
-"""Varied tasks, written with public names alone. `c4185fe.json` has their digests: add, and never edit."""
+"""Varied tasks, written with public names alone. `f7b5c75.json` has their digests: add, and never edit."""
 
 from datetime import date, timedelta
 
 from airflow.sdk import DAG, task
 from kubernetes.client import V1EnvVar, V1ResourceRequirements, V1Toleration
 
-from airflow_mpi_provider import ChainerJobOperator, MPIJobOperator, MXNetJobOperator, TrainingJobOperator
+from airflow_mpi_provider import (
+    ChainerJobOperator,
+    MPIJobOperator,
+    MXNetJobOperator,
+    PyTorchJobOperator,
+    TrainingJobOperator,
+)
 from tests.support.manifests import chainer_job, config_map, mpi_job, mx_job, role, service
 
 IMAGE = "registry.example/trainer:1.4"
@@ -78,6 +84,20 @@ MPI = {
     },
     "defaults": {"command": ["t"], "job_defaults": {"image": IMAGE, "servers": 2, "env_vars": {"A": "1"}}},
     "attended": RUN | {"deferrable": True, "get_logs": False, "backend": "native", "kubernetes_conn_id": "c"},
+    "healing": RUN | {"transport": "ssh", "restart_on": ["stall", 3], "progress_pattern": r"step \d+"},
+    "reading": RUN | {"log_ranks": [0], "metric_patterns": {"loss": r"loss (\S+)"}},
+    "from_airflow": RUN
+    | {"env_vars": {"A": {"connection": "hub", "field": "password"}, "B": {"variable": "v"}}},
+    "requirements": RUN | {"requirements": ["tqdm==4.66.0", "numpy"]},
+    "default_queue": RUN | {"job_defaults": {"scheduling": {"kueue": "gpus"}}},
+    "priority_over_default_queue": RUN
+    | {"job_defaults": {"scheduling": {"kueue": "gpus"}}, "scheduling": {"priority_class": "high"}},
+}
+PYTORCH = {
+    "least": RUN,
+    "sized": RUN | {"workers": 4, "slots_per_worker": 2, "resources_per_worker": {"gpu": 2}},
+    "own_line": {"image": IMAGE, "workers": 2, "command": "torchrun train.py"},
+    "local_code": RUN | {"code": {"path": "code"}, "worker": {"env_vars": {"A": "1"}}},
 }
 CHAINER = {
     "least": RUN,
@@ -93,6 +113,14 @@ MXNET = {
         "worker": {"overrides": {1: {"args": [1]}}},
     },
 }
+
+
+def pytorch_job(elastic_policy=None, **replicas):
+    roles = {name: role("pytorch", count, command=["torchrun", "t.py"]) for name, count in replicas.items()}
+    spec = {"pytorchReplicaSpecs": roles} | ({"elasticPolicy": elastic_policy} if elastic_policy else {})
+    return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "old"}, "spec": spec}
+
+
 MANIFESTS = {
     "v2beta1": {"manifest": mpi_job(slotsPerWorker=2, runPolicy={"cleanPodPolicy": "Running"})},
     "v1": {"manifest": mpi_job("v1"), "workers": 3, "env_vars": {"A": "1"}},
@@ -102,6 +130,10 @@ MANIFESTS = {
     "chainer": {"manifest": chainer_job(big=role("chainer", 2)), "workers": 4},
     "mxnet": {"manifest": mx_job("v1beta1"), "servers": 2},
     "mxnet_alone": {"manifest": mx_job(roles={"Worker": role("mxnet", 1)})},
+    "pytorch": {"manifest": pytorch_job(Master=1, Worker=2)},
+    "pytorch_resized": {"manifest": pytorch_job(Master=1, Worker=2), "workers": 5},
+    "pytorch_workers_alone": {"manifest": pytorch_job(Worker=3)},
+    "pytorch_elastic": {"manifest": pytorch_job({"rdzvBackend": "c10d", "maxReplicas": 4}, Worker=2)},
 }
 
 with DAG("released") as DAG_OF_ALL:
@@ -109,6 +141,7 @@ with DAG("released") as DAG_OF_ALL:
         MPIJobOperator: MPI,
         ChainerJobOperator: CHAINER,
         MXNetJobOperator: MXNET,
+        PyTorchJobOperator: PYTORCH,
         TrainingJobOperator: MANIFESTS,
     }.items():
         for name, parameters in cases.items():
@@ -122,5 +155,10 @@ with DAG("released") as DAG_OF_ALL:
     def function_with_files():
         pass
 
+    @task.pytorch(image=IMAGE, workers=2)
+    def pytorch_function(epochs):
+        return epochs
+
+    pytorch_function(3)
     function(0.1, options={"layers": [1, 2]})
     function_with_files()

@@ -1,4 +1,4 @@
-"""What c4185fe offers to programs. Later releases add to it, and take nothing away."""
+"""What f7b5c75 offers to programs. Later releases add to it, and take nothing away."""
 
 import argparse
 import gzip
@@ -13,10 +13,11 @@ import pytest
 
 from airflow_mpi_provider.cli.main import parser
 from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.planning.schema import job_file_schema
 from airflow_mpi_provider.provider_info import get_provider_info
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "c4185fe.json").read_text())
+RELEASED = json.loads((HERE / "f7b5c75.json").read_text())
 
 
 def resolve(path):
@@ -110,6 +111,13 @@ def test_the_commands_keep_their_flags_and_choices():
             assert set(now[command][flag]) >= set(choices), f"{command} {flag}"
 
 
+@pytest.mark.parametrize("part", RELEASED["job_file_keys"])
+def test_each_part_of_a_job_file_keeps_its_keys(part):
+    """The parts' names are not public, so any part with all of the keys will do."""
+    now = [set(each.get("properties", ())) for each in job_file_schema()["$defs"].values()]
+    assert any(keys >= set(RELEASED["job_file_keys"][part]) for keys in now)
+
+
 def test_the_pages_keep_their_addresses():
     now = routes()
     for path, query in RELEASED["routes"].items():
@@ -123,6 +131,8 @@ def test_the_entry_points_and_settings_stay():
         f"{each.group} {each.name}": each.value for each in distribution("airflow-mpi-provider").entry_points
     }
     assert points.items() >= RELEASED["entry_points"].items()
+    decorators = {each["name"]: each["class-name"] for each in get_provider_info()["task-decorators"]}
+    assert decorators.items() >= RELEASED["task_decorators"].items()
     options = get_provider_info()["config"]["mpi"]["options"]
     assert {name: options[name]["default"] for name in RELEASED["settings"]} == RELEASED["settings"]
 

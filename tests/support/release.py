@@ -1,4 +1,4 @@
-"""The code of the first release, from the checkout's history."""
+"""The code of the last release, from the checkout's history."""
 
 import io
 import subprocess
@@ -8,10 +8,10 @@ import pytest
 
 from sandbox.layout import CHECKOUT
 
-RELEASE = "c4185fe"
+RELEASE = "f7b5c75"
 
 
-def unpack(folder):
+def _unpack(folder):
     """Put its package into the folder, and return that."""
     archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_mpi_provider"], cwd=CHECKOUT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
@@ -22,6 +22,6 @@ def unpack(folder):
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     try:
-        return unpack(tmp_path_factory.mktemp("release"))
+        return _unpack(tmp_path_factory.mktemp("release"))
     except subprocess.CalledProcessError:
         pytest.skip(f"This checkout does not have the commit {RELEASE}.")

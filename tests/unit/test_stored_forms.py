@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider._airflow import store, xcom
+from airflow_mpi_provider.backends.kubernetes.positions import noted
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.planning.job_file import load_job_file
 from airflow_mpi_provider.planning.parse import parse_job, parse_task
@@ -19,6 +20,8 @@ from airflow_mpi_provider.triggers.events import read_event
 
 STORED = Path(__file__).with_name("stored")
 V1 = json.loads((STORED / "forms-v1.json").read_text())
+RELEASED = json.loads((STORED / "forms-f7b5c75.json").read_text())
+"""Version 1 too, with every field that has been added to it."""
 
 
 def stored_plan():
@@ -35,6 +38,10 @@ def stored_plan():
         (Progress, V1["progress"] | {"status": V1["status"]}),
         (identity.Identity, V1["identity"] | {"success": V1["status"]}),
         (Address, V1["address"]),
+        (tracking.Record, RELEASED["record"]),
+        (Status, RELEASED["status"]),
+        (Progress, RELEASED["progress"]),
+        (identity.Identity, RELEASED["identity"]),
     ],
 )
 def test_a_sample_opens_whole_also_with_keys_of_a_later_release(model, sample):
@@ -65,9 +72,23 @@ def test_a_serialized_trigger_opens_whole(name, job):
     assert again.items() >= arguments.items()
 
 
-def test_events_open_and_give_the_same_return_value():
-    summary = read_event({"version": 1, "outcome": json.dumps(V1["status"])}).summary()
-    assert {key: summary[key] for key in V1["return_value"]} == V1["return_value"]
+def test_a_serialized_trigger_keeps_the_sources_of_its_secrets():
+    stored = RELEASED["trigger"]
+    module, _, name = stored["classpath"].rpartition(".")
+    path, again = getattr(import_module(module), name)(**stored["kwargs"]).serialize()
+    assert path == stored["classpath"]
+    assert again.items() >= stored["kwargs"].items()
+
+
+def test_shared_log_positions_open_whole():
+    progress = Progress.model_validate(RELEASED["progress"])
+    assert noted([RELEASED["positions"]], progress.status.job, progress.reader) == progress.cursors
+
+
+@pytest.mark.parametrize("forms", [V1, RELEASED], ids=["c4185fe", "f7b5c75"])
+def test_events_open_and_give_the_same_return_value(forms):
+    summary = read_event({"version": 1, "outcome": json.dumps(forms["status"])}).summary()
+    assert {key: summary[key] for key in forms["return_value"]} == forms["return_value"]
     with pytest.raises(ClusterError, match="Cannot reach the cluster"):
         read_event(V1["error_event"])
 
