@@ -6,8 +6,6 @@ import itertools
 import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
-Frames = Sequence[Sequence[object]]
-
 _COLLECTIVE = re.compile(
     r"(?i)(?:\b|_)(?:all_?(?:reduce|gather|to_?all)|barrier|bcast|broadcast|gather|scatter|reduce_scatter"
     r"|init_process_group|monitored_barrier)\w*(?:\(|$)|\bimport MPI\b|\bimport mpi4py\.MPI|\bMPI\.(?:Init"
@@ -22,6 +20,23 @@ _MAY_WAIT = re.compile(r"/torch/(?:autograd|nn/parallel|cuda)/|/jax/")
 _LIBRARY = re.compile(r"-packages/|/lib/python[\d.]+/|^<frozen|^/etc/airflow-mpi")
 _MAX_GROUPS = 6
 _MAX_FRAMES = 8
+
+
+class Frame(NamedTuple):
+    path: str
+    number: int
+    function: str
+    text: str
+    """The line itself, which tells whether the rank waits in a collective."""
+    is_secret: bool
+
+    @property
+    def shown_text(self) -> str:
+        return "" if self.is_secret else self.text
+
+
+Frames = Sequence[Frame]
+"""The innermost comes first."""
 
 
 class Hang(NamedTuple):
@@ -49,7 +64,7 @@ def judge(stacks: Mapping[int, Frames], ended: Sequence[int], timed_out: Sequenc
     """:param stacks: of the ranks that still ran. One that is not Python has an empty stack."""
     by_place: dict[tuple[object, ...], list[int]] = {}
     for rank, frames in sorted(stacks.items()):
-        by_place.setdefault(tuple(tuple(frame[:2]) for frame in frames), []).append(rank)
+        by_place.setdefault(tuple((frame.path, frame.number) for frame in frames), []).append(rank)
     groups = sorted(by_place.values(), key=len)
     shown = [
         f"{spans(ranks)}: {what}" for ranks, what in ((timed_out, "timed out"), (ended, "ended")) if ranks
@@ -86,27 +101,33 @@ def _also(ranks: Sequence[int]) -> str:
 
 
 def _waits(frames: Frames) -> bool:
-    path, _, function, text = map(str, frames[0])
-    if _WAITING_LIBRARY.search(path) or _MAY_WAIT.search(path):
+    innermost = frames[0]
+    if _WAITING_LIBRARY.search(innermost.path) or _MAY_WAIT.search(innermost.path):
         return True
-    importing = (str(frame[3]) for frame in frames if not str(frame[0]).startswith("<frozen"))
-    text = next(importing, "") if path.startswith("<frozen") else text
-    return bool(_COLLECTIVE.search(text) or (_LIBRARY.search(path) and _COLLECTIVE.search(function)))
+    if _LIBRARY.search(innermost.path) and _COLLECTIVE.search(innermost.function):
+        return True
+    # Python's import machinery has no source, so the line that imports is the one that counts.
+    return bool(_COLLECTIVE.search(_without_frozen(frames)[0].text))
+
+
+def _without_frozen(frames: Frames) -> Frames:
+    return [frame for frame in frames if not frame.path.startswith("<frozen")] or frames
 
 
 def _place(frames: Frames) -> str:
     """The innermost line of the user's own code."""
-    path, number, function, text = next((f for f in frames if not _LIBRARY.search(str(f[0]))), frames[0])
-    return f"at {path}, line {number}, in {function}" + (f" (`{text}`)" if text else "")
+    frame = next((each for each in frames if not _LIBRARY.search(each.path)), frames[0])
+    place = f"at {frame.path}, line {frame.number}, in {frame.function}"
+    return f"{place} (`{frame.shown_text}`)" if frame.shown_text else place
 
 
 def _shown(ranks: Sequence[int], frames: Frames) -> list[str]:
     if not frames:
         return [f"{spans(ranks)}: no Python stack"]
-    frames = [frame for frame in frames if not str(frame[0]).startswith("<frozen")] or frames
-    own = [frame for frame in frames[_MAX_FRAMES - 2 :] if not _LIBRARY.search(str(frame[0]))]
-    lines = (
-        f"  {path}, line {number}, in {function}{f': {text}' if text else ''}"[:300]
-        for path, number, function, text in (*frames[: _MAX_FRAMES - 2], *own[:2])
-    )
-    return [f"{spans(ranks)}, innermost call first:", *lines]
+    frames = _without_frozen(frames)
+    own = [frame for frame in frames[_MAX_FRAMES - 2 :] if not _LIBRARY.search(frame.path)]
+    lines = [f"{spans(ranks)}, innermost call first:"]
+    for frame in (*frames[: _MAX_FRAMES - 2], *own[:2]):
+        place = f"  {frame.path}, line {frame.number}, in {frame.function}"
+        lines.append((f"{place}: {frame.shown_text}" if frame.shown_text else place)[:300])
+    return lines

@@ -43,6 +43,8 @@ class Job(NamedTuple):
     """The user's launcher may outlive a rank that fails."""
     ranks: Any = None
     """How to start the ranks, if no launcher does: see `pod.Pod._start_ranks`."""
+    secret_mounts: Sequence[str] = ()
+    """The files and folders that come from Secrets, among them each entry of ``files``."""
     scripts: str = "/etc/airflow-mpi"
     folder: str = "/run/airflow-mpi"
     termination_log: str = "/dev/termination-log"

@@ -15,6 +15,7 @@ from .job import Job
 from .link import Link
 from .messages import Fields, MessageError, Parser
 from .processes import Changes, Processes, background, send_signal
+from .secret_files import SecretFiles
 from .stacks import Target
 
 _DUMP_SECONDS = 5.0
@@ -199,8 +200,9 @@ class Pod:
                 rank.dump = b""
                 rank.target.abort()
         await self._changes.until(lambda: not any(rank.runs and rank.target for rank in ranks), _DUMP_SECONDS)
+        secret_files = SecretFiles(self._job.secret_mounts)
         return {
-            rank.label: rank.target.stack((rank.dump or b"").decode(errors="replace")) if rank.target else []
+            rank.label: rank.target.stack(rank.dump or b"", secret_files) if rank.target else []
             for rank in ranks
         }
 

@@ -154,7 +154,9 @@ class Run:
         await self._members.ask("freeze", 5)
         self._stopping = True
         stacks = {
-            int(rank): each for pod in await self._members.ask("stacks", 10) for rank, each in pod.items()
+            int(rank): [hangs.Frame(*frame) for frame in frames]
+            for pod in await self._members.ask("stacks", 10)
+            for rank, frames in pod.items()
         }
         timed_out = [int(each.label) for each in self.failures if each.label.isdigit()] if self._held else []
         if (stacks or self.stalled) and not any(

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
 import resource
 import signal
-from typing import List, Tuple
 
+from .hangs import Frame
 from .processes import descendants, send_signal
-
-Frame = Tuple[str, int, str, str]
-"""The file, line number, function and text of the line."""
-Stack = List[Frame]
-"""The innermost frame comes first."""
+from .secret_files import SecretFiles, read_text
 
 _FRAME = re.compile(r'  File "(.{1,500})", line (\d{1,9}) in (.{1,200})$')
 _THREAD = re.compile(r"(?:Current thread|Thread) 0x|Stack \(most recent")
 _MAX_FRAMES = 30
+_MAX_TEXT = 200
 
 
 class Target:
@@ -50,23 +46,17 @@ class Target:
         send_signal(self.pid, signal.SIGABRT)
         send_signal(self.pid, signal.SIGCONT)
 
-    def stack(self, dump: str) -> Stack:
-        """The main thread's, which is printed last."""
+    def stack(self, dump: bytes, secret_files: SecretFiles) -> list[Frame]:
+        """The main thread's, which is printed last. The innermost frame comes first."""
         frames: list[re.Match[str]] = []
-        for line in dump.splitlines():
+        for line in dump.decode(errors="replace").splitlines():
             if _THREAD.search(line):
                 frames = []
             elif frame := _FRAME.search(line):
                 frames.append(frame)
-        return [
-            (each[1], int(each[2]), each[3], self._text(each[1], int(each[2])))
-            for each in frames[:_MAX_FRAMES]
-        ]
+        return [self._frame(each[1], int(each[2]), each[3], secret_files) for each in frames[:_MAX_FRAMES]]
 
-    def _text(self, path: str, number: int) -> str:
-        try:
-            with open(os.path.join(self._folder, path), errors="replace") as file:
-                lines = list(itertools.islice(file, number))
-        except OSError:
-            lines = self._program.splitlines() if path == "<string>" else []
-        return "".join(lines[number - 1 : number]).strip()[:200]
+    def _frame(self, path: str, number: int, function: str, secret_files: SecretFiles) -> Frame:
+        source = self._program if path == "<string>" else read_text(os.path.join(self._folder, path))
+        text = "".join(source.split("\n")[number - 1 : number]).strip()
+        return Frame(path, number, function, text[:_MAX_TEXT], secret_files.hold(text, source))

@@ -65,6 +65,12 @@ class Pods:
             is_within(mount.get("mountPath", ""), folder) for mount in self.main.get("volumeMounts", ())
         )
 
+    def secret_mounts(self) -> list[str]:
+        """The paths at which the main container has the contents of a Secret."""
+        volumes = {volume.get("name") for volume in self.spec.get("volumes", ()) if _holds_secret(volume)}
+        mounts = self.main.get("volumeMounts", ())
+        return [mount.get("mountPath", "") for mount in mounts if mount.get("name") in volumes]
+
     def port(self, name: str, default: int) -> int:
         ports = self.main.get("ports", ())
         return next((int(port["containerPort"]) for port in ports if port.get("name") == name), default)
@@ -90,6 +96,11 @@ class Pods:
 
 def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _holds_secret(volume: Manifest) -> bool:
+    projected = (volume.get("projected") or {}).get("sources") or ()
+    return any("secret" in source for source in (volume, *projected))
 
 
 def _entries(variables: Mapping[str, str | Manifest]) -> list[Manifest]:

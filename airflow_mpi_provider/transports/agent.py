@@ -93,6 +93,7 @@ class Agent(Transport):
             backoff_limit=spec.backoff_limit,
             own_line=self.own_line,
             ranks=self.ranks,
+            secret_mounts=sorted({path for pods in all_pods for path in pods.secret_mounts()}),
         )
 
 

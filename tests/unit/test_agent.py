@@ -1,6 +1,7 @@
 """The parts of the agent that need no process: its messages, its lines, and its judgement of a hang."""
 
 import ast
+import json
 import struct
 import sys
 from contextlib import suppress
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from airflow_mpi_provider.agent import hangs, messages
 from airflow_mpi_provider.agent.lines import ALIVE, MAX_LINE, Lines, for_mpirun
+from airflow_mpi_provider.agent.secret_files import SecretFiles
 from airflow_mpi_provider.logs.lines import LineJoiner
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -84,13 +86,15 @@ def test_a_huge_line_is_continued_and_loses_no_character():
     assert max(len(piece.encode()) for piece in pieces) <= MAX_LINE
 
 
-def at(line, text):
-    return [("/app/train.py", line, "main", text)]
+def at(line, text, is_secret=False):
+    return [hangs.Frame("/app/train.py", line, "main", text, is_secret)]
 
 
 WAITS, SLEEPS, READS = at(9, "comm.Allreduce(a, b)"), at(5, "time.sleep(1e6)"), at(7, "file.read()")
 IN_TORCH = [
-    ("/lib/site-packages/torch/distributed/distributed_c10d.py", 1, "all_reduce", "work.wait()"),
+    hangs.Frame(
+        "/lib/site-packages/torch/distributed/distributed_c10d.py", 1, "all_reduce", "work.wait()", False
+    ),
     *at(9, "step()"),
 ]
 
@@ -123,6 +127,40 @@ def test_a_suspect_is_named_only_where_the_stacks_decide(stacks, ended, timed_ou
 
     assert hang.rank == rank
     assert words in hang.finding
+
+
+def test_a_secret_line_tells_who_waits_and_is_not_shown():
+    waits = at(9, "comm.barrier()  # TOKEN", is_secret=True)
+
+    hang = hangs.judge({0: waits, 1: at(5, "get('TOKEN')", is_secret=True)}, [], [])
+
+    assert hang.finding == "hangs at /app/train.py, line 5, in main, while rank 0 waited in a collective"
+    assert "  /app/train.py, line 9, in main" in hang.stacks
+    assert "TOKEN" not in str(hang)
+
+
+SECRET_PROGRAM = "import time\ndef main():\n    time.sleep(9)\n    get('TOKEN')\nmain()\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SECRET_PROGRAM,
+        SECRET_PROGRAM.replace("\n", "\r\n"),
+        json.dumps({"source": SECRET_PROGRAM, "args": []}),
+    ],
+    ids=["as it is", "from Windows", "a task's function"],
+)
+@pytest.mark.parametrize("mount", ["folder", "folder/deep/file"])
+def test_a_line_is_secret_in_any_copy_of_its_file_and_in_no_other_file(tmp_path, content, mount):
+    (tmp_path / "folder/deep").mkdir(parents=True)
+    (tmp_path / "folder/deep/file").write_bytes(content.encode())
+    secret_files = SecretFiles([str(tmp_path / "absent"), str(tmp_path / mount)])
+
+    assert secret_files.hold("get('TOKEN')", SECRET_PROGRAM)
+    assert secret_files.hold("get('TOKEN')", "import os\n" + SECRET_PROGRAM.replace("9", "10"))
+    assert not secret_files.hold("import os", "import os\n" + SECRET_PROGRAM)
+    assert not secret_files.hold("time.sleep(9)", "import time\ndef rest():\n    time.sleep(9)\n")
 
 
 def test_the_agent_keeps_to_python_3_8_and_its_library():
