@@ -8,13 +8,13 @@ import signal
 import time
 from typing import NamedTuple, Sequence
 
-from . import patterns
+from . import patterns, ssh_lease
 from .console import Console
 from .job import Job
 from .members import Member, Members
 from .messages import Fields
 from .pod import Pod
-from .processes import Changes, Processes
+from .processes import Changes, Processes, background
 from .run import Run
 
 _SIGTERM_EXIT = 143
@@ -55,6 +55,7 @@ class Lead:
     async def run(self) -> int:
         job, loop = self._job, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._interrupt, "terminated", "this pod was told to stop")
+        background(ssh_lease.hold(f"{job.folder}/bin/ssh"))
         pod = Pod(job, self._processes)
         await pod.listen()
         await self._members.listen(pod)

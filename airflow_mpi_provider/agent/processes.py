@@ -10,10 +10,13 @@ import resource
 import signal
 import time
 import traceback
-from typing import Any, Awaitable, Callable, Iterator, Sequence
+from typing import Any, Awaitable, Callable, Iterator, NamedTuple, Sequence
 
 from .job import Job
 from .rank import own_environment
+
+_FORKED_WITHOUT_EXEC = 0x40
+"""The kernel's PF_FORKNOEXEC."""
 
 _tasks: set[asyncio.Future[Any]] = set()
 
@@ -129,15 +132,39 @@ def send_signal(pid: int, number: int) -> bool:
     return True
 
 
-def descendants(top: int, without: set[int]) -> Iterator[int]:
-    """The living processes below ``top``, parents first, except those given and their own descendants."""
-    children: dict[int, list[int]] = {}
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    leads_group: bool
+    sleeps: bool
+    has_executed: bool
+    """Whether it has called ``execve`` since it was forked."""
+
+
+def process_table() -> list[Process]:
+    """The living processes."""
+    table = []
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
             fields = file.read().rpartition(b") ")[2].split()
             # A process whose first thread has ended looks dead while the others still run.
             if fields[0] != b"Z" or fields[17] != b"1":
-                children.setdefault(int(fields[1]), []).append(int(name))
+                process = Process(
+                    pid=int(name),
+                    parent=int(fields[1]),
+                    leads_group=int(fields[2]) == int(name),
+                    sleeps=fields[0] == b"S",
+                    has_executed=not int(fields[6]) & _FORKED_WITHOUT_EXEC,
+                )
+                table.append(process)
+    return table
+
+
+def descendants(top: int, without: set[int]) -> Iterator[int]:
+    """The living processes below ``top``, parents first, except those given and their own descendants."""
+    children: dict[int, list[int]] = {}
+    for process in process_table():
+        children.setdefault(process.parent, []).append(process.pid)
     parents = [top]
     for parent in parents:
         found = [pid for pid in children.get(parent, ()) if pid not in without]

@@ -80,6 +80,16 @@ def test_an_own_line_reaches_workers_as_launchers_do_by_ssh(run_job):
         assert text in run.log
 
 
+def test_mpirun_sets_the_process_group_of_each_ssh_that_it_starts(run_job):
+    # With few descriptors to close and one core, mpirun's child would often execute ssh first.
+    line = "ulimit -Sn 256; for each in $(seq 8); do taskset -c 0 mpirun true || exit; done"
+
+    run = run_job({"image": NO_SSH, "workers": 3, "pod": RANDOM_USER, "launcher": {"command": line}})
+
+    assert run.code == 0, run
+    assert "setpgid" not in run.log
+
+
 def test_an_image_without_python_still_runs_by_ssh_and_says_so(run_job):
     job = {"image": "airflow-mpi-nopython:dev", "workers": 2, "command": "seq 5000; printf ::result::1"}
 

@@ -30,6 +30,12 @@ elif [ "$am_transport" != agent ] && grep -q -e "-worker\.$am_namespace\.svc" "$
     am_chosen="$am_transport, since this controller gives the launcher no name"
 else
     : >"$am_run/agent"
+    # Open MPI gets a copy of our ssh, since only a file's owner can lease it: see agent/ssh_lease.py.
+    am_ssh=$am_run/bin/ssh
+    if mkdir "$am_run/bin" && cp "$am_home/bin/ssh" "$am_ssh" && [ -x "$am_ssh" ]; then
+        [ "${OMPI_MCA_plm_rsh_agent-}" != "$am_home/bin/ssh" ] || export OMPI_MCA_plm_rsh_agent="$am_ssh"
+        [ "${PRTE_MCA_plm_ssh_agent-}" != "$am_home/bin/ssh" ] || export PRTE_MCA_plm_ssh_agent="$am_ssh"
+    fi
     am_chosen=agent
 fi
 [ -z "$am_chosen" ] || [ "$am_script" = "$am_home/worker.sh" ] || echo "${am_control}transport $am_chosen"
