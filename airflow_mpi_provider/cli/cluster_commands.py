@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from airflow_mpi_provider.backends.base import UnknownJob
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.cli import inputs
+from airflow_mpi_provider.cli.pipes import while_read
 from airflow_mpi_provider.cli.terminal import plain_reporter, print_status
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.lifecycle.snapshot import JobObject
@@ -79,7 +80,8 @@ async def logs(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
         ref = await named(backend, arguments.name, arguments)
         reporter = Reporter(warn=terminal.warn, output=output)
-        status = await (supervise if arguments.follow else current_status)(backend, ref, reporter)
+        read = supervise if arguments.follow else current_status
+        status = await while_read(read(backend, ref, reporter))
     if not printed:
         print_status(
             f"The cluster has no output of job {ref.name}, which is {status.state}. Try `airflow-mpi why`."
@@ -129,7 +131,9 @@ async def doctor(arguments: Namespace) -> int:
     from airflow_mpi_provider.cli.doctor import doctor
 
     async with inputs.cluster(arguments.conn_id) as backend:
-        return await doctor(backend, arguments.namespace, arguments.image, sys.stdout, arguments.backend)
+        return await while_read(
+            doctor(backend, arguments.namespace, arguments.image, sys.stdout, arguments.backend)
+        )
 
 
 async def _scope(backend: KubernetesBackend, arguments: Namespace) -> str | None:

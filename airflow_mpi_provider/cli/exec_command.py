@@ -17,6 +17,7 @@ import aiohttp
 from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.cluster_commands import named
+from airflow_mpi_provider.cli.pipes import while_read
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.kube.resources import Resource, describe
 from airflow_mpi_provider.lifecycle.snapshot import Pod
@@ -54,7 +55,8 @@ async def exec(arguments: Namespace) -> int:
             )
             if 0 in codes:
                 command = (*line, *(arguments.command or _SHELL))
-                return await _run(backend, ref.namespace, some[codes.index(0)], command, attached=True)
+                pod = some[codes.index(0)]
+                return await while_read(_run(backend, ref.namespace, pod, command, attached=True))
     raise InvalidJobError(f"Rank {arguments.rank} of job {ref.name} does not run. Try `airflow-mpi why`.")
 
 

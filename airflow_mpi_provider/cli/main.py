@@ -9,9 +9,12 @@ from importlib import import_module
 from pathlib import Path
 
 from airflow_mpi_provider import __version__
+from airflow_mpi_provider.cli.pipes import discard_unread, print_if_read
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, TrainingJobError
 
 INTERRUPTED = 130
+_BROKEN_PIPE = 141
+"""As a shell reports a program that SIGPIPE has ended."""
 _ON_CLUSTER = ("auto", "kubeflow", "native")
 
 
@@ -30,13 +33,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, function = arguments.handler.split(":")
     try:
         code: int = asyncio.run(getattr(import_module(f"{__package__}.{module}"), function)(arguments))
+        if sys.stdout:
+            sys.stdout.flush()
     except TrainingJobError as error:
-        print(error, file=sys.stderr)
+        print_if_read(str(error), sys.stderr)
         return exit_code(error)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        return 1
+        return _BROKEN_PIPE
+    finally:
+        discard_unread()
     return code
 
 
@@ -44,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="airflow-mpi",
         description="Run and manage multi-node training jobs.",
-        epilog="Exit codes: 0 success, 1 the job failed, 2 bad input, 3 cluster unreachable.",
+        epilog="Exit codes: 0 success, 1 the job failed, 2 bad input, 3 cluster unreachable, 130 stopped.",
     )
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(required=True, metavar="COMMAND")

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import json
 import signal
+import sys
 from argparse import Namespace
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.main import INTERRUPTED
+from airflow_mpi_provider.cli.pipes import print_if_read, while_read
 from airflow_mpi_provider.cli.terminal import live_reporter, print_status
 from airflow_mpi_provider.exceptions import TrainingJobError
 from airflow_mpi_provider.runner import run as runner
@@ -26,17 +28,24 @@ async def run(arguments: Namespace) -> int:
     spec, options = inputs.job(arguments)
     attempt = Attempt(job_id=new_job_id(), supervised=options.wait)
     async with _backend(spec, arguments.conn_id or options.kubernetes_conn_id) as backend:
-        job = asyncio.create_task(_run_job(backend, spec, options, attempt, keep_stdout=arguments.json))
+        job = asyncio.create_task(
+            while_read(_run_job(backend, spec, options, attempt, keep_stdout=arguments.json))
+        )
         for number in _STOP_SIGNALS:
             # nohup ignores SIGHUP, and means it.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, job.cancel)
         try:
             status = await job
-        except asyncio.CancelledError:
-            if options.delete_on_kill:
+        except (asyncio.CancelledError, BrokenPipeError) as interruption:
+            if isinstance(interruption, BrokenPipeError):
+                print_status("Nothing reads the output any more.")
+            # A local job cannot outlive this process.
+            if options.delete_on_kill or spec.is_local:
                 await _stop(backend, spec, attempt)
-            print_status("Stopped the job." if options.delete_on_kill else "The job was left running.")
+                print_status("Stopped the job.")
+            else:
+                print_status("The job was left running.")
             return INTERRUPTED
         except Exception:
             # Nobody will come back for a job whose id dies with this process.
@@ -44,7 +53,7 @@ async def run(arguments: Namespace) -> int:
                 await _stop(backend, spec, attempt)
             raise
     if arguments.json:
-        print(json.dumps(status.summary(), indent=2))
+        print_if_read(json.dumps(status.summary(), indent=2), sys.stdout)
     if options.wait and (error := status.error()):
         raise error
     return 0

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TextIO
 
+from airflow_mpi_provider.cli.pipes import print_if_read
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.state.status import Status
 
@@ -15,17 +16,14 @@ _SHOWN_METRICS = 4
 
 
 def print_status(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print_if_read(text, sys.stderr)
 
 
 def plain_reporter(output: TextIO | None) -> Reporter:
-    def write(lines: list[str]) -> None:
-        print(*lines, sep="\n", file=output, flush=True)
-
     return Reporter(
         info=print_status,
         warn=lambda text: print_status(f"Warning: {text}"),
-        output=write if output else None,
+        output=(lambda lines: print_if_read("\n".join(lines), output)) if output else None,
     )
 
 
