@@ -6,9 +6,10 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from sandbox.__main__ import main as sandbox
 from sandbox.airflow import Airflow
@@ -17,7 +18,12 @@ from sandbox.errors import SandboxError
 from sandbox.layout import CHECKOUT, KUBECONFIG
 from sandbox.requirements import OWN_CLUSTER_ADVICE, unavailable_reason
 
-_DAG, _TASKS = "mpi_train", ("train", "report")
+_DAG = "mpi_train"
+_TASKS = ("train", "report")
+_EPOCHS = 8
+"""Each prints a line, and the whole output is to fit on one screen."""
+
+Record = dict[str, Any]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="airflow-mpi-demo-"))
             airflow = stack.enter_context(_airflow(Path(folder), kubeconfig))
             print(f"Running dags/{_DAG}.py.\n", flush=True)
-            run = airflow.api.trigger(_DAG)
+            run = airflow.api.trigger(_DAG, {"epochs": _EPOCHS})
             state = follow(airflow, run)
             print(f"\nThe DAG run ended: {state}.")
             if options.stay:
@@ -52,9 +58,9 @@ def follow(airflow: Airflow, run: Run) -> str:
         airflow.check()
         state = run.state()
         for task_id in _TASKS:
-            for record in run.task(task_id).records():
+            for record in outside_groups(run.task(task_id).records()):
                 entry = (record["timestamp"], message(record))
-                if entry not in shown and _tells_of_the_job(record):
+                if entry not in shown:
                     shown.add(entry)
                     print(f"[{task_id}] {message(record)}", flush=True)
         if state in FINISHED:
@@ -62,7 +68,19 @@ def follow(airflow: Airflow, run: Run) -> str:
         time.sleep(0.5)
 
 
-def _tells_of_the_job(record: dict[str, str]) -> bool:
+def outside_groups(records: Iterable[Record]) -> Iterator[Record]:
+    """Without the groups that Airflow's log view shows folded, such as the job's manifests."""
+    folded = False
+    for record in filter(_tells_of_the_job, records):
+        if message(record).startswith("::group::"):
+            folded = True
+        elif message(record).startswith("::endgroup::"):
+            folded = False
+        elif not folded or "error_detail" in record:
+            yield record
+
+
+def _tells_of_the_job(record: Record) -> bool:
     logger = record.get("logger", "")
     return "airflow_mpi_provider" in logger or logger == "task.stdout" or "error_detail" in record
 
