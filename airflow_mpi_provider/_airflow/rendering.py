@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+_SECRET_FIELDS = ("files", "manifest")
+"""A manifest may have a Secret beside it."""
+
 
 class RenderedFields(_Base):
     """Lets an operator change its fields after templating, and before Airflow stores them."""
@@ -39,10 +42,29 @@ class RenderedFields(_Base):
             return
         sources = set(self.secret_sources)
         recording = recording_sources(context, sources)
-        super()._do_render_template_fields(parent, template_fields, recording, jinja_env, seen_oids)
+        for name in template_fields:
+            if name in _SECRET_FIELDS:
+                self._render_secret_field(name, recording, jinja_env, seen_oids)
+            else:
+                super()._do_render_template_fields(parent, [name], recording, jinja_env, seen_oids)
         self.secret_sources = tuple(sorted(sources))
         for name in template_fields:
             setattr(self, name, self.rendered_field(name, getattr(self, name)))
+
+    def _render_secret_field(
+        self, name: str, context: "Context", jinja_env: "jinja2.Environment", seen_oids: set[int]
+    ) -> None:
+        """As Airflow does, except that it logs the whole value of a field that it cannot render."""
+        value = getattr(self, name)
+        try:
+            if callable(value):
+                value = value(context=context, jinja_env=jinja_env)
+            else:
+                value = self.render_template(value, context, jinja_env, seen_oids)
+        except Exception:
+            self.log.error("A template in the parameter %s cannot be rendered.", name)
+            raise
+        setattr(self, name, value)
 
 
 def require_rendered_fields(feature: str) -> None:
