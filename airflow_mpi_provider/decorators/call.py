@@ -7,23 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from airflow_mpi_provider.decorators import on_rank
-from airflow_mpi_provider.decorators.source import standalone_source
+from airflow_mpi_provider.decorators.source import place_of, standalone_source
 from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.spec import function_files
 
 MAX_ARGUMENT_BYTES = 512 * 1024
 """Leaves room for ``code`` and ``files`` in what one job can carry."""
-_FOLDER = "/airflow-mpi-task"
-COMMAND = ("python3", f"{_FOLDER}/on_rank.py")
-PLACE = f"{_FOLDER}/place.json"
-PROGRAM = Path(on_rank.__file__)
-DIGESTED = PROGRAM.with_suffix(".digest.txt").read_text(encoding="utf-8")
-"""The text that stands for on_rank.py in the digest. Any edit would make every running job train again."""
 
 
 def call_files(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, dict[str, str]]:
-    """The ``files`` with which `COMMAND` makes this call. `FunctionSpec` puts in today's program.
+    """The ``files`` with which `function_files.COMMAND` makes this call.
 
     :raises InvalidJobError: if the function or an argument cannot travel.
     """
@@ -43,8 +38,9 @@ def call_files(
             "Write the data to a volume or an object store, and pass its path."
         )
     return {
-        COMMAND[-1]: {"text": DIGESTED},
-        f"{_FOLDER}/call.json": {"text": _json({"name": name, "source": source, **arguments})},
+        function_files.PROGRAM: {"text": Path(on_rank.__file__).read_text(encoding="utf-8")},
+        function_files.CALL: {"text": _json({"name": name, "source": source, **arguments})},
+        function_files.PLACE: {"text": _json(place_of(function))},
     }
 
 

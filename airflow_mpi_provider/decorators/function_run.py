@@ -2,50 +2,20 @@
 
 import json
 from dataclasses import replace
-from functools import cache, cached_property, partial
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow.names import airflow_errors
 from airflow_mpi_provider.backends.base import Backend
-from airflow_mpi_provider.decorators.call import COMMAND, DIGESTED, PLACE, PROGRAM
 from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
 from airflow_mpi_provider.decorators.return_value import unpack
-from airflow_mpi_provider.decorators.source import place_of
 from airflow_mpi_provider.logs.results import MAX_LINE_BYTES
 from airflow_mpi_provider.runner.log_reader import read_parts
 from airflow_mpi_provider.runner.reporter import Reporter
-from airflow_mpi_provider.spec.files import File
-from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.state.status import Outcome, State, Status
 from airflow_mpi_provider.tasks.operator_run import OperatorRun
 from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
-
-
-class FunctionSpec(JobSpec):
-    """A job that runs today's on_rank.py. Neither its text nor the function's place makes two jobs differ."""
-
-    @classmethod
-    def of(cls, spec: JobSpec, place: tuple[str, int]) -> "FunctionSpec":
-        """:param place: the function's file, and how many lines come before its source there."""
-        files = _with_program(spec, PROGRAM.read_text(encoding="utf-8"))
-        files["files"] |= {PLACE: File(text=json.dumps(place))}
-        return _with_function(type(spec)).model_construct(spec.model_fields_set, **(dict(spec) | files))
-
-    def digest(self) -> str:
-        return JobSpec.digest(self.model_copy(update=_with_program(self, DIGESTED)))
-
-
-@cache
-def _with_function(model: type[JobSpec]) -> type[FunctionSpec]:
-    return type(FunctionSpec.__name__, (model, FunctionSpec), {"__module__": __name__})
-
-
-def _with_program(spec: JobSpec, text: str) -> dict[str, Any]:
-    return {
-        "files": {path: file for path, file in spec.files.items() if path != PLACE}
-        | {COMMAND[-1]: File(text=text)}
-    }
 
 
 class JobFailedError(exceptions.JobFailedError, airflow_errors.AirflowFailException):
@@ -55,11 +25,6 @@ class JobFailedError(exceptions.JobFailedError, airflow_errors.AirflowFailExcept
 class FunctionTask(OperatorRun):
     _packed: str | None = None
     """A value that came in parts. It is saved with the success, because the clean-up takes the log."""
-
-    @cached_property
-    def _parameters(self) -> tuple[JobSpec, TaskOptions]:
-        spec, options = super()._parameters
-        return FunctionSpec.of(spec, place_of(cast(Any, self.operator).python_callable)), options
 
     def execute(self) -> Status:
         with no_retry_if_invalid():

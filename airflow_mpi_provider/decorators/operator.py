@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk.bases.decorator import DecoratedOperator
 
-from airflow_mpi_provider.decorators.call import COMMAND, call_files, from_context
+from airflow_mpi_provider.decorators.call import call_files, from_context
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
 from airflow_mpi_provider.operators.mpi import MPIJobOperator
 from airflow_mpi_provider.operators.pytorch import PyTorchJobOperator
+from airflow_mpi_provider.spec.function_files import COMMAND
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

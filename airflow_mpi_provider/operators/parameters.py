@@ -74,6 +74,8 @@ class CodeKeys(TypedDict, total=False):
     secret: str | PathLike[str] | float | bool | Later
     rsync: str | PathLike[str] | float | bool | Later
     path: str | PathLike[str] | float | bool | Later
+    exclude: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    include: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
     image: str | PathLike[str] | float | bool | Later
 
 

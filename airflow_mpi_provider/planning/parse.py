@@ -11,13 +11,13 @@ from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.planning.manifest_objects import read_manifest
 from airflow_mpi_provider.spec import checks
 from airflow_mpi_provider.spec.client_models import env_mapping, plain
-from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.spec.job import JobSpec, Scheduling, TaskOptions
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.spec.problems import Problem, invalid, located
 from airflow_mpi_provider.spec.values import parse_literal
 
 Params = dict[str, Any]
-_BY_KEY = ("pod", "env_vars", "mounts", "files", "labels", "annotations", "time_limits")
+_BY_KEY = ("pod", "env_vars", "mounts", "files", "labels", "annotations", "time_limits", "scheduling")
 
 
 def parse_task(
@@ -86,7 +86,10 @@ def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
         )
         defaults = merge(_under_manifest(defaults, manifest, model), manifest.parameters, model.roles)
     params = _given(merge(defaults, own, model.roles)) | {"kind": kind, "manifest": manifest}
-    return _validated(model, params, base_dir)
+    spec = _validated(model, params, base_dir)
+    if own.get("scheduling") is None:
+        return spec
+    return spec.with_own_scheduling(Scheduling.model_validate(own["scheduling"]))
 
 
 def _under_manifest(defaults: Params, manifest: ParsedManifest, model: type[JobSpec]) -> Params:

@@ -13,6 +13,7 @@ from airflow_mpi_provider.runner.finalize import finalize, stop, stop_all
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.spec.stored_digest import is_unchanged
 from airflow_mpi_provider.spec.summary import describe
 from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, Progress, State
 from airflow_mpi_provider.state.tracking import Attempt, stem
@@ -37,7 +38,7 @@ async def start(
     earlier = await backend.find(attempt.job_id, spec.namespace)
     snapshot = await backend.read(earlier[-1]) if earlier else None
     if snapshot and snapshot.root and not snapshot.root.deleting:
-        unchanged = snapshot.record.spec_hash == spec.digest()
+        unchanged = is_unchanged(spec, snapshot.record.spec_hash, snapshot.record.digest_rule)
         outcome = snapshot.outcome or (await _unrecorded_failure(backend, snapshot, reporter))
         if unchanged and (outcome is None or outcome.state is State.SUCCEEDED):
             plan = await _adopt(backend, spec, attempt, snapshot)

@@ -1,28 +1,30 @@
 """Files and code that travel with a job. Local ones are read here, once, so that rendering needs no disk."""
 
 import gzip
+import hashlib
 import io
+import json
 import os
 import re
 import tarfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr, ValidationInfo, model_validator
 from typing_extensions import Self
 
-from airflow_mpi_provider.spec.pod_options import one_of
+from airflow_mpi_provider.spec.code_folder import CodeFolder
+from airflow_mpi_provider.spec.pod_options import as_list, one_of
 from airflow_mpi_provider.spec.values import Filled, Image, ObjectName, Text, Value, matching, parse_literal
 
 MAX_FILES_BYTES = 900 * 1024
 """Of all files and packed code together. A Secret holds 1 MiB."""
 _MAX_FOLDER_BYTES = 20 * 1024 * 1024
 _MAX_FOLDER_FILES = 5000
-_LEFT_OUT = (".git", ".hg", ".venv", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".env")
 _ELSEWHERE = "put the rest in the image, in git or on a mount"
 TOO_LARGE = f"a job can carry {MAX_FILES_BYTES // 1024} KiB; {_ELSEWHERE}"
 
@@ -116,14 +118,39 @@ class File(Value):
         return self._executable or self._content.startswith(b"#!")
 
 
+def _pattern(text: str) -> str:
+    if re.search(r"\\[\w*.]|\\$", text):
+        raise ValueError(f"`{text:.80}` has a backslash; separate folders with /")
+    if ".." in text.split("/"):
+        raise ValueError(f"`{text:.80}` leads out of the folder; patterns are relative to code.path")
+    return re.sub(r"^(!?)\./", r"\1/", text.strip())
+
+
+_Patterns = Annotated[
+    tuple[Annotated[Text, matching(r".*\S.*", 1000, "one gitignore pattern"), AfterValidator(_pattern)], ...],
+    as_list,
+]
+
+
+class _Member(NamedTuple):
+    name: str
+    executable: bool
+    sha256: str
+
+
 class Code(Value):
     git: _NoOption | None = None
     ref: _NoOption | None = None
     secret: ObjectName | None = None
     rsync: _NoOption | None = None
     path: Filled | None = None
+    exclude: _Patterns = ()
+    include: _Patterns = ()
     image: Image | None = None
+    _folder: Path | None = PrivateAttr(None)
     _archive: bytes = PrivateAttr(b"")
+    _members: list[_Member] = PrivateAttr([])
+    _left_out: list[str] = PrivateAttr([])
     _sizes: dict[str, int] = PrivateAttr({})
     _windows_scripts: dict[str, Literal["shell", "other"] | None] = PrivateAttr({})
 
@@ -132,6 +159,8 @@ class Code(Value):
         one_of(self, "git", "rsync", "path")
         if self.git is None and (self.ref or self.secret):
             raise ValueError("ref and secret go with git")
+        if self.path is None and (self.exclude or self.include):
+            raise ValueError("exclude and include go with path")
         if self.git and (url := urlsplit(self.git)).username and (url.password or url.scheme != "ssh"):
             raise ValueError("the URL holds a login, which anyone who can list pods would see; use secret")
         if self.path is not None:
@@ -142,9 +171,29 @@ class Code(Value):
         return self
 
     @property
+    def folder(self) -> Path | None:
+        """Where ``path`` leads."""
+        return self._folder
+
+    @property
     def archive(self) -> bytes:
-        """For ``path``, the folder's files as a tar.gz. The same files give the same bytes."""
+        """For ``path``, the folder's files as a tar.gz."""
         return self._archive
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the files in the archive."""
+        return [member.name for member in self._members]
+
+    @property
+    def listing(self) -> bytes:
+        """What the archive holds. Unlike the archive, it is the same under every Python and zlib."""
+        return json.dumps(self._members).encode() if self.path else b""
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files and folders that ``.gitignore`` files and ``exclude`` keep out of the archive."""
+        return self._left_out
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -156,39 +205,37 @@ class Code(Value):
         return self._windows_scripts
 
     def _pack(self, folder: Path) -> None:
-        files, self._sizes = _listed(folder)
+        if not folder.is_dir():
+            raise ValueError(f"there is no folder at {folder}; paths are relative to the DAG or job file")
+        selection = CodeFolder(folder, self.exclude, self.include)
+        files = dict(islice(selection.files(), _MAX_FOLDER_FILES + 1))
+        if selection.left_out and not files:
+            raise ValueError(
+                f".gitignore files or exclude leave out all of {folder}; name what the job needs in include"
+            )
+        self._folder = folder.absolute()
+        self._left_out = selection.left_out
+        self._sizes = _checked_sizes(folder, files)
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as archive:
             for name, path in files.items():
-                member, content = tarfile.TarInfo(name), path.read_bytes()
-                member.size, member.mode = len(content), 0o755 if _is_executable(path) else 0o644
+                content = path.read_bytes()
+                executable = _is_executable(path)
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                member.mode = 0o755 if executable else 0o644
                 archive.addfile(member, io.BytesIO(content))
+                self._members.append(_Member(name, executable, hashlib.sha256(content).hexdigest()))
                 self._windows_scripts[name] = windows_script(name, content)
-        self._archive = gzip.compress(packed.getvalue(), mtime=0)
+        self._archive = gzip.compress(packed.getvalue(), compresslevel=9, mtime=0)
 
 
 def _is_executable(path: Path) -> bool:
     return bool(path.stat().st_mode & 0o100)
 
 
-def _files(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    # Links are followed, since a folder that comes from git-sync or a ConfigMap is made of them.
-    ancestors |= {folder.resolve()}
-    for entry in sorted(folder.iterdir()):
-        if entry.name in _LEFT_OUT:
-            continue
-        if entry.is_file():
-            yield entry
-        elif entry.is_dir() and entry.resolve() not in ancestors:
-            yield from _files(entry, ancestors)
-
-
-def _listed(folder: Path) -> tuple[dict[str, Path], Counter[str]]:
-    """The files by their names in the archive, and the bytes in each of the folder's own entries."""
-    if not folder.is_dir():
-        raise ValueError(f"there is no folder at {folder}; paths are relative to the DAG or job file")
-    paths = islice(_files(folder), _MAX_FOLDER_FILES + 1)
-    files = {path.relative_to(folder).as_posix(): path for path in paths}
+def _checked_sizes(folder: Path, files: Mapping[str, Path]) -> Counter[str]:
+    """The bytes in each of the folder's own entries, if the files are within the limits."""
     counts, sizes = Counter[str](), Counter[str]()
     for name, path in files.items():
         entry = "".join(name.partition("/")[:2])
@@ -201,4 +248,4 @@ def _listed(folder: Path) -> tuple[dict[str, Path], Counter[str]]:
     if sizes.total() > _MAX_FOLDER_BYTES:
         limit = f"{_MAX_FOLDER_BYTES // 2**20} MiB, the limit before compression"
         raise ValueError(f"{folder} holds more than {limit}; {_ELSEWHERE}. {largest(sizes)}")
-    return files, sizes
+    return sizes

@@ -1,15 +1,15 @@
 """A job as its user describes it, in what all frameworks have in common."""
 
-import hashlib
-import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence, Set
 from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo
 from pydantic.json_schema import SkipJsonSchema
+from typing_extensions import Self
 
+from airflow_mpi_provider.spec import digest
 from airflow_mpi_provider.spec.command_line import (
     argv,
     is_elastic,
@@ -194,6 +194,7 @@ class JobSpec(Value):
     tensorboard: TensorBoard | None = None
     network_policy: bool = False
     backend: Annotated[BackendChoice, any_case("auto", "kubeflow", "native", "local")] = "auto"
+    _own_scheduling: Scheduling | None = PrivateAttr(None)
 
     def groups(self) -> tuple[Group, ...]:
         """The job's pods, the leading role first."""
@@ -282,24 +283,25 @@ class JobSpec(Value):
             [self.code.archive] if self.code else []
         )
 
+    @property
+    def unmerged_scheduling(self) -> Scheduling | None:
+        """``scheduling`` without what ``job_defaults`` add to the task's own."""
+        return self._own_scheduling or self.scheduling
+
+    def with_own_scheduling(self, own: Scheduling) -> Self:
+        spec = self.model_copy()
+        spec._own_scheduling = own
+        return spec
+
     def digest(self) -> str:
-        """Equal for equal jobs, in every release. The back end, log_ranks and local files' places are no
-        part."""
-        places: Any = {"backend": True, "log_ranks": True, "files": {"__all__": {"path"}}, "code": {"path"}}
-        described = self.model_dump(mode="json", exclude_defaults=True, exclude=places, by_alias=True)
-        if self.manifest:
-            # With a manifest, the first release had no default for the kind, and 0 for the optional count.
-            described["kind"] = self.kind
-            if (count := self.optional_count) and not described.setdefault(count, getattr(self, count)):
-                del described[count]
-        contents = [hashlib.sha256(content).hexdigest() for content in self.file_contents]
-        return hashlib.sha256(json.dumps([described, contents], sort_keys=True).encode()).hexdigest()[:32]
+        return digest.digest(self)
 
     def record(self, attempt: Attempt, pods: dict[str, int]) -> Record:
         return Record(
             job_id=attempt.job_id,
             task=attempt.task,
             spec_hash=self.digest(),
+            digest_rule=digest.RULE,
             attempt=attempt.number,
             restarts=attempt.restarts,
             max_restarts=self.max_restarts if attempt.supervised else 0,

@@ -6,6 +6,8 @@ from decimal import Decimal
 from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.spec.quantities import BINARY_UNITS, amount
 
+_SHOWN_NAMES = 5
+
 
 def describe(spec: JobSpec) -> str:
     roles: Counter[str] = Counter()
@@ -23,9 +25,22 @@ def describe(spec: JobSpec) -> str:
     pods = ", ".join(_counted(count, role) for role, count in roles.items())
     asked = [f"{name.replace('cpu', 'CPU')} {_both(name, *totals[name])}" for name in sorted(totals)]
     ranks = f", {_counted(slots, 'slot')}" if slots else ""
-    return (
+    size = (
         f"Size: {_counted(roles.total(), 'pod')} ({pods}){ranks}. "
         f"Total requests/limits: {', '.join((*asked, _counted(int(gpus), 'GPU') if gpus else 'no GPUs'))}."
+    )
+    return f"{size} {_left_out(spec.code.left_out)}" if spec.code and spec.code.left_out else size
+
+
+def _left_out(names: list[str]) -> str:
+    folders = sum(name.endswith("/") for name in names)
+    counts = {"file": len(names) - folders, "folder": folders}
+    how_many = " and ".join(_counted(count, noun) for noun, count in counts.items() if count)
+    shown = ", ".join(f"{name!r:.80}" for name in names[:_SHOWN_NAMES])
+    more = ", …" if len(names) > _SHOWN_NAMES else ""
+    return (
+        f"Code: {how_many} left out by .gitignore or code.exclude ({shown}{more}); "
+        "code.include brings them back."
     )
 
 

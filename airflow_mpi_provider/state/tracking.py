@@ -178,6 +178,8 @@ class Record(Stored):
     job_id: str = ""
     task: TaskKey | None = None
     spec_hash: str = ""
+    digest_rule: int = 1
+    """The rule that made ``spec_hash``. Only `spec.stored_digest` compares that with a task."""
     attempt: int = 0
     restarts: int = 0
     max_restarts: int = 0

@@ -5,6 +5,9 @@ from typing import Any, Literal
 from airflow.sdk import Context
 
 from airflow_mpi_provider._airflow import store
+from airflow_mpi_provider.spec import digest
+from airflow_mpi_provider.spec.job import JobSpec
+from airflow_mpi_provider.spec.stored_digest import is_unchanged
 from airflow_mpi_provider.state.status import EarlierTry, Outcome, Status
 from airflow_mpi_provider.state.tracking import Stored, new_job_id
 
@@ -49,6 +52,7 @@ class Identity(Stored):
     abandoned: tuple[JobLocation, ...] = ()
     """Jobs from before a clear or a move, until they are known to be stopped."""
     spec_hash: str | None = None
+    digest_rule: int = 1
     success: Outcome | None = None
     """Proof that outlasts the job object, in case the task fails after its job has succeeded."""
 
@@ -66,26 +70,33 @@ class Identity(Stored):
         context: Context,
         earlier: "Identity | None",
         conn_id: str | None,
-        namespace: str | None,
-        spec_hash: str,
+        spec: JobSpec,
     ) -> "Identity":
         """The identity of this try: the last one's, unless the task was cleared since."""
         kept = earlier if earlier and not earlier._was_cleared(context) else None
         job_id = kept.place.job_id if kept else new_job_id()
-        place = JobLocation(job_id=job_id, kubernetes_conn_id=conn_id, namespace=namespace)
+        place = JobLocation(job_id=job_id, kubernetes_conn_id=conn_id, namespace=spec.namespace)
         left = (*earlier.abandoned, earlier.place) if earlier else ()
         identity = cls(
             max_tries=context["ti"].max_tries,
             last_try=Try.of(context),
             place=place,
             abandoned=tuple(each for each in left if each != place),
-            spec_hash=spec_hash,
-            success=kept.success if kept and kept.spec_hash == spec_hash else None,
+            spec_hash=spec.digest(),
+            digest_rule=digest.RULE,
+            success=kept._success_of(spec) if kept else None,
             tries=earlier.with_try(None)
             if earlier and earlier.last_try and earlier.last_try.number < context["ti"].try_number
             else (),
         )
         return identity.saved(context)
+
+    def _success_of(self, spec: JobSpec) -> Outcome | None:
+        return self.success if self.success and is_unchanged(spec, self.spec_hash, self.digest_rule) else None
+
+    def for_restart(self, context: Context, spec: JobSpec) -> "Identity":
+        """A restart runs the task as it is now, which may have been edited while it was deferred."""
+        return self.saved(context, spec_hash=spec.digest(), digest_rule=digest.RULE)
 
     def with_try(self, status: Status | None) -> tuple[EarlierTry, ...]:
         """The tries so far, with the last one unless it is among them."""

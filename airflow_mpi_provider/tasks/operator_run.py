@@ -70,9 +70,7 @@ class OperatorRun(TaskRun):
     def execute(self) -> Status:
         with self.stopping_job_on_error(resuming=False):
             spec, options = self._parameters
-            identity = Identity.claim(
-                self.context, self._identity, options.kubernetes_conn_id, spec.namespace, spec.digest()
-            )
+            identity = Identity.claim(self.context, self._identity, options.kubernetes_conn_id, spec)
             self._identity = identity
             if identity.tries:
                 tries = [each.model_dump(mode="json") for each in identity.tries]
@@ -90,6 +88,8 @@ class OperatorRun(TaskRun):
             if outcome.will_restart:
                 self.show(outcome)
                 self.log.warning("%s", outcome.error())
+                if self._identity:
+                    self._identity = self._identity.for_restart(self.context, self._parameters[0])
                 return self._run(after=outcome)
             return self._conclude(outcome)
 

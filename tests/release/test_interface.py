@@ -1,7 +1,6 @@
 """What f7b5c75 offers to programs. Later releases add to it, and take nothing away."""
 
 import argparse
-import gzip
 import inspect
 import json
 from functools import reduce
@@ -15,9 +14,19 @@ from airflow_mpi_provider.cli.main import parser
 from airflow_mpi_provider.planning.parse import parse_task
 from airflow_mpi_provider.planning.schema import job_file_schema
 from airflow_mpi_provider.provider_info import get_provider_info
+from airflow_mpi_provider.spec.stored_digest import is_unchanged
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "f7b5c75.json").read_text())
+# Rule 2 gives every other task the digest that the release gave it.
+CHANGED_BY_RULE_2 = {
+    "MPIJobOperator.local_code": "d2557771442b52b9b64b6b3857133a82",
+    "MPIJobOperator.priority_over_default_queue": "b0f3ea20fdf594c048083390ab15ad09",
+    "PyTorchJobOperator.local_code": "2a346705930fb2524321f945823f02f3",
+    "pytorch_function": "411bb2184fc7e4c0433e55a6e47453db",
+    "function": "b581e106762050a6d519e9d687ffc599",
+    "function_with_files": "8dacd2845cdd7ef7be93423c7c3c0311",
+}
 
 
 def resolve(path):
@@ -66,12 +75,12 @@ def routes():
     }
 
 
-def digest(task_id):
+def spec_of(task_id):
     from tests.release.tasks import DAG_OF_ALL
 
     task, context = DAG_OF_ALL.get_task(task_id), {"ds": "2026-01-01"}
     task.render_template_fields(context)
-    return parse_task(task.kind, task.job_parameters(context), HERE)[0].digest()
+    return parse_task(task.kind, task.job_parameters(context), HERE)[0]
 
 
 @pytest.mark.parametrize("path", RELEASED["signatures"])
@@ -138,11 +147,11 @@ def test_the_entry_points_and_settings_stay():
 
 
 @pytest.mark.parametrize("task_id", RELEASED["digests"])
-def test_an_unchanged_task_keeps_its_digest_so_that_its_running_job_is_adopted(task_id, monkeypatch):
-    def as_on_python_3_11(data, *, compress=gzip.compress, **options):
-        """The digests were taken there. Its header's tenth byte says Unix, and that of 3.13 "unknown"."""
-        packed = compress(data, **options)
-        return packed[:9] + b"\x03" + packed[10:]
+def test_a_task_matches_its_own_released_digest_and_no_other(task_id):
+    spec, stored = spec_of(task_id), RELEASED["digests"]
+    assert {each for each in stored.values() if is_unchanged(spec, each, rule=1)} == {stored[task_id]}
 
-    monkeypatch.setattr(gzip, "compress", as_on_python_3_11)
-    assert digest(task_id) == RELEASED["digests"][task_id]
+
+@pytest.mark.parametrize("task_id", RELEASED["digests"])
+def test_an_unchanged_task_keeps_its_digest(task_id):
+    assert spec_of(task_id).digest() == (RELEASED["digests"] | CHANGED_BY_RULE_2)[task_id]

@@ -17,18 +17,11 @@ import numpy as np
 import pytest
 
 from airflow_mpi_provider.decorators import on_rank
-from airflow_mpi_provider.decorators.call import (
-    COMMAND,
-    MAX_ARGUMENT_BYTES,
-    PROGRAM,
-    call_files,
-    from_context,
-)
-from airflow_mpi_provider.decorators.function_run import FunctionSpec
+from airflow_mpi_provider.decorators.call import MAX_ARGUMENT_BYTES, call_files, from_context
 from airflow_mpi_provider.decorators.return_value import unpack
 from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
 from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.spec.function_files import COMMAND
 
 RATE = 0.1
 
@@ -37,11 +30,9 @@ RATE = 0.1
 def on_one_rank(tmp_path):
     """Run a call as a rank would, in a Python that has no packages. Gives the process and its result."""
 
-    def run(function, *args, rank=0, released=False, **kwargs):
+    def run(function, *args, rank=0, **kwargs):
         for path, file in call_files(function, args, kwargs).items():
             (tmp_path / Path(path).name).write_text(file["text"])
-        if not released:
-            (tmp_path / Path(COMMAND[-1]).name).write_text(PROGRAM.read_text())
         command = [sys.executable, "-S", tmp_path / Path(COMMAND[-1]).name]
         env = os.environ | {"OMPI_COMM_WORLD_RANK": str(rank)}
         process = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
@@ -151,23 +142,11 @@ def test_a_value_that_cannot_travel_is_named_and_does_not_fail_the_rank(on_one_r
         received(*on_one_rank(evaluate, expression))
 
 
-def test_a_job_of_the_first_release_still_delivers_its_value(on_one_rank):
-    assert received(*on_one_rank(echo, {"loss": 0.5}, released=True)) == {"loss": 0.5}
-
-
 def test_a_damaged_value_is_not_taken_for_the_function_s(on_one_rank):
     packed = on_one_rank(evaluate, "{1, 2, 3}")[1]["packed"]
 
     with pytest.raises(ValueError, match="damaged"):
         unpack({"packed": packed[:8] + packed[12:]})
-
-
-def test_the_job_runs_today_s_program_and_keeps_its_digest():
-    spec = parse_job("mpi", {"image": "a", "command": COMMAND, "files": call_files(echo, [1], {})}, Path())
-    running = FunctionSpec.of(spec, ("dag.py", 10))
-
-    assert running.files[COMMAND[-1]].content == PROGRAM.read_bytes()
-    assert running.digest() == running.model_copy(update={"backend": "native"}).digest() == spec.digest()
 
 
 def test_an_exception_shows_the_function_s_line_and_skips_exit_handlers(on_one_rank):

@@ -380,6 +380,22 @@ class TestFilesAndCode:
         assert re.search(words, problems(code={"path": tmp_path})["code"])
 
 
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({"priority_class": "high"}, {"kueue": "gpus", "priority_class": "high"}),
+        ("{'priority_class': 'high'}", {"kueue": "gpus", "priority_class": "high"}),
+        ({"kueue": "spot"}, {"kueue": "spot"}),
+        ({"kueue": None}, {}),
+    ],
+)
+def test_scheduling_merges_by_key_and_resources_are_replaced_whole(own, expected):
+    defaults = {"scheduling": {"kueue": "gpus"}, "resources_per_worker": {"gpu": 8}}
+    spec = job(job_defaults=defaults, scheduling=own, resources_per_worker={"cpu": 1})
+    assert spec.scheduling.model_dump(exclude_none=True) == expected
+    assert spec.resources_per_worker.limits == {"cpu": "1"}
+
+
 class TestDigest:
     def test_it_follows_the_job_and_not_its_spelling_or_back_end(self):
         assert job(workers="2", backend="native").digest() == job(workers=2, max_restarts=3).digest()

@@ -1,0 +1,122 @@
+"""Gitignore patterns, and the ``.gitignore`` files that apply in a folder.
+
+Airflow's image may lack git. Unlike git, the pathspec library lets ``!data/`` bring back ignored files in
+that folder, so it could send a key.
+"""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+Parts = tuple[str, ...]
+"""A path, relative to where its patterns stand."""
+_ANY_FOLDERS = None
+"""Stands for ``**`` among a pattern's parts."""
+_Glob = re.Pattern[str] | None
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """It matches a file or folder itself, and not what lies in that."""
+
+    text: str
+    globs: tuple[_Glob, ...]
+    negated: bool
+    folders_only: bool
+    anchored: bool
+    """It has a path. Otherwise it matches a name at any depth."""
+
+    @classmethod
+    def parse(cls, line: str) -> "Pattern":
+        text = re.sub(r"(?<!\\) +$", "", line)
+        path = text.removeprefix("!").removesuffix("/")
+        return cls(
+            text=text,
+            globs=tuple(map(_glob, path.removeprefix("/").split("/"))),
+            negated=text.startswith("!"),
+            folders_only=text.endswith("/"),
+            anchored="/" in path,
+        )
+
+    def matches(self, path: Parts, *, is_folder: bool) -> bool:
+        if self.folders_only and not is_folder:
+            return False
+        return _matches(self.globs, path if self.anchored else path[-1:])
+
+    def leads_into(self, folder: Parts) -> bool:
+        """Whether it has a path, which may go on in this folder."""
+        for glob, name in zip(self.globs, folder, strict=False):
+            if glob is _ANY_FOLDERS:
+                return True
+            if not glob.match(name):
+                return False
+        return self.anchored and len(self.globs) > len(folder)
+
+
+def _glob(part: str) -> _Glob:
+    if part == "**":
+        return _ANY_FOLDERS
+    # In fnmatch's spelling, brackets escape a character, and only "!" negates a set.
+    spelt = re.sub(r"\\([*?\[])|\\(.)", lambda found: f"[{found[1]}]" if found[1] else found[2], part)
+    return re.compile(fnmatch.translate(spelt.replace("[^", "[!")))
+
+
+def _matches(globs: Sequence[_Glob], path: Parts) -> bool:
+    if not globs or not path:
+        return not globs and not path
+    first, rest = globs[0], globs[1:]
+    if first is _ANY_FOLDERS:
+        return not rest or any(_matches(rest, path[skipped:]) for skipped in range(len(path)))
+    return bool(first.match(path[0])) and _matches(rest, path[1:])
+
+
+def last_match(patterns: Sequence[Pattern], path: Parts, *, is_folder: bool) -> Pattern | None:
+    return next((each for each in reversed(patterns) if each.matches(path, is_folder=is_folder)), None)
+
+
+def parse(lines: Iterable[str]) -> tuple[Pattern, ...]:
+    return tuple(Pattern.parse(line) for line in lines if line.strip() and not line.startswith("#"))
+
+
+@dataclass(frozen=True)
+class _IgnoreFile:
+    patterns: tuple[Pattern, ...]
+    way: Parts = ()
+    """The path from this file's folder to the folder in which it is applied."""
+
+
+@dataclass(frozen=True)
+class IgnoreRules:
+    """The ``.gitignore`` files that apply in one folder, the outermost first."""
+
+    files: tuple[_IgnoreFile, ...] = ()
+
+    @classmethod
+    def between(cls, top: Path, folder: Path) -> "IgnoreRules":
+        rules = cls()._with_file_of(top)
+        for name in folder.relative_to(top).parts:
+            top /= name
+            rules = rules.inside(top)
+        return rules
+
+    def inside(self, folder: Path) -> "IgnoreRules":
+        """The rules one level down."""
+        moved = tuple(replace(each, way=(*each.way, folder.name)) for each in self.files)
+        return IgnoreRules(moved)._with_file_of(folder)
+
+    def ignore(self, name: str, *, is_folder: bool) -> bool:
+        for each in reversed(self.files):
+            if pattern := last_match(each.patterns, (*each.way, name), is_folder=is_folder):
+                return not pattern.negated
+        return False
+
+    def _with_file_of(self, folder: Path) -> "IgnoreRules":
+        path = folder / ".gitignore"
+        if not path.is_file():
+            return self
+        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        if "\0" in text:
+            raise ValueError(f"{path} is not UTF-8 text, so what it leaves out is not known; save it as that")
+        return IgnoreRules((*self.files, _IgnoreFile(parse(text.split("\n")))))
