@@ -105,6 +105,8 @@ class CustomController(Controller):
     schemas: ClassVar[Mapping[str, type[Value]]] = {}
     """The fields of ``spec`` in each API version that it reads: its own, and equivalent older ones."""
     role_labels: ClassVar[tuple[str, ...]] = ()
+    names_pods_by_services: ClassVar[bool] = False
+    """It calls every pod ``NAME-ROLE-INDEX``, and gives each a Service of that name."""
     supplied_files: ClassVar[tuple[str, ...]] = ()
     """Paths that exist only in its own pods."""
     managed_by: ClassVar[str | None] = None
@@ -120,6 +122,10 @@ class CustomController(Controller):
     def role_of(self, labels: Mapping[str, str]) -> str | None:
         """The role of a pod that it has made for someone else's job."""
         return next((labels[name].lower() for name in self.role_labels if name in labels), None)
+
+    def pod_labels(self, context: RenderContext, group: Group, index: int | None) -> dict[str, str]:
+        """What it would put on a pod of a manifest's group. Without an index, what all of those share."""
+        return {}
 
     def read(self, job: Manifest) -> ParsedManifest:
         """Check a manifest of this kind, whose envelope is sound.

@@ -98,6 +98,10 @@ class ChainerJob(KubeflowController):
     def role_of(self, labels: Mapping[str, str]) -> str | None:
         return (role := super().role_of(labels)) and role.replace("workerset", "worker")
 
+    def pod_labels(self, context: RenderContext, group: Group, index: int | None) -> dict[str, str]:
+        role = "workerset" if group.role == "worker" else group.role
+        return {self.name_labels[0]: context.name, self.role_labels[0]: role}
+
     def runs_as_written(self, spec: ChainerSpec) -> bool:
         return super().runs_as_written(spec) and not spec.ssh
 
@@ -121,9 +125,7 @@ class ChainerJob(KubeflowController):
     def _parse(self, job: Manifest) -> ParsedManifest:
         master, workers = job["spec"]["master"], job["spec"].get("workerSets", {})
         sets = [ReplicaSet("master", ("master",), master, Chainer.container)] + [
-            ReplicaSet(
-                f"worker-{name}", ("workerSets", name), fields, Chainer.container, role_label="workerset"
-            )
+            ReplicaSet(f"worker-{name}", ("workerSets", name), fields, Chainer.container)
             for name, fields in workers.items()
         ]
         sizes = {

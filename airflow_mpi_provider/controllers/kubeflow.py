@@ -32,6 +32,9 @@ from airflow_mpi_provider.spec.values import (
     without_nulls,
 )
 
+REPLICA_TYPE = "training.kubeflow.org/replica-type"
+JOB_ROLE = "training.kubeflow.org/job-role"
+_OPERATOR_NAME = "training.kubeflow.org/operator-name"
 _JOB_RETRIES = 6
 """What Kubernetes grants a pod that asks to be restarted and sets no limit."""
 
@@ -92,10 +95,9 @@ class KubeflowController(CustomController):
     """The field of ``spec`` that holds the deadline and the retries."""
     managed_by_kueue: ClassVar[bool] = False
     name_labels: ClassVar[tuple[str, ...]] = ("training.kubeflow.org/job-name", "job-name")
-    role_labels: ClassVar[tuple[str, ...]] = (
-        "training.kubeflow.org/replica-type",
-        "training.kubeflow.org/job-role",
-    )
+    role_labels: ClassVar[tuple[str, ...]] = (REPLICA_TYPE, JOB_ROLE)
+    operator_name: ClassVar[str]
+    """What it calls itself in its pods' labels."""
     index_label = "training.kubeflow.org/replica-index"
     suspend_patch: ClassVar[Manifest | None] = {"spec": {"runPolicy": {"suspend": True}}}
 
@@ -107,6 +109,9 @@ class KubeflowController(CustomController):
     def runs_as_written(self, spec: Any) -> bool:
         own = spec.manifest and spec.manifest.job["apiVersion"] == self.api_version
         return bool(own and not (spec.setup or spec.code or spec.requirements))
+
+    def _job_labels(self, context: RenderContext) -> dict[str, str]:
+        return {self.name_labels[0]: context.name, _OPERATOR_NAME: self.operator_name}
 
     def read(self, job: Manifest) -> ParsedManifest:
         schema = self.schemas[job["apiVersion"]]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from airflow_mpi_provider.controllers.kubeflow import (
+    JOB_ROLE,
     KubeflowController,
     ReplicaSpec,
     RunPolicy,
@@ -18,6 +19,7 @@ from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.command_line import launch_part
+from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest, ReplicaSet, command_line
 from airflow_mpi_provider.spec.problems import Problem
 from airflow_mpi_provider.spec.values import Count, PodPath, Value
@@ -109,6 +111,17 @@ class MPIJobV2(MPIJob):
     managed_by_kueue = True
     # The MPIJob reports what happens to this Job only once its pod is gone. A TTL would remove only this Job.
     lead_job_suffix = "-launcher"
+    operator_name = "mpi-operator"
+
+    def pod_labels(self, context: RenderContext, group: Group, index: int | None) -> dict[str, str]:
+        labels = self._job_labels(context) | {JOB_ROLE: group.role}
+        # A launcher that hosts ranks takes the index 0. The workers' names stay, but their labels move up.
+        launcher_computes = bool(context.groups[0].slots)
+        if index is not None and group.role == "worker":
+            labels[self.index_label] = str(index + 1 if launcher_computes else index)
+        elif index is not None and launcher_computes:
+            labels[self.index_label] = "0"
+        return labels
 
     def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
         launcher, *workers = all_pods

@@ -13,7 +13,7 @@ from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.job import JobSpec, Scheduling
+from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec, Scheduling
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.spec.quantities import amount
 from airflow_mpi_provider.state import tracking
@@ -34,6 +34,7 @@ class Native(Controller):
     root_is_lead_job = True
     lead_job_suffix = ""
     index_label = "batch.kubernetes.io/job-completion-index"
+    job_label = "batch.kubernetes.io/job-name"
     network = Network(
         OpenSsh(mounts_home=True),
         lists_pods=True,
@@ -46,7 +47,7 @@ class Native(Controller):
         (lead, *others), retries = all_pods, context.spec.backoff_limit
         FRAMEWORKS[context.spec.kind].configure_native(context, all_pods)
         for pods in all_pods:
-            pods.spec["subdomain"] = context.name
+            pods.spec["subdomain"] = _subdomain(context, pods)
             # For programs that call a pod by the bare name it gives for itself, as Hydra's proxies do.
             searches = pods.spec.setdefault("dnsConfig", {}).setdefault("searches", [])
             searches.append(f"{context.domain}.cluster.local")
@@ -65,13 +66,11 @@ class Native(Controller):
             "podFailurePolicy": {"rules": final if retries else final[:1]},
             "template": lead.template,
         }
-        selector = {tracking.JOB: context.root_name}
-        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
-        service["ports"] = dns.service_ports()
+        service = dns.headless_service({tracking.JOB: context.root_name}, dns.service_ports())
         heals = FRAMEWORKS[context.spec.kind].uses_agent(context.spec, self.network) and self.network.heals(
             context
         )
-        jobs = (_indexed_job(context, pods, deadline, heals=heals) for pods in others)
+        jobs = (_job(context, pods, deadline, heals=heals) for pods in others)
         return root, [context.child("v1", "Service", "", spec=service), *gang, *jobs]
 
     def queues_pods(self, context: RenderContext) -> bool:
@@ -93,10 +92,23 @@ class Native(Controller):
 
     def names(self, spec: JobSpec, attempt: tracking.Attempt) -> tuple[str, str]:
         # A Job's pods are named after it, and a pod's name should tell its role.
-        return attempt.name(spec.name), f"{attempt.name(spec.name)}-{FRAMEWORKS[spec.kind].lead}"
+        name = attempt.name(spec.name)
+        lead = FRAMEWORKS[spec.kind].lead
+        if spec.manifest and all(each.name != lead for each in spec.manifest.replica_sets):
+            lead = "worker-0"
+        return name, f"{name}-{lead}"
 
     def first_pod_labels(self, context: RenderContext, group: Group) -> dict[str, str]:
-        return {"batch.kubernetes.io/job-name": f"{context.name}-{group.name}", self.index_label: "0"}
+        return self.labels_of_pod(context, group, group.first_index)
+
+    def labels_of_pod(self, context: RenderContext, group: Group, index: int) -> dict[str, str]:
+        """The labels that select the group's pod with this index in its role."""
+        if group == context.groups[0]:
+            return {self.job_label: context.root_name}
+        if group.separate_jobs:
+            return {self.job_label: context.host_name(group, index)}
+        position = index - group.first_index
+        return {self.job_label: f"{context.name}-{group.name}", self.index_label: str(position)}
 
     def ttl_patch(self, seconds: int) -> Manifest:
         return {"spec": {"ttlSecondsAfterFinished": seconds}}
@@ -130,26 +142,40 @@ class Native(Controller):
             yield f"{_POLICY}.schedulingPolicy.{unknown} means nothing to {gang}. Remove it."
 
 
-def _indexed_job(context: RenderContext, pods: Pods, deadline: dict[str, int], *, heals: bool) -> Manifest:
+def _subdomain(context: RenderContext, pods: Pods) -> str:
+    """The job's Service, unless a manifest puts its pods under a Service of its own."""
+    manifest = context.spec.manifest
+    own: str | None = pods.spec.get("subdomain")
+    # mpirun finds its workers by their names under ours.
+    runs_mpirun = isinstance(context.spec, MpirunSpec)
+    return own if own and manifest and own != manifest.name and not runs_mpirun else context.name
+
+
+def _job(context: RenderContext, pods: Pods, deadline: dict[str, int], *, heals: bool) -> Manifest:
+    """An Indexed Job for the group, or a plain one for a pod that has a Job to itself."""
+    group = pods.group
     # Without a rule, a Job answers an eviction by deleting its other pods and forgets why.
     failures: Manifest = {"backoffLimit": 0, "podFailurePolicy": {"rules": [_on_disruption("FailJob")]}}
     if pods.spec["restartPolicy"] != "Never":
         failures = {"backoffLimit": _UNLIMITED}  # A Job accepts no rules for pods that restart in place.
     elif context.spec.elastic or heals:
         rules = [_on_disruption("Ignore"), *([_on_exit(pods, _SIGTERM_EXIT, "Ignore")] if heals else [])]
-        failures = {"backoffLimitPerIndex": 0, "podFailurePolicy": {"rules": rules}}
+        limit = "backoffLimit" if group.separate_jobs else "backoffLimitPerIndex"
+        failures = {limit: 0, "podFailurePolicy": {"rules": rules}}
     # Idle workers that outlive the job under policy None are meant to.
     kept = context.spec.clean_pod_policy == "None" and FRAMEWORKS[context.spec.kind].host_roles
     spec = {
-        "completionMode": "Indexed",
-        "completions": pods.group.replicas,
-        "parallelism": pods.group.replicas,
         **failures,
         # These Jobs start before the lead's, and must not be stopped before it.
         **{key: seconds + 60 for key, seconds in deadline.items() if not kept},
         "template": pods.template,
     }
-    return context.child("batch/v1", "Job", pods.group.name, spec=spec)
+    if group.separate_jobs:
+        return context.child(
+            "batch/v1", "Job", f"{context.replica_type(group)}-{group.first_index}", spec=spec
+        )
+    indexed = {"completionMode": "Indexed", "completions": group.replicas, "parallelism": group.replicas}
+    return context.child("batch/v1", "Job", group.name, spec=indexed | spec)
 
 
 def _on_disruption(action: str) -> Manifest:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from airflow_mpi_provider.controllers.kubeflow import ReplicaSpec, RunPolicy, SingleReplica, set_field
 from airflow_mpi_provider.controllers.training_operator import TrainingOperator
+from airflow_mpi_provider.frameworks import rendezvous
 from airflow_mpi_provider.frameworks.pytorch import PyTorch, PyTorchSpec
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
@@ -58,6 +59,9 @@ class PyTorchJob(TrainingOperator):
     roles_key = "pytorchReplicaSpecs"
     accepts_any_container_name = False
     managed_by_kueue = True
+    operator_name = "pytorchjob-controller"
+    master_role = "master"
+    names_pods_by_services = True
     network = replace(
         TrainingOperator.network, lead_host="{name}-master-0", index_label=TrainingOperator.index_label
     )
@@ -85,8 +89,11 @@ class PyTorchJob(TrainingOperator):
 
     def update(self, context: RenderContext, all_pods: Sequence[Pods], manifest: ParsedManifest) -> Manifest:
         assert isinstance(context.spec, PyTorchSpec)
-        fields, slots = super().update(context, all_pods, manifest), context.spec.slots_per_worker
+        slots = context.spec.slots_per_worker
+        rendezvous.set_run_id(context, all_pods)
+        fields = super().update(context, all_pods, manifest)
         set_field(fields, "nprocPerNode", slots and str(slots))
+        set_field(fields, "elasticPolicy", rendezvous.policy_for_run(context, all_pods, slots))
         return fields
 
     def _clean_pod_policy(self, spec: JobSpec) -> str:

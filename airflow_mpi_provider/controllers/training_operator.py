@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, cast
 
 from airflow_mpi_provider.controllers.kubeflow import (
+    JOB_ROLE,
+    REPLICA_TYPE,
     KubeflowController,
     ReplicaSpec,
     RunPolicy,
@@ -18,6 +20,7 @@ from airflow_mpi_provider.frameworks.mxnet import MXNet, MXNetSpec
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.job import JobSpec
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest, ReplicaSet
 from airflow_mpi_provider.spec.problems import Problem, invalid
@@ -32,6 +35,16 @@ class TrainingOperator(KubeflowController):
     api_version = "kubeflow.org/v1"
     network = Network(KubectlExec(_KUBECTL), HOSTFILE)
     managed_by = "kubeflow.org/training-operator"
+    master_role: ClassVar[str]
+    """The role whose pods it labels as the job's master."""
+
+    def pod_labels(self, context: RenderContext, group: Group, index: int | None) -> dict[str, str]:
+        labels = self._job_labels(context) | {REPLICA_TYPE: context.replica_type(group)}
+        if group.role == self.master_role:
+            labels[JOB_ROLE] = "master"
+        if index is not None and group.role != "launcher":
+            labels[self.index_label] = str(index)
+        return labels
 
     def ttl_patch(self, seconds: int) -> Manifest:
         return {"spec": {"runPolicy": {"ttlSecondsAfterFinished": seconds}}}
@@ -54,6 +67,8 @@ class _MPIv1alpha2(_MPIv1):
 class MPIJobV1(TrainingOperator, MPIJob):
     schemas = {TrainingOperator.api_version: _MPIv1, "kubeflow.org/v1alpha2": _MPIv1alpha2}
     supplied_files = ("/etc/mpi/kubexec.sh", _KUBECTL)
+    operator_name = "mpijob-controller"
+    master_role = "launcher"
 
     def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
         tell_roles(all_pods)
@@ -114,6 +129,9 @@ class MXJob(TrainingOperator):
     roles_key = "mxReplicaSpecs"
     accepts_any_container_name = False
     name_labels: ClassVar[tuple[str, ...]] = (*KubeflowController.name_labels, "mxnet-job-name")
+    operator_name = "mxjob-controller"
+    master_role = "server"
+    names_pods_by_services = True
 
     def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
         return {"jobMode": "MXTrain", **self._fields(context, all_pods)}, []

@@ -197,7 +197,9 @@ def _hostfile(context: RenderContext, all_pods: Sequence[Pods], *, hydra: bool) 
         for index in range(pods.group.replicas)
     ]
     text = "".join(f"{host}.{context.domain}{separator}{slots}\n" for host, slots in hosts)
-    if len(text) > _MAX_HOSTFILE_BYTES:
+    # A controller that reaches workers with kubectl lists their bare names, and a manifest may read those.
+    manifest = context.spec.manifest
+    if len(text) > _MAX_HOSTFILE_BYTES or (manifest and not manifest.uses_sshd):
         # Our ssh configuration completes bare names.
         text = "".join(f"{host}{separator}{slots}\n" for host, slots in hosts)
     if not lead.group.slots:

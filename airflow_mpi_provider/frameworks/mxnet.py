@@ -12,7 +12,7 @@ from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
 from airflow_mpi_provider.render import dns, wrapper
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods, merged
+from airflow_mpi_provider.render.pods import Pods, env_entries
 from airflow_mpi_provider.spec.command_line import argv
 from airflow_mpi_provider.spec.groups import Group
 from airflow_mpi_provider.spec.job import JobSpec, Replicas
@@ -103,27 +103,30 @@ class MXNet(Framework):
             pods.set_env({"AIRFLOW_MPI_NP": str(context.pod_counts["worker"])})
             # A Job counts from 0, and Kubernetes cannot add.
             shift = ("sh", "-c", f'export {name}="$$(({name} + {group.first_index}))"; exec "$@"', "sh")
-            wrapper.wrap(
-                pods, "lead", group.program, shift if group.first_index and group.replicas > 1 else ()
-            )
-        # A pod that has ended is listed no more, and these end each by itself.
-        listing = dns.settings(context, all_pods, patience=10) if network.lists_pods else {}
+            needs_shift = group.first_index and group.replicas > 1 and not group.separate_jobs
+            wrapper.wrap(pods, "lead", group.program, shift if needs_shift else ())
+        listing = dns.peer_settings(context, all_pods) if network.lists_pods else {}
         return [wrapper.config_map(context, all_pods, listing, {})]
 
     def configure_native(self, context: RenderContext, all_pods: Sequence[Pods]) -> None:
-        scheduler, counts = all_pods[0], context.pod_counts
-        scheduler.spec["hostname"] = f"{context.root_name}-0"
+        lead = all_pods[0]
+        address = context.host_name(lead.group, 0)
+        if context.spec.manifest is None:
+            # Only a manifest's pods have Services of their own.
+            lead.spec["hostname"] = address
+            address = f"{address}.{context.domain}"
+        has_scheduler = lead.group.role == "scheduler"
         common = {
-            "DMLC_PS_ROOT_URI": f"{scheduler.spec['hostname']}.{context.domain}",
-            "DMLC_PS_ROOT_PORT": str(_port(scheduler)),
-            "DMLC_NUM_SERVER": str(counts["server"]),
-            "DMLC_NUM_WORKER": str(counts["worker"]),
+            "DMLC_PS_ROOT_URI": address if has_scheduler else "",
+            "DMLC_PS_ROOT_PORT": str(_port(lead)) if has_scheduler else "0",
+            "DMLC_NUM_SERVER": str(context.pod_counts["server"]),
+            "DMLC_NUM_WORKER": str(context.pod_counts["worker"]),
             "DMLC_USE_KUBERNETES": "1",
         }
-        cluster = _cluster(context, all_pods) if counts.total() <= _MAX_PODS_IN_CONFIG else None
+        cluster = _cluster(context, all_pods)
         for pods in all_pods:
-            pods.set_env(common | {"DMLC_ROLE": pods.group.role})
-            _set_index(pods, cluster)
+            _set_variables(pods, common, cluster)
+            pods.declare_port(_PORT_NAME, _DEFAULT_PORT)
 
     def run_locally(self, spec: MXNetSpec, machine: Machine) -> None:
         common = {
@@ -135,7 +138,7 @@ class MXNet(Framework):
             "AIRFLOW_MPI_NP": str(spec.workers),
         }
         for group in spec.groups():
-            for index in range(group.first_index, group.first_index + group.replicas):
+            for index in group.indexes:
                 own = {} if group.role == "scheduler" else {_index_variable(group): str(index)}
                 machine.run(group, index, common | {"DMLC_ROLE": group.role} | own)
 
@@ -149,26 +152,37 @@ def _port(pods: Pods) -> int:
 
 
 def _cluster(context: RenderContext, all_pods: Sequence[Pods]) -> str | None:
-    """The part of ``MX_CONFIG`` that all pods share. It is MXJob's, so a job with overrides has none."""
-    if len({pods.group.role for pods in all_pods}) < len(all_pods):
+    """The part of ``MX_CONFIG`` that all pods share, if their host names are the ones that MXJob gives."""
+    manifest = context.spec.manifest
+    has_overrides = len({pods.group.role for pods in all_pods}) < len(all_pods)
+    if (has_overrides and not manifest) or context.pod_counts.total() > _MAX_PODS_IN_CONFIG:
         return None
-    addresses = {
-        pods.group.role: [
-            {"url": f"{context.name}-{pods.group.name}-{index}", "port": _port(pods)}
-            for index in range(pods.group.replicas)
-        ]
-        for pods in all_pods
-    }
-    labels = {pods.group.role: pods.annotations.get("tuner-server-key", "") for pods in all_pods}
+    # The controller also lists a role that has no replicas.
+    roles = sorted(each.name for each in manifest.replica_sets) if manifest else sorted(context.pod_counts)
+    addresses: dict[str, list[Manifest]] = {role: [] for role in roles}
+    labels = dict.fromkeys(roles, "")
+    for pods in all_pods:
+        labels[pods.group.role] = pods.annotations.get("tuner-server-key", "")
+        for index in pods.group.indexes:
+            address = {"url": context.host_name(pods.group, index), "port": _port(pods)}
+            addresses[pods.group.role].append(address)
     return json.dumps({"cluster": addresses, "labels": labels}, separators=(",", ":"))
 
 
-def _set_index(pods: Pods, cluster: str | None) -> None:
-    """Tell each pod its index within its role."""
-    group, index = pods.group, "0"
-    if group.role != "scheduler":
-        pods.set_env({_index_variable(group): str(group.first_index) if group.replicas == 1 else _INDEX})
-        index = f"$({_index_variable(group)})"
+def _set_variables(pods: Pods, common: dict[str, str], cluster: str | None) -> None:
+    group = pods.group
+    index: str | Manifest = str(group.first_index) if group.replicas == 1 else _INDEX
+    variables: dict[str, str | Manifest] = {**common, "DMLC_ROLE": group.role}
+    if group.role == "worker":
+        variables[_index_variable(group)] = index
+    elif group.role == "server":
+        pods.default_env({_index_variable(group): index})  # MXJob does not set this one.
+    entries = env_entries(variables)
     if cluster:
+        if not isinstance(index, str):
+            holder = "DMLC_WORKER_ID" if group.role == "worker" else "AIRFLOW_MPI_INDEX"
+            entries = env_entries(variables | {holder: index})
+            index = f"$({holder})"
         config = f'{cluster[:-1]},"task":{{"type":"{group.role}","index":{index}}}}}'
-        pods.main["env"] = merged(pods.main["env"], [{"name": "MX_CONFIG", "value": config}])
+        entries.append({"name": "MX_CONFIG", "value": config})
+    pods.append_env(entries, sidecars=True)

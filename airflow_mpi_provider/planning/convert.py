@@ -1,15 +1,15 @@
 """A manifest for a controller other than its own: what parameters must say for it, and what would be lost."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from airflow_mpi_provider.controllers import custom_controllers, reader_of
+from airflow_mpi_provider.controllers import custom_controllers
 from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.planning import host_names, pod_identity
 from airflow_mpi_provider.planning.references import texts
 from airflow_mpi_provider.render import pod_template
 from airflow_mpi_provider.render.context import RenderContext
@@ -28,8 +28,16 @@ _PORT = re.compile(r"(?:-p ?|Port[= ])(\d{1,5})\b")
 
 def groups(spec: JobSpec, controller: Controller) -> tuple[Group, ...]:
     """The job's groups, with how their main containers start under this controller."""
+    manifest = spec.manifest
+    assert manifest is not None
     return tuple(
-        replace(group, entrypoint=entrypoint, restarts=group.name == "worker" and source.restarts)
+        replace(
+            group,
+            entrypoint=entrypoint,
+            restarts=group.name == "worker" and source.restarts,
+            separate_jobs=not controller.is_custom
+            and (group.separate_jobs or pod_identity.needs_separate_jobs(manifest, group)),
+        )
         for group, source, entrypoint in _sources(spec, controller)
     )
 
@@ -91,33 +99,13 @@ def _filled(given: Value, stated: dict[str, Any]) -> Value:
     return given.model_copy(update=stated | given.model_dump(exclude_none=True))
 
 
-def add_defaults(context: RenderContext, pods: Pods, controller: Controller) -> None:
+def add_defaults(context: RenderContext, pods: Pods) -> None:
     """Ours, where they take nothing away that a manifest's pods have under its own controller."""
-    manifest, token = context.spec.manifest, "automountServiceAccountToken"
+    token = "automountServiceAccountToken"
     stated = token in pods.spec
     pod_template.add_defaults(context, pods)
-    if manifest is None:
-        return
-    if not stated:
+    if context.spec.manifest and not stated:
         pods.spec.pop(token, None)
-    # Selectors and the downward API may ask for the labels that its own controller would have set.
-    own, text = reader_of(manifest), json.dumps([manifest.spec, manifest.extra_objects], default=str)
-    role = manifest.replica_set(pods.group).role_label or pods.group.role
-    for label in (label for each in custom_controllers() for label in each.role_labels if label in text):
-        pods.labels.setdefault(label, role)
-    if f"['{own.name_labels[0]}']" in text:
-        pods.labels.setdefault(own.name_labels[0], context.name)
-    if own.index_label not in (controller.index_label, *pods.labels):
-        _repoint(
-            pods.spec, f"metadata.labels['{own.index_label}']", f"metadata.labels['{controller.index_label}']"
-        )
-
-
-def _repoint(value: Any, old: str, new: str) -> None:
-    if isinstance(value, dict) and value.get("fieldPath") == old:
-        value["fieldPath"] = new
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _repoint(item, old, new)
 
 
 def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
@@ -135,18 +123,10 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
     for path, text in texts(manifest.spec, "manifest.spec"):
         if file := next((file for file in files if file in text), None):
             yield f"{path} uses {file}, which only its controller supplies. Remove that."
+    if not controller.is_custom:
+        yield from host_names.given_to_kubectl(manifest)
     sources = list(_sources(spec, controller))
-    overridden = any(group.first_index and group.replicas > 1 for group, _, _ in sources)
-    script = "our script" if controller.is_custom else None
-    purpose = (
-        "setup"
-        if spec.setup
-        else "requirements"
-        if spec.requirements
-        else "overrides"
-        if overridden
-        else script
-    )
+    purpose = _reason_to_wrap(spec, controller)
     for group, source, how in sources:
         place = f"the container {source.main['name']} in {source.path}"
         if how is Entrypoint.UNTOUCHED and purpose:
@@ -159,3 +139,14 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
         if source.restarts and not FRAMEWORKS[spec.kind].can_retry_pods:
             yield f"{source.path}.restartPolicy restarts one role, which only its controller does. Use Never."
     yield from controller.lost_from_manifest(spec, manifest)
+
+
+def _reason_to_wrap(spec: JobSpec, controller: Controller) -> str | None:
+    """What has to run before a container's own command, if anything does."""
+    if spec.setup:
+        return "setup"
+    if spec.requirements:
+        return "requirements"
+    if not controller.is_custom:
+        return None
+    return "our script"

@@ -7,7 +7,7 @@ from airflow_mpi_provider.controllers import NATIVE, candidates
 from airflow_mpi_provider.controllers.base import Controller, CustomController
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.planning import convert, host_names, references
+from airflow_mpi_provider.planning import convert, host_names, pod_identity, references
 from airflow_mpi_provider.render import pod_template, scheduling, storage, tensorboard
 from airflow_mpi_provider.render.context import RenderContext
 from airflow_mpi_provider.render.plan import Plan
@@ -94,9 +94,9 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     all_pods = [pod_template.pod_template(context, group, container) for group in groups]
     for pods in all_pods:
         if manifest:
-            host_names.follow_run(pods.spec, manifest.name, name)
+            host_names.follow_run(pods, manifest, name, target.namespace)
         if not as_written:
-            convert.add_defaults(context, pods, controller)
+            convert.add_defaults(context, pods)
     shared = references.shared_objects(manifest, target.namespace, all_pods) if manifest else ()
     scheduling.set_priority(spec, all_pods)
     _hide_secrets(context, all_pods)  # Before any container is made from the main one.
@@ -109,6 +109,9 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         children = framework.configure(context, all_pods, network)
         _keep_entrypoints(all_pods)
         _hide_secrets(context, all_pods)
+        if manifest:
+            all_pods, services = pod_identity.as_under_own_controller(context, all_pods, controller)
+            children += services
         fields, more = controller.wrap(context, all_pods)
         children += more
 
@@ -133,7 +136,7 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
 
 def _hide_secrets(context: RenderContext, all_pods: Sequence[Pods]) -> None:
     for pods in all_pods:
-        for container in (*pods.spec.get("initContainers", ()), *pods.spec["containers"]):
+        for container in pods.all_containers:
             context.secrets.hide(container)
 
 

@@ -40,6 +40,15 @@ class RenderContext:
         """Under which the pods' host names resolve."""
         return f"{self.name}.{self.namespace}.svc"
 
+    def replica_type(self, group: Group) -> str:
+        """What the job's manifest calls the group's role. Without a Master, the lead is a worker there."""
+        manifest = self.spec.manifest
+        return manifest.replica_set(group).name if manifest else group.role
+
+    def host_name(self, group: Group, index: int) -> str:
+        """What Kubeflow's controllers call the pod with this index in the group's role."""
+        return f"{self.name}-{self.replica_type(group)}-{index}"
+
     @cached_property
     def secrets(self) -> SecretTexts:
         return SecretTexts(f"{self.name}-env", self.attempt)

@@ -14,11 +14,17 @@ PORTS = 32
 """A name comes round again only after a cached answer for it has expired."""
 MAX_PODS = 256
 """Of a job that waits in this way, since each answer lists them all."""
+_SHORTEST_RUN = 8
 
 
 def service_ports() -> list[Manifest]:
     """Nothing listens on them. They are UDP, which service meshes leave alone."""
     return [{"name": f"n{number}", "port": number + 1, "protocol": "UDP"} for number in range(PORTS)]
+
+
+def headless_service(selector: dict[str, str], ports: list[Manifest]) -> Manifest:
+    """The ``spec`` of a Service that lists its pods as soon as they have addresses."""
+    return {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector, "ports": ports}
 
 
 def settings(context: RenderContext, all_pods: Sequence[Pods], patience: int = 60) -> dict[str, str | int]:
@@ -29,3 +35,15 @@ def settings(context: RenderContext, all_pods: Sequence[Pods], patience: int = 6
     if uncountable or not 1 < pods <= MAX_PODS:
         return {}
     return {"listed": pods, "listings": PORTS, "listing_limit": patience}
+
+
+def peer_settings(
+    context: RenderContext, all_pods: Sequence[Pods], patience: int = 10
+) -> dict[str, str | int]:
+    """Like `settings`, for pods that each run a program and end by themselves.
+
+    A pod that has ended is listed no more. So the others wait only briefly, and a manifest's pod whose
+    program ends at once stays until they have had time to look its name up.
+    """
+    found = settings(context, all_pods, patience)
+    return found | {"shortest_run": _SHORTEST_RUN} if found and context.spec.manifest else found

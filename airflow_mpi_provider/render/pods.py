@@ -1,6 +1,6 @@
 """A group's pod template while it is being put together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from airflow_mpi_provider.render.plan import Manifest
@@ -34,6 +34,10 @@ class Pods:
         return container
 
     @property
+    def all_containers(self) -> list[Manifest]:
+        return [*self.spec.get("initContainers", ()), *self.spec["containers"]]
+
+    @property
     def labels(self) -> dict[str, str]:
         labels: dict[str, str] = self.template["metadata"]["labels"]
         return labels
@@ -45,13 +49,23 @@ class Pods:
 
     def set_env(self, variables: Mapping[str, str | Manifest]) -> None:
         """Set variables to text, or to a ``valueFrom``."""
-        self.main["env"] = merged(self.main.get("env"), _entries(variables))
+        self.main["env"] = merged(self.main.get("env"), env_entries(variables))
 
     def default_env(self, variables: Mapping[str, str | Manifest]) -> None:
         """Like ``set_env``, but what the user has set stands."""
         own = self.main.get("env", [])
         taken = {entry.get("name") for entry in own}
-        self.main["env"] = own + [entry for entry in _entries(variables) if entry["name"] not in taken]
+        self.main["env"] = own + [entry for entry in env_entries(variables) if entry["name"] not in taken]
+
+    def append_env(self, entries: Sequence[Manifest], *, sidecars: bool) -> None:
+        """Add variables as Kubeflow's controllers do: after the user's, whose values they replace."""
+        names = {entry["name"] for entry in entries}
+        for container in self.spec["containers"] if sidecars else [self.main]:
+            own = container.get("env", [])
+            # Kubernetes warns of a name that is given twice, so one stays only if a $(NAME) needs its value.
+            values = " ".join(entry.get("value", "") for entry in own)
+            kept = [entry for entry in own if entry["name"] not in names or f"$({entry['name']})" in values]
+            container["env"] = [*kept, *entries]
 
     def add_volume(self, name: str, source: Manifest) -> None:
         self.spec["volumes"] = merged(self.spec.get("volumes"), [{"name": name, **source}])
@@ -74,6 +88,13 @@ class Pods:
     def port(self, name: str, default: int) -> int:
         ports = self.main.get("ports", ())
         return next((int(port["containerPort"]) for port in ports if port.get("name") == name), default)
+
+    def declare_port(self, name: str, default: int) -> None:
+        """Give the main container a port of this name, to which probes and Services may refer."""
+        ports = self.main.get("ports", [])
+        # On the node's network, the port would keep the job's pods off each other's nodes.
+        if not self.spec.get("hostNetwork") and all(port.get("name") != name for port in ports):
+            self.main["ports"] = [*ports, {"name": name, "containerPort": default}]
 
     def cpu_and_memory(self) -> Manifest:
         """The main container's ``resources``, without its devices."""
@@ -103,7 +124,7 @@ def _holds_secret(volume: Manifest) -> bool:
     return any("secret" in source for source in (volume, *projected))
 
 
-def _entries(variables: Mapping[str, str | Manifest]) -> list[Manifest]:
+def env_entries(variables: Mapping[str, str | Manifest]) -> list[Manifest]:
     return [
         {"name": name, "value": literal(value)}
         if isinstance(value, str)

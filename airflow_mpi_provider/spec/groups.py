@@ -32,7 +32,9 @@ class Group:
     role: str = ""
     replicas: int = 1
     first_index: int = 0
-    """Where overrides split a role into groups, the index of this group's first pod."""
+    """Where a role is split into groups, the index of this group's first pod."""
+    separate_jobs: bool = False
+    """Natively each pod gets a Job of its own, since one template for all cannot describe them."""
     slots: int = 0
     """Ranks per pod; 0 for a pod that hosts none."""
     image: str | None = None
@@ -50,6 +52,11 @@ class Group:
     labels: dict[str, str] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
     pod: PodOptions = field(default_factory=PodOptions)
+
+    @property
+    def indexes(self) -> range:
+        """Of its pods, within their role."""
+        return range(self.first_index, self.first_index + self.replicas)
 
     def with_role(self, role: Role | None) -> "Group":
         """This group with a role's settings on top."""

@@ -1,5 +1,6 @@
 """A checked manifest, seen in the same way whatever its kind."""
 
+import json
 import re
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -58,8 +59,6 @@ class ReplicaSet:
     default_replicas: int = 1
     has_default_command: bool = False
     """The manifest leaves the main container's command to its controller."""
-    role_label: str = ""
-    """What its controller's labels call the role, if that differs from our name for it."""
 
     @property
     def path(self) -> str:
@@ -129,6 +128,11 @@ class ParsedManifest(Value):
     @property
     def spec(self) -> Object:
         return cast(Object, self.job["spec"])
+
+    @property
+    def text(self) -> str:
+        """The job's ``spec`` and the extra objects as JSON, in which to look for a word."""
+        return json.dumps([self.spec, self.extra_objects], default=str)
 
     @property
     def retries(self) -> int | None:

@@ -5,7 +5,17 @@ import pytest
 from airflow_mpi_provider.planning.parse import parse_job
 from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
 from airflow_mpi_provider.state.tracking import Attempt, new_job_id
-from tests.support.manifests import RUNNABLE, chainer_job, config_map, mpi_job, mx_job, role, service
+from tests.support.manifests import (
+    RUNNABLE,
+    chainer_job,
+    config_map,
+    field,
+    mpi_job,
+    mx_job,
+    pytorch_job,
+    role,
+    service,
+)
 
 RESTARTING = {"restartPolicy": "OnFailure"}
 OURS = [
@@ -15,9 +25,12 @@ OURS = [
     mpi_job("v1", worker=role(replicas=2, command=["sleep", "1d"]), cleanPodPolicy="All"),
     mpi_job("v1alpha2", activeDeadlineSeconds=60, mpiDistribution="OpenMPI"),
     chainer_job(idle=role("chainer", 2, args=["sleep", "1d"]), opaque=role("chainer")),
+    mpi_job(worker=role(replicas=2, env=[field("POD", "metadata.name")]) | RESTARTING),
     mx_job("v1beta1", cleanPodPolicy="All"),
     mx_job(roles={"Worker": role("mxnet")}),
 ]
+NATIVE_ONLY = [pytorch_job(["train"], {"Master": 1, "Worker": 2}), pytorch_job(None, {"Worker": 2})]
+"""The API servers of these tests need not serve their kind."""
 PARAMETERS = {
     "env_vars": {"A": "1"},
     "files": {"/app/a.txt": {"text": "a"}},
@@ -40,7 +53,7 @@ PARAMETERS = {
 )
 def test_every_object_is_valid(kube, tmp_path, backend, mpi_version):
     kinds = set()
-    for manifest in (*OURS, *RUNNABLE):
+    for manifest in (*OURS, *RUNNABLE, *(NATIVE_ONLY if backend == "native" else ())):
         for params in ({}, PARAMETERS):
             spec = parse_job(None, {"manifest": manifest} | params, tmp_path)
             target = Target(backend, kube.namespace, mpi_version if spec.kind == "mpi" else None)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.manifests import IMAGE, config_map, mpi_job, mx_job, role
+from tests.support.manifests import IMAGE, config_map, field, mpi_job, mx_job, role
 
 MPIRUN = "mpirun --allow-run-as-root"
 HOSTS = "$(cut -d' ' -f1 /etc/mpi/hostfile)"
@@ -18,10 +18,6 @@ def launcher(script, pod=None, **container):
 def reported(finished):
     assert finished.code == 0, finished
     return finished.value["result"]
-
-
-def field(name, path):
-    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
 def test_a_launcher_that_does_everything_by_hand(run_job):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.manifests import role
+from tests.support.manifests import pytorch_job
 
 IMAGE = "airflow-mpi-torch:dev"
 pytestmark = pytest.mark.kind("pytorch")
@@ -150,34 +150,10 @@ def test_a_job_succeeds_only_when_every_rank_has(run_job):
     assert "Rank 1 " in run_job(job).value["failure"]["summary"]
 
 
-def pytorch_job(command, roles, image=IMAGE, **fields):
-    specs = {name: role("pytorch", count, command=command, image=image) for name, count in roles.items()}
-    spec = {"pytorchReplicaSpecs": specs, **fields}
-    return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "old"}, "spec": spec}
-
-
 def stay(backend):
     """Seconds for a master to stay: the controller's workers wait for its name, which a DNS cache may
     deny."""
     return 40 if backend == "kubeflow" else 3
-
-
-def test_a_manifests_pods_get_their_controllers_variables(run_job, backend):
-    line = (
-        "getent hosts $MASTER_ADDR >/dev/null; echo seen $RANK $PET_NODE_RANK $WORLD_SIZE $PET_NNODES "
-        "$MASTER_PORT"
-    )
-    job = pytorch_job(
-        ["sh", "-c", f"[ $RANK != 0 ] || sleep {stay(backend)}; {line}"],
-        {"Master": 1, "Worker": 2},
-        "airflow-mpi-demo:dev",
-        nprocPerNode="2",
-    )
-
-    run = run_job(job, backend)
-
-    assert (run.code, run.value["backend"]) == (0, backend)
-    assert sorted(re.findall("seen (.*)", run.log)) == [f"{rank} {rank} 6 3 23456" for rank in range(3)]
 
 
 TORCHRUN = ["torchrun", "--no-python", "python", "-c", REPORT + DDP]
@@ -194,7 +170,7 @@ TORCHRUN = ["torchrun", "--no-python", "python", "-c", REPORT + DDP]
 )
 def test_a_pytorch_job_trains(run_job, backend, roles, fields):
     assert_trained_together(
-        run_job(pytorch_job(TORCHRUN, roles, nprocPerNode="1", **fields), backend), 2, tag=False
+        run_job(pytorch_job(TORCHRUN, roles, IMAGE, nprocPerNode="1", **fields), backend), 2, tag=False
     )
 
 
@@ -203,7 +179,6 @@ def test_a_worker_that_fails_after_its_master_has_succeeded_fails_a_manifest(run
     job = pytorch_job(
         ["sh", "-c", f"sleep {stay(backend)}; [ $RANK = 0 ] && exit; sleep 5; exit 3"],
         {"Master": 1, "Worker": 1},
-        "airflow-mpi-demo:dev",
     )
     for each in job["spec"]["pytorchReplicaSpecs"].values():
         each["restartPolicy"] = "Never"

@@ -1,9 +1,12 @@
 """Small Kubeflow manifests of our own, and upstream's examples where the checkout has them beside it."""
 
+from copy import deepcopy
+
 from tests.support.crds import UPSTREAM
 
 IMAGE = "airflow-mpi-demo:dev"
 EXAMPLES = sorted((UPSTREAM / "examples").glob("*/*.yaml"))
+FAULTS = UPSTREAM.parent / "faults" / "manifests"
 RUNNABLE = [path for path in EXAMPLES if "trainjob" not in path.parent.name and "tune" not in path.name]
 
 
@@ -33,6 +36,18 @@ def chainer_job(master=None, **sets):
 def mx_job(version="v1", roles=None, **fields):
     usual = {name: role("mxnet", 1, command=["train"]) for name in ("Scheduler", "Server", "Worker")}
     return _job("MXJob", version, {"jobMode": "MXTrain", "mxReplicaSpecs": roles or usual} | fields)
+
+
+def pytorch_job(command, roles, image=IMAGE, container=None, pod=None, **fields):
+    """``roles`` has each one's replicas. ``container`` and ``pod`` hold further fields for all of them."""
+    own = {"command": command, "image": image} | (container or {})
+    specs = {name: role("pytorch", count, pod, **own) for name, count in roles.items()}
+    return _job("PyTorchJob", "v1", deepcopy({"pytorchReplicaSpecs": specs} | fields))
+
+
+def field(name, path):
+    """A variable from the downward API."""
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
 def config_map(name="settings", **data):

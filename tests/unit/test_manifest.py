@@ -409,6 +409,8 @@ class TestHostNames:
             'for i in 0 1; do echo "@-worker-$i slots=1"; ssh @-worker-${i} true; done',
             "echo @-worker-{0..3}.@ @-worker-$((n - 1)).@ >/dev/tcp/@-worker-1/22",
             "--master_addr @-launcher",
+            "@-master-0.team.svc.cluster.local @-worker-$i.$(NAMESPACE).svc @-worker-1.team:29500",
+            "getent hosts @.team.svc; kubectl get pods -l training.kubeflow.org/job-name=@",
         ],
     )
     def test_they_follow_the_run(self, target, text):

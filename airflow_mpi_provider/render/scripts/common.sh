@@ -70,17 +70,25 @@ open_events() {
     trap 'echo term >&3' TERM
 }
 
-# Returns when DNS lists all the job's pods, so that no "no such name" gets cached: see render/dns.py.
-# A server that never lists this very pod lacks such names.
-wait_for_names() {
-    [ -n "$am_listed" ] && command -v getent >/dev/null || return 0
+# wait_for_listing SERVICE PODS SECONDS: returns when DNS lists that many pods for the Service, or the time is up.
+# It leaves their number in am_found.
+wait_for_listing() {
     am_since=$(date +%s)
-    while am_now=$(date +%s) && [ $((am_now - am_since)) -lt "$am_listing_limit" ]; do
-        am_found=$(getent ahosts "_n$((am_now % am_listings))._udp.$am_domain" | grep -c STREAM)
-        [ "$am_found" -lt "$am_listed" ] || return 0
-        [ "$am_found" != 0 ] || [ $((am_now - am_since)) -lt 10 ] || return 0
+    while am_now=$(date +%s) && [ $((am_now - am_since)) -lt "$3" ]; do
+        am_found=$(getent ahosts "_n$((am_now % am_listings))._udp.$1" | grep -c STREAM)
+        [ "$am_found" -lt "$2" ] || return 0
         while [ "$(date +%s)" = "$am_now" ]; do nap 0.1; done
     done
+}
+
+# Returns when DNS lists all the job's pods, so that no "no such name" gets cached: see render/dns.py.
+wait_for_names() {
+    [ -n "$am_listed" ] && command -v getent >/dev/null || return 0
+    wait_for_listing "$am_domain" "$am_listed" 10
+    # A server that never lists this very pod lacks such names.
+    [ "$am_found" != 0 ] || return 0
+    [ "$am_found" -ge "$am_listed" ] || wait_for_listing "$am_domain" "$am_listed" $((am_listing_limit - 10))
+    [ -z "$am_master" ] || wait_for_listing "$am_master" 1 "$am_master_limit"
 }
 
 # Writes a line to a named pipe without waiting for a reader.

@@ -105,6 +105,7 @@ advance() {
             { [ -e "$am_run/doomed" ] && [ "$seconds" -ge 5 ]; }; then
             enter running "${am_run_limit:-0}"
             silent=
+            started_at=$seconds
             start_program "$@"
         elif [ "$am_patience" != 0 ] && [ "$seconds" -ge "$am_patience" ]; then
             explain_wait
@@ -194,4 +195,8 @@ for host in $hosts; do
 done
 repeat_result "$code"
 [ -z "$interrupted" ] || exit 143
+# A pod's name goes when it ends, and the other pods may be about to look it up.
+if [ "$code" = 0 ] && [ -n "$am_shortest_run" ] && [ $((seconds - started_at)) -lt "$am_shortest_run" ]; then
+    sleep $((am_shortest_run - seconds + started_at))
+fi
 exit "$code"

@@ -1,0 +1,50 @@
+"""What a pod's spec shows of the devices and cores that its main container gets."""
+
+import re
+
+from airflow_mpi_provider.render.pods import Pods
+from airflow_mpi_provider.spec.quantities import amount
+
+_ACCELERATOR = re.compile(r".*/(gpu|gaudi|i915|xe|neuron|neuroncore|neurondevice|tpu|Ascend\w+)")
+_NOT_FOR_COMPUTING = re.compile(r"(?i)rdma|roce|sriov|infiniband|mlnx|hostdev|/(efa|fuse|hca|ib)")
+_NO_VISIBLE_DEVICES = ("", "void", "none", "-1")
+
+
+def extended_resources(pods: Pods) -> dict[str, int]:
+    """How many the main container asks for of each resource that is not built into Kubernetes."""
+    limits = pods.main.get("resources", {}).get("limits", {})
+    counts = {name: int(amount(str(quantity))) for name, quantity in limits.items() if "/" in name}
+    return {name: count for name, count in counts.items() if count}
+
+
+def accelerators(pods: Pods) -> int | None:
+    """Their number, or None if the pod may have some that its spec does not count."""
+    resources = extended_resources(pods)
+    if counted := sum(count for name, count in resources.items() if _ACCELERATOR.fullmatch(name)):
+        return counted
+    unknown = [name for name in resources if not _NOT_FOR_COMPUTING.search(name)]
+    return None if unknown or may_have_unlisted_devices(pods) else 0
+
+
+def may_have_unlisted_devices(pods: Pods) -> bool:
+    """Whether the pod could get a device in another way than by a limit."""
+    selections = [
+        variable
+        for variable in pods.main.get("env", ())
+        if variable.get("name", "").endswith("_VISIBLE_DEVICES")
+        and ("valueFrom" in variable or variable.get("value", "") not in _NO_VISIBLE_DEVICES)
+    ]
+    return bool(
+        selections
+        or pods.main.get("resources", {}).get("claims")
+        or pods.spec.get("runtimeClassName")
+        or pods.main.get("securityContext", {}).get("privileged")
+    )
+
+
+def cores(pods: Pods) -> int | None:
+    """The whole cores within the CPU limit, and at least one. None if there is no limit."""
+    for holder in (pods.main, pods.spec):
+        if limit := holder.get("resources", {}).get("limits", {}).get("cpu"):
+            return max(1, int(amount(str(limit))))
+    return None
