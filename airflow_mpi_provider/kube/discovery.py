@@ -40,19 +40,6 @@ class Discovery:
             entry["groupVersion"] for entry in (await self._document(f"/apis/{group}")).get("versions", ())
         ]
 
-    async def preferred_versions(self) -> list[str]:
-        """One version of each API group."""
-        groups = (await self._document("/apis")).get("groups", ())
-        return ["v1", *(group["preferredVersion"]["groupVersion"] for group in groups)]
-
-    async def listable(self, api_version: str) -> dict[str, Resource]:
-        """By kind, the resources of this version that can be listed in a namespace."""
-        return {
-            entry["kind"]: Resource(api_version, entry["name"])
-            for entry in (await self._document(api_path(api_version))).get("resources", ())
-            if entry["namespaced"] and "list" in entry["verbs"]
-        }
-
     async def plurals(self, api_version: str) -> dict[str, str]:
         resources = (await self._document(api_path(api_version))).get("resources", ())
         return {entry["kind"]: entry["name"] for entry in resources if "/" not in entry["name"]}

@@ -34,7 +34,6 @@ def api_path(api_version: str) -> str:
 JOBS = Resource("batch/v1", "jobs")
 PODS = Resource("v1", "pods")
 POD_LOGS = Resource("v1", "pods/log")
-CLAIMS = Resource("v1", "persistentvolumeclaims")
 EVENTS = Resource("v1", "events")
 
 

@@ -114,9 +114,6 @@ class JobObject:
     incomplete: bool = False
     deleting: bool = False
     queue: str = ""
-    may_own_data: bool = False
-    claims: tuple[str, ...] = ()
-    """The PersistentVolumeClaims that its pods mount."""
     restarts_containers: bool = False
     """It is a batch Job whose pods restart their containers in place."""
     lost_indexes: bool = False

@@ -50,7 +50,7 @@ async def finalize(
         try:
             await backend.expire(ref, keep)
         except ClusterError as error:
-            log.warning("Job %s stays until `airflow-mpi gc` deletes it. %s", ref.name, error)
+            log.warning("Job %s has no time to live, and stays until it is deleted. %s", ref.name, error)
     return outcome
 
 

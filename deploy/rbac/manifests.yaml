@@ -8,10 +8,9 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, secrets, services]
     verbs: [create, get, patch, delete]
-  # list and patch only serve to remove the owner references that the first release put on claims.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [create, get, list, patch]
+    verbs: [create, get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -3,11 +3,9 @@
 import pytest
 import yaml
 
-from airflow_mpi_provider.runner.finalize import stop
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 from tests.support.manifests import chainer_job, config_map, mpi_job, mx_job, role, service
-from tests.support.matrix import usually
 
 ENTRYPOINT = "airflow-mpi-entrypoint:dev"
 NON_ROOT = {"securityContext": {"runAsUser": 1000}}
@@ -138,43 +136,16 @@ def claim(name):
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
 
 
-@pytest.mark.parametrize(
-    "way",
-    usually(
-        ["new job", "delete"], ["new job", "delete", "kill", "TTL that is set", "TTL that we set", "replace"]
-    ),
-)
-def test_the_garbage_collector_spares_data(kube, runner, cli, way):
+def test_the_garbage_collector_spares_data(kube, runner):
     """The pods never start, since nothing binds the claims."""
     volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "mounted"}}]
     job = mpi_job(worker=role("ranks", 1, pod={"volumes": volumes}))
     manifest = [job, config_map(a="1"), claim("mounted"), claim("spare")]
     kept = [("persistentvolumeclaims", "mounted"), ("persistentvolumeclaims", "spare")]
     ref = runner.start(kind=None, image=None, command=None, manifest=manifest)
-    if way != "new job":
-        # What release c4185fe leaves.
-        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": ref.name, "uid": ref.uid}
-        owned = {"metadata": {"labels": {"airflow-mpi/shared": "true"}, "ownerReferences": [owner]}}
-        for plural, name in kept:
-            kube.patch(plural, name, owned)
-        kube.patch("jobs", ref.name, {"metadata": {"annotations": {"airflow-mpi/owns-no-data": None}}})
     before = [kube.get(plural, name)["metadata"]["uid"] for plural, name in kept]
 
-    if way == "new job":
-        kube.delete("jobs", ref.name)
-    elif way == "delete":
-        assert cli("delete", ref.name).code == 0
-    elif way == "kill":
-        runner.call(lambda backend, _: stop(backend, ref)).result()
-    elif way == "replace":
-        runner.start()
-    else:
-        if way == "TTL that is set":
-            kube.patch("jobs", ref.name, {"spec": {"ttlSecondsAfterFinished": 0}})
-            assert cli("ls").code == 0
-        else:
-            runner.call(lambda backend, _: backend.expire(ref, 0)).result()
-        kube.patch("jobs", ref.name, {"spec": {"activeDeadlineSeconds": 1}})
+    kube.delete("jobs", ref.name)
 
     wait_for(lambda: not kube.get("configmaps", "settings"), "the garbage collector")
     after = [kube.get(plural, name)["metadata"] for plural, name in kept]

@@ -9,7 +9,6 @@ from typing import TypeVar
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Entry, JobPlan, Log, LogGoneError, LogQuery, UnknownJob
 from airflow_mpi_provider.backends.kubernetes import decode, observation, pool, select_controller
-from airflow_mpi_provider.backends.kubernetes.owned_data import OwnedData
 from airflow_mpi_provider.backends.kubernetes.positions import noted
 from airflow_mpi_provider.backends.kubernetes.select_controller import JobDiscovery, root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
@@ -40,7 +39,6 @@ class KubernetesBackend:
     def __init__(self, shared: pool.Shared, *, single_job: bool) -> None:
         self.client = shared.client
         self.discovery = JobDiscovery(shared.client)
-        self.owned_data = OwnedData(shared.client, self.discovery, shared.searches)
         self._watches, self._single_job = shared.watches, single_job
         self._positions = shared.positions
 
@@ -70,8 +68,6 @@ class KubernetesBackend:
         )
         plan = render(spec, attempt, target)
         await select_controller.check(self.discovery, plan, self.client.config.source)
-        # Before an earlier attempt, which may own these, is adopted or stopped.
-        await self.owned_data.release_named(plan.kept)
         return plan
 
     async def create(self, plan: JobPlan) -> JobRef:
@@ -115,17 +111,7 @@ class KubernetesBackend:
         )
 
     async def all_jobs(self, namespace: str | None) -> list[Entry]:
-        """Also releases the data that these jobs own: the cluster may delete one whose TTL is set."""
-        found = await self._entries(namespace)
-        for ref, job in found:
-            if isinstance(ref, JobRef) and job.may_own_data:
-                try:
-                    await self.release_data(ref)
-                except ClusterError as error:
-                    log.warning(
-                        "Job %s may still own data that would be deleted with it. %s", ref.name, error
-                    )
-        return found
+        return await self._entries(namespace)
 
     async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
         found = await self._entries(namespace, *labels)
@@ -177,34 +163,12 @@ class KubernetesBackend:
             await asyncio.sleep(1)
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
-        snapshot = await observation.read(self.client, ref, events=events)
-        if root := snapshot.root:
-            ended = root.finished or bool(root.outcome)
-            await self.owned_data.try_release(ref, (root, *snapshot.children), search=ended)
-        return snapshot
+        return await observation.read(self.client, ref, events=events)
 
-    @contextlib.asynccontextmanager
-    async def observe(
+    def observe(
         self, ref: JobRef, changed: Callable[[], None]
-    ) -> AsyncIterator[observation.Observation]:
-        releasing: asyncio.Task[None] | None = None
-
-        def notify() -> None:
-            nonlocal releasing
-            if releasing is None and (snapshot := view.snapshot()) and snapshot.root:
-                jobs = (snapshot.root, *snapshot.children)
-                releasing = asyncio.create_task(self.owned_data.try_release(ref, jobs, search=False))
-            changed()
-
-        async with observation.observe(
-            self.client, self._watches, ref, notify, single_job=self._single_job
-        ) as view:
-            try:
-                notify()
-                yield view
-            finally:
-                if releasing:
-                    releasing.cancel()
+    ) -> contextlib.AbstractAsyncContextManager[observation.Observation]:
+        return observation.observe(self.client, self._watches, ref, changed, single_job=self._single_job)
 
     async def log(self, ref: JobRef, pod: Pod, query: LogQuery) -> AsyncGenerator[bytes, None]:
         container, since, tail, follow = query
@@ -261,18 +225,26 @@ class KubernetesBackend:
                 return outcome
 
     async def halt(self, snapshot: Snapshot) -> None:
+        if not await self._halt_in_place(snapshot):
+            await self.delete(snapshot.ref)
+
+    async def _halt_in_place(self, snapshot: Snapshot) -> bool:
+        """Returns False if only its deletion can halt the job."""
         ref, root = snapshot.ref, snapshot.root
         if root is None:
-            return
+            return True
         # A deadline, unlike a suspension, finishes a Job: its TTL can run, and no queue resumes it.
         jobs = (root, *snapshot.children) if snapshot.controller.root_is_lead_job else snapshot.children
         for job in jobs:
             if not job.finished:
                 deadline = {"spec": {"activeDeadlineSeconds": 1}}
                 await self.client.patch(JOBS, ref.namespace, job.name, job.uid, deadline)
-        if not root.finished and not jobs:
-            suspend = None if root.queue else snapshot.controller.suspend_patch  # A queue would undo it.
-            await (self._patch(ref, suspend) if suspend else self.delete(ref))
+        if root.finished or jobs:
+            return True
+        suspend = None if root.queue else snapshot.controller.suspend_patch  # A queue would undo it.
+        if suspend:
+            await self._patch(ref, suspend)
+        return bool(suspend)
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         namespace = snapshot.ref.namespace
@@ -283,19 +255,33 @@ class KubernetesBackend:
         await self.remove(snapshot, [pod])
 
     async def expire(self, ref: JobRef, keep: float) -> None:
-        await self.release_data(ref)
         if ttl := controller_of(ref).ttl_patch(int(keep)):
+            await self._spare_owner_of_data(ref)
             await self._patch(ref, ttl)
 
-    async def release_data(self, ref: JobRef) -> None:
-        """See that no data goes with the job."""
-        if ref.ours and ref.uid not in self.owned_data.released:
-            jobs = [decode.job(raw) for raw in await observation.read_jobs(self.client, ref)]
-            await self.owned_data.release(ref, jobs, search=True)
-
     async def delete(self, ref: JobRef) -> None:
-        await self.release_data(ref)
+        await self._spare_owner_of_data(ref)
         await self.client.delete(root_resource(controller_of(ref)), ref.namespace, ref.name, ref.uid)
+
+    async def _spare_owner_of_data(self, ref: JobRef) -> None:
+        """A job of 0.1.0 owns all that stood beside its manifest, so a volume claim could go with it.
+
+        :raises ClusterError: for such a job, which is halted so that it holds no GPUs.
+        """
+        resource = root_resource(controller_of(ref))
+        raw = await self.client.get(resource, ref.namespace, ref.name)
+        if raw is None or not decode.is_root(raw) or raw["metadata"]["uid"] != ref.uid:
+            return
+        if tracking.OWNS_NO_DATA in raw["metadata"]["annotations"]:
+            return
+        snapshot = await self.read(ref)
+        if snapshot.outcome is None:
+            await self._halt_in_place(snapshot)
+        raise ClusterError(
+            f"Job {ref.name} is kept, since airflow-mpi-provider 0.1.0 made it and a volume claim could be "
+            f"deleted with it. Run `airflow-mpi ls -n {ref.namespace}` of version 0.2.0 as an administrator, "
+            f"which releases its claims, and then `kubectl delete {resource} {ref.name} -n {ref.namespace}`."
+        )
 
 
 async def connected(

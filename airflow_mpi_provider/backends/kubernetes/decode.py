@@ -1,7 +1,6 @@
 """From the API's objects to the few facts that a snapshot keeps."""
 
 import contextlib
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -83,16 +82,6 @@ def is_root(raw: Json) -> bool:
     return named and tracking.RECORD in metadata.get("annotations", {})
 
 
-def _claims(spec: Json) -> Iterator[str]:
-    """From the pod templates, wherever this kind of job keeps them."""
-    for key, value in spec.items():
-        if key == "volumes" and isinstance(value, list):
-            claims = (volume.get("persistentVolumeClaim") or {} for volume in value)
-            yield from (claim["claimName"] for claim in claims if claim.get("claimName"))
-        elif isinstance(value, dict):
-            yield from _claims(value)
-
-
 def job(raw: Json) -> JobObject:
     metadata, spec = raw["metadata"], raw.get("spec") or {}
     annotations = metadata.get("annotations", {}) if is_root(raw) else {}
@@ -116,8 +105,6 @@ def job(raw: Json) -> JobObject:
         progress=annotations.get(tracking.PROGRESS),
         positions=annotations.get(tracking.POSITIONS),
         outcome=annotations.get(tracking.OUTCOME),
-        may_own_data=is_root(raw) and tracking.OWNS_NO_DATA not in annotations,
-        claims=tuple(_claims(spec)),
         lost_indexes=bool((raw.get("status") or {}).get("failedIndexes")),
     )
 

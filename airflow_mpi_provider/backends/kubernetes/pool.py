@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from airflow_mpi_provider.backends.kubernetes.observation import Watches
-from airflow_mpi_provider.backends.kubernetes.owned_data import Searches
 from airflow_mpi_provider.backends.kubernetes.positions import Positions
 from airflow_mpi_provider.kube.client import Client
 from airflow_mpi_provider.kube.credentials import ClusterConfig
@@ -16,7 +15,6 @@ from airflow_mpi_provider.kube.credentials import ClusterConfig
 class Shared:
     client: Client
     watches: Watches = field(default_factory=dict)
-    searches: Searches = field(default_factory=Searches)
     positions: Positions = field(default_factory=Positions)
     users: int = 0
 

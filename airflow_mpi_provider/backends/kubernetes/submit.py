@@ -3,7 +3,6 @@
 import asyncio
 
 from airflow_mpi_provider.backends.kubernetes import admission, decode
-from airflow_mpi_provider.backends.kubernetes.owned_data import disown
 from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
 from airflow_mpi_provider.controllers import CONTROLLERS
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
@@ -143,7 +142,7 @@ async def _create_if_absent(client: Client, resource: Resource, manifest: Manife
             client, resource, manifest
         )
         if found and "deletionTimestamp" not in found["metadata"]:
-            return await disown(client, resource, found)
+            return
         await asyncio.sleep(backoff(tries))
     raise _still_terminating(manifest)
 
