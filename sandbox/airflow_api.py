@@ -108,6 +108,9 @@ class Run:
     def task(self, task_id: str, map_index: int = -1) -> "Task":
         return Task(self, task_id, map_index)
 
+    def loop_task(self, task_id: str, iteration: int, map_index: int = -1) -> "LoopTask":
+        return LoopTask(self, task_id, map_index, iteration=iteration)
+
     def delete(self) -> None:
         self.api.request("DELETE", self.path)
 
@@ -148,7 +151,7 @@ class Task:
     def xcom(self, key: str = "return_value") -> Any:
         """Return the value under ``key``, or ``None`` if there is none."""
         path = f"{self.run.path}/taskInstances/{self.task_id}/xcomEntries/{key}"
-        entry = self.run.api.find(path, map_index=self.map_index, stringify=False)
+        entry = self.run.api.find(path, stringify=False, **self._selection())
         return entry and entry["value"]
 
     def clear(self) -> None:
@@ -161,9 +164,7 @@ class Task:
 
     def records(self, try_number: int | None = None) -> list[dict[str, Any]]:
         """Return what workers and triggerers have logged, by time. It is read from the files."""
-        folder = self.run.api.logs / f"dag_id={self.run.dag_id}/run_id={self.run.run_id}"
-        folder /= f"task_id={self.task_id}" + (f"/map_index={self.map_index}" if self.map_index >= 0 else "")
-        files = sorted(folder.glob(f"attempt={try_number or '*'}.log*"))
+        files = sorted(self._log_folder().glob(f"attempt={try_number or '*'}.log*"))
         return sorted((each for file in files for each in _records(file)), key=lambda each: each["timestamp"])
 
     def log(self, try_number: int | None = None) -> str:
@@ -181,6 +182,50 @@ class Task:
             poll(logged, f"{text!r} in the log of {self.path}", seconds)
         except SandboxError as error:
             raise SandboxError(f"{error} It ends:\n{self.log()[-6000:]}") from None
+
+    def _selection(self) -> dict[str, Any]:
+        """Return the query that tells this instance of the task from its others."""
+        return {"map_index": self.map_index}
+
+    def _log_folder(self) -> Path:
+        run = self.run
+        folder = run.api.logs / f"dag_id={run.dag_id}/run_id={run.run_id}/task_id={self.task_id}"
+        return folder / f"map_index={self.map_index}" if self.map_index >= 0 else folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopTask(Task):
+    """A task instance in one pass of a task loop, from Airflow 3.4.
+
+    :param trajectory: whose logs are read. It rises when a clear of the loop's gate repeats later passes.
+    """
+
+    iteration: int
+    trajectory: int = 1
+
+    def info(self) -> dict[str, Any]:
+        listed = self.run.api.request("GET", f"{self.run.path}/taskInstances", task_id=self.task_id)
+        for each in listed["task_instances"]:
+            if each["map_index"] == self.map_index and each["loop_iteration"]["iteration"] == self.iteration:
+                return dict(each)
+        return {}
+
+    def clear(self) -> None:
+        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run.run_id}
+        body["task_instance_ids"] = [self.info()["id"]]
+        self.run.api.request("POST", f"dags/{self.run.dag_id}/clearTaskInstances", body)
+
+    def mark(self, state: str) -> None:
+        self.run.api.request("PATCH", self.path, {"new_state": state} | self._selection())
+
+    def _selection(self) -> dict[str, Any]:
+        info = self.info()
+        return {key: info[key] for key in ("region_id", "region_index")}
+
+    def _log_folder(self) -> Path:
+        trajectory = f".{self.trajectory}" if self.trajectory > 1 else ""
+        folder = super()._log_folder() / f"pass={self.iteration}{trajectory}"
+        return folder / f"map={self.map_index}" if self.map_index >= 0 else folder
 
 
 def message(record: Mapping[str, Any]) -> str:

@@ -18,6 +18,8 @@ from airflow_mpi_provider.state.tracking import TaskKey
 STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
 TRIES = "mpi_tries"
+MAX_TRIES = 10
+"""How many earlier tries the page shows."""
 _MAX_PARAMETERS = 100
 _MAX_MANIFEST = 48 * 1024
 
@@ -30,7 +32,8 @@ def push(context: Context, key: str, value: Any) -> None:
 
 def push_for_page(task: TaskKey, key: str, value: Any) -> None:
     """Into the database, where the page reads it. A custom XCom backend may make an object of every value."""
-    BaseXCom.set(key, value, **task.model_dump())
+    # In a task loop, Airflow gives the value to the pass of the task or trigger that sends it.
+    BaseXCom.set(key, value, **task.model_dump(exclude={"loop_pass"}))
 
 
 def manifest_text(plan: JobPlan) -> str:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import PositiveInt, ValidationError
 
 from airflow_mpi_provider.backends.base import Cluster, UnknownJob
 from airflow_mpi_provider.controllers import api_kinds
@@ -30,6 +30,10 @@ class Address(tracking.Stored):
     version: Literal[1] = 1
     name: str | None = None
     task: tracking.TaskKey | None = None
+    iteration: PositiveInt | None = None
+    """The pass, if the task is in a loop."""
+    region_id: str | None = None
+    """Tells that pass from one of the same number that a clear has replaced. None takes the newer job."""
     namespace: str | None = None
     kind: str | None = None
 
@@ -49,12 +53,32 @@ class Address(tracking.Stored):
         if job.get("backend") == "local":
             raise InvalidJobError("job: a local job ends with its task, so there is nothing to follow.")
         check_kind(job, kind)
-        where = {"task": own_task | job} if "task_id" in job else {"name": job["name"]}
+        if "task_id" in job:
+            where = {"task": own_task | job, "iteration": job.get("iteration")}
+        else:
+            where = {"name": job["name"]}
         try:
             return cls.model_validate(where | {"namespace": job.get("namespace"), "kind": kind})
         except ValidationError as error:
             problems = "; ".join(f"job.{each['loc'][-1]}: {each['msg']}" for each in error.errors())
             raise InvalidJobError(problems) from None
+
+    def names_pass_of(self, task: tracking.TaskKey) -> bool:
+        """Whether this instance of the named task is in the pass that is meant.
+
+        :raises InvalidJobError: if only one of the two has a pass.
+        """
+        if task.loop_pass is None:
+            if self.iteration is not None:
+                raise InvalidJobError(f"job.iteration: task {task.task_id} is not in a loop.")
+            return True
+        if self.iteration is None:
+            raise InvalidJobError(
+                f"job: task {task.task_id} is in a loop, and each pass has a job of its own. "
+                "Name a pass with job.iteration."
+            )
+        same_region = self.region_id in (None, task.loop_pass.region_id)
+        return same_region and self.iteration == task.loop_pass.iteration
 
 
 def check_kind(job: dict[str, Any], kind: str | None) -> None:
@@ -74,8 +98,7 @@ async def locate(backend: Cluster, address: Address) -> JobRef | None:
     """
     namespace = await backend.namespace(address.namespace)
     if address.task:
-        made = await backend.select(namespace, f"{tracking.TASK}={address.task.label}")
-        found = [ref for ref, job in made if not job.deleting]
+        found = await _find_by_task(backend, address, address.task, namespace)
     else:
         found = await _find_by_name(backend, address.name or "", namespace)
     fitting = [ref for ref in found if address.kind in (None, ref.kind)]
@@ -93,6 +116,17 @@ async def locate_and_stop(backend: Cluster, address: Address) -> None:
     with contextlib.suppress(JobFailedError):
         if ref := await locate(backend, address):
             await stop(backend, ref)
+
+
+async def _find_by_task(
+    backend: Cluster, address: Address, task: tracking.TaskKey, namespace: str
+) -> list[JobRef]:
+    found = []
+    for ref, job in await backend.select(namespace, f"{tracking.TASK}={task.label}"):
+        maker = job.record.task if job.record else None
+        if not job.deleting and address.names_pass_of(maker or task):
+            found.append(ref)
+    return found
 
 
 async def _find_by_name(backend: Cluster, name: str, namespace: str) -> list[JobRef]:
@@ -118,7 +152,9 @@ async def follow(
         ref = await locate(backend, address)
         if ref is None:
             assert address.task is not None
-            wait = f"Waiting for task {address.task.task_id} of run {address.task.run_id} to make its job."
+            task = address.task
+            in_pass = f" in pass {address.iteration}" if address.iteration else ""
+            wait = f"Waiting for task {task.task_id} of run {task.run_id} to make its job{in_pass}."
         else:
             if ref != disrupted:
                 found(ref)

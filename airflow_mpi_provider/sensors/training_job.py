@@ -18,7 +18,7 @@ class TrainingJobSensor(BaseSensorOperator):
     """Succeeds when the job has, and returns what its operator would. It never restarts a job.
 
     :param job: a task's return value, ``{name, namespace}`` of any job, or ``{dag_id, task_id, run_id,
-        map_index}``, where DAG and run default to the sensor's own.
+        map_index}``, where DAG and run default to the sensor's own. ``iteration`` names a pass of a loop.
     :param clean_pod_policy: replaces the policy stored on our jobs. Without it, others' jobs stay untouched.
     :param delete_on_kill: whether killing the sensor deletes the job.
     """

@@ -8,19 +8,20 @@ import json
 import re
 import secrets
 from collections.abc import Callable
-from typing import Literal
-from urllib.parse import quote
+from typing import Annotated, Any, Literal
+from urllib.parse import quote, urlencode
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 # Labels on every object and pod of a job.
 JOB = "airflow-mpi/job"  # the root object's name
 JOB_ID = "airflow-mpi/job-id"
-TASK = "airflow-mpi/task"  # a hash of DAG, task, run and map index
+TASK = "airflow-mpi/task"  # a hash of DAG, task, run and map index; the same in all passes of a loop
 # Labels on the root object only.
 KIND = "airflow-mpi/kind"
 SERIES = "airflow-mpi/series"  # a hash of DAG and task
 EXPIRES = "airflow-mpi/expires"  # Unix time from which the ended job may be removed
+STOPS_WITH_TASK = "airflow-mpi/stops-with-task"  # its task has neither wait=False nor delete_on_kill=False
 # Label on the job's pods. A pod without it, such as TensorBoard's, is neither judged nor cleaned.
 ROLE = "airflow-mpi/role"
 # Labels on the job's pods for people and their cost reports. We never select by them.
@@ -97,22 +98,68 @@ def new_job_id() -> str:
     return secrets.choice("abcdef") + secrets.token_hex(16)[1:]
 
 
+RegionId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
+
+
+class Region(Stored):
+    """How Airflow addresses a task instance in a task loop."""
+
+    id: RegionId
+    index: int
+
+
+class LoopPass(Stored):
+    """One pass of a task loop, from Airflow 3.4."""
+
+    iteration: int
+    """The first pass is 1."""
+    region_id: RegionId
+    """All tasks of the pass share it. A clear of the loop's gate repeats the later passes in a new region."""
+    expansion_id: RegionId | None = None
+    """The region of a mapped task's instances in this pass."""
+
+
 class TaskKey(Stored):
     dag_id: str
     task_id: str
     run_id: str
     map_index: int = -1
+    loop_pass: LoopPass | None = None
+
+    @model_serializer(mode="wrap")
+    def _omit_missing_pass(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields: dict[str, Any] = serialize(self)
+        if self.loop_pass is None:
+            fields.pop("loop_pass", None)
+        return fields
 
     @property
     def label(self) -> str:
         return _hash(self.dag_id, self.task_id, self.run_id, self.map_index)
 
     @property
+    def instance(self) -> str:
+        """Like `label`, but different in each pass of a loop."""
+        return _hash(self.label, self.loop_pass.iteration) if self.loop_pass else self.label
+
+    @property
+    def region(self) -> Region | None:
+        """None outside a loop."""
+        if self.loop_pass is None:
+            return None
+        if self.loop_pass.expansion_id:
+            return Region(id=self.loop_pass.expansion_id, index=self.map_index)
+        return Region(id=self.loop_pass.region_id, index=self.loop_pass.iteration)
+
+    @property
     def page_path(self) -> str:
         """Of the job's tab, below Airflow's base URL."""
         dag, run, task = (quote(part, safe="") for part in (self.dag_id, self.run_id, self.task_id))
         mapped = f"/mapped/{self.map_index}" if self.map_index >= 0 else ""
-        return f"dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/mpi-job"
+        path = f"dags/{dag}/runs/{run}/tasks/{task}{mapped}/plugin/mpi-job"
+        if region := self.region:
+            path += "?" + urlencode({"region_id": region.id, "region_index": region.index})
+        return path
 
     @property
     def series(self) -> str:
@@ -131,6 +178,8 @@ class Attempt(Stored):
     """How much of ``time_limits.run`` the attempts before a restart have used."""
     supervised: bool = True
     """False when nobody will wait for the job, and so nobody will restart it."""
+    stops_with_task: bool = False
+    """The job must not run on once its task has ended."""
     avoid_nodes: tuple[str, ...] = ()
     task: TaskKey | None = None
     context: dict[str, str] = {}
@@ -158,7 +207,12 @@ class Attempt(Stored):
         return {key: re.sub(r"(?a)[^\w.-]", "-", text)[:63].strip("-_.") for key, text in ids.items()}
 
     def root_labels(self, name: str, kind: str) -> dict[str, str]:
-        return self.labels(name) | {KIND: kind} | ({SERIES: self.task.series} if self.task else {})
+        labels = self.labels(name) | {KIND: kind}
+        if self.task:
+            labels[SERIES] = self.task.series
+        if self.stops_with_task:
+            labels[STOPS_WITH_TASK] = "true"
+        return labels
 
 
 class Limits(Stored):

@@ -35,6 +35,20 @@ class LoopThread:
         """Have the main thread call this."""
         self._main_thread_calls.put(call)
 
+    async def ask_main_thread(self, call: Callable[[], T]) -> T:
+        """Have the main thread call this, and wait for its answer. Once cancelled, it is not begun."""
+        answer: Future[T] = Future()
+
+        def serve() -> None:
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(call())
+                except Exception as error:
+                    answer.set_exception(error)
+
+        self.call_on_main_thread(serve)
+        return await asyncio.wrap_future(answer)
+
     def kill(self) -> None:
         """Safe in a signal handler."""
         self.killed = True

@@ -16,7 +16,7 @@ from airflow_mpi_provider._airflow.masking import is_secret, read_masked
 from airflow_mpi_provider._airflow.metrics import send_metrics
 from airflow_mpi_provider._airflow.names import airflow_errors, defaults
 from airflow_mpi_provider._airflow.rendering import context_variables, secret_sources
-from airflow_mpi_provider.backends.base import JobPlan
+from airflow_mpi_provider.backends.base import Cluster, JobPlan
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
 from airflow_mpi_provider.planning.parse import parse_task
 from airflow_mpi_provider.runner.finalize import finalize, stop_all
@@ -27,6 +27,7 @@ from airflow_mpi_provider.state.status import JobRef, Outcome, State, Status
 from airflow_mpi_provider.state.tracking import Attempt
 from airflow_mpi_provider.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider.tasks.loop_thread import TaskKilledError
+from airflow_mpi_provider.tasks.orphans import Orphans
 from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
@@ -68,9 +69,9 @@ class OperatorRun(TaskRun):
         return started_at + limit.total_seconds() if limit else None
 
     def execute(self) -> Status:
-        with self.stopping_job_on_error(resuming=False):
+        with self.stopping_job_on_error():
             spec, options = self._parameters
-            identity = Identity.claim(self.context, self._identity, options.kubernetes_conn_id, spec)
+            identity = Identity.claim(self.context, self._identity, spec, options)
             self._identity = identity
             if identity.tries:
                 tries = [each.model_dump(mode="json") for each in identity.tries]
@@ -89,14 +90,14 @@ class OperatorRun(TaskRun):
                 self.show(outcome)
                 self.log.warning("%s", outcome.error())
                 if self._identity:
-                    self._identity = self._identity.for_restart(self.context, self._parameters[0])
+                    self._identity = self._identity.for_restart(self.context, *self._parameters)
                 return self._run(after=outcome)
             return self._conclude(outcome)
 
     @contextlib.contextmanager
-    def stopping_job_on_error(self, *, resuming: bool = True) -> Iterator[None]:
+    def stopping_job_on_error(self) -> Iterator[None]:
         """Whatever ends the task early, its job runs on only if someone will come back for it."""
-        self._identity = Identity.load(self.context, resuming=resuming)
+        self._identity = Identity.load(self.context)
         self._job_may_be_live = self._identity is not None
         try:
             with no_retry_if_invalid():
@@ -113,12 +114,18 @@ class OperatorRun(TaskRun):
             return
         if self._job_may_be_live and self._kept_for_retry:
             self._stop_for_good(self._identity)
-        if store.USES_VARIABLES and not self._needed_after_a_clear(self._identity):
-            stored = Identity.load(self.context, resuming=True)
+        if not self._needs_variable(self._identity):
+            stored = Identity.from_variable(self.key)
             if stored and stored.last_try == self._identity.last_try:
                 # The try after a clear must wait for the pods of the job that this one has just stopped.
                 delete = store.delete_variable_if_finished if self.loop.killed else store.delete_variable
                 delete(self.key)
+
+    def _needs_variable(self, identity: Identity) -> bool:
+        """Whether the task's next run, or the try after a clear, would learn from it what to stop."""
+        if identity.stops_with_task and (self._job_may_be_live or identity.abandoned):
+            return True
+        return store.CLEAR_NEEDS_VARIABLE and self._needed_after_a_clear(identity)
 
     def _needed_after_a_clear(self, identity: Identity) -> bool:
         """Whether the try after a clear would have something to stop."""
@@ -173,6 +180,7 @@ class OperatorRun(TaskRun):
         return Attempt(
             job_id=self._identity.place.job_id,
             supervised=self._parameters[1].wait,
+            stops_with_task=self._identity.stops_with_task,
             task=self.key,
             context=context_variables(self.context),
             from_airflow={source: read_masked(source) for source in self._parameters[0].from_airflow},
@@ -215,12 +223,17 @@ class OperatorRun(TaskRun):
             async with LocalBackend.open() as backend:
                 return await work(backend)
 
+        async def in_cluster(backend: Cluster) -> Status:
+            if after is None:
+                await Orphans(self.key, self.loop, self.log).stop_all(backend, spec.namespace)
+            return await work(backend)
+
         known, self._job_may_be_live = self._job_may_be_live, not spec.is_local
         if spec.is_local:
             status = self.loop.run(locally(), knows_deadline=True)
         else:
             status = self.on_cluster(
-                options.kubernetes_conn_id, work, retry_outages=known, knows_deadline=waits
+                options.kubernetes_conn_id, in_cluster, retry_outages=known, knows_deadline=waits
             )
         if defers:
             self._defer(status.job)
@@ -261,6 +274,7 @@ class OperatorRun(TaskRun):
             delete_on_kill=options.delete_on_kill,
             deadline=deadline,
             reader=self.reader,
+            in_loop=self.key.loop_pass is not None,
             not_before=self.earliest_resumption(left),
             secret_sources=(*secret_sources(self.operator), *self._parameters[0].from_airflow),
         )

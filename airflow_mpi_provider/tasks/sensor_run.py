@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from airflow.sdk import BaseSensorOperator, Context
 from pydantic import ValidationError
 
-from airflow_mpi_provider._airflow import store
+from airflow_mpi_provider._airflow import loops, store
+from airflow_mpi_provider._airflow.task_state import last_pass
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.runner.finalize import finalize
 from airflow_mpi_provider.runner.follow import Address, check_kind, follow, locate_and_stop
@@ -17,6 +18,7 @@ from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.spec.job import PolicyInAnyCase, TaskOptions
 from airflow_mpi_provider.spec.values import parse_literal
 from airflow_mpi_provider.state.status import Outcome
+from airflow_mpi_provider.state.tracking import LoopPass, TaskKey
 from airflow_mpi_provider.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
@@ -45,7 +47,25 @@ class SensorRun(TaskRun):
 
     @cached_property
     def _address(self) -> Address:
-        return Address.of(self._job, self._kind, dag_id=self.key.dag_id, run_id=self.key.run_id)
+        address = Address.of(self._job, self._kind, dag_id=self.key.dag_id, run_id=self.key.run_id)
+        if address.task and address.iteration is None and (meant := self._pass_meant(address.task)):
+            return address.model_copy(update={"iteration": meant.iteration, "region_id": meant.region_id})
+        return address
+
+    def _pass_meant(self, task: TaskKey) -> LoopPass | None:
+        """For a task in a loop of this DAG: the sensor's own pass, or from outside the loop its last."""
+        dag = self.operator.dag
+        gate_id = loops.gate_of(dag, task.task_id) if task.dag_id == dag.dag_id else None
+        if gate_id is None:
+            return None
+        if task.run_id == self.key.run_id and gate_id == loops.gate_of(dag, self.key.task_id):
+            return self.key.loop_pass
+        if last := last_pass(task.dag_id, task.run_id, gate_id):
+            return last
+        raise InvalidJobError(
+            f"job: task {task.task_id} is in a loop that has not ended, and each pass has a job of its own. "
+            "Put the sensor into the loop or after it, or name a pass with job.iteration."
+        )
 
     def poke(self) -> dict[str, Any] | None:
         """What the sensor returns, once the job has succeeded."""
@@ -83,6 +103,7 @@ class SensorRun(TaskRun):
             get_logs=options.get_logs,
             delete_on_kill=options.delete_on_kill,
             reader=self.reader,
+            in_loop=self.key.loop_pass is not None,
             not_before=self.earliest_resumption(limit.total_seconds()),
         )
         self.defer_to(trigger, limit)
@@ -120,7 +141,7 @@ class SensorRun(TaskRun):
 
     def _finalize(self, outcome: Outcome) -> Outcome:
         conn_id, policy = self._options.kubernetes_conn_id, self._options.clean_pod_policy
-        if store.USES_VARIABLES:
+        if store.CLEAR_NEEDS_VARIABLE:
             # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
             record = self.on_cluster(
                 conn_id, lambda backend: backend.read(outcome.job), retry_outages=True

@@ -48,7 +48,7 @@ class TaskRun:
         self._config = cache(cluster_config)
         self._min_deferral = min_deferral()
         self.key = task_key(self.ti)
-        self.reader = f"{self.key.label}-{self.ti.try_number}"
+        self.reader = f"{self.key.instance}-{self.ti.try_number}"
         """Each try has a log of its own, which gets all that the cluster still has."""
         for ending in ("success", "failure", "skipped", "retry"):
             name, ours = f"on_{ending}_callback", partial(self._on_callback, ending == "retry")
@@ -77,7 +77,7 @@ class TaskRun:
                 each for each in self.operator.operator_extra_links if isinstance(each, JobPageLink)
             ):
                 # Airflow does this only when a task ends.
-                self.push_for_page(link.xcom_key, link.get_link(self.operator, ti_key=self.key))
+                self.push_for_page(link.xcom_key, link.get_link(self.operator, ti_key=self.ti))
         status = status.model_copy(
             update={"outlives_task": status.outlives_task or not self.deletes_on_kill()}
         )

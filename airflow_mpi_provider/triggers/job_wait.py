@@ -45,6 +45,7 @@ class TriggerArguments:
     reader: str | None
     not_before: float | None
     secret_sources: Sequence[str] = ()
+    in_loop: bool = False
 
 
 class JobWait:
@@ -143,24 +144,33 @@ class JobWait:
         await shielded(self._stop_if_abandoned(ref, self._task))
 
     async def _stop_if_abandoned(self, ref: JobRef, task: TaskKey) -> None:
+        if self._given.in_loop:
+            # A trigger can learn only the state of the latest pass, which need not be its own. It can do
+            # without: an Airflow that has loops calls on_kill only once the task is no longer deferred.
+            await self._stop(ref)
+            return
         # A triggerer that shuts down, or has stalled and lost the trigger to another, may call on_kill too.
         state = await call_airflow(partial(task_state, task))
         if will_retry(state, in_trigger=True):
             self._log.info("Job %s keeps running, since the task's state is %s.", ref.name, state)
-            return
-        if self._given.delete_on_kill:
-            try:
-                config = self._config or await call_airflow(
-                    partial(cluster_config, self._given.kubernetes_conn_id)
-                )
-                async with KubernetesBackend.open(config, single_job=False, retry_outages=True) as backend:
-                    await stop(backend, ref)
-            except ClusterError as error:
-                self._log.warning("Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error)
-                return
-        else:
+        elif await self._stop(ref):
+            await call_airflow(partial(store.delete_variable_if_finished, task))
+
+    async def _stop(self, ref: JobRef) -> bool:
+        """Returns False if the job should have been stopped, and may still run."""
+        if not self._given.delete_on_kill:
             self._log.info("Job %s keeps running, since delete_on_kill is off.", ref.name)
-        await call_airflow(partial(store.delete_variable_if_finished, task))
+            return True
+        try:
+            config = self._config or await call_airflow(
+                partial(cluster_config, self._given.kubernetes_conn_id)
+            )
+            async with KubernetesBackend.open(config, single_job=False, retry_outages=True) as backend:
+                await stop(backend, ref)
+        except ClusterError as error:
+            self._log.warning("Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error)
+            return False
+        return True
 
 
 class SensorWait(JobWait):

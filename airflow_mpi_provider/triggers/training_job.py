@@ -50,6 +50,7 @@ class TrainingJobTrigger(KillableTrigger):
     :param reader: names the task log, so that a restarted trigger continues it.
     :param not_before: the Unix time until which the event is held back.
     :param secret_sources: the connections and Variables whose secrets the job may print, by their names.
+    :param in_loop: whether the task runs in a task loop, which Airflow does not tell a trigger.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class TrainingJobTrigger(KillableTrigger):
         not_before: float | None = None,
         version: int = VERSION,
         secret_sources: Sequence[str] = (),
+        in_loop: bool = False,
         **later: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -70,11 +72,14 @@ class TrainingJobTrigger(KillableTrigger):
         self.get_logs, self.delete_on_kill = get_logs, delete_on_kill
         self.deadline, self.reader, self.not_before = deadline, reader, not_before
         self.secret_sources = secret_sources
+        self.in_loop = in_loop
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {name: getattr(self, name) for name in _STORED}
         if self.secret_sources:
             arguments["secret_sources"] = list(self.secret_sources)
+        if self.in_loop:
+            arguments["in_loop"] = True
         return f"{__name__}.{type(self).__name__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:

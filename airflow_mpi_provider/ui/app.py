@@ -4,6 +4,7 @@ import re
 import time
 from pathlib import Path
 from typing import Annotated
+from uuid import UUID
 
 from fastapi import FastAPI, HTTPException, Query
 from fastapi.responses import HTMLResponse
@@ -11,7 +12,7 @@ from fastapi.staticfiles import StaticFiles
 
 from airflow_mpi_provider._airflow import database
 from airflow_mpi_provider._airflow.web import GetUserDep, SessionDep, may_read
-from airflow_mpi_provider.state.tracking import TaskKey
+from airflow_mpi_provider.state.tracking import Region, TaskKey
 from airflow_mpi_provider.ui import pages
 from airflow_mpi_provider.ui.pages import Entry
 
@@ -37,13 +38,21 @@ def job(
     task_id: _Text,
     # For a task that is not mapped, Airflow's UI leaves the placeholder in.
     map_index: Annotated[str, Query(pattern=r"^(-1|[0-9]{1,9}|\{MAP_INDEX\})$")] = "-1",
+    region_id: UUID | None = None,
+    region_index: Annotated[int | None, Query(ge=-1, le=10**9)] = None,
 ) -> HTMLResponse:
     if not may_read(user, dag_id):
         raise HTTPException(403, "You may not read this DAG's XComs.")
     index = -1 if map_index == "{MAP_INDEX}" else int(map_index)
     # Airflow 3.1 puts the run's id into the address unencoded, so the + of its time zone arrives as a space.
     run_id = re.sub(r"(?<=\d) (?=\d\d:\d\d)", "+", run_id)
-    task = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=index)
+    region = None
+    if region_id is not None and region_index is not None:
+        region = Region(id=str(region_id), index=region_index)
+    named = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=index)
+    task = database.instance(session, named, region)
+    if task is None:
+        return HTMLResponse(pages.job(None, pages.Details(), time.time()), headers=_HEADERS)
     row = database.entry(session, task)
     details = pages.Details(
         database.manifest(session, task),

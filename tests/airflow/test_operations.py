@@ -76,6 +76,10 @@ from tests.support.statuses import status
 if VERSION == (3, 2):  # Its task runner does this.
     from airflow.sdk.observability.metrics.stats_utils import get_stats_factory
     Stats.initialize(factory=get_stats_factory(Stats))
+if VERSION >= (3, 4):
+    from airflow.sdk.observability import stats
+    from airflow.sdk.observability.metrics.stats_utils import get_stats_factory
+    stats.initialize(factory=get_stats_factory(), export_legacy_names=True)
 send_metrics(TaskKey(dag_id="d", task_id="t", run_id="r"), status(state="Succeeded", goodput=0.75))
 """
 

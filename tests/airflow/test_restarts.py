@@ -84,6 +84,8 @@ def test_jobs_outlive_airflow_being_down_a_triggerer_restart_and_a_handover(airf
     airflow.signal("triggerer", signal.SIGCONT)
     # Once Airflow has given up on on_kill, what it logs goes to the triggerer's own log.
     kept = f"Job {job['name']} keeps running, since the task's state is deferred"
+    if AIRFLOW >= (3, 4):
+        kept = "dropping it without on_kill"
     lasting.wait_until(
         lambda: kept in lasting_task.log() + airflow.log_file("triggerer").read_text(), "on_kill"
     )

@@ -110,8 +110,7 @@ def test_clearing_a_success_after_retries_was_lowered_trains_again(stage):
 
 
 def wait_for_no_variable(stage):
-    statement = "SELECT key FROM variable WHERE description LIKE %s"
-    stage.wait_until(lambda: not query(stage.airflow, statement, f"% {stage.name}.%"), "the Variable to go")
+    stage.wait_until(lambda: not stage.variables(), "the Variable to go")
 
 
 @pytest.mark.parametrize("deferrable", [MATRIX_BLOCKING, DEFERRED])
@@ -133,6 +132,20 @@ def test_clearing_a_live_task_deletes_its_job_and_starts_a_new_one(stage, deferr
     stage.tell("exit 0")
     task.wait("success", try_number=2)
     assert len(set(stage.starts())) == len(stage.starts()) == 2
+
+
+@matrix
+def test_clearing_a_task_that_did_not_wait_stops_its_job_and_starts_a_new_one(stage):
+    """Nothing hears of this clear, and Airflow 3.4 empties the task's state store at it."""
+    task = stage.submit(wait=False)
+    task.run.wait()
+    (old,) = stage.wait_until(stage.starts, "the first job")
+
+    task.clear()
+
+    task.wait("success", try_number=2)
+    assert old not in stage.job_ids() | stage.running_job_ids()
+    stage.wait_until(lambda: len(set(stage.starts())) == 2, "the second job")
 
 
 @pytest.mark.parametrize("deferrable", [BLOCKING, DEFERRED])

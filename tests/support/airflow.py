@@ -25,6 +25,14 @@ from tests.support.postgres import postgres
 
 EXAMPLES = CHECKOUT / "dags"
 AIRFLOW = tuple(map(int, version("apache-airflow").split(".")[:2]))
+needs_3_4 = pytest.mark.skipif(AIRFLOW < (3, 4), reason="Task loops and YAML DAGs need Airflow 3.4.")
+
+if AIRFLOW >= (3, 4):  # It keeps earlier tries in the same table, and XComs by try.
+    _TASK_INSTANCES = "(SELECT *, region_index AS map_index FROM task_instance WHERE working_set)"
+    _XCOMS = f"xcom_v2 JOIN {_TASK_INSTANCES} AS ti ON ti.id = task_instance_id"
+else:
+    _TASK_INSTANCES = "task_instance"
+    _XCOMS = "xcom"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -62,6 +70,9 @@ def running_airflow(folder, **options):
         "scheduler.orphaned_tasks_check_interval": 75,
         "mpi.min_deferral": 15,
     }
+    if AIRFLOW >= (3, 4):
+        importer = "airflow.sdk.importers.yaml_importer.YamlDagImporter"
+        settings["dag_processor.dag_importer_configs"] = json.dumps([{"classpath": importer}])
     with (
         postgres(folder / "postgres") as url,
         Airflow(folder, settings=settings, database_url=url, **options) as running,
@@ -239,9 +250,9 @@ def _read_run(database, dag_id, tested):
             return connection.execute(query, (dag_id, tested.run_id)).fetchall()
 
         ((tested.state,),) = rows("state", "dag_run")
-        for task, index, state, tries in rows("task_id, map_index, state, try_number", "task_instance"):
+        for task, index, state, tries in rows("task_id, map_index, state, try_number", _TASK_INSTANCES):
             tested.states[_name(task, index)], tested.tries[_name(task, index)] = state, tries
-        for task, index, key, value in rows("task_id, map_index, key, CAST(value AS TEXT)", "xcom"):
+        for task, index, key, value in rows("task_id, map_index, key, CAST(value AS TEXT)", _XCOMS):
             tested.xcoms.setdefault(_name(task, index), {})[key] = value and json.loads(value)
 
 

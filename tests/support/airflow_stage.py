@@ -14,7 +14,7 @@ from datetime import timedelta
 import pytest
 
 from sandbox.airflow_api import PATIENCE, poll
-from tests.support.airflow import EXAMPLES
+from tests.support.airflow import EXAMPLES, query
 from tests.support.jobs import IMAGE
 from tests.support.servers import fresh_namespace, product_kubeconfig
 
@@ -56,9 +56,8 @@ class Stage:
         extra = extra or {"kube_config_path": str(self.kubeconfig)}
         self.airflow.api.add_connection(conn_id or self.name, extra | {"namespace": self.name})
 
-    def submit(self, more="", connection=None, **parameters):
-        """Run a DAG with such a task, named ``train``, and return that. ``more`` is a line of the DAG."""
-        self.connect(**connection or {})
+    def parameters(self, **own):
+        """Those of a task named ``train`` that runs the program."""
         usual = {
             "task_id": "train",
             "image": IMAGE,
@@ -66,13 +65,20 @@ class Stage:
             "mounts": {"/stage": {"host_path": str(self._shared)}},
             "backend": self.backend,
         }
+        return usual | own
+
+    def deploy(self, template, suffix=".py", **fields):
+        """Give Airflow a DAG of the stage's name. The template may use ``dag_id`` and ``defaults`` too."""
         defaults = {"kubernetes_conn_id": self.name, "retry_delay": timedelta(0)}
-        draft = self.folder / "dag.py"
-        draft.write_text(
-            _DAG.format(dag_id=self.name, defaults=defaults, parameters=usual | parameters, more=more)
-        )
-        shutil.move(draft, self.airflow.dags / f"{self.name}.py")
-        return self.trigger(self.name).task("train")
+        draft = self.folder / "dag"
+        draft.write_text(template.format(dag_id=self.name, defaults=defaults, **fields))
+        shutil.move(draft, self.airflow.dags / f"{self.name}{suffix}")
+
+    def submit(self, more="", connection=None, conf=None, **parameters):
+        """Run a DAG with such a task, named ``train``, and return that. ``more`` is a line of the DAG."""
+        self.connect(**connection or {})
+        self.deploy(_DAG, parameters=self.parameters(**parameters), more=more)
+        return self.trigger(self.name, conf).task("train")
 
     def begin(self, **parameters):
         """Like ``submit``, but returns once the program's output is in the task's log."""
@@ -92,6 +98,10 @@ class Stage:
         (self._shared / "next").write_text(f"{line}\n")
         (self._shared / "next").rename(self._shared / str(self._steps))
 
+    def tell_job(self, job_id, line):
+        """Like ``tell``, for one job alone."""
+        self.tell(f'if [ "$AIRFLOW_MPI_JOB_ID" = {job_id} ]; then {line}; fi')
+
     def starts(self):
         """The job id of each start of the program."""
         return self.ledger.read_text().split() if self.ledger.exists() else []
@@ -100,6 +110,18 @@ class Stage:
         """The root objects in the namespace that are not being deleted."""
         found = self.kube.list(self.plural, "airflow-mpi/kind")
         return [job for job in found if "deletionTimestamp" not in job["metadata"]]
+
+    def job_ids(self):
+        return {job["metadata"]["labels"]["airflow-mpi/job-id"] for job in self.jobs()}
+
+    def running_job_ids(self):
+        pods = self.kube.pods(phase="Running")
+        return {pod["metadata"]["labels"]["airflow-mpi/job-id"] for pod in pods}
+
+    def variables(self):
+        """The descriptions of the Variables that this DAG's tasks have."""
+        statement = "SELECT description FROM variable WHERE description LIKE %s"
+        return [text for (text,) in query(self.airflow, statement, f"% {self.name}.%")]
 
     def job(self):
         (job,) = self.jobs()

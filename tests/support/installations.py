@@ -10,7 +10,7 @@ from sandbox.system import run
 from tests.support.programs import from_conda
 
 # Each supported Airflow, oldest first, and the Python that the tests install it on.
-PYTHONS = {"3.0.6": "3.10", "3.1.8": "3.13", "3.2.1": "3.12", "3.3.1": "3.14"}
+PYTHONS = {"3.0.6": "3.10", "3.1.8": "3.13", "3.2.1": "3.12", "3.3.1": "3.14", "3.4.1": "3.14"}
 UV = CHECKOUT / ".venv/bin/uv"
 
 

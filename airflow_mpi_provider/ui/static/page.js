@@ -21,6 +21,23 @@ function openInAirflow(event) {
   parent.dispatchEvent(new PopStateEvent("popstate"));
 }
 
+// Airflow's own address names the chosen pass of a task loop, but Airflow does not pass that on to the frame.
+function followPass() {
+  const chosen = new URLSearchParams(parent.location.search);
+  const wanted = new URL(location.href);
+  const names = ["region_id", "region_index"];
+  if (names.every((name) => chosen.get(name) === wanted.searchParams.get(name))) {
+    setTimeout(followPass, 250);
+    return;
+  }
+  for (const name of names) {
+    if (chosen.has(name)) wanted.searchParams.set(name, chosen.get(name));
+    else wanted.searchParams.delete(name);
+  }
+  document.documentElement.hidden = true;
+  location.replace(wanted);
+}
+
 function showTimes() {
   // Airflow keeps the chosen zone here. The Swedish format is the ISO one, as in the rest of its UI.
   const timeZone = JSON.parse(localStorage.getItem("timezone")) ?? undefined;
@@ -68,6 +85,7 @@ async function refresh(main) {
 if (framed) {
   followTheme();
   document.addEventListener("click", openInAirflow);
+  if (location.pathname.endsWith("/job")) followPass();
 }
 
 document.addEventListener("DOMContentLoaded", async () => {

@@ -1,0 +1,32 @@
+"""Jobs whose task has ended while nothing attended them."""
+
+from airflow_mpi_provider.backends.base import Cluster
+from airflow_mpi_provider.lifecycle.assess import assess
+from airflow_mpi_provider.runner.finalize import finalize, stop
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.runner.supervise import supervise
+from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.state.status import JobRef
+from airflow_mpi_provider.state.tracking import Record, TaskKey
+
+
+async def open_jobs(backend: Cluster, task: TaskKey, namespace: str | None) -> dict[JobRef, Record]:
+    """The jobs of any instance of this task that have no outcome, and must not outlive their task.
+
+    The API server selects them, so jobs that are kept after their end cost nothing.
+    """
+    selectors = (f"{tracking.SERIES}={task.series}", tracking.STOPS_WITH_TASK, f"!{tracking.EXPIRES}")
+    found = await backend.select(await backend.namespace(namespace), *selectors)
+    return {ref: job.record for ref, job in found if job.record and not job.deleting}
+
+
+async def close(backend: Cluster, ref: JobRef) -> bool:
+    """Stop the job, and return True. One that has ended by itself is kept with its outcome instead."""
+    snapshot = await backend.read(ref)
+    if snapshot.root is None or snapshot.root.deleting:
+        return False
+    if snapshot.root.incomplete or not assess(snapshot, backend.now()).state.terminal:
+        await stop(backend, ref)
+        return True
+    await finalize(backend, await supervise(backend, ref, Reporter()), no_wait=True)
+    return False
