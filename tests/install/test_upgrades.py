@@ -69,3 +69,18 @@ def test_jobs_outlive_an_upgrade_from_airflow_3_2_to_3_3(distributions, kube, ku
             airflow.cli("db", "migrate")
 
         assert airflow.api.request("GET", "version")["version"] == "3.3.1"
+
+
+@pytest.mark.matrix
+def test_the_releases_jobs_outlive_an_upgrade_from_airflow_3_3_to_3_4(
+    release, distributions, kube, kubeconfig, tmp_path
+):
+    installation = Installation(tmp_path / "venv", "3.3.1").add(distributions["wheel"])
+    variables = {"PYTHONPATH": str(release)}
+    with running_airflow(tmp_path, program=installation.airflow, variables=variables) as airflow:
+        with airflow_down(Jobs(airflow, kube, kubeconfig)):
+            del airflow.environment["PYTHONPATH"]
+            installation.install_airflow("3.4.1")
+            airflow.cli("db", "migrate")
+
+        assert airflow.api.request("GET", "version")["version"] == "3.4.1"
