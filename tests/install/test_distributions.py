@@ -7,11 +7,13 @@ import zipfile
 
 import pytest
 
+from sandbox.airflow import Airflow
 from sandbox.layout import CHECKOUT
 from sandbox.system import run
 from tests.install.jobs import Jobs
 from tests.support.airflow import running_airflow
 from tests.support.installations import PYTHONS, Installation
+from tests.support.jobs import IMAGE
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -57,6 +59,46 @@ def test_the_oldest_airflow_runs_blocking_and_deferred_jobs(distributions, kube,
 
     command = installation.airflow.with_name("airflow-mpi")
     assert "Succeeded" in run(command, "ls", env={"KUBECONFIG": str(kubeconfig)})
+
+
+_LOOP = """\
+from airflow.sdk import DAG, task, task_group
+from airflow_mpi_provider import MPIJobOperator, MPIJobSensor
+
+with DAG("loop"):
+
+    @task_group
+    def passes():
+        train = MPIJobOperator(task_id="train", image={image!r}, command="true", deferrable=True)
+        watch = MPIJobSensor(task_id="watch", job={{"task_id": "passes.train"}}, poke_interval=1)
+
+        @task
+        def compare(trained, watched):
+            assert trained["name"] == watched["name"]
+
+        train >> watch
+        compare(train.output, watch.output)
+
+    passes.loop(max_iterations=2)
+"""
+
+
+def test_the_newest_airflow_runs_a_job_for_each_pass_of_a_loop(distributions, kube, kubeconfig, tmp_path):
+    """`make test-all` runs all of tests/airflow on it."""
+    installation = Installation(tmp_path / "venv", NEWEST, extras="").add(distributions["wheel"])
+    connections = {"kubernetes_default": {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}}
+    airflow = Airflow(
+        tmp_path,
+        program=installation.airflow,
+        connections=connections,
+        settings={"mpi.min_deferral": 0, "mpi.backend": "native"},
+        database_url=f"sqlite:///{tmp_path}/airflow.db",
+    )
+    (airflow.dags / "loop.py").write_text(_LOOP.format(image=IMAGE))
+
+    airflow.cli("dags", "test", "loop")
+
+    assert len(kube.names("jobs", "airflow-mpi/kind")) == 2
 
 
 @pytest.mark.matrix
