@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,14 @@ MAX_ARGUMENT_BYTES = 512 * 1024
 
 
 def call_files(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    other_files: Iterable[str] = (),
 ) -> dict[str, dict[str, str]]:
     """The ``files`` with which `function_files.COMMAND` makes this call.
 
+    :param other_files: the paths of the task's own ``files``, whose lines a traceback must not quote.
     :raises InvalidJobError: if the function or an argument cannot travel.
     """
     source, name = standalone_source(function), function.__name__
@@ -37,10 +41,12 @@ def call_files(
             f"The arguments of {name} take {size:,} bytes as JSON, and the limit is {MAX_ARGUMENT_BYTES:,}. "
             "Write the data to a volume or an object store, and pass its path."
         )
+    file, lines_before = place_of(function)
+    place = {"file": file, "lines_before": lines_before, "other_files": list(other_files)}
     return {
         function_files.PROGRAM: {"text": Path(on_rank.__file__).read_text(encoding="utf-8")},
         function_files.CALL: {"text": _json({"name": name, "source": source, **arguments})},
-        function_files.PLACE: {"text": _json(place_of(function))},
+        function_files.PLACE: {"text": _json(place)},
     }
 
 

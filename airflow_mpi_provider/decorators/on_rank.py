@@ -15,6 +15,7 @@ import json
 import linecache
 import math
 import os
+import re
 import sys
 import traceback
 import types
@@ -38,7 +39,9 @@ _PART = "::airflow-mpi::value "
 _PART_BYTES = 3000
 """A line of up to 4 kB crosses a pipe whole, so MPICH puts no standard error inside it."""
 
+_FOLDER = Path(__file__).absolute().parent
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_FRAME = re.compile(r'(?P<margin>[ |]*)File "(?P<path>.*)", line \d+')
 
 
 class NotJSONError(ValueError):
@@ -157,17 +160,32 @@ def _rank() -> int:
     raise RuntimeError(f"this process was not started by mpirun: none of {', '.join(_RANK_VARIABLES)} is set")
 
 
-def _define(name: str, source: str) -> Any:
-    filename = f"@task.{'pytorch' if _is_torch() else 'mpi'} {name}"
-    place = Path(__file__).with_name("place.json")
-    if place.exists():
-        filename, lines_before = json.loads(place.read_text())
-        source = "\n" * lines_before + source
+def _define(name: str, source: str, filename: str) -> Any:
+    # Libraries that compile a function, as Numba and TorchScript do, ask for its source.
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
     module = sys.modules["airflow_mpi_task"] = types.ModuleType("airflow_mpi_task")
     # This inherits our `__future__` import, so annotations may name what only the DAG file has.
     exec(compile(source, filename, "exec"), vars(module))
     return getattr(module, name)
+
+
+def _without_secret_lines(trace: str, place: dict[str, Any]) -> str:
+    """A traceback in which the frames of the function and of ``files`` have no source text."""
+    # On the local back end, a folder stands for the pod's root.
+    root = _FOLDER.parent
+    secret_paths = {os.path.realpath(root / path.lstrip("/")) for path in place["other_files"]}
+    secret_paths.add(os.path.realpath(place["file"]))
+    kept = []
+    source_margin = None
+    for line in trace.split("\n"):
+        if source_margin and line.startswith(source_margin):
+            continue
+        kept.append(line)
+        frame = _FRAME.match(line)
+        source_margin = None
+        if frame and os.path.realpath(frame["path"]) in secret_paths:
+            source_margin = frame["margin"] + "  "
+    return "\n".join(kept)
 
 
 def _abort(last_words: str, code: object) -> NoReturn:
@@ -180,18 +198,21 @@ def _abort(last_words: str, code: object) -> NoReturn:
 
 
 def main() -> None:
-    call = json.loads(Path(__file__).with_name("call.json").read_text())
+    call = json.loads((_FOLDER / "call.json").read_text())
+    place = json.loads((_FOLDER / "place.json").read_text())
     sys.path[:1] = [str(Path("code").resolve()), str(Path.cwd())]
     try:
         rank = _rank()
-        value = _define(call["name"], call["source"])(*call["args"], **call["kwargs"])
+        function = _define(call["name"], "\n" * place["lines_before"] + call["source"], place["file"])
+        value = function(*call["args"], **call["kwargs"])
         if rank == 0:
             _send(value)
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) else 1
         if code not in (0, None):
             frames = error.__traceback__ and error.__traceback__.tb_next
-            _abort("".join(traceback.format_exception(type(error), error, frames)), code)
+            trace = "".join(traceback.format_exception(type(error), error, frames))
+            _abort(_without_secret_lines(trace, place), code)
 
 
 if __name__ == "__main__":

@@ -38,11 +38,12 @@ class FunctionOperator(DecoratedOperator, BaseTrainingJobOperator):
         from airflow_mpi_provider.spec.values import parse_literal
 
         function, args, kwargs = self.python_callable, list(self.op_args), dict(self.op_kwargs)
-        call = call_files(function, args, kwargs | from_context(function, args, kwargs, context))
+        kwargs |= from_context(function, args, kwargs, context)
         given = super().job_parameters(context)
         files = parse_literal(given.get("files") or {})
         # Anything but a mapping is left for validation to refuse.
-        files = {**files, **call} if isinstance(files, Mapping) else files
+        if isinstance(files, Mapping):
+            files = {**files, **call_files(function, args, kwargs, map(str, files))}
         return given | {"command": COMMAND, "args": (), "files": files}
 
     def task_value(self, outcome: "Status") -> Any:

@@ -130,7 +130,7 @@ def check_raised(tested):
     headline, *details = str(tested.error).splitlines()
     assert "Rank 1" in headline
     assert "KeyError: 'no such shard'" in headline
-    assert any('raise KeyError("no such shard")' in line for line in details)
+    assert any(line.endswith(", in train") for line in details)
 
 
 def test_an_exception_ends_all_local_ranks(locally):
@@ -168,8 +168,35 @@ def test_a_traceback_names_the_users_file_and_line(locally):
     line = train.function.__code__.co_firstlineno + 4
 
     error = locally(train).error
-    assert f'File "{__file__}", line {line}, in train' in str(error) and "return 1 / (1 -" in str(error)
+    assert f'File "{__file__}", line {line}, in train' in str(error)
     assert error.failure["rank"] == 1
+
+
+@pytest.mark.parametrize("backend", ["local", pytest.param("native", marks=pytest.mark.matrix)])
+def test_a_traceback_quotes_code_and_neither_the_function_nor_files(request, tmp_path, backend):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/of_code.py").write_text("def fail(token):\n    return 1 / 0  # shown\n")
+    of_files = "import of_code\ndef call(token):\n    of_code.fail(\n        'TOKEN of files'\n    )\n"
+
+    @task.mpi(
+        image=IMAGE,
+        backend=backend,
+        files={"/of_files.py": {"text": of_files}},
+        code={"path": str(tmp_path / "project")},
+    )
+    def train():
+        import of_files
+
+        try:
+            of_files.call("TOKEN of the function")
+        except ZeroDivisionError as error:
+            raise ExceptionGroup("several", [error]) from error
+
+    error = str(request.getfixturevalue("locally" if backend == "local" else "dag_test")(train).error)
+
+    assert 'of_files.py", line 3, in call' in error
+    assert "return 1 / 0  # shown" in error
+    assert "TOKEN" not in error
 
 
 def test_execution_timeout_ends_local_ranks(locally):

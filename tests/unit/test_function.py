@@ -149,7 +149,7 @@ def test_a_damaged_value_is_not_taken_for_the_function_s(on_one_rank):
         unpack({"packed": packed[:8] + packed[12:]})
 
 
-def test_an_exception_shows_the_function_s_line_and_skips_exit_handlers(on_one_rank):
+def test_an_exception_shows_the_function_s_line_number_and_skips_exit_handlers(on_one_rank):
     def train():
         import atexit
 
@@ -159,7 +159,7 @@ def test_an_exception_shows_the_function_s_line_and_skips_exit_handlers(on_one_r
     process, _ = on_one_rank(train)
 
     assert (process.returncode, process.stdout) == (1, "")
-    assert 'return {}["shard"]' in process.stderr
+    assert f'"{__file__}", line {train.__code__.co_firstlineno + 4}, in train\nKeyError' in process.stderr
     assert "on_rank.py" not in process.stderr
 
 
