@@ -144,11 +144,11 @@ class Airflow:
     def signal_task(self, task: Task, number: int, *, supervisor: bool = False) -> bool:
         """Signal the process that runs a task, and say whether there was one.
 
-        :param supervisor: signal its parent instead, as the shutdown of a worker does. Before Airflow 3.3
-            the parent passes nothing on, so there the task gets the signal itself.
+        :param supervisor: signal its parent instead, as the shutdown of a worker does. Only in Airflow 3.3
+            does the parent pass it on, so in others the task gets the signal itself.
         """
         version = self.api.request("GET", "version")["version"]
-        supervisor = supervisor and tuple(map(int, version.split(".")[:2])) >= (3, 3)
+        supervisor = supervisor and tuple(map(int, version.split(".")[:2])) == (3, 3)
         info = task.info()
         for process in self._family("scheduler") if info.get("state") == "running" else ():
             if process.pid == info["pid"]:
