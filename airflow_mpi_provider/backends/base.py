@@ -108,6 +108,9 @@ class Backend(Protocol):
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         """Delete these pods of a halted job."""
 
+    async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
+        """See that these pods of an ended job, which are on dead nodes, hold no queue's quota."""
+
     async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
         """Start a pod in this worker's place, on none of these nodes, and delete the worker."""
 

@@ -82,9 +82,13 @@ class Client:
             if error.status != 404 and not replaced:
                 raise
 
-    async def delete(self, resource: Resource, namespace: str, name: str, uid: str) -> None:
+    async def delete(
+        self, resource: Resource, namespace: str, name: str, uid: str, *, grace_seconds: int | None = None
+    ) -> None:
         """Delete the object with that UID, if it still exists, and all that it owns."""
-        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
         with ignore_not_found(409):
             await self.call("DELETE", resource, namespace, name, body=options)
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 from airflow_mpi_provider.lifecycle import healing
 from airflow_mpi_provider.lifecycle.pending import pending_verdict, running_since
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot, Verdict
-from airflow_mpi_provider.lifecycle.termination import over_own_limit, termination_verdict
+from airflow_mpi_provider.lifecycle.termination import next_node_loss, over_own_limit, termination_verdict
 from airflow_mpi_provider.state.status import Cause, State
 from airflow_mpi_provider.state.tracking import Limits
 
@@ -66,10 +66,9 @@ def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Time
 
 
 def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verdict:
-    current = replace(snapshot, pods=tuple(pod for pod in snapshot.pods if not _suspended(pod, snapshot)))
-    verdict = over_own_limit(current)
-    current = healing.current(current)
-    verdict = verdict or termination_verdict(current, now) or healing.verdict(current, now)
+    snapshot = replace(snapshot, pods=tuple(pod for pod in snapshot.pods if not _suspended(pod, snapshot)))
+    current = healing.current(snapshot, now)
+    verdict = over_own_limit(snapshot) or termination_verdict(current, now) or healing.verdict(snapshot, now)
     if verdict is None:
         assert current.root is not None, "a job without a root object has ended"
         verdict = pending_verdict(current, current.root, now)
@@ -83,7 +82,10 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
         verdict = replace(verdict, started_at=running_since(current))
     if verdict.state.terminal and verdict.finished_at is None:
         return replace(verdict, finished_at=now)
-    return verdict
+    if verdict.state.terminal:
+        return verdict
+    rechecks = (verdict.recheck_at, healing.next_replacement(snapshot, now), next_node_loss(current, now))
+    return replace(verdict, recheck_at=min(filter(None, rechecks), default=None))
 
 
 def _suspended(pod: Pod, snapshot: Snapshot) -> bool:

@@ -65,8 +65,22 @@ def _exited(pod: Pod) -> bool:
     return pod.main.state == "terminated" and all(sidecar.state != "running" for sidecar in pod.sidecars)
 
 
+def on_dead_nodes(snapshot: Snapshot, now: float, lost_nodes: Collection[str] = ()) -> list[Pod]:
+    """The pods whose end no kubelet will report."""
+    return [
+        pod
+        for pod in snapshot.pods
+        if not (pod.finished or pod.gone)
+        and (pod.node in lost_nodes or pod.node_lost_at or stuck_terminating(pod, now))
+    ]
+
+
 def stuck_terminating(pod: Pod, now: float, lost_nodes: Collection[str] = ()) -> bool:
     """Whether waiting for this deleted pod to go is pointless."""
-    if pod.deleted_at is None:
-        return False
-    return pod.node in lost_nodes or now > pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER
+    return pod.deleted_at is not None and (pod.node in lost_nodes or now >= stuck_from(pod))
+
+
+def stuck_from(pod: Pod) -> float:
+    """From when this deleted pod is taken to be on a dead node."""
+    assert pod.deleted_at is not None
+    return pod.node_lost_at or pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER

@@ -12,6 +12,8 @@ NODE_LOSS_DELAY = 60.0
 """Seconds that the cluster may take to notice a dead node, which its peers' connections notice sooner."""
 _SIMULTANEOUS = 2.0
 """Timestamps are whole seconds, from the clocks of different machines."""
+_SIGNALLED = (137, 143)
+"""The exit codes after SIGKILL and SIGTERM."""
 
 _DESCRIPTIONS = {
     "PreemptionByScheduler": "was preempted",
@@ -61,7 +63,7 @@ def _by_mark(pod: Pod, mark: Condition) -> Verdict:
             State.DISRUPTED, f"Kueue took its quota back ({why})", Cause.SUSPENSION, finished_at=at
         )
     verdict = disrupted(f"{_where(pod)} {_DESCRIPTIONS.get(mark.reason, 'was evicted')} ({why})", pod, at)
-    return replace(verdict, lost_node=pod.node) if pod.node_lost_at else verdict
+    return replace(verdict, lost_node=pod.node) if pod.node_lost_at or pod.unreported_since else verdict
 
 
 def node_lost(pod: Pod, at: float | None, idle_seconds: float = 0) -> Verdict:
@@ -97,13 +99,25 @@ def deleted_while_running(pod: Pod) -> bool:
     if pod.deleted_at is None:
         return False
     if pod.main.finished_at is None:
-        return not pod.finished
+        return not (pod.finished and _failed_before_deletion(pod, pod.deleted_at))
     if pod.wrapped and pod.main.message == tracking.TERMINATED:
         return True  # Whoever first sees it now may find a later stamp: see `Pod.updated_from`.
     # Our scripts never exit with 0 when told to stop, which settles a tie.
     tie_is_clean = pod.wrapped and pod.main.exit_code == 0
     return pod.deleted_at < pod.main.finished_at or (
         pod.deleted_at == pod.main.finished_at and not tie_is_clean
+    )
+
+
+def _failed_before_deletion(pod: Pod, deleted_at: float) -> bool:
+    """Of a finished pod whose main container never ended. A deletion alone fails such a pod too."""
+    if pod.reason or pod.phase == "Succeeded":
+        return True
+    return any(
+        container.exit_code
+        and (container.exit_code not in _SIGNALLED or container.reason == "OOMKilled")
+        and (container.finished_at or deleted_at) < deleted_at
+        for container in pod.init
     )
 
 

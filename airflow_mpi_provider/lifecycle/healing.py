@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from airflow_mpi_provider.lifecycle import cleanup, nodes
 from airflow_mpi_provider.lifecycle.disruption import termination_message
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.state import tracking
@@ -16,17 +17,12 @@ _STALL_BACKSTOP = 150.0
 _SIGTERM_EXIT = 143
 
 
-def current(snapshot: Snapshot) -> Snapshot:
-    """Without the workers whose loss the agent has dealt with, or is about to."""
+def current(snapshot: Snapshot, now: float) -> Snapshot:
+    """Without the workers whose loss the agent or we have dealt with, or are about to."""
     if not snapshot.record.replaces_workers:
         return snapshot
-    lead, left, hosts = (
-        snapshot.lead,
-        snapshot.agent.left if snapshot.agent else (),
-        snapshot.framework.host_roles,
-    )
-    # By SSH the lead ends when a worker goes, and then all pods count again.
-    goes_on = lead is not None and not (lead.main.exit_code or lead.deleted_at or lead.disruption)
+    left = snapshot.agent.left if snapshot.agent else ()
+    goes_on = _goes_on(snapshot)
     superseded = set() if goes_on else _superseded(snapshot)
 
     def is_replaced(pod: Pod) -> bool:
@@ -34,10 +30,44 @@ def current(snapshot: Snapshot) -> Snapshot:
             return True
         stopped = pod.main.exit_code == _SIGTERM_EXIT and pod.main.message == tracking.TERMINATED
         leaving = pod.deleted_at is not None and pod.main.state == "running"
-        return (goes_on or pod.uid in superseded) and (stopped or leaving or pod.disruption is not None)
+        given_up = now >= _given_up_at(snapshot, pod)
+        # We may have deleted it ourselves, before a node that has since come back had started it.
+        replaced_unstarted = pod.deleted_at and not pod.main.started_at and _has_successor(snapshot, pod)
+        lost = stopped or leaving or pod.disruption or given_up or replaced_unstarted
+        return bool(lost) and (goes_on or pod.uid in superseded)
 
+    hosts = snapshot.framework.host_roles
     return replace(
         snapshot, pods=tuple(pod for pod in snapshot.pods if pod.role not in hosts or not is_replaced(pod))
+    )
+
+
+def _goes_on(snapshot: Snapshot) -> bool:
+    """By SSH the lead ends when a worker goes, and then all pods count again."""
+    if (lead := snapshot.lead) is None:
+        return snapshot.root is not None and not snapshot.root.finished
+    return not (lead.main.exit_code or lead.deleted_at or lead.disruption or lead.node_fault)
+
+
+def _given_up_at(snapshot: Snapshot, pod: Pod) -> float:
+    """From when we replace a worker that neither its Job will replace, nor the agent ask us to."""
+    if pod.node_fault:
+        return 0
+    if due := nodes.unreported_until(pod):
+        return due
+    phase = snapshot.agent.phase if snapshot.agent else None
+    if phase == "running" or pod.finished or pod.main.state == "terminated":
+        return math.inf  # While the ranks run, the agent knows better than the cluster who answers.
+    if pod.deleted_at is not None:
+        return cleanup.stuck_from(pod)  # Its Job waits for the pod's end, which a dead node never reports.
+    return 0 if phase and nodes.is_marked(pod) else math.inf
+
+
+def _has_successor(snapshot: Snapshot, pod: Pod) -> bool:
+    """Whether a later pod, or a Job that we have made for one, has this worker's host name."""
+    jobs = (job for job in snapshot.children if job.name != pod.owner and not job.failed)
+    return any(job.hostname == pod.hostname and job.created_at >= pod.created_at for job in jobs) or any(
+        other.hostname == pod.hostname and other.created_at > pod.created_at for other in snapshot.pods
     )
 
 
@@ -53,33 +83,79 @@ def _superseded(snapshot: Snapshot) -> set[str]:
     return {pod.uid for pod in snapshot.pods if pod.created_at < newest.get(pod.hostname, 0)}
 
 
-def to_replace(snapshot: Snapshot) -> list[Pod]:
-    """The workers for which the agent asks us to start successors."""
-    names = snapshot.agent.replace if snapshot.agent and snapshot.agent.phase != "ended" else ()
-    return [pod for pod in snapshot.pods if pod.name in names and not pod.gone] if names else []
+def to_replace(snapshot: Snapshot, now: float) -> list[Pod]:
+    """The workers whose nodes have failed them, and for which we start successors."""
+    agent = snapshot.agent
+    if agent and agent.phase == "ended":
+        return []
+    asked = agent.replace if agent else ()
+    return [
+        pod
+        for pod in _replaceable(snapshot)
+        if pod.name in asked or (now >= _given_up_at(snapshot, pod) and _is_awaited(snapshot, pod))
+    ]
+
+
+def next_replacement(snapshot: Snapshot, now: float) -> float | None:
+    """When time alone will add a worker to `to_replace`."""
+    due = (_given_up_at(snapshot, pod) for pod in _replaceable(snapshot))
+    return min((at for at in due if now < at < math.inf), default=None)
+
+
+def _replaceable(snapshot: Snapshot) -> list[Pod]:
+    hosts = snapshot.framework.host_roles if snapshot.record.replaces_workers else ()
+    return [pod for pod in snapshot.pods if pod.role in hosts and not pod.gone]
+
+
+def _is_awaited(snapshot: Snapshot, pod: Pod) -> bool:
+    """Whether the job still needs a pod in this one's place."""
+    if _has_successor(snapshot, pod):
+        return False
+    lead = snapshot.lead
+    return _goes_on(snapshot) and not (lead and lead.main.state == "terminated")
 
 
 def verdict(snapshot: Snapshot, now: float) -> Verdict | None:
-    """Why a job of `current` pods that has not ended has to be made again, if it has."""
+    """Why a job that has not ended has to be made again, if it has."""
     agent, record = snapshot.agent, snapshot.record
     restarting = agent is not None and agent.phase == "restarting"
     placing = restarting or not (agent and agent.started_at)
     for pod in snapshot.pods if placing else ():
-        if pod.avoids and pod.unscheduled and not pod.gated and not pod.gone:
+        if pod.avoids and pod.unscheduled and not (pod.gated or pod.gone or pod.deleted_at):
             if now < (due := max(pod.unscheduled.at, pod.created_at) + NOWHERE_ELSE):
                 reason = f"pod {pod.name} cannot be scheduled ({pod.unscheduled.message})"
                 return Verdict(State.RUNNING if restarting else State.STARTING, reason, recheck_at=due)
             reason = (
                 f"it has nowhere else to go than {pod.avoids}, where it has met a fault, so it may return"
             )
-            cause = Cause.DISRUPTION if restarting else Cause.SUSPENSION
+            # A fault of an earlier attempt has used its restart already.
+            is_new_fault = restarting or pod.avoids != ", ".join(record.avoid_nodes)
+            cause = Cause.DISRUPTION if is_new_fault else Cause.SUSPENSION
             return Verdict(State.DISRUPTED, reason, cause, needs_avoided_nodes=True)
-    too_few = sum(not (pod.finished or pod.gone) for pod in snapshot.pods) < sum(record.pods.values())
-    given_up = any(child.lost_indexes for child in snapshot.children)
-    if restarting and agent and not agent.replace and too_few and given_up:
-        reason = f"{agent.faults[-1].reason}, and was killed before it could make way for another"
-        return Verdict(State.DISRUPTED, reason, Cause.DISRUPTION)
-    return None
+    if (vacant := _vacant_host(snapshot)) is None:
+        return None
+    loss = agent.faults[-1].reason if restarting and agent else f"worker {vacant} was evicted or deleted"
+    return Verdict(State.DISRUPTED, f"{loss}, and its Job makes no other pod in its place", Cause.DISRUPTION)
+
+
+def _vacant_host(snapshot: Snapshot) -> str | None:
+    """A worker whose Job has given it up, as a Job does unless the pod was marked or the agent exited 143."""
+    agent = snapshot.agent
+    if not snapshot.record.replaces_workers or (agent and agent.phase == "ended"):
+        return None
+    given_up = {f"{job.name}-{index}" for job in snapshot.children for index in job.failed_indexes}
+    successors = (job for job in snapshot.children if job.hostname)
+    for job in sorted(successors, key=lambda job: (job.created_at, not job.failed)):
+        if job.failed:
+            given_up.add(job.hostname)
+        else:
+            given_up.discard(job.hostname)
+    for pod in snapshot.pods if given_up else ():
+        alive = pod.phase != "Failed" and not (pod.deleted_at and pod.node_lost_at)
+        awaits_successor = pod.node_fault or (agent and pod.name in agent.replace)
+        if not pod.gone and (alive or awaits_successor):
+            given_up.discard(pod.hostname)
+    return min(given_up, default=None)
 
 
 def silent_since(snapshot: Snapshot, since: float | None) -> float | None:

@@ -40,11 +40,20 @@ def failed_owner(snapshot: Snapshot) -> FailedOwner | None:
         # A Job itself deletes a pod whose container has been restarted too often.
         suspect = _failed_by_pod(lead_job) and not lead_job.restarts_containers
         return FailedOwner(lead_job, f"{lead_job.name}-"[:_PREFIX]) if suspect else None
-    # Where workers only host ranks, the lead pod witnesses their loss.
-    failed = None if snapshot.framework.host_roles else next(filter(_failed_by_pod, snapshot.children), None)
+    failed = None if _lead_tells(snapshot) else next(filter(_failed_by_pod, snapshot.children), None)
     if failed is None or any(pod.phase == "Failed" and pod.deleted_at is None for pod in snapshot.pods):
         return None
     return FailedOwner(failed, f"{tracking.stem(ref.name)}-", stops_others=True)
+
+
+def _lead_tells(snapshot: Snapshot) -> bool:
+    """Where workers only host ranks, the lead witnesses the loss of each that it has reached, and ends."""
+    if not snapshot.framework.host_roles:
+        return False
+    record = snapshot.record
+    if record.replaces_workers or record.elastic or not snapshot.controller.root_is_lead_job:
+        return True
+    return snapshot.lead is None or snapshot.lead.main.state == "terminated"
 
 
 def _failed_by_pod(job: JobObject) -> bool:
@@ -74,4 +83,7 @@ def lost_pod(snapshot: Snapshot, owner: FailedOwner, events: Sequence[Event]) ->
     # While the event of a pod's creation has not expired, the later one of its start has not.
     created = [event.message.rpartition(" ")[2] for event in events if event.reason == "SuccessfulCreate"]
     placed = [name for name in pods("Scheduled") if name not in present]
+    if owner.stops_others and snapshot.framework.host_roles:
+        # The lead would have witnessed the loss of a worker that ran.
+        return next(iter([*(name for name in created if name not in started), *stopped]), None)
     return next(iter([*stopped, *(name for name in (*created[-1:], *placed) if name not in started)]), None)

@@ -67,6 +67,11 @@ class Pod:
     disruption: Condition | None = None
     """Set when the cluster is taking the pod away: eviction, preemption, node shutdown."""
     node_lost_at: float | None = None
+    """When the cluster marked the pod, because its node had stopped answering."""
+    unreported_since: float | None = None
+    """When it was given to its node, if the kubelet has yet to say anything about it."""
+    node_fault: str = ""
+    """Why its node could not run it. No Job makes another pod in its place."""
     deleted_at: float | None = None
     """When its deletion was asked for."""
     grace_seconds: float = 0
@@ -86,6 +91,8 @@ class Pod:
     """The nodes that we keep it off."""
     gpus: int = 0
     memory_limit: str = ""
+    claims: tuple[str, ...] = ()
+    """The PersistentVolumeClaims that it mounts."""
 
     @property
     def finished(self) -> bool:
@@ -116,8 +123,10 @@ class JobObject:
     queue: str = ""
     restarts_containers: bool = False
     """It is a batch Job whose pods restart their containers in place."""
-    lost_indexes: bool = False
-    """It is an Indexed Job that has given one of its pods up."""
+    hostname: str = ""
+    """That of its pod, if it is a batch Job with a single one."""
+    failed_indexes: tuple[int, ...] = ()
+    """Those for which an Indexed Job makes no further pod."""
     positions: str | None = None
     progress: str | None = None
     outcome: str | None = None
@@ -144,6 +153,11 @@ class JobObject:
     def paused(self) -> bool:
         """Suspended, or resumed so lately that its controller has yet to notice."""
         return self.suspended or self.true_condition("Suspended") is not None
+
+    @property
+    def uses_quota(self) -> bool:
+        """Whether Kueue admits it, or its pods as a group."""
+        return bool(self.queue or (self.record and self.record.pod_group))
 
     @property
     def resumed_at(self) -> float | None:

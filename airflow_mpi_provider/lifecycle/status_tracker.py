@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from airflow_mpi_provider.lifecycle import healing
+from airflow_mpi_provider.lifecycle import healing, nodes
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.logs.results import ResultsAndMetrics
 from airflow_mpi_provider.state.status import (
@@ -41,8 +41,12 @@ class StatusTracker:
 
     def starting_since(self, snapshot: Snapshot, now: float) -> float | None:
         """Where the start clock would have begun, had no queue stopped it since the job last ran."""
-        steps = list(takewhile(lambda step: step.state is not State.RUNNING, reversed(self._timeline)))
-        steps = [step for step in reversed(steps) if step.restart == snapshot.restarts]
+
+        def is_of_this_start(step: Step) -> bool:
+            # A counted restart has its own clock, so the steps end at the disruption before it.
+            return step.state is not State.RUNNING and step.restart == snapshot.restarts
+
+        steps = list(takewhile(is_of_this_start, reversed(self._timeline)))[::-1]
         if len(steps) < 2 and not snapshot.record.pod_group:
             return None
         ends = [*(step.at for step in steps[1:]), now]
@@ -64,7 +68,7 @@ class StatusTracker:
         self._started_at = self._started_at or verdict.started_at
         self._seen_at = now
 
-        self.avoid_nodes |= dict.fromkeys(pod.node for pod in healing.to_replace(snapshot))
+        self.avoid_nodes |= dict.fromkeys(pod.node for pod in healing.to_replace(snapshot, now))
 
         restart = snapshot.record.restarts
         begun_at = (root.resumed_at or root.created_at) if root else now
@@ -89,16 +93,17 @@ class StatusTracker:
             State.STARTING: begun_at,
             State.RUNNING: verdict.started_at,
         }.get(verdict.state, verdict.finished_at)
-        self._step(Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart))
+        step = Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart)
+        self._step(step, is_news=verdict.state.terminal)
 
     def _note_fault(self, fault: Fault) -> None:
         self._step(Step(state=State.DISRUPTED, at=fault.at, reason=fault.reason[:200], restart=fault.restart))
         if fault.resumed_at:
             self._step(Step(state=State.RUNNING, at=fault.resumed_at, restart=fault.restart + 1))
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Step, *, is_news: bool = False) -> None:
         last = self._timeline[-1] if self._timeline else None
-        if last and step.restart < last.restart and step.at <= last.at:
+        if last and step.restart < last.restart and step.at <= last.at and not is_news:
             return  # The agent tells all its faults each time.
         if last and (last.state, last.restart) == (step.state, step.restart):
             self._timeline[-1] = last.model_copy(update={"reason": step.reason or last.reason})
@@ -113,7 +118,8 @@ class StatusTracker:
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
         lead_role, lead = snapshot.framework.lead, snapshot.lead
-        gpus = sum(pod.gpus for pod in healing.current(snapshot).pods if pod.role != lead_role or pod is lead)
+        current = healing.current(snapshot, now).pods
+        gpus = sum(pod.gpus for pod in current if pod.role != lead_role or pod is lead)
         idle = min(
             run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
         )
@@ -121,7 +127,8 @@ class StatusTracker:
         lost = elapsed - run_seconds + idle
         avoid_nodes = [
             *self.avoid_nodes,
-            verdict.lost_node,
+            *(nodes.silent_nodes(snapshot, verdict) if verdict.state.terminal else ()),
+            *(pod.node for pod in snapshot.pods if pod.node_fault),
             report.node if report and report.hardware else None,
         ]
         counted = healing.is_restarted(record, verdict, report)
@@ -196,6 +203,8 @@ def _restart_note(snapshot: Snapshot, verdict: Verdict, will_restart: bool) -> s
 def _summary(pod: Pod) -> PodSummary:
     if pod.disruption:
         state = pod.disruption.reason
+    elif pod.node_fault:
+        state = pod.node_fault.partition(":")[0]
     elif pod.main.state == "terminated":
         state = f"{pod.main.reason or 'Exited'} ({pod.main.exit_code})" if pod.main.exit_code else "Completed"
     elif pod.deleted_at:

@@ -2,9 +2,9 @@
 
 import math
 from datetime import timedelta
+from operator import itemgetter
 
-from airflow_mpi_provider.agent.job import LEAD_LOST_SILENCE
-from airflow_mpi_provider.lifecycle import disruption
+from airflow_mpi_provider.lifecycle import disruption, nodes
 from airflow_mpi_provider.lifecycle.snapshot import (
     Container,
     JobObject,
@@ -180,12 +180,10 @@ def _failure_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict
     children = () if snapshot.record.elastic or snapshot.record.replaces_workers else snapshot.children
     condition = root.failed or next((child.failed for child in children if child.failed), None)
 
+    if verdict := nodes.refused(required):
+        return verdict
     if not failures and not condition:
-        if verdict := disruption.marked(required, math.inf):
-            return verdict
-        if verdict := disruption.deleted(required, math.inf):
-            return _after((verdict.finished_at or 0) + _DELETION_DELAY, verdict, now)
-        return _worker_exited(snapshot, required, now)
+        return _without_failure(snapshot, required, now)
 
     failed_at = _end(failures[0]) if failures else condition.at if condition else now
     if verdict := disruption.explaining_failure(snapshot, failed_at):
@@ -228,34 +226,40 @@ def _after(moment: float, verdict: Verdict, now: float) -> Verdict:
     return verdict if now >= moment else Verdict(State.RUNNING, verdict.reason, recheck_at=moment)
 
 
+def _without_failure(snapshot: Snapshot, required: list[Pod], now: float) -> Verdict | None:
+    """How a job has ended although no pod or Job says that it failed."""
+    if verdict := disruption.marked(required, math.inf):
+        return verdict
+    if verdict := disruption.deleted(required, math.inf):
+        return _after((verdict.finished_at or 0) + _DELETION_DELAY, verdict, now)
+    for due, verdict in sorted(nodes.losses(snapshot, required), key=itemgetter(0)):
+        if due <= now:
+            return verdict
+    return _worker_exited(snapshot, required, now)
+
+
 def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdict | None:
     """A worker whose own command returned, which would leave the launcher waiting for ever."""
     left = [pod for pod in required if pod.role in snapshot.framework.host_roles and pod.main.exit_code == 0]
     if lead := snapshot.lead:
-        if verdict := _lead_lost(snapshot, lead, left):
-            return verdict
         # These only followed the launcher, whose own end a busy or dead node can be minutes late to report.
         followed = (tracking.RELEASED, tracking.LEAD_GONE)
         left = [pod for pod in left if pod.main.message not in followed or _end(pod) < lead.created_at]
     if not left:
         return None
     pod = min(left, key=_end)
-    verdict = Verdict(State.FAILED, f"worker {pod.name} ended before the program did", Cause.PROGRAM, pod)
+    if pod.main.message == tracking.LEAD_LOST:
+        verdict = disruption.disrupted(f"worker {pod.name} and the lead could not reach each other")
+    else:
+        verdict = Verdict(State.FAILED, f"worker {pod.name} ended before the program did", Cause.PROGRAM, pod)
     due = _end(pod) + _IDLE_EXIT_DELAY
     return verdict if now >= due else Verdict(State.RUNNING, recheck_at=due)
 
 
-def _lead_lost(snapshot: Snapshot, lead: Pod, ended: list[Pod]) -> Verdict | None:
-    """The workers have ended without a lead that still seems to run."""
-    # Workers on the lead's node are as silent as it is.
-    others = [pod for pod in snapshot.with_role(*snapshot.framework.host_roles) if pod.node != lead.node]
-    if lead.main.state != "running" or not ended or any(pod not in ended for pod in others):
-        return None
-    if all(pod.main.message == tracking.LEAD_LOST for pod in ended):
-        return disruption.node_lost(lead, max(map(_end, ended)), LEAD_LOST_SILENCE)
-    if lead.node_lost_at is None or any(pod.main.message == tracking.RELEASED for pod in ended):
-        return None
-    return disruption.node_lost(lead, lead.node_lost_at)
+def next_node_loss(snapshot: Snapshot, now: float) -> float | None:
+    """When a node that is silent now will count as dead."""
+    due = [at for at, _ in nodes.losses(snapshot, _required_pods(snapshot))] if snapshot.ref.ours else []
+    return min((at for at in due if at > now), default=None)
 
 
 def _pod_failure(pod: Pod) -> Verdict:

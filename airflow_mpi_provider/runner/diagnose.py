@@ -7,6 +7,7 @@ from airflow_mpi_provider.backends.base import LogGoneError, LogQuery
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
 from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import last_exception
+from airflow_mpi_provider.lifecycle.nodes import silent_nodes
 from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.logs.lines import Line, LineJoiner, LogLines
 from airflow_mpi_provider.runner.log_reader import JobLogs
@@ -28,9 +29,10 @@ async def diagnose_failure(snapshot: Snapshot, verdict: Verdict, logs: JobLogs) 
     if verdict.pod:
         sources[verdict.pod.uid] = verdict.pod
     output = {}
+    silent = silent_nodes(snapshot, verdict)
     for pod in sources.values():
         container = verdict.container if pod is verdict.pod else None
-        lines = [] if pod.node == verdict.lost_node else await _last_lines(logs, pod, container)
+        lines = [] if pod.node in silent else await _last_lines(logs, pod, container)
         known = logs.pods.get(pod.uid)
         output[pod.name] = [*known.rank_hosts, *(lines or known.recent)] if known else lines
 

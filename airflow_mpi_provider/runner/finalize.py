@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Collection
 from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.lifecycle import cleanup
-from airflow_mpi_provider.lifecycle.snapshot import Snapshot
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
 from airflow_mpi_provider.state.status import JobRef, Outcome
 from airflow_mpi_provider.state.tracking import CleanPodPolicy
 
@@ -98,7 +98,10 @@ async def _clean(
         if not cleanup.is_finishing(snapshot):
             break
     await backend.halt(snapshot)
+    freed: list[Pod] = []
     async for current in _snapshots(backend, snapshot, 0 if no_wait else _DELETION_SECONDS):
+        if not freed and (freed := cleanup.on_dead_nodes(current, backend.now(), lost_nodes)):
+            await backend.free_quota(current, freed)
         pods = [
             pod
             for pod in cleanup.pods_to_delete(current, policy)

@@ -5,7 +5,8 @@ import contextlib
 import time
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter, itemgetter
 
@@ -256,7 +257,7 @@ class JobLogs:
         self.unsaved_bytes = 0
         self.patterns = Patterns(self.record, reporter.warn)
         self.results = results
-        self._lost_node = ""
+        self._lost_nodes: Collection[str] = ()
         self.pods: dict[str, PodLog] = {}
         self._inherited = cursors
         self._warnings = 0
@@ -283,13 +284,24 @@ class JobLogs:
         for pod in sorted(started, key=lambda pod: pod.created_at):
             log = self.pods.get(pod.uid) or PodLog(self, pod, self._inherited.get(pod.uid))
             self.pods[pod.uid], log.pod = log, pod
-            log.complete |= pod.gone or (bool(self._lost_node) and pod.node == self._lost_node)
+            log.complete |= pod.gone or pod.node in self._lost_nodes
             if follow and (self.reporter.output or healing) and pod.uid in followed:
                 log.follow()
 
-    def abandon(self, node: str | None) -> None:
-        """Stop reading from a node that no longer answers."""
-        self._lost_node = node or ""
+    def without_stale_marks(self, snapshot: Snapshot) -> Snapshot:
+        """A pod that has printed since the cluster gave its node up is alive, whatever its status says."""
+
+        def corrected(pod: Pod) -> Pod:
+            log = self.pods.get(pod.uid)
+            if log and pod.node_lost_at and log.last_output_at > pod.node_lost_at:
+                return replace(pod, node_lost_at=None)
+            return pod
+
+        return replace(snapshot, pods=tuple(map(corrected, snapshot.pods)))
+
+    def abandon(self, nodes: Collection[str]) -> None:
+        """Stop reading from nodes that no longer answer."""
+        self._lost_nodes = nodes
 
     async def catch_up(self, snapshot: Snapshot, *, last: bool = False) -> bool:
         self.update(snapshot)

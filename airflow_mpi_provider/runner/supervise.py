@@ -9,11 +9,11 @@ from dataclasses import replace
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Backend, Observation
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
-from airflow_mpi_provider.lifecycle import healing
+from airflow_mpi_provider.lifecycle import healing, nodes
 from airflow_mpi_provider.lifecycle.assess import Timers, assess
 from airflow_mpi_provider.lifecycle.diagnosis.known_errors import SECONDARY_ERROR
 from airflow_mpi_provider.lifecycle.disruption import may_have_lost_a_node
-from airflow_mpi_provider.lifecycle.snapshot import Snapshot, Verdict
+from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
 from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
 from airflow_mpi_provider.runner.log_reader import JobLogs
@@ -150,8 +150,11 @@ class _Supervisor:
             if self._reporter.output:
                 await self._logs.catch_up(snapshot, last=True)
             return await self._report_outcome(outcome)
+        snapshot = self._logs.without_stale_marks(snapshot)
         if verdict.state.terminal:
-            self._logs.abandon(verdict.lost_node)
+            silent = nodes.silent_nodes(snapshot, verdict)
+            self._warn_of_claims([pod for pod in snapshot.pods if pod.node in silent])
+            self._logs.abandon(silent)
             await self._logs.catch_up(snapshot, last=True)
         snapshot, report = replace(snapshot, agent=self._logs.agent), None
         if verdict.state.terminal and verdict.state is not State.SUCCEEDED:
@@ -184,7 +187,7 @@ class _Supervisor:
         now = self._backend.now()
         deadline = self._deadline and self._deadline + now - time.time()
         silent_since = self._logs.last_output_at if log_reachable else None
-        snapshot = replace(snapshot, agent=self._logs.agent)
+        snapshot = replace(self._logs.without_stale_marks(snapshot), agent=self._logs.agent)
         timers = Timers(
             self._tracker.banked_seconds, silent_since, deadline, self._tracker.starting_since(snapshot, now)
         )
@@ -207,7 +210,7 @@ class _Supervisor:
         return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
 
     async def _replace_workers(self, snapshot: Snapshot) -> None:
-        for pod in healing.to_replace(snapshot) if self._waits else ():
+        for pod in healing.to_replace(snapshot, self._backend.now()) if self._waits else ():
             if pod.uid not in self._replaced:
                 try:
                     await self._backend.replace(snapshot, pod, list(self._tracker.avoid_nodes))
@@ -216,7 +219,16 @@ class _Supervisor:
                     asyncio.get_running_loop().call_later(10, self._wake.set)
                     return
                 self._replaced.add(pod.uid)
-                self._reporter.info(f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.")
+                why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
+                self._reporter.info(
+                    f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}"
+                )
+                if not pod.node_fault and not _left_for_hardware(snapshot):
+                    self._warn_of_claims([pod])
+
+    def _warn_of_claims(self, lost: list[Pod]) -> None:
+        if warning := nodes.held_claims(lost):
+            self._reporter.warn(warning)
 
     async def _diagnose(self, snapshot: Snapshot, verdict: Verdict) -> tuple[Verdict, FailureReport | None]:
         report = await diagnose_failure(snapshot, verdict, self._logs)
@@ -299,7 +311,14 @@ class _Supervisor:
 
 def _agent_may_know_better(snapshot: Snapshot, verdict: Verdict) -> bool:
     """Its log may say that the pod in question is no longer part of the job."""
-    return snapshot.record.replaces_workers and verdict.state.terminal and not verdict.lost_node
+    lead = snapshot.lead
+    unreadable = verdict.lost_node or (lead and nodes.is_marked(lead))
+    return snapshot.record.replaces_workers and verdict.state.terminal and not unreadable
+
+
+def _left_for_hardware(snapshot: Snapshot) -> bool:
+    """Whether the last worker was given up for its GPU, on a node that still answers."""
+    return any(fault.cause == "hardware" for fault in snapshot.agent.faults[-1:]) if snapshot.agent else False
 
 
 def _is_final(snapshot: Snapshot, verdict: Verdict) -> bool:

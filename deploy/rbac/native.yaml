@@ -20,6 +20,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
+  # Under Kueue: a pod on a dead node would keep its job's quota, and the restart would wait behind it.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [delete]
   # Optional. Containers without resources get small requests only if no LimitRange is seen to have a say,
   # and `doctor` reads the quotas.
   - apiGroups: [""]

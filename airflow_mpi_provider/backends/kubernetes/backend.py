@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.backends.base import Entry, JobPlan, Log, LogGoneError, LogQuery, UnknownJob
-from airflow_mpi_provider.backends.kubernetes import decode, observation, pool, select_controller
+from airflow_mpi_provider.backends.kubernetes import decode, observation, pool, quota, select_controller
 from airflow_mpi_provider.backends.kubernetes.positions import noted
 from airflow_mpi_provider.backends.kubernetes.select_controller import JobDiscovery, root_resource
 from airflow_mpi_provider.backends.kubernetes.submit import submit
@@ -18,7 +18,7 @@ from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
 from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, describe
-from airflow_mpi_provider.lifecycle.cleanup import stuck_terminating
+from airflow_mpi_provider.lifecycle.cleanup import on_dead_nodes, stuck_terminating
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot
 from airflow_mpi_provider.planning.renderer import render
 from airflow_mpi_provider.render.plan import Plan
@@ -250,30 +250,37 @@ class KubernetesBackend:
         namespace = snapshot.ref.namespace
         await asyncio.gather(*(self.client.delete(PODS, namespace, pod.name, pod.uid) for pod in pods))
 
+    async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
+        await quota.free(self.client, self.discovery, snapshot, stuck)
+
     async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
         await create_successor(self.client, snapshot.ref, pod, avoid_nodes)
         await self.remove(snapshot, [pod])
 
     async def expire(self, ref: JobRef, keep: float) -> None:
-        if ttl := controller_of(ref).ttl_patch(int(keep)):
-            await self._spare_owner_of_data(ref)
+        if (ttl := controller_of(ref).ttl_patch(int(keep))) and await self._removable_root(ref):
             await self._patch(ref, ttl)
 
     async def delete(self, ref: JobRef) -> None:
-        await self._spare_owner_of_data(ref)
+        if (root := await self._removable_root(ref)) is None:
+            return
+        queued = await self.read(ref) if root.uses_quota else None
         await self.client.delete(root_resource(controller_of(ref)), ref.namespace, ref.name, ref.uid)
+        if queued:
+            await self.free_quota(queued, on_dead_nodes(queued, self.now()))
 
-    async def _spare_owner_of_data(self, ref: JobRef) -> None:
-        """A job of 0.1.0 owns all that stood beside its manifest, so a volume claim could go with it.
+    async def _removable_root(self, ref: JobRef) -> JobObject | None:
+        """The root object, if it still exists.
 
-        :raises ClusterError: for such a job, which is halted so that it holds no GPUs.
+        :raises ClusterError: for a job of 0.1.0. That owns all that stood beside its manifest, so a volume
+            claim could go with it. It is halted, so that it holds no GPUs.
         """
         resource = root_resource(controller_of(ref))
         raw = await self.client.get(resource, ref.namespace, ref.name)
-        if raw is None or not decode.is_root(raw) or raw["metadata"]["uid"] != ref.uid:
-            return
-        if tracking.OWNS_NO_DATA in raw["metadata"]["annotations"]:
-            return
+        if raw is None or raw["metadata"]["uid"] != ref.uid:
+            return None
+        if not decode.is_root(raw) or tracking.OWNS_NO_DATA in raw["metadata"]["annotations"]:
+            return decode.job(raw)
         snapshot = await self.read(ref)
         if snapshot.outcome is None:
             await self._halt_in_place(snapshot)

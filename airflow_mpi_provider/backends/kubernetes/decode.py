@@ -1,10 +1,13 @@
 """From the API's objects to the few facts that a snapshot keeps."""
 
 import contextlib
+import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 from airflow_mpi_provider._python import parse_time
+from airflow_mpi_provider.agent import patterns
 from airflow_mpi_provider.backends.base import Entry, UnknownJob
 from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
 from airflow_mpi_provider.controllers import CONTROLLERS, api_kinds, custom_controllers
@@ -24,16 +27,24 @@ from airflow_mpi_provider.render.scheduling import QUEUE
 from airflow_mpi_provider.state import tracking
 from airflow_mpi_provider.state.status import JobRef, Outcome, Progress
 
-# How a kubelet fails a pod that is not at fault, where it sets no DisruptionTarget condition.
-_NODE_FAULTS = (
-    "Evicted",
-    "Preempting",
-    "Terminated",
-    "Shutdown",
-    "Node",
+# The reasons with which a kubelet refuses a pod, and with which it ends one that is not at fault. It may set
+# no DisruptionTarget condition.
+_REFUSALS = (
     "OutOf",
     "UnexpectedAdmissionError",
+    "TopologyAffinityError",
+    "SMTAlignmentError",
+    "NodeAffinity",
 )
+_TERMINATIONS = ("Evicted", "Preempting", "Terminated", "Shutdown", "Node")
+_START_ERRORS = ("StartError", "ContainerCannotRun", "RunContainerError", "CreateContainerError")
+_LOST_DEVICE = re.compile(
+    rf"{patterns.HARDWARE}|nvml error|device error: |unresolvable CDI devices"
+    r"|/dev/(?:nvidia|kfd|dri/|accel|neuron)[\w/-]*\W{1,5}no such (?:file|device)",
+    re.IGNORECASE,
+)
+_VOLCANO_EVICTION = "Evict"
+"""The reason with which Volcano makes a pod unready before it deletes it."""
 _MAX_MESSAGE = 1000
 
 
@@ -105,8 +116,18 @@ def job(raw: Json) -> JobObject:
         progress=annotations.get(tracking.PROGRESS),
         positions=annotations.get(tracking.POSITIONS),
         outcome=annotations.get(tracking.OUTCOME),
-        lost_indexes=bool((raw.get("status") or {}).get("failedIndexes")),
+        hostname=spec.get("template", {}).get("spec", {}).get("hostname", ""),
+        failed_indexes=_indexes((raw.get("status") or {}).get("failedIndexes") or ""),
     )
+
+
+def _indexes(text: str) -> tuple[int, ...]:
+    """
+    >>> _indexes("1,3-5")
+    (1, 3, 4, 5)
+    """
+    spans = [span.split("-") for span in text.split(",") if span]
+    return tuple(index for ends in spans for index in range(int(ends[0]), int(ends[-1]) + 1))
 
 
 def entry(raw: Json, controller: Controller) -> Entry:
@@ -158,6 +179,9 @@ def pod(raw: Json) -> Pod | None:
     grace = metadata.get("deletionGracePeriodSeconds", 0)
     deadline = _time(metadata.get("deletionTimestamp"))
 
+    disruption = _disruption(status, conditions, created_at)
+    claims = (volume.get("persistentVolumeClaim") for volume in spec.get("volumes", ()))
+
     def state(name: str) -> Container:
         return _container(name, states.get(name, {}))
 
@@ -180,8 +204,10 @@ def pod(raw: Json) -> Pod | None:
         gated=any(gate["name"].startswith(KUEUE_PREFIX) for gate in spec.get("schedulingGates", ())),
         queued=f"{KUEUE_PREFIX}managed" in labels,
         unscheduled=scheduled if scheduled and not scheduled.holds else None,
-        disruption=_disruption(status, conditions, created_at),
+        disruption=disruption,
         node_lost_at=_node_lost_at(conditions),
+        unreported_since=_unreported_since(status, scheduled),
+        node_fault="" if disruption else _node_fault(status, states.values()),
         deleted_at=deadline and deadline - grace,
         grace_seconds=grace,
         restartable=spec.get("restartPolicy") != "Never",
@@ -189,6 +215,7 @@ def pod(raw: Json) -> Pod | None:
         in_gang="scheduling.k8s.io/group-name" in annotations or "scheduling.x-k8s.io/pod-group" in labels,
         gpus=sum(int(count) for name, count in limits.items() if name.endswith("/gpu") and count.isdigit()),
         memory_limit=limits.get("memory", ""),
+        claims=tuple(claim["claimName"] for claim in claims if claim),
     )
 
 
@@ -218,18 +245,47 @@ def _disruption(status: Json, conditions: dict[str, Condition], created_at: floa
     for marked in map(conditions.get, ("TerminationTarget", "DisruptionTarget")):
         if marked and marked.holds:
             return marked
-    if status.get("phase") == "Failed" and reason.startswith(_NODE_FAULTS):
+    if (ready := conditions.get("Ready")) and not ready.holds and ready.reason == _VOLCANO_EVICTION:
+        return Condition("DisruptionTarget", True, ready.at, ready.reason, ready.message)
+    if status.get("phase") == "Failed" and reason.startswith(_TERMINATIONS) and not _is_refused(status):
         at = max((condition.at for condition in conditions.values()), default=created_at)
         return Condition("DisruptionTarget", True, at, reason, message[:_MAX_MESSAGE])
     return None
 
 
+def _is_refused(status: Json) -> bool:
+    return status.get("phase") == "Failed" and (
+        status.get("reason", "").startswith(_REFUSALS)
+        or status.get("message", "").startswith("Pod was rejected")
+    )
+
+
+def _node_fault(status: Json, containers: Iterable[Json]) -> str:
+    if _is_refused(status):
+        return f"{status.get('reason', '')}: {status.get('message', '')[:_MAX_MESSAGE]}"
+    for container in containers:
+        now = container.get("state") or {}
+        # A container that the kubelet keeps trying to start has the error in its last state.
+        earlier = container.get("lastState", {}) if "waiting" in now else {}
+        for details in (*now.values(), *earlier.values()):
+            message = details.get("message", "")[:_MAX_MESSAGE]
+            if details.get("reason") in _START_ERRORS and _LOST_DEVICE.search(message):
+                return f"{details['reason']}: {message}"
+    return ""
+
+
 def _node_lost_at(conditions: dict[str, Condition]) -> float | None:
     """When a node stops answering, its pods are marked unready while their containers still look ready."""
-    ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
-    if ready and containers and containers.holds and not ready.holds and "Gates" not in ready.reason:
-        return ready.at
-    return None
+    ready = conditions.get("Ready")
+    containers = conditions.get("ContainersReady")
+    if not (ready and containers and containers.holds) or ready.holds:
+        return None
+    return None if "Gates" in ready.reason or ready.reason == _VOLCANO_EVICTION else ready.at
+
+
+def _unreported_since(status: Json, scheduled: Condition | None) -> float | None:
+    reported = status.get("phase", "Pending") != "Pending" or {"startTime", "containerStatuses"} & set(status)
+    return scheduled.at if scheduled and scheduled.holds and not reported else None
 
 
 def event(raw: Json) -> Event:

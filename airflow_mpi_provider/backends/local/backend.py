@@ -101,6 +101,9 @@ class LocalBackend:
             job.pods.pop(pod.name, None)
         job.update()
 
+    async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
+        """A local job is in no queue."""
+
     async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
         raise InvalidJobError("A local job has no other node to go to.")
 

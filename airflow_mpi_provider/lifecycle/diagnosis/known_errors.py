@@ -332,6 +332,12 @@ CLUSTER = (
         "Create the claim in the job's namespace, or correct its name in `mounts`.",
     ),
     KnownError(
+        r"Multi-Attach error|ReadWriteOncePod access mode",
+        "a volume is still attached to another node or pod",
+        "Pods on several nodes need a ReadWriteMany volume. A dead node lets its volumes go once it is "
+        "deleted, or has the taint node.kubernetes.io/out-of-service.",
+    ),
+    KnownError(
         r"""(?:secret|configmap)s? "[^"]{1,253}" not found|couldn't find key""",
         "a Secret or ConfigMap, or one of its keys, is missing",
         "Create it in the job's namespace, or correct its name in `env_vars`, `mounts` or `pod.env_from`.",
