@@ -95,4 +95,7 @@ def _suspended(pod: Pod, snapshot: Snapshot) -> bool:
         return False
     if snapshot.controller.root_is_lead_job and pod.role != snapshot.framework.lead:
         return False  # Suspending the root Job leaves the other Jobs alone.
-    return pod.deleted_at <= root.resumed_at or root.predates_resumption(pod)
+    if root.predates_resumption(pod):
+        return True
+    # The stamps are too coarse to tell for a new pod, but a suspension does not fail a Job.
+    return pod.deleted_at <= root.resumed_at and not (root.failed and pod is snapshot.lead)

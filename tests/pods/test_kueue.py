@@ -10,6 +10,7 @@ from airflow_mpi_provider.planning.renderer import Target, render
 from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
+from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring
 
 QUEUE = "team"
 # Kueue counts requests, and the node is small.
@@ -174,6 +175,20 @@ def test_a_native_job_of_any_kind_is_preempted_and_resumes_whole(queue, kube, st
 
     assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 2, ends
     assert starts("first", signals) == starts("first", signals)[:1] * 2 * pods
+    kube.wait_for_no_pods()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("dead", [("worker",), ("launcher", "worker")], ids=["a worker", "every pod"])
+def test_pods_on_a_dead_node_give_their_quota_to_the_restart(queue, kube, nodes, runner, dead):
+    placed = {role: preferring(nodes.names[0]) for role in dead}
+    running = runner.run(**JOB, **placed, command=RUNS_UNTIL_RESTARTED).wait_for("run 0 began")
+
+    nodes.cut(nodes.names[0])
+
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
+    wait_for(lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "free quota")
     kube.wait_for_no_pods()
 
 

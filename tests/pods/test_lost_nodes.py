@@ -6,21 +6,13 @@ from itertools import product
 import pytest
 
 from airflow_mpi_provider.state import tracking
-from sandbox.node import TAINT
 from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
+from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring
 from tests.support.runs import Runner
 
-PROGRAM = 'echo "run $AIRFLOW_MPI_RESTART began"; [ "$AIRFLOW_MPI_RESTART" != 0 ] || sleep 900'
 HEALTHY = "sandbox"
 SLOW_INIT = {"spec": {"initContainers": [{"name": "slow", "image": IMAGE, "command": ["sleep", "900"]}]}}
-
-
-def preferring(node, tolerations=None):
-    """Pod options for that node. The pod may go to any other, also to one that is dead but not yet marked."""
-    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
-    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
-    return {"tolerations": tolerations or [dict(TAINT)], "affinity": {"nodeAffinity": preferred}}
 
 
 def three_pods(lead, first, second):
@@ -36,7 +28,7 @@ def run_all(route):
 
     def start(jobs):
         for name, job in jobs.items():
-            calls[name] = Runner(route).run(command=PROGRAM, name=name, **job)
+            calls[name] = Runner(route).run(command=RUNS_UNTIL_RESTARTED, name=name, **job)
         for call in calls.values():
             call.wait_for("run 0 began")
         return calls
@@ -147,21 +139,14 @@ def bind(kube, node):
 def test_a_worker_that_its_kubelet_refuses_is_replaced_on_another_node(
     runner, kube, nodes, transport, restarts
 ):
-    full = nodes.names[0]
-    cores = kube.get("nodes", full)["status"]["allocatable"]["cpu"]
-    main = {"name": "main", "image": IMAGE, "command": ["sleep", "900"]}
-    spec = {"nodeName": full, "terminationGracePeriodSeconds": 0, "tolerations": [dict(TAINT)]}
-    kube.add(
-        "Pod", "occupant", spec=spec | {"containers": [main | {"resources": {"limits": {"cpu": cores}}}]}
-    )
-    wait_for(lambda: kube.get("pods", "occupant")["status"]["phase"] == "Running")
-    worker = {"template": {"spec": {"schedulerName": "by-hand"}}, "tolerations": [dict(TAINT)]}
-    running = runner.run(worker=worker, resources_per_worker={"requests": {"cpu": "5m"}}, transport=transport)
+    wrong, right = nodes.names
+    worker = nodes.on(right) | {"template": {"spec": {"schedulerName": "by-hand"}}}
+    running = runner.run(worker=worker, transport=transport)
 
-    bind(kube, full)
+    bind(kube, wrong)
 
-    successor = bind(kube, nodes.names[1])
+    successor = bind(kube, right)
     outcome = running.result()
-    assert successor["metadata"]["annotations"][tracking.AVOIDS] == full
+    assert successor["metadata"]["annotations"][tracking.AVOIDS] == wrong
     assert (outcome.state, outcome.restarts) == ("Succeeded", restarts)
-    assert "OutOfcpu" in running.log
+    assert "Pod was rejected" in running.log

@@ -167,6 +167,10 @@ DISRUPTIONS = {
         ),
         "worker w-1 was evicted or deleted",
     ),
+    "the launcher is deleted in the second of its release, before it has started": (
+        job(deleted(replace(pending("launcher"), phase="Failed"), 1), conditions=[resumed(1), BACKOFF]),
+        "was deleted",
+    ),
     "the launcher was made a second before its release was stamped": (
         job(exited(deleted(LAUNCHER, 50), 143, 51), *WORKERS, conditions=[resumed(1), BACKOFF]),
         "was deleted",
