@@ -41,10 +41,11 @@ async def start(
         unchanged = is_unchanged(spec, snapshot.record.spec_hash, snapshot.record.digest_rule)
         outcome = snapshot.outcome or (await _unrecorded_failure(backend, snapshot, reporter))
         if unchanged and (outcome is None or outcome.state is State.SUCCEEDED):
-            plan = await _adopt(backend, spec, attempt, snapshot)
-            info(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
-            await _remove_superseded(backend, earlier[:-1], reporter)
-            return snapshot.ref, plan
+            if plan := await _adopt(backend, spec, attempt, snapshot):
+                info(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
+                await _remove_superseded(backend, earlier[:-1], reporter)
+                return snapshot.ref, plan
+            info(f"Job {snapshot.ref.name} was left half created by another release; replacing it.")
         if not unchanged:
             info(f"The parameters have changed since job {snapshot.ref.name} was made; replacing it.")
         after = outcome
@@ -97,7 +98,8 @@ async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Re
     return await finalize(backend, await supervise(backend, snapshot.ref, reporter))
 
 
-async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan:
+async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan | None:
+    """None if the job is half created, and has Jobs beside which the plan's would run the same pods."""
     record = snapshot.record
     its_own = {
         "number": record.attempt,
@@ -111,6 +113,10 @@ async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Sn
         Reporter().info,
     )
     if snapshot.root and snapshot.root.incomplete:
+        planned = {each["metadata"]["name"] for each in plan.shown()}
+        existing = {job.name for job in (snapshot.root, *snapshot.children)}
+        if snapshot.controller.root_is_lead_job and not existing <= planned:
+            return None
         await backend.create(plan)
     return plan
 

@@ -4,7 +4,8 @@ import pytest
 
 from airflow_mpi_provider.planning.parse import parse_job
 from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+from airflow_mpi_provider.runner.start import start
+from airflow_mpi_provider.state.tracking import OWNS_NO_DATA, Attempt, new_job_id
 from tests.support.manifests import (
     RUNNABLE,
     chainer_job,
@@ -74,3 +75,23 @@ def test_a_misspelt_field_in_a_template_is_refused_and_not_pruned(kube, run_job)
     assert finished.code == 2
     assert "imagePulPolicy" in finished.log
     assert kube.names("jobs") == []
+
+
+@pytest.mark.parametrize("suffix", ["worker-0", "worker"])
+def test_a_half_created_job_is_completed_unless_its_jobs_have_another_shape(kube, runner, tmp_path, suffix):
+    """f7b5c75 ran a PyTorchJob's workers in one Job, NAME-worker."""
+    manifest = pytorch_job(["train"], {"Master": 1, "Worker": 2})
+    spec = parse_job(None, {"manifest": manifest, "backend": "native"}, tmp_path)
+    plan = render(spec, runner.attempt, Target("native", kube.namespace))
+    root, first, _ = (each for each in plan.manifests if each["kind"] == "Job")
+    root["metadata"]["annotations"][OWNS_NO_DATA] = "true"
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": root["metadata"]["name"]}
+    owner["uid"] = kube.create(root)["metadata"]["uid"]
+    first["metadata"] |= {"name": f"{runner.attempt.name('old')}-{suffix}", "ownerReferences": [owner]}
+    kube.create(first)
+
+    ref, _ = runner.call(lambda backend, reporter: start(backend, spec, runner.attempt, reporter)).result()
+
+    name = runner.attempt.model_copy(update={"number": int(suffix == "worker")}).name("old")
+    made = sorted(each for each in kube.names("jobs") if each.startswith(name))
+    assert made == [ref.name, f"{name}-worker-0", f"{name}-worker-1"]
