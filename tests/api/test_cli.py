@@ -121,8 +121,8 @@ def test_failing_to_remove_an_expired_job_is_a_warning(job, kube, proxy, caplog,
 def test_failing_to_remove_an_earlier_attempt_is_a_warning(runner, kube, proxy):
     old = runner.start()
     kube.patch("jobs", old.name, {"metadata": {"finalizers": ["example.org/hold"]}})
-    proxy.answer(400, method="DELETE", path=old.name, skip=1)
     second = runner.starting(image="other:2").wait_for("left by an earlier attempt")
+    proxy.answer(400, path=f"/jobs/{old.name}")
     kube.patch("jobs", old.name, {"metadata": {"finalizers": None}})
     assert kube.get("jobs", second.result().name)
     assert "Could not delete an earlier attempt" in second.warned[0]
