@@ -92,7 +92,7 @@ TREE = ["a.py", "k.pem", ".env", "src/b.py", "src/c.csv", "src/raw/d.csv", "data
         ({"exclude": ["*"], "include": ["src/"]}, "src/b.py src/c.csv src/raw/d.csv"),
         ({"exclude": "['src', 'a.py']", "include": [".env"]}, ".env"),
         ({"exclude": ["src/*", "!src/b.py"], "include": ["data", "!raw/"]}, "a.py src/b.py data/v.json"),
-        ({"include": ["*"]}, " ".join(set(TREE) - {".env"})),
+        ({"include": ["*"]}, " ".join(name for name in TREE if name != ".env")),
     ],
 )
 def test_exclude_and_include_lie_on_top(tmp_path, code, expected):
