@@ -101,7 +101,9 @@ class PyTorchSpec(JobSpec):
 
     def problems(self) -> Iterator[Problem]:
         if self.manifest:
-            yield from rendezvous.problems(self.manifest, self.groups())
+            # A TrainJob may leave its size to its runtime.
+            if "workers" in self.model_fields_set:
+                yield from rendezvous.problems(self.manifest, self.groups())
             return
         if self.backoff_limit:
             yield Problem(
@@ -209,9 +211,8 @@ def _manifest_waits(context: RenderContext, all_pods: Sequence[Pods]) -> dict[st
     assert context.spec.manifest is not None
     if "elasticPolicy" in context.spec.manifest.spec:
         # torchrun would begin without a pod that is late, as soon as it has minReplicas.
-        return dns.peer_settings(context, all_pods, _PEER_WAIT)
-    master = f"{context.host_name(all_pods[0].group, 0)}.{context.namespace}.svc"
-    return dns.peer_settings(context, all_pods) | {"master": master, "master_limit": _PEER_WAIT}
+        return dns.peer_settings(context, all_pods, patience=_PEER_WAIT)
+    return dns.peer_settings(context, all_pods, lead_patience=_PEER_WAIT)
 
 
 def _variables(spec: PyTorchSpec) -> dict[str, str]:

@@ -79,8 +79,8 @@ def _elastic_variables(context: RenderContext, all_pods: Sequence[Pods], policy:
     store = (workers or all_pods)[0]
     host = policy.get("rdzvHost", _host(context, store))
     port = policy.get("rdzvPort", store.port(PORT_NAME, DEFAULT_PORT))
-    fewest: int = policy.get("minReplicas", policy.get("maxReplicas", len(workers)))
-    most: int = policy.get("maxReplicas", fewest)
+    fewest = policy.get("minReplicas") or policy.get("maxReplicas") or len(workers)
+    most = policy.get("maxReplicas") or fewest
     settings = ",".join(f"{each['key']}={each['value']}" for each in policy.get("rdzvConf", ()))
     variables = {
         "PET_RDZV_ENDPOINT": f"{host}:{port}",

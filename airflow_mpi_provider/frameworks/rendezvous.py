@@ -125,6 +125,8 @@ def _binding(
         for name in ("node-rank", "rdzv-endpoint"):
             if all(each.get(name) != options.get(name) for each in others):
                 harmless.add(name)
+    if options.get("nnodes") == str(sum(each.group.replicas for each in launchers)):
+        harmless.add("nnodes")  # The job's other pods run something else.
     if options.get("rdzv-backend", "static") != "static":
         harmless.add("node-rank")  # The other back ends assign the ranks themselves.
     return {name: text for name, text in options.items() if name not in harmless}

@@ -54,6 +54,9 @@ def as_under_own_controller(
         _name(manifest, lead, context.host_name(lead.group, 0))
     elif own.lead_job_suffix is None:
         _name(manifest, lead, context.root_name)
+    else:
+        # Its controller runs it in a Job too, so the pod's name has the same form.
+        lead.spec["hostname"] = context.root_name
     for pods in separate:
         index = pods.group.first_index if pods.group.separate_jobs else None
         pods.labels.update(own.pod_labels(context, pods.group, index))

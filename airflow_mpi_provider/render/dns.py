@@ -14,7 +14,9 @@ PORTS = 32
 """A name comes round again only after a cached answer for it has expired."""
 MAX_PODS = 256
 """Of a job that waits in this way, since each answer lists them all."""
+_BRIEFLY = 10
 _SHORTEST_RUN = 8
+"""Seconds after which a pod may end, if its program has ended sooner."""
 
 
 def service_ports() -> list[Manifest]:
@@ -38,12 +40,21 @@ def settings(context: RenderContext, all_pods: Sequence[Pods], patience: int = 6
 
 
 def peer_settings(
-    context: RenderContext, all_pods: Sequence[Pods], patience: int = 10
+    context: RenderContext, all_pods: Sequence[Pods], patience: int = _BRIEFLY, lead_patience: int = _BRIEFLY
 ) -> dict[str, str | int]:
     """Like `settings`, for pods that each run a program and end by themselves.
 
-    A pod that has ended is listed no more. So the others wait only briefly, and a manifest's pod whose
-    program ends at once stays until they have had time to look its name up.
+    A pod that has ended is listed no more, so the others wait only briefly. A manifest's pods also wait for
+    the lead's own Service, and stay long enough for their names to be looked up.
     """
     found = settings(context, all_pods, patience)
-    return found | {"shortest_run": _SHORTEST_RUN} if found and context.spec.manifest else found
+    pods = context.pod_counts.total()
+    if context.spec.manifest is None or pods > MAX_PODS:
+        return found
+    # Where the pods cannot be counted, the first that is listed shows that the server has such names.
+    found = found or {"listed": 1, "listings": PORTS, "listing_limit": patience}
+    return found | {
+        "lead_service": f"{context.host_name(all_pods[0].group, 0)}.{context.namespace}.svc",
+        "lead_service_limit": lead_patience,
+        "shortest_run": _SHORTEST_RUN if pods > 1 else "",
+    }

@@ -1,6 +1,7 @@
 """A group's pod template while it is being put together."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 from airflow_mpi_provider.render.plan import Manifest
@@ -128,6 +129,6 @@ def env_entries(variables: Mapping[str, str | Manifest]) -> list[Manifest]:
     return [
         {"name": name, "value": literal(value)}
         if isinstance(value, str)
-        else {"name": name, "valueFrom": value}
+        else {"name": name, "valueFrom": deepcopy(value)}
         for name, value in variables.items()
     ]

@@ -14,7 +14,9 @@ def describe(spec: JobSpec) -> str:
     totals: defaultdict[str, list[Decimal]] = defaultdict(lambda: [Decimal(0), Decimal(0)])
     slots = 0
     for group in spec.groups():
-        roles[group.role] += group.replicas
+        # A PyTorchJob without a Master is led by its first worker.
+        is_first_worker = spec.manifest and not spec.manifest.source(group)
+        roles["worker" if is_first_worker else group.role] += group.replicas
         slots += group.replicas * group.slots
         # Kubernetes takes a limit for the request, where there is none.
         sides = (group.resources.limits | group.resources.requests, group.resources.limits)

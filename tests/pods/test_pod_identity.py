@@ -55,20 +55,22 @@ def probe(*words, peers=()):
 
 
 def patience(backend):
-    """A controller starts programs before their peers' names exist, and DNS then denies those for 30 s."""
-    return {"name": "PATIENCE", "value": "45" if backend == "kubeflow" else "0"}
+    """Under a controller DNS may deny the master's name for 30 s, and then the workers' names for as long."""
+    return {"name": "PATIENCE", "value": "80" if backend == "kubeflow" else "0"}
 
 
-def writer(name, text, **container):
+def writer(name, text, *variables):
     """A container that leaves a text for the probe."""
-    command = ["python3", "-c", f"import sys; open('/shared/{name}', 'w').write(sys.argv[1])", text]
-    return {"name": name, "image": IMAGE, "command": command, "volumeMounts": [SHARED]} | container
+    script = f'printf %s "$0" >/shared/{name}; sleep ${{PATIENCE:-0}}'
+    container = {"name": name, "image": IMAGE, "command": ["sh", "-c", script, text]}
+    return container | {"env": list(variables), "volumeMounts": [SHARED]}
 
 
-def with_sidecar(job, text):
+def with_sidecar(job, text, backend):
+    """It stays as long as the probe, since a controller's Services list only pods that are ready."""
     (roles,) = (value for key, value in job["spec"].items() if key.endswith("ReplicaSpecs"))
     for each in roles.values():
-        each["template"]["spec"]["containers"].append(writer("sidecar", text))
+        each["template"]["spec"]["containers"].append(writer("sidecar", text, patience(backend)))
     return job
 
 
@@ -105,11 +107,11 @@ def test_a_master_and_its_workers(run_job, backend, kube):
         probe("$(RANK)", "$(WORLD_SIZE)", peers=peers),
         {"Master": 1, "Worker": 2},
         container={"env": [patience(backend), *own, *names], "volumeMounts": [SHARED, ABOUT_POD]},
-        pod={"volumes": VOLUMES, "initContainers": [writer("init", "$(INDEX) $(RANK)", env=[index])]},
+        pod={"volumes": VOLUMES, "initContainers": [writer("init", "$(INDEX) $(RANK)", index)]},
         nprocPerNode="2",
     )
 
-    seen = views(run_job(with_sidecar(job, "$(RANK) $(MASTER_ADDR)"), backend))
+    seen = views(run_job(with_sidecar(job, "$(RANK) $(MASTER_ADDR)", backend), backend))
 
     assert sorted(seen) == ["master-0", "worker-0", "worker-1"]
     for rank, (host, view) in enumerate(sorted(seen.items())):
@@ -184,7 +186,7 @@ def test_an_mxjobs_roles(run_job, backend, kube, reads_labels):
     sizes = {"Scheduler": 1, "Server": 2, "Worker": 2}
     job = mx_job(roles={name: role("mxnet", count, pod, **container) for name, count in sizes.items()})
 
-    seen = views(run_job(with_sidecar(job, "$(MX_CONFIG)"), backend))
+    seen = views(run_job(with_sidecar(job, "$(MX_CONFIG)", backend), backend))
 
     cluster = {
         name.lower(): [{"url": f"old-{name.lower()}-{index}", "port": 9091} for index in range(count)]

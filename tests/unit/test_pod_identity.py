@@ -3,6 +3,7 @@
 import pytest
 
 from airflow_mpi_provider.planning.renderer import render, unsupported_reason
+from airflow_mpi_provider.spec.summary import describe
 from airflow_mpi_provider.state import tracking
 from tests.support.manifests import config_map, field, mpi_job, mx_job, pytorch_job, role, service
 from tests.unit.test_manifest import KUBEFLOW, NAME, NATIVE, child, parse, plan, refusal, variables
@@ -44,6 +45,17 @@ class TestNames:
         made = plan(pytorch_job(["train"], {"Worker": 2}), NATIVE, workers=3)
         assert values(made, "RANK") == {"worker-0": "0", "worker-1": "1", "worker-2": "2"}
         assert made.root["metadata"]["name"] == f"{NAME}-worker-0"
+        assert describe(parse(pytorch_job(["train"], {"Worker": 2}))).startswith("Size: 2 pods (2 workers)")
+
+    def test_a_parameter_that_reads_the_pods_name_is_not_changed_by_rendering(self):
+        job = pytorch_job(["train"], BOTH)
+        given = {"env_vars": {"POD": {"value_from": {"fieldRef": {"fieldPath": "metadata.name"}}}}}
+        spec = parse(job, **given)
+        made = render(spec, tracking.Attempt(job_id="0" * 32), NATIVE)
+        assert (
+            field("POD", "metadata.annotations['airflow-mpi/host-name']") in main(jobs(made)["master"])["env"]
+        )
+        assert spec == parse(job, **given)
 
     def test_without_a_master_the_manifests_variables_stand(self):
         own = {
@@ -177,6 +189,7 @@ class TestRendezvous:
                 "torchrun --rdzv_endpoint=localhost:1 a", "torchrun --rdzv_endpoint=old-master-0:1 a", 2
             ),
             with_commands("torchrun --standalone a.py", "python serve_data.py", 2),
+            with_commands("python watch.py", "torchrun --nnodes=2 a.py", 2),
         ],
     )
     def test_one_that_joins_them_is_not(self, job):

@@ -88,7 +88,7 @@ wait_for_names() {
     # A server that never lists this very pod lacks such names.
     [ "$am_found" != 0 ] || return 0
     [ "$am_found" -ge "$am_listed" ] || wait_for_listing "$am_domain" "$am_listed" $((am_listing_limit - 10))
-    [ -z "$am_master" ] || wait_for_listing "$am_master" 1 "$am_master_limit"
+    [ -z "$am_lead_service" ] || wait_for_listing "$am_lead_service" 1 "$am_lead_service_limit"
 }
 
 # Writes a line to a named pipe without waiting for a reader.
