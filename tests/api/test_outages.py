@@ -156,3 +156,10 @@ def test_an_unreachable_cluster_is_one_message_and_exit_code_3(cli, job_file, pr
     assert finished.code == 3
     assert finished.log.startswith(f"Cannot reach the cluster at {proxy.url}")
     assert len(finished.log.splitlines()) == 1
+
+
+def test_a_kind_that_is_uninstalled_meanwhile_does_not_hide_a_native_job(runner, proxy):
+    ref = runner.start()
+    proxy.answer(404, method="GET", path="/mpijobs")
+    assert runner.start() == ref
+    assert proxy.seen(path="/mpijobs")

@@ -14,9 +14,10 @@ from airflow_mpi_provider.backends.kubernetes.select_controller import JobDiscov
 from airflow_mpi_provider.backends.kubernetes.submit import submit
 from airflow_mpi_provider.backends.kubernetes.successor import create_successor
 from airflow_mpi_provider.controllers import controller_of
+from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.errors import ApiError
+from airflow_mpi_provider.kube.errors import ApiError, ignore_not_found
 from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, describe
 from airflow_mpi_provider.lifecycle.cleanup import on_dead_nodes, stuck_terminating
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot
@@ -102,13 +103,19 @@ class KubernetesBackend:
         found = [
             decode.entry(raw, controller) if decode.is_root(raw) else decode.unknown(raw, controller)
             for controller in await self.discovery.controllers(namespace)
-            for raw in await self.client.items(root_resource(controller), namespace, labelSelector=selector)
+            for raw in await self._roots(controller, namespace, selector)
             # A copy under another name is not ours.
             if raw["metadata"]["labels"].get(tracking.JOB) == raw["metadata"]["name"]
         ]
         return sorted(
             found, key=lambda pair: (pair[1].created_at, pair[1].record.attempt if pair[1].record else 0)
         )
+
+    async def _roots(self, controller: Controller, namespace: str | None, selector: str) -> list[Json]:
+        # The kind may have been uninstalled since we found it, and all of its jobs with it.
+        with ignore_not_found():
+            return await self.client.items(root_resource(controller), namespace, labelSelector=selector)
+        return []
 
     async def all_jobs(self, namespace: str | None) -> list[Entry]:
         return await self._entries(namespace)
