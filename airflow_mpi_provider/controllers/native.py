@@ -9,10 +9,10 @@ from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.frameworks.base import Network
 from airflow_mpi_provider.render import dns, scheduling
-from airflow_mpi_provider.render.context import RenderContext
+from airflow_mpi_provider.render.context import KUEUE_PREFIX, RenderContext
 from airflow_mpi_provider.render.plan import Manifest
 from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.groups import Group
+from airflow_mpi_provider.spec.groups import Group, by_key
 from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec, Scheduling
 from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.spec.quantities import amount
@@ -54,6 +54,8 @@ class Native(Controller):
         lead.spec.setdefault("hostname", context.root_name)
         gang = _pod_groups(context, all_pods)
         if self.queues_pods(context):
+            for pods in all_pods:
+                pods.labels.update(_kueue_labels(context.spec))
             scheduling.make_pod_group(context, all_pods)
         # A Job's clock would run while its pods wait in the queue.
         deadline = {} if self.queues_pods(context) else context.deadline
@@ -140,6 +142,13 @@ class Native(Controller):
         unknown = {"volcano": "scheduleTimeoutSeconds", "scheduler-plugins": "queue"}.get(gang or "")
         if unknown in wanted:
             yield f"{_POLICY}.schedulingPolicy.{unknown} means nothing to {gang}. Remove it."
+
+
+def _kueue_labels(spec: JobSpec) -> dict[str, str]:
+    """Those that the user has put on the job, such as its priority class."""
+    written = spec.manifest.job["metadata"].get("labels", {}) if spec.manifest else {}
+    labels = by_key(written, spec.labels)
+    return {name: text for name, text in labels.items() if name.startswith(KUEUE_PREFIX)}
 
 
 def _subdomain(context: RenderContext, pods: Pods) -> str:

@@ -9,7 +9,7 @@ from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.planning import convert, host_names, pod_identity, references
 from airflow_mpi_provider.render import pod_template, scheduling, storage, tensorboard
-from airflow_mpi_provider.render.context import RenderContext
+from airflow_mpi_provider.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.render.plan import Plan
 from airflow_mpi_provider.render.pods import Pods
 from airflow_mpi_provider.spec.job import JobSpec
@@ -124,6 +124,9 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     texts = context.secrets.data()
     hidden = [context.child("v1", "Secret", "env", immutable=True, data=texts)] if texts else []
     metadata = context.root_metadata({} if pod_group else queue, record)
+    if pod_group:
+        # Kueue would admit the root Job by itself, and leave its pod out of the group.
+        metadata["labels"] = without_kueue_labels(metadata["labels"])
     return Plan(
         {"apiVersion": controller.api_version, "kind": controller.kind, "metadata": metadata, "spec": fields},
         record,

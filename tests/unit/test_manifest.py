@@ -341,6 +341,13 @@ class TestWithoutItsController:
         group = child(plan(job, NATIVE), "PodGroup")
         assert group["spec"] == {"minMember": 3, "queue": "q", "minResources": {"cpu": "3"}}
 
+    def test_kueues_labels_move_from_the_job_to_its_pods(self):
+        labels = {"kueue.x-k8s.io/queue-name": "team", "kueue.x-k8s.io/priority-class": "high"}
+        made = plan(mpi_job() | {"metadata": {"name": "old", "labels": labels}}, NATIVE)
+        for name in ("launcher", "worker"):
+            assert labels.keys().isdisjoint(child(made, "Job", name)["metadata"]["labels"])
+            assert labels.items() <= template(made, name)["metadata"]["labels"].items()
+
     def test_our_sshd_listens_where_the_manifest_probes(self):
         made = plan(mpi_job(worker=role(replicas=1, livenessProbe={"tcpSocket": {"port": 22}})), NATIVE)
         assert "am_port=22\n" in child(made, "ConfigMap")["data"]["settings.sh"]
