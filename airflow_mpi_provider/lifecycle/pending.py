@@ -1,5 +1,6 @@
 """What a job that has not ended is waiting for, and whether it can ever come."""
 
+import re
 from collections import Counter
 
 from airflow_mpi_provider.lifecycle.snapshot import Event, JobObject, Pod, Snapshot, Verdict
@@ -18,6 +19,8 @@ _PERMANENT_ERRORS = (
     "unable to validate against any security context constraint",
     *('" denied the request', " denied request: "),  # A webhook, and a ValidatingAdmissionPolicy.
 )
+_UNSEEN_JOB = re.compile(r'Job\.batch "[^"]+" not found')
+"""Kueue's webhook denies a pod whose new Job is not in its cache yet. The Job then tries again."""
 
 
 def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
@@ -117,7 +120,7 @@ def _cannot_start(snapshot: Snapshot, events: list[Event]) -> Verdict | None:
 
 
 def _is_permanent(message: str) -> bool:
-    return any(words in message for words in _PERMANENT_ERRORS)
+    return any(words in message for words in _PERMANENT_ERRORS) and not _UNSEEN_JOB.search(message)
 
 
 def _no_controller(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:

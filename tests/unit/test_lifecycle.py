@@ -325,7 +325,9 @@ def test_a_native_job_whose_workers_left_during_a_suspension_restarts_for_free()
 
 
 UNSCHEDULABLE = Condition("PodScheduled", False, T0, "Unschedulable", "1 Insufficient nvidia.com/gpu")
+UNSEEN_JOB = f'admission webhook "mpod.kb.io" denied the request: Job.batch "{NAME}" not found'
 PENDING_REASONS = {
+    "mpod.kb.io": job(events=[warning("Job", NAME, "FailedCreate", UNSEEN_JOB)]),
     "Insufficient nvidia.com/gpu": job(LAUNCHER, W0, pending("worker", 1, unscheduled=UNSCHEDULABLE)),
     "ErrImagePull": job(pending("launcher", 0, "ErrImagePull", "connection reset")),
     'secret "key" not found': job(
