@@ -1,6 +1,8 @@
 """Creating a plan's objects, in a way that can be repeated after a crash or a lost reply."""
 
 import asyncio
+from itertools import groupby
+from operator import itemgetter
 
 from airflow_mpi_provider.backends.kubernetes import admission, decode
 from airflow_mpi_provider.backends.kubernetes.select_controller import root_resource
@@ -43,9 +45,10 @@ async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
                 await _create_if_absent(client, await discovery.resource_of(manifest), manifest)
             else:
                 await _share(client, await discovery.resource_of(manifest), manifest, owner)
-        for manifest in plan.children:
-            own = _controller(root) if holder and manifest["kind"] == "Job" else owner
-            await _create_child(client, await discovery.resource_of(manifest), manifest, own)
+        # A manifest has a Job and a Service for each pod. Kinds keep their order, which pods rely on.
+        for kind, of_kind in groupby(plan.children, itemgetter("kind")):
+            own = _controller(root) if holder and kind == "Job" else owner
+            await _create_children(client, discovery, list(of_kind), own)
     except (ClusterError, InvalidJobError) as error:
         # After an outage the next try completes the job. After a refusal there is nothing to complete.
         if not (isinstance(error, ApiError) and error.transient):
@@ -121,6 +124,20 @@ async def _create_root(client: Client, resource: Resource, manifest: Manifest) -
 
 def _with_owners(manifest: Manifest, owners: list[Json]) -> Manifest:
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": owners}}
+
+
+async def _create_children(
+    client: Client, discovery: Discovery, manifests: list[Manifest], owner: Json
+) -> None:
+    """All at once. An error is raised only when no request is under way any more."""
+    resources = [await discovery.resource_of(manifest) for manifest in manifests]
+    creations = (
+        _create_child(client, resource, manifest, owner)
+        for resource, manifest in zip(resources, manifests, strict=True)
+    )
+    for error in await asyncio.gather(*creations, return_exceptions=True):
+        if error:
+            raise error
 
 
 async def _create_child(client: Client, resource: Resource, manifest: Manifest, owner: Json) -> None:
