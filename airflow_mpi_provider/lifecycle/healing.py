@@ -1,6 +1,7 @@
 """A job whose agent restarts its ranks in place: which pods still count, and what is left for us to do."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from airflow_mpi_provider.lifecycle import cleanup, nodes
@@ -15,6 +16,9 @@ NOWHERE_ELSE = 30.0
 _STALL_BACKSTOP = 150.0
 """Seconds by which we outwait the agent's own stall limit. It takes the stacks, and may restart in place."""
 _SIGTERM_EXIT = 143
+_MAX_SUCCESSORS = 3
+"""For a worker that does not start. It may name its node, or ask for what every node refuses. After these
+the job is made again, which uses a restart."""
 
 
 def current(snapshot: Snapshot, now: float) -> Snapshot:
@@ -24,6 +28,7 @@ def current(snapshot: Snapshot, now: float) -> Snapshot:
     left = snapshot.agent.left if snapshot.agent else ()
     goes_on = _goes_on(snapshot)
     superseded = set() if goes_on else _superseded(snapshot)
+    with_successor = _with_successor(snapshot)
 
     def is_replaced(pod: Pod) -> bool:
         if pod.name in left or pod.main.message == tracking.REPLACED:
@@ -32,7 +37,7 @@ def current(snapshot: Snapshot, now: float) -> Snapshot:
         leaving = pod.deleted_at is not None and pod.main.state == "running"
         given_up = now >= _given_up_at(snapshot, pod)
         # We may have deleted it ourselves, before a node that has since come back had started it.
-        replaced_unstarted = pod.deleted_at and not pod.main.started_at and _has_successor(snapshot, pod)
+        replaced_unstarted = pod.deleted_at and not pod.main.started_at and pod.uid in with_successor
         lost = stopped or leaving or pod.disruption or given_up or replaced_unstarted
         return bool(lost) and (goes_on or pod.uid in superseded)
 
@@ -51,10 +56,10 @@ def _goes_on(snapshot: Snapshot) -> bool:
 
 def _given_up_at(snapshot: Snapshot, pod: Pod) -> float:
     """From when we replace a worker that neither its Job will replace, nor the agent ask us to."""
-    if pod.node_fault:
-        return 0
-    if due := nodes.unreported_until(pod):
-        return due
+    due = 0 if pod.node_fault else nodes.unreported_until(pod)
+    if due is not None:
+        successors = sum(job.hostname == pod.hostname for job in snapshot.children)
+        return due if pod.deleted_at or successors < _MAX_SUCCESSORS else math.inf
     phase = snapshot.agent.phase if snapshot.agent else None
     if phase == "running" or pod.finished or pod.main.state == "terminated":
         return math.inf  # While the ranks run, the agent knows better than the cluster who answers.
@@ -63,12 +68,24 @@ def _given_up_at(snapshot: Snapshot, pod: Pod) -> float:
     return 0 if phase and nodes.is_marked(pod) else math.inf
 
 
-def _has_successor(snapshot: Snapshot, pod: Pod) -> bool:
-    """Whether a later pod, or a Job that we have made for one, has this worker's host name."""
-    jobs = (job for job in snapshot.children if job.name != pod.owner and not job.failed)
-    return any(job.hostname == pod.hostname and job.created_at >= pod.created_at for job in jobs) or any(
-        other.hostname == pod.hostname and other.created_at > pod.created_at for other in snapshot.pods
-    )
+def _with_successor(snapshot: Snapshot) -> set[str]:
+    """The pods whose host name a later pod has, or a Job that we have made for one."""
+    newest_pod = _newest_by_host(snapshot.pods)
+    jobs = (job for job in snapshot.children if job.hostname and not job.failed)
+    newest_job = {job.hostname: job for job in sorted(jobs, key=lambda job: job.created_at)}
+
+    def has_successor(pod: Pod) -> bool:
+        job = newest_job.get(pod.hostname)
+        if job and job.name != pod.owner and job.created_at >= pod.created_at:
+            return True
+        return pod.created_at < newest_pod[pod.hostname]
+
+    return {pod.uid for pod in snapshot.pods if has_successor(pod)}
+
+
+def _newest_by_host(pods: Iterable[Pod]) -> dict[str, float]:
+    """When the last pod with each host name was made."""
+    return {pod.hostname: pod.created_at for pod in sorted(pods, key=lambda pod: pod.created_at)}
 
 
 def _superseded(snapshot: Snapshot) -> set[str]:
@@ -79,21 +96,30 @@ def _superseded(snapshot: Snapshot) -> set[str]:
     lead, (_, blamed) = snapshot.lead, termination_message(snapshot)
     end = (lead and lead.main.finished_at) or math.inf
     ran = (pod for pod in snapshot.pods if (pod.main.started_at or math.inf) < end and pod.hostname != blamed)
-    newest = {pod.hostname: pod.created_at for pod in sorted(ran, key=lambda pod: pod.created_at)}
-    return {pod.uid for pod in snapshot.pods if pod.created_at < newest.get(pod.hostname, 0)}
+    newest = _newest_by_host(ran)
+
+    def is_older(pod: Pod) -> bool:
+        # A kubelet refuses a pod so quickly that its successor can be made in the same second.
+        made_at = newest.get(pod.hostname, 0)
+        return pod.created_at < made_at or (pod.created_at == made_at and not pod.main.started_at)
+
+    return {pod.uid for pod in snapshot.pods if is_older(pod)}
 
 
 def to_replace(snapshot: Snapshot, now: float) -> list[Pod]:
     """The workers whose nodes have failed them, and for which we start successors."""
     agent = snapshot.agent
+    lead = snapshot.lead
     if agent and agent.phase == "ended":
         return []
     asked = agent.replace if agent else ()
-    return [
-        pod
-        for pod in _replaceable(snapshot)
-        if pod.name in asked or (now >= _given_up_at(snapshot, pod) and _is_awaited(snapshot, pod))
-    ]
+    workers = _replaceable(snapshot)
+    given_up = {pod.uid for pod in workers if now >= _given_up_at(snapshot, pod)}
+    if not _goes_on(snapshot) or (lead and lead.main.state == "terminated"):
+        given_up.clear()
+    elif given_up:
+        given_up -= _with_successor(snapshot)
+    return [pod for pod in workers if pod.name in asked or pod.uid in given_up]
 
 
 def next_replacement(snapshot: Snapshot, now: float) -> float | None:
@@ -105,14 +131,6 @@ def next_replacement(snapshot: Snapshot, now: float) -> float | None:
 def _replaceable(snapshot: Snapshot) -> list[Pod]:
     hosts = snapshot.framework.host_roles if snapshot.record.replaces_workers else ()
     return [pod for pod in snapshot.pods if pod.role in hosts and not pod.gone]
-
-
-def _is_awaited(snapshot: Snapshot, pod: Pod) -> bool:
-    """Whether the job still needs a pod in this one's place."""
-    if _has_successor(snapshot, pod):
-        return False
-    lead = snapshot.lead
-    return _goes_on(snapshot) and not (lead and lead.main.state == "terminated")
 
 
 def verdict(snapshot: Snapshot, now: float) -> Verdict | None:

@@ -150,3 +150,14 @@ def test_a_worker_that_its_kubelet_refuses_is_replaced_on_another_node(
     assert successor["metadata"]["annotations"][tracking.AVOIDS] == wrong
     assert (outcome.state, outcome.restarts) == ("Succeeded", restarts)
     assert "Pod was rejected" in running.log
+
+
+@pytest.mark.matrix
+def test_a_worker_that_is_refused_wherever_it_may_go_ends_the_job(runner, kube):
+    running = runner.run(worker={"node_name": HEALTHY}, resources_per_worker={"cpu": 900}, max_restarts=1)
+
+    outcome = running.result()
+
+    assert (outcome.state, outcome.restarts, outcome.will_restart) == ("Disrupted", 1, False)
+    assert "OutOfcpu" in outcome.report.headline
+    assert kube.pods() == []

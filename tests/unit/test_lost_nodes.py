@@ -177,6 +177,19 @@ def test_a_pod_that_its_node_cannot_run_goes_to_another(status):
         assert (ended.cause, ended.will_restart, ended.avoid_nodes) == (Cause.DISRUPTION, True, ("bad",))
 
 
+def test_a_worker_that_is_refused_again_and_again_uses_up_the_restarts():
+    earlier = [JobObject(f"successor-{n}", "uid", T0 - 1, hostname=W1.hostname) for n in range(3)]
+    snapshot = job(LEAD, W0, decoded("worker", NODE_FAULTS[1]), children=earlier, **HEALS)
+    assert healing.to_replace(snapshot, T0 + 42) == []
+    assert status_at(snapshot, 42).cause is Cause.DISRUPTION
+
+
+def test_a_refused_worker_that_was_replaced_does_not_excuse_a_bug():
+    refused = decoded("worker", NODE_FAULTS[0]).as_deleted(T0)
+    snapshot = job(exited(LEAD, 7, 50), W0, refused, running("worker", 1), **HEALS)
+    assert status_at(snapshot, 60).cause is Cause.PROGRAM
+
+
 @pytest.mark.parametrize(
     "message",
     [
