@@ -1,6 +1,7 @@
 """Task loops under a real scheduler, API server and triggerer. Each pass has a job of its own."""
 
 import json
+import re
 import signal
 from dataclasses import replace
 from datetime import timedelta
@@ -132,6 +133,25 @@ def test_a_clear_in_a_pass_stops_its_job_and_waits_for_its_pods(stage, deferrabl
     assert run.wait() == "success"
     assert second.xcom("result") == 2
     assert run.loop_task("loop.train", 1).info()["try_number"] == 1
+
+
+@native
+@either_way
+def test_a_clear_of_the_gate_stops_the_job_of_a_later_pass_before_that_is_repeated(stage, deferrable):
+    run = start(stage, deferrable=deferrable, retries=1)
+    second = run.loop_task("loop.train", 2)
+    end(stage, 1)
+    old = attended(stage, second, 2, deferrable)
+    stage.tell_job(old, "trap 'sleep 20; exit' TERM; echo 'slow to stop'")
+    second.wait_for_log("slow to stop")
+
+    run.loop_task("loop.__loop_gate", 1).clear()
+
+    assert job_number(stage, 3) != old
+    assert old not in stage.running_job_ids()
+    end(stage, 3)
+    assert run.wait() == "success"
+    assert len(stage.starts()) == 3
 
 
 @native
@@ -297,7 +317,7 @@ def test_the_pages_show_each_pass(airflow, new_stage, tmp_path):
 
         # Airflow's own way to another pass, and from its details back to the job.
         page.get_by_test_id("switch-iteration").click()
-        page.get_by_role("button", name="2", exact=True).click()
+        page.get_by_role("button", name=re.compile(r"^2\s*Success")).click()
         expect(frame.locator("#result pre")).to_have_text("2")
         link = run.loop_task("loop.train", 1).xcom("_link_JobPageLink")
         page.goto(link)
@@ -308,4 +328,9 @@ def test_the_pages_show_each_pass(airflow, new_stage, tmp_path):
             rows.filter(has_text="loop.train").nth(row).get_by_role("checkbox").check()
         frame.get_by_role("button", name="Compare chosen").click()
         expect(frame.locator("td.parameter")).to_have_text(["2", "1"])
+
+        # Airflow empties the task's state store at a clear, and the page still has the earlier try.
+        run.loop_task("loop.train", 1).clear()
+        page.goto(link)
+        expect(frame.locator("#try-1 summary")).to_contain_text("Succeeded")
         assert window.problems == []

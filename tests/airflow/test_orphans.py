@@ -212,10 +212,10 @@ def test_the_jobs_of_the_release_are_left_since_they_do_not_say_whether_they_wer
         del airflow.environment["PYTHONPATH"]
         airflow.restart("scheduler")
 
-        task = next_run(stage)
+        new = job_id(stage, another_run(stage))
 
-        assert stage.job_ids() == {kept, job_id(stage, task)}
-        assert stage.variables(), "The new code ran."
+        assert stage.job_ids() == {kept, new}
+        assert len(kube.names("jobs", f"airflow-mpi/{SEARCH}")) == 1, "One job is of each release."
 
 
 @matrix

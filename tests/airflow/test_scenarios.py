@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from sandbox.proxy import Proxy
-from tests.support.airflow import AIRFLOW, query
+from tests.support.airflow import AIRFLOW, query, trigger_arguments
 from tests.support.jobs import IMAGE
 from tests.support.volumes import claim
 
@@ -211,7 +211,7 @@ def test_a_deferred_job_keeps_its_output_across_a_restart_and_its_secrets_are_ma
     task = stage.begin(deferrable=True, env_vars=words | {"C": {"variable": f"{name}-plain"}})
     stage.tell('echo "restart $AIRFLOW_MPI_RESTART says $A and $B and $C"')
     task.wait_for_log("restart 0 says")
-    stored = str(query(stage.airflow, "SELECT kwargs FROM trigger"))
+    stored = trigger_arguments(stage.airflow)
     assert f"{name}-db" in stored, "Encrypted, they would prove nothing."
 
     stage.kube.evict(stage.kube.names("pods", "airflow-mpi/role=worker")[0])
@@ -392,8 +392,7 @@ def test_several_connections_in_one_triggerer_keep_their_credentials_and_no_secr
         stage.wait_until(lambda: proxies[1].open_streams("watch="), "the sensor's trigger")
         hidden = [*tokens, value, *private_key_lines(stage.kube)]
         stored = everything_stored(stage)
-        triggers = query(stage.airflow, "SELECT kwargs FROM trigger")
-        assert any(stage.name in kwargs for (kwargs,) in triggers), "Encrypted, they would prove nothing."
+        assert stage.name in trigger_arguments(stage.airflow), "Encrypted, they would prove nothing."
 
         stage.tell('echo "the word has ${#WORD} letters"; exit 3')
         task.wait("failed")
@@ -419,7 +418,7 @@ def private_key_lines(kube):
 def everything_stored(stage):
     """Airflow's logs and database, and the cluster's objects bar Secrets."""
     airflow = stage.airflow
-    texts = []
+    texts = [trigger_arguments(airflow)]
     for (table,) in query(airflow, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"):
         rows = query(airflow, f'SELECT whole::text FROM "{table}" AS whole')
         # Airflow 3.1's audit log keeps the request with which the test added its connection.

@@ -16,6 +16,7 @@ from pathlib import Path
 import psycopg2
 import pytest
 import structlog
+from cryptography.fernet import Fernet
 
 from sandbox.airflow import Airflow
 from sandbox.airflow_home import PROGRAM, copy_database
@@ -86,6 +87,13 @@ def query(airflow, statement, *values):
     with closing(psycopg2.connect(url)) as connection, connection.cursor() as cursor:
         cursor.execute(statement, values)
         return cursor.fetchall()
+
+
+def trigger_arguments(airflow):
+    """The stored arguments of all triggers, as text. Airflow 3.4 encrypts them."""
+    fernet = Fernet(airflow.environment["AIRFLOW__CORE__FERNET_KEY"])
+    stored = (kwargs for (kwargs,) in query(airflow, "SELECT kwargs FROM trigger"))
+    return "\n".join(each if each.startswith("{") else fernet.decrypt(each).decode() for each in stored)
 
 
 @dataclass
