@@ -130,11 +130,18 @@ def _ended_by_suspension(snapshot: Snapshot, root: JobObject) -> Verdict | None:
         workers = (
             snapshot.with_role(*snapshot.framework.host_roles) if snapshot.controller.root_is_lead_job else []
         )
-        lead, resumed_at = snapshot.lead, root.resumed_at or 0
-        lost = (lead is None or not root.predates_resumption(lead)) and any(
-            pod.main.exit_code == 0 and (pod.main.finished_at or math.inf) <= resumed_at for pod in workers
-        )
+        lead = snapshot.lead
+        is_resumed = lead is None or not root.predates_resumption(lead)
+        lost = is_resumed and any(_left_before_resumption(pod, lead, root) for pod in workers)
     return Verdict(State.DISRUPTED, "the job was suspended while it ran", Cause.SUSPENSION) if lost else None
+
+
+def _left_before_resumption(worker: Pod, lead: Pod | None, root: JobObject) -> bool:
+    """Every native job is released from a suspension, and a short one can end before that is stamped."""
+    ended_at = worker.main.finished_at or math.inf
+    if worker.main.exit_code != 0 or ended_at > (root.resumed_at or 0):
+        return False
+    return lead is None or (ended_at <= lead.created_at and ended_at < (lead.main.started_at or math.inf))
 
 
 def _past_deadline(snapshot: Snapshot, root: JobObject) -> Verdict | None:

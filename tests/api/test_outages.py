@@ -3,6 +3,7 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -158,8 +159,16 @@ def test_an_unreachable_cluster_is_one_message_and_exit_code_3(cli, job_file, pr
     assert len(finished.log.splitlines()) == 1
 
 
-def test_a_kind_that_is_uninstalled_meanwhile_does_not_hide_a_native_job(runner, proxy):
+def test_a_kind_that_cannot_be_listed_has_no_jobs_only_if_it_has_been_uninstalled(runner, proxy):
     ref = runner.start()
-    proxy.answer(404, method="GET", path="/mpijobs")
-    assert runner.start() == ref
-    assert proxy.seen(path="/mpijobs")
+
+    async def find_through_404s(backend, _):
+        find = partial(backend.find, runner.attempt.job_id, None)
+        await find()
+        proxy.answer(404, method="GET", path="/mpijobs")
+        with pytest.raises(exceptions.ClusterError, match="404"):
+            await find()
+        proxy.answer(404, method="GET", path="kubeflow.org")
+        return await find()
+
+    assert runner.call(find_through_404s).result() == [ref]

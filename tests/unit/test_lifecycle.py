@@ -324,6 +324,12 @@ def test_a_native_job_whose_workers_left_during_a_suspension_restarts_for_free()
     assert (status.cause, status.will_restart) == (Cause.SUSPENSION, True)
 
 
+@pytest.mark.parametrize("launcher", [running("launcher", since=1), pending("launcher")])
+def test_a_short_job_whose_release_is_stamped_late_is_not_run_again(launcher):
+    workers = [exited(running("worker", index, since=1), 0, 2, "released") for index in range(2)]
+    assert not at(3, job(launcher, *workers, conditions=[resumed(2)])).state.terminal
+
+
 UNSCHEDULABLE = Condition("PodScheduled", False, T0, "Unschedulable", "1 Insufficient nvidia.com/gpu")
 UNSEEN_JOB = f'admission webhook "mpod.kb.io" denied the request: Job.batch "{NAME}" not found'
 PENDING_REASONS = {

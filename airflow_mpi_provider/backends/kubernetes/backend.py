@@ -17,7 +17,7 @@ from airflow_mpi_provider.controllers import controller_of
 from airflow_mpi_provider.controllers.base import Controller
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.errors import ApiError, ignore_not_found
+from airflow_mpi_provider.kube.errors import ApiError
 from airflow_mpi_provider.kube.resources import JOBS, POD_LOGS, PODS, Json, describe
 from airflow_mpi_provider.lifecycle.cleanup import on_dead_nodes, stuck_terminating
 from airflow_mpi_provider.lifecycle.snapshot import JobObject, Pod, Snapshot
@@ -112,10 +112,13 @@ class KubernetesBackend:
         )
 
     async def _roots(self, controller: Controller, namespace: str | None, selector: str) -> list[Json]:
-        # The kind may have been uninstalled since we found it, and all of its jobs with it.
-        with ignore_not_found():
+        try:
             return await self.client.items(root_resource(controller), namespace, labelSelector=selector)
-        return []
+        except ApiError as error:
+            # The kind may have been uninstalled since we found it, and all of its jobs with it.
+            if error.status != 404 or controller in await JobDiscovery(self.client).controllers(namespace):
+                raise
+            return []
 
     async def all_jobs(self, namespace: str | None) -> list[Entry]:
         return await self._entries(namespace)
