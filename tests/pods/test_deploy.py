@@ -44,6 +44,7 @@ def needed(backend, **options):
 @pytest.mark.parametrize("role", ["native", "kubeflow"])
 def test_a_back_ends_role_is_exactly_what_its_jobs_need(role):
     optional = {("list", "", "limitranges"), ("list", "", "resourcequotas")}
+    optional.add(("delete", "kueue.x-k8s.io", "workloads"))  # Only after a node has died under Kueue.
     of_manifests = {
         (verb, group, "trainjobs")
         for verb, group, _ in rbac.permissions(role)

@@ -25,11 +25,9 @@ _TRIES = 20
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     resource = await discovery.resource_of(plan.root)
     metadata = plan.root["metadata"]
-    annotations = metadata["annotations"] | {tracking.OWNS_NO_DATA: "true"}
-    marked = plan.root | {"metadata": metadata | {"annotations": annotations}}
     holder = await _create_root(client, resource, _holder(plan.root)) if plan.avoids_default_queue else None
     root = await _create_root(
-        client, resource, _with_owners(marked, [_controller(holder)]) if holder else marked
+        client, resource, _with_owners(plan.root, [_controller(holder)]) if holder else plan.root
     )
     if holder:
         place = metadata["namespace"], metadata["name"], root["metadata"]["uid"]
