@@ -14,6 +14,7 @@ from airflow_mpi_provider.backends.kubernetes.select_controller import (
     needed_permissions,
     root_resource,
 )
+from airflow_mpi_provider.backends.kubernetes.submit import owning_no_data
 from airflow_mpi_provider.cli.image_check import check_image
 from airflow_mpi_provider.controllers import NATIVE, api_kinds
 from airflow_mpi_provider.controllers.base import Controller
@@ -203,7 +204,7 @@ async def _gets_status(backend: KubernetesBackend, controller: Controller, plan:
     for key, change in (controller.suspend_patch or {}).get("spec", {}).items():
         plan.root["spec"][key] |= change
     resource = root_resource(controller)
-    ref = decode.job_ref(await backend.client.create(resource, plan.root), controller)
+    ref = decode.job_ref(await backend.client.create(resource, owning_no_data(plan.root)), controller)
     until = time.monotonic() + pending.CONTROLLER_SILENCE
     try:
         while time.monotonic() < until:

@@ -111,11 +111,7 @@ class RenderContext:
         spec = self.spec
         ours = {
             "labels": labels | self.attempt.root_labels(self.root_name, spec.kind),
-            "annotations": {
-                tracking.RECORD: record.model_dump_json(),
-                tracking.INCOMPLETE: "true",
-                tracking.OWNS_NO_DATA: "true",
-            },
+            "annotations": {tracking.RECORD: record.model_dump_json(), tracking.INCOMPLETE: "true"},
         }
         metadata: Manifest = {"name": self.root_name, "namespace": self.namespace}
         for key, entries in ours.items():

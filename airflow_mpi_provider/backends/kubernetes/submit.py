@@ -25,9 +25,10 @@ _TRIES = 20
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     resource = await discovery.resource_of(plan.root)
     metadata = plan.root["metadata"]
+    marked = owning_no_data(plan.root)
     holder = await _create_root(client, resource, _holder(plan.root)) if plan.avoids_default_queue else None
     root = await _create_root(
-        client, resource, _with_owners(plan.root, [_controller(holder)]) if holder else plan.root
+        client, resource, _with_owners(marked, [_controller(holder)]) if holder else marked
     )
     if holder:
         place = metadata["namespace"], metadata["name"], root["metadata"]["uid"]
@@ -57,6 +58,13 @@ async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
         complete["spec"] = {"suspend": False}
     await client.patch(resource, ref.namespace, ref.name, ref.uid, complete)
     return ref
+
+
+def owning_no_data(root: Manifest) -> Manifest:
+    """The root as it is created. Without this annotation we would never delete it."""
+    metadata = root["metadata"]
+    annotations = metadata["annotations"] | {tracking.OWNS_NO_DATA: "true"}
+    return root | {"metadata": metadata | {"annotations": annotations}}
 
 
 def _holder(root: Manifest) -> Manifest:
