@@ -80,10 +80,8 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
             verdict = apply_limits(verdict, current.root, current.record.limits, timers, now)
     else:
         verdict = replace(verdict, started_at=running_since(current))
-    if verdict.state.terminal and verdict.finished_at is None:
-        return replace(verdict, finished_at=now)
     if verdict.state.terminal:
-        return verdict
+        return replace(verdict, finished_at=now) if verdict.finished_at is None else verdict
     rechecks = (verdict.recheck_at, healing.next_replacement(snapshot, now), next_node_loss(current, now))
     return replace(verdict, recheck_at=min(filter(None, rechecks), default=None))
 

@@ -28,7 +28,10 @@ def current(snapshot: Snapshot, now: float) -> Snapshot:
     left = snapshot.agent.left if snapshot.agent else ()
     goes_on = _goes_on(snapshot)
     superseded = set() if goes_on else _superseded(snapshot)
-    with_successor = _with_successor(snapshot)
+    # We may have deleted these ourselves, before a node that has since come back had started them.
+    replaced_unstarted = {pod.uid for pod in snapshot.pods if pod.deleted_at and not pod.main.started_at}
+    if replaced_unstarted:
+        replaced_unstarted &= _with_successor(snapshot)
 
     def is_replaced(pod: Pod) -> bool:
         if pod.name in left or pod.main.message == tracking.REPLACED:
@@ -36,9 +39,7 @@ def current(snapshot: Snapshot, now: float) -> Snapshot:
         stopped = pod.main.exit_code == _SIGTERM_EXIT and pod.main.message == tracking.TERMINATED
         leaving = pod.deleted_at is not None and pod.main.state == "running"
         given_up = now >= _given_up_at(snapshot, pod)
-        # We may have deleted it ourselves, before a node that has since come back had started it.
-        replaced_unstarted = pod.deleted_at and not pod.main.started_at and pod.uid in with_successor
-        lost = stopped or leaving or pod.disruption or given_up or replaced_unstarted
+        lost = stopped or leaving or pod.disruption or given_up or pod.uid in replaced_unstarted
         return bool(lost) and (goes_on or pod.uid in superseded)
 
     hosts = snapshot.framework.host_roles

@@ -290,6 +290,8 @@ class JobLogs:
 
     def without_stale_marks(self, snapshot: Snapshot) -> Snapshot:
         """A pod that has printed since the cluster gave its node up is alive, whatever its status says."""
+        if not any(pod.node_lost_at for pod in snapshot.pods):
+            return snapshot
 
         def corrected(pod: Pod) -> Pod:
             log = self.pods.get(pod.uid)

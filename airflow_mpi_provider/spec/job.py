@@ -279,9 +279,7 @@ class JobSpec(Value):
     @property
     def file_contents(self) -> list[bytes]:
         """The contents of ``files`` and of local ``code``."""
-        return [file.content for _, file in sorted(self.files.items())] + (
-            [self.code.archive] if self.code else []
-        )
+        return [file.content for file in self.files.values()] + ([self.code.archive] if self.code else [])
 
     @property
     def unmerged_scheduling(self) -> Scheduling | None:
