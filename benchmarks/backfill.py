@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import sandbox
-from airflow_mpi_provider.kube.resources import JOBS, PODS, Resource
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, PODS, Resource
 from benchmarks.testbed import NAMESPACES, Settings, Testbed, existing_testbed, note
 from sandbox.airflow import Airflow
 from sandbox.airflow_api import FINISHED, Run, poll

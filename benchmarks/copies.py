@@ -15,8 +15,8 @@ from typing import Any
 
 import aiohttp
 
-from airflow_mpi_provider.kube.errors import ignore_not_found
-from airflow_mpi_provider.kube.resources import JOBS, PODS, Resource
+from airflow_mpi_provider.kubernetes.client.errors import ignore_not_found
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, PODS, Resource
 from benchmarks.testbed import Testbed
 
 TOKEN_LENGTH = 10

@@ -11,11 +11,11 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import sandbox
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.resources import JOBS, PODS, Json, Resource
-from airflow_mpi_provider.logs.lines import unix_time
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, PODS, Json, Resource
+from airflow_mpi_provider.runner.logs.lines import unix_time
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from benchmarks import fleet, plain_jobs

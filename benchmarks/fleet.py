@@ -7,16 +7,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Protocol
 
-from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.controllers import NATIVE
-from airflow_mpi_provider.kube.client import Client
-from airflow_mpi_provider.kube.resources import JOBS, PODS, Json, Resource
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.render.plan import Plan
-from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import JobRef
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import JobRef
+from airflow_mpi_provider.kubernetes.backend import decode
+from airflow_mpi_provider.kubernetes.client.client import Client
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, PODS, Json, Resource
+from airflow_mpi_provider.kubernetes.controllers import NATIVE
+from airflow_mpi_provider.kubernetes.render.plan import Plan
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from benchmarks.copies import copied_uid, multiply, new_token, originals, token_of
 from benchmarks.testbed import Testbed, for_each
 

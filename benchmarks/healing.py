@@ -14,8 +14,8 @@ from pathlib import Path
 from subprocess import DEVNULL
 
 import sandbox
-from airflow_mpi_provider.kube.resources import Json
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.client.resources import Json
 from benchmarks import plain_jobs
 from benchmarks.first_output import sandbox_namespace
 from benchmarks.plain_jobs import MPI_IMAGE, MPI_JOBS, PYTORCH_JOBS, TORCH_IMAGE

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import sandbox
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.resources import PODS
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.job.stored.status import State
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
+from airflow_mpi_provider.kubernetes.client.resources import PODS
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.run import run
-from airflow_mpi_provider.state.status import State
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from benchmarks.testbed import NAMESPACES, Settings, existing_testbed, for_each
 from sandbox.node import FURTHER, TAINT
 

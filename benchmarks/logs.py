@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from benchmarks import fleet
 from benchmarks.table import Row, figure
 from benchmarks.testbed import Testbed, note

@@ -13,7 +13,7 @@ from airflow_mpi_provider.agent import tls
 from airflow_mpi_provider.agent.job import Job
 from airflow_mpi_provider.agent.link import Link
 from airflow_mpi_provider.agent.messages import Fields, encode
-from airflow_mpi_provider.transports.agent import new_key
+from airflow_mpi_provider.kubernetes.transports.agent import new_key
 from benchmarks.table import Row, figure, mean_and_error
 from benchmarks.testbed import Settings
 

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from airflow_mpi_provider.kube.errors import ApiError
-from airflow_mpi_provider.kube.resources import PODS, Json, Resource
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.client.errors import ApiError
+from airflow_mpi_provider.kubernetes.client.resources import PODS, Json, Resource
 from benchmarks.testbed import Testbed
 
 MPI_JOBS = Resource("kubeflow.org/v2beta1", "mpijobs")

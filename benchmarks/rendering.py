@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from benchmarks import fleet
 from benchmarks.table import Row, figure
 from benchmarks.testbed import Settings

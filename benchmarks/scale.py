@@ -5,9 +5,9 @@ import json
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from airflow_mpi_provider.backends.kubernetes.submit import submit
-from airflow_mpi_provider.kube.discovery import Discovery
-from airflow_mpi_provider.kube.resources import JOBS
+from airflow_mpi_provider.kubernetes.backend.submit import submit
+from airflow_mpi_provider.kubernetes.client.discovery import Discovery
+from airflow_mpi_provider.kubernetes.client.resources import JOBS
 from benchmarks import fleet
 from benchmarks.table import Row, figure, quotient
 from benchmarks.testbed import Testbed, note

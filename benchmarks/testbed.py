@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from airflow_mpi_provider.kube.client import Client
-from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.resources import Resource
+from airflow_mpi_provider.kubernetes.client.client import Client
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
+from airflow_mpi_provider.kubernetes.client.resources import Resource
 from sandbox.apiserver import bare_api_server
 from sandbox.proxy import Proxy
 

@@ -7,18 +7,18 @@ from datetime import timedelta
 
 from pydantic import TypeAdapter, ValidationError
 
-from airflow_mpi_provider.backends.base import UnknownJob
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.pipes import while_read
 from airflow_mpi_provider.cli.terminal import plain_reporter, print_status
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
-from airflow_mpi_provider.lifecycle.snapshot import JobObject
+from airflow_mpi_provider.job.backend_values import UnknownJob
+from airflow_mpi_provider.job.spec.values import Seconds
+from airflow_mpi_provider.job.stored.status import JobRef, Status
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.states.snapshot import JobObject
 from airflow_mpi_provider.runner.follow import Address, expired, list_jobs, locate
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import current_status, supervise
-from airflow_mpi_provider.spec.values import Seconds
-from airflow_mpi_provider.state.status import JobRef, Status
 
 
 async def ls(arguments: Namespace) -> int:

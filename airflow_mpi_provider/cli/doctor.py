@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from airflow_mpi_provider.backends.kubernetes import admission, decode
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.select_controller import (
+from airflow_mpi_provider.cli.image_check import check_image
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.backend import admission, decode
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.backend.select_controller import (
     describe_permissions,
     needed_permissions,
     root_resource,
 )
-from airflow_mpi_provider.backends.kubernetes.submit import owning_no_data
-from airflow_mpi_provider.cli.image_check import check_image
-from airflow_mpi_provider.controllers import NATIVE, api_kinds
-from airflow_mpi_provider.controllers.base import Controller
-from airflow_mpi_provider.kube.errors import ApiError
-from airflow_mpi_provider.kube.resources import Resource
-from airflow_mpi_provider.lifecycle import pending
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.render.plan import Manifest, Plan
-from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.backend.submit import owning_no_data
+from airflow_mpi_provider.kubernetes.client.errors import ApiError
+from airflow_mpi_provider.kubernetes.client.resources import Resource
+from airflow_mpi_provider.kubernetes.controllers import NATIVE, api_kinds
+from airflow_mpi_provider.kubernetes.controllers.base import Controller
+from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.kubernetes.states import pending
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 
 _SCHEDULERS = {
     "kueue.x-k8s.io": "Kueue",

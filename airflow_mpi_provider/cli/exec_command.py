@@ -14,13 +14,13 @@ from collections.abc import Iterator, Sequence
 
 import aiohttp
 
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.cluster_commands import named
 from airflow_mpi_provider.cli.pipes import while_read
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
-from airflow_mpi_provider.kube.resources import Resource, describe
-from airflow_mpi_provider.lifecycle.snapshot import Pod
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.client.resources import Resource, describe
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod
 
 _EXEC = Resource("v1", "pods/exec")
 _STDIN, _STDOUT, _STDERR, _STATUS, _SIZE, _CLOSE = 0, 1, 2, 3, 4, 255

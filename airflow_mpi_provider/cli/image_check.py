@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from airflow_mpi_provider.backends.base import Backend
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.job.stored.status import Cause, Status
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.runner.backend import Backend
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.run import run
-from airflow_mpi_provider.state.status import Cause, Status
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 
 Parameters = dict[str, Any]
 

@@ -7,13 +7,13 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_task
-from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.runner.parsing.job_file import load_job_file
+from airflow_mpi_provider.runner.parsing.parse import parse_task
 
 if TYPE_CHECKING:
-    from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-    from airflow_mpi_provider.kube.credentials import ClusterConfig
+    from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+    from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 
 
 def job(arguments: Namespace) -> tuple[JobSpec, TaskOptions]:
@@ -23,8 +23,8 @@ def job(arguments: Namespace) -> tuple[JobSpec, TaskOptions]:
 
 @contextlib.asynccontextmanager
 async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
-    from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-    from airflow_mpi_provider.kube.credentials import ClusterConfig
+    from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+    from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 
     config = await asyncio.to_thread(_connection, conn_id) if conn_id else ClusterConfig()
     async with KubernetesBackend.open(config) as backend:
@@ -34,6 +34,6 @@ async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
 def _connection(conn_id: str) -> "ClusterConfig":
     # Airflow logs to standard output, which may be promised to JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        from airflow_mpi_provider._airflow.connection import stored_cluster_config
+        from airflow_mpi_provider._airflow.compat.connection import stored_cluster_config
 
         return stored_cluster_config(conn_id)

@@ -7,12 +7,12 @@ from argparse import Namespace
 import yaml
 
 from airflow_mpi_provider.cli import inputs
-from airflow_mpi_provider.controllers.base import CustomController
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.planning import renderer as rendering
-from airflow_mpi_provider.planning.renderer import Target
-from airflow_mpi_provider.spec.summary import describe
-from airflow_mpi_provider.state.tracking import Attempt
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.job.stored.tracking import Attempt
+from airflow_mpi_provider.kubernetes import renderer as rendering
+from airflow_mpi_provider.kubernetes.controllers.base import CustomController
+from airflow_mpi_provider.kubernetes.renderer import Target
 
 
 class _Dumper(yaml.SafeDumper):
@@ -50,7 +50,7 @@ async def render(arguments: Namespace) -> int:
 
 
 async def schema(_: Namespace) -> int:
-    from airflow_mpi_provider.planning.schema import job_file_schema
+    from airflow_mpi_provider.runner.parsing.schema import job_file_schema
 
     print(json.dumps(job_file_schema(), indent=2))
     return 0

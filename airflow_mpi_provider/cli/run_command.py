@@ -8,17 +8,17 @@ import sys
 from argparse import Namespace
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.cli import inputs
 from airflow_mpi_provider.cli.main import INTERRUPTED
 from airflow_mpi_provider.cli.pipes import print_if_read, while_read
 from airflow_mpi_provider.cli.terminal import live_reporter, print_status
 from airflow_mpi_provider.exceptions import TrainingJobError
+from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.job.stored.status import Status
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
 from airflow_mpi_provider.runner import run as runner
+from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.finalize import stop_all
-from airflow_mpi_provider.spec.job import JobSpec, TaskOptions
-from airflow_mpi_provider.state.status import Status
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOPPING = 20.0
@@ -62,7 +62,7 @@ async def run(arguments: Namespace) -> int:
 def _backend(spec: JobSpec, conn_id: str | None) -> contextlib.AbstractAsyncContextManager[Backend]:
     if not spec.is_local:
         return inputs.cluster(conn_id)
-    from airflow_mpi_provider.backends.local.backend import LocalBackend
+    from airflow_mpi_provider.local.backend import LocalBackend
 
     return LocalBackend.open()
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import TextIO
 
 from airflow_mpi_provider.cli.pipes import print_if_read
+from airflow_mpi_provider.job.stored.status import Status
 from airflow_mpi_provider.runner.reporter import Reporter
-from airflow_mpi_provider.state.status import Status
 
 _SHOWN_METRICS = 4
 

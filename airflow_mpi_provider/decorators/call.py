@@ -9,7 +9,7 @@ from typing import Any
 from airflow_mpi_provider.decorators import on_rank
 from airflow_mpi_provider.decorators.source import place_of, standalone_source
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.spec import function_files
+from airflow_mpi_provider.job.spec import function_files
 
 MAX_ARGUMENT_BYTES = 512 * 1024
 """Leaves room for ``code`` and ``files`` in what one job can carry."""

@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider._airflow.names import airflow_errors
-from airflow_mpi_provider.backends.base import Backend
+from airflow_mpi_provider._airflow.compat.names import airflow_errors
+from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
+from airflow_mpi_provider._airflow.tasks.task_run import no_retry_if_invalid
 from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
 from airflow_mpi_provider.decorators.return_value import unpack
-from airflow_mpi_provider.logs.results import MAX_LINE_BYTES
-from airflow_mpi_provider.runner.log_reader import read_parts
+from airflow_mpi_provider.job.stored.status import Outcome, State, Status
+from airflow_mpi_provider.runner.backend import Backend
+from airflow_mpi_provider.runner.logs.reader import read_parts
+from airflow_mpi_provider.runner.logs.results import MAX_LINE_BYTES
 from airflow_mpi_provider.runner.reporter import Reporter
-from airflow_mpi_provider.state.status import Outcome, State, Status
-from airflow_mpi_provider.tasks.operator_run import OperatorRun
-from airflow_mpi_provider.tasks.task_run import no_retry_if_invalid
 
 
 class JobFailedError(exceptions.JobFailedError, airflow_errors.AirflowFailException):

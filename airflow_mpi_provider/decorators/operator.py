@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk.bases.decorator import DecoratedOperator
 
 from airflow_mpi_provider.decorators.call import call_files, from_context
+from airflow_mpi_provider.job.spec.function_files import COMMAND
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
 from airflow_mpi_provider.operators.mpi import MPIJobOperator
 from airflow_mpi_provider.operators.pytorch import PyTorchJobOperator
-from airflow_mpi_provider.spec.function_files import COMMAND
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_mpi_provider.state.status import Status
-    from airflow_mpi_provider.tasks.operator_run import OperatorRun
+    from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
+    from airflow_mpi_provider.job.stored.status import Status
 
 
 class FunctionOperator(DecoratedOperator, BaseTrainingJobOperator):
@@ -35,7 +35,7 @@ class FunctionOperator(DecoratedOperator, BaseTrainingJobOperator):
         super().__init__(**kwargs)
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
-        from airflow_mpi_provider.spec.values import parse_literal
+        from airflow_mpi_provider.job.spec.values import parse_literal
 
         function, args, kwargs = self.python_callable, list(self.op_args), dict(self.op_kwargs)
         kwargs |= from_context(function, args, kwargs, context)

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.job import JobSpec, MpirunSpec
-from airflow_mpi_provider.state.tracking import Record
-from airflow_mpi_provider.transports.base import Network as Network
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec
+from airflow_mpi_provider.job.stored.tracking import Record
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
+from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.transports.base import Network as Network
 
 
 class Machine(Protocol):

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from airflow_mpi_provider.frameworks.mpirun import MpirunFramework
-from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.job import MpirunSpec
-from airflow_mpi_provider.spec.pod_options import ProgramRole, Role
-from airflow_mpi_provider.spec.problems import Problem, invalid
-from airflow_mpi_provider.spec.values import Count, DnsLabel, ParsedLiteral, matching, parse_literal
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import MpirunSpec
+from airflow_mpi_provider.job.spec.pod_options import ProgramRole, Role
+from airflow_mpi_provider.job.spec.problems import Problem, invalid
+from airflow_mpi_provider.job.spec.values import Count, DnsLabel, ParsedLiteral, matching, parse_literal
 
 SetName = Annotated[DnsLabel, matching(".*", 14, "a shorter name, since it becomes part of host names")]
 

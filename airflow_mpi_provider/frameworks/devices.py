@@ -2,8 +2,8 @@
 
 import re
 
-from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.quantities import amount
+from airflow_mpi_provider.job.spec.quantities import amount
+from airflow_mpi_provider.kubernetes.render.pods import Pods
 
 _ACCELERATOR = re.compile(r".*/(gpu|gaudi|i915|xe|neuron|neuroncore|neurondevice|tpu|Ascend\w+)")
 _NOT_FOR_COMPUTING = re.compile(r"(?i)rdma|roce|sriov|infiniband|mlnx|hostdev|/(efa|fuse|hca|ib)")

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Annotated, Literal
 
 from airflow_mpi_provider.frameworks.mpirun import HOSTFILE, MpirunFramework
-from airflow_mpi_provider.render import wrapper
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.pods import Pods, env_entries
-from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.job import MpirunSpec, Replicas
-from airflow_mpi_provider.spec.pod_options import ProgramRole, Role
-from airflow_mpi_provider.spec.values import Count, any_case
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import MpirunSpec, Replicas
+from airflow_mpi_provider.job.spec.pod_options import ProgramRole, Role
+from airflow_mpi_provider.job.spec.values import Count, any_case
+from airflow_mpi_provider.kubernetes.render import wrapper
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.pods import Pods, env_entries
 
 _NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "", "NVIDIA_DRIVER_CAPABILITIES": ""}
 """CUDA images ask for all of the node's GPUs, and get them unless the pod has some of its own."""

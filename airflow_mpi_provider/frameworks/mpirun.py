@@ -5,11 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
-from airflow_mpi_provider.render import dns, wrapper
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.command_line import (
+from airflow_mpi_provider.job.spec.command_line import (
     argv,
     binds_ranks_itself,
     literal_ranks,
@@ -17,9 +13,13 @@ from airflow_mpi_provider.spec.command_line import (
     routes_output,
     with_hydra_tags,
 )
-from airflow_mpi_provider.spec.job import MpirunSpec, Ssh
-from airflow_mpi_provider.spec.quantities import amount
-from airflow_mpi_provider.transports.agent import Agent
+from airflow_mpi_provider.job.spec.job import MpirunSpec, Ssh
+from airflow_mpi_provider.job.spec.quantities import amount
+from airflow_mpi_provider.kubernetes.render import dns, wrapper
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
+from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.transports.agent import Agent
 
 HOSTFILE = "/etc/mpi/hostfile"
 _MAX_HOSTFILE_BYTES = 900 * 1024

@@ -9,16 +9,16 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
-from airflow_mpi_provider.render import dns, wrapper
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods, env_entries
-from airflow_mpi_provider.spec.command_line import argv
-from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.job import JobSpec, Replicas
-from airflow_mpi_provider.spec.pod_options import ProgramRole
-from airflow_mpi_provider.spec.problems import Problem
-from airflow_mpi_provider.spec.values import Count, ParsedLiteral, Whole
+from airflow_mpi_provider.job.spec.command_line import argv
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import JobSpec, Replicas
+from airflow_mpi_provider.job.spec.pod_options import ProgramRole
+from airflow_mpi_provider.job.spec.problems import Problem
+from airflow_mpi_provider.job.spec.values import Count, ParsedLiteral, Whole
+from airflow_mpi_provider.kubernetes.render import dns, wrapper
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
+from airflow_mpi_provider.kubernetes.render.pods import Pods, env_entries
 
 _PORT_NAME = "mxjob-port"
 _DEFAULT_PORT = 9091

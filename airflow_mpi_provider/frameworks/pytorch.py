@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Literal
 
 from airflow_mpi_provider.frameworks import devices, pytorch_variables, rendezvous, torchrun
 from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
-from airflow_mpi_provider.render import dns, wrapper
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.job import JobSpec, Ssh
-from airflow_mpi_provider.spec.pod_options import ProgramRole
-from airflow_mpi_provider.spec.problems import Problem
-from airflow_mpi_provider.spec.values import Count
-from airflow_mpi_provider.state.tracking import Record
-from airflow_mpi_provider.transports.agent import Agent
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import JobSpec, Ssh
+from airflow_mpi_provider.job.spec.pod_options import ProgramRole
+from airflow_mpi_provider.job.spec.problems import Problem
+from airflow_mpi_provider.job.spec.values import Count
+from airflow_mpi_provider.job.stored.tracking import Record
+from airflow_mpi_provider.kubernetes.render import dns, wrapper
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
+from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.transports.agent import Agent
 
 _OTHER_LAUNCHER = re.compile(
     r"(mpirun|mpiexec|horovodrun|deepspeed|accelerate launch|accelerate[.-](commands\.)?launch)(\.\w+)?( |$)"

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from airflow_mpi_provider.frameworks import devices, rendezvous, torchrun
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods, env_entries
-from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
+from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
+from airflow_mpi_provider.kubernetes.render.pods import Pods, env_entries
 
 PORT_NAME = "pytorchjob-port"
 DEFAULT_PORT = 23456

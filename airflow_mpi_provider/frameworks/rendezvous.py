@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from airflow_mpi_provider.frameworks import torchrun
-from airflow_mpi_provider.render.context import RenderContext
-from airflow_mpi_provider.render.plan import Manifest
-from airflow_mpi_provider.render.pods import Pods
-from airflow_mpi_provider.spec.groups import Group
-from airflow_mpi_provider.spec.parsed_manifest import ParsedManifest
-from airflow_mpi_provider.spec.problems import Problem
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
+from airflow_mpi_provider.job.spec.problems import Problem
+from airflow_mpi_provider.kubernetes.render.context import RenderContext
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
+from airflow_mpi_provider.kubernetes.render.pods import Pods
 
 _RUN_ID = "PET_RDZV_ID"
 _POLICY = "manifest.spec.elasticPolicy"

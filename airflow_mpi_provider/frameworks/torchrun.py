@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from airflow_mpi_provider.spec.shell_line import programs
+from airflow_mpi_provider.job.spec.shell_line import programs
 
 Options = Mapping[str, str]
 """torchrun's options by name, spelt with hyphens and without the leading ones."""

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider._airflow.connection import DEFAULT_CONNECTION, cluster_config
-from airflow_mpi_provider._airflow.names import BaseHook, defaults
-from airflow_mpi_provider._airflow.task_log import task_reporter
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend, connected
+from airflow_mpi_provider._airflow.compat.connection import DEFAULT_CONNECTION, cluster_config
+from airflow_mpi_provider._airflow.compat.names import BaseHook, defaults
+from airflow_mpi_provider._airflow.compat.task_log import task_reporter
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
-from airflow_mpi_provider.planning.parse import parse_task
+from airflow_mpi_provider.job.stored.status import JobRef, Status
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend, connected
 from airflow_mpi_provider.runner.finalize import finalize
 from airflow_mpi_provider.runner.follow import Address, follow, list_jobs, locate
+from airflow_mpi_provider.runner.parsing.parse import parse_task
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.run import run
 from airflow_mpi_provider.runner.supervise import current_status
-from airflow_mpi_provider.state.status import JobRef, Status
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 
 T = TypeVar("T")
 Job = Mapping[str, Any] | str

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator
 
-from airflow_mpi_provider._airflow.link import JOB_PAGE
+from airflow_mpi_provider._airflow.compat.link import JOB_PAGE
 from airflow_mpi_provider.operators.templating import JobTemplating
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from typing_extensions import Unpack
 
+    from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
+    from airflow_mpi_provider.job.stored.status import Status
     from airflow_mpi_provider.operators import parameters as types
-    from airflow_mpi_provider.state.status import Status
-    from airflow_mpi_provider.tasks.operator_run import OperatorRun
 
 _UNSET: Any = ""
 """The default of ``clean_pod_policy``, where None is a policy."""
@@ -112,7 +112,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
 
         :raises InvalidJobError: as the task would.
         """
-        from airflow_mpi_provider.tasks.dry_run import manifests
+        from airflow_mpi_provider._airflow.tasks.dry_run import manifests
 
         print(manifests(self, self.kind, self.job_parameters({})))
 
@@ -128,7 +128,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
     ) -> Any:
-        from airflow_mpi_provider._airflow.deferral import deferred_by_earlier_try
+        from airflow_mpi_provider._airflow.compat.deferral import deferred_by_earlier_try
 
         if deferred_by_earlier_try(context):
             return self.execute(context)
@@ -143,7 +143,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
             self._task.loop.kill()
 
     def _task_run(self, context: "Context") -> "OperatorRun":
-        from airflow_mpi_provider.tasks.operator_run import OperatorRun
+        from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
 
         self._task = OperatorRun(self, context, self.kind, self.job_parameters)
         return self._task

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from airflow_mpi_provider._airflow.rendering import RenderedFields, require_rendered_fields
-from airflow_mpi_provider.spec.client_models import env_mapping, plain
+from airflow_mpi_provider._airflow.compat.rendering import RenderedFields, require_rendered_fields
+from airflow_mpi_provider.job.spec.client_models import env_mapping, plain
 
 if TYPE_CHECKING:
     import jinja2

@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 
-from airflow_mpi_provider.backends.base import LogGoneError, LogQuery
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
-from airflow_mpi_provider.lifecycle.diagnosis.tracebacks import last_exception
-from airflow_mpi_provider.lifecycle.nodes import silent_nodes
-from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
-from airflow_mpi_provider.logs.lines import Line, LineJoiner, LogLines
-from airflow_mpi_provider.runner.log_reader import JobLogs
-from airflow_mpi_provider.state.status import FailureReport
-from airflow_mpi_provider.state.tracking import CONTROL
+from airflow_mpi_provider.job.backend_values import LogGoneError, LogQuery
+from airflow_mpi_provider.job.stored.status import FailureReport
+from airflow_mpi_provider.job.stored.tracking import CONTROL
+from airflow_mpi_provider.kubernetes.states.nodes import silent_nodes
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.runner.logs.lines import Line, LineJoiner, LogLines
+from airflow_mpi_provider.runner.logs.reader import JobLogs
+from airflow_mpi_provider.runner.report.report import diagnose
+from airflow_mpi_provider.runner.report.tracebacks import last_exception
 
 _PODS = 20
 _LINES = 2000

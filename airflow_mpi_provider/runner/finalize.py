@@ -5,12 +5,12 @@ import logging
 import time
 from collections.abc import AsyncIterator, Collection
 
-from airflow_mpi_provider.backends.base import Backend
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.lifecycle import cleanup
-from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot
-from airflow_mpi_provider.state.status import JobRef, Outcome
-from airflow_mpi_provider.state.tracking import CleanPodPolicy
+from airflow_mpi_provider.job.stored.status import JobRef, Outcome
+from airflow_mpi_provider.job.stored.tracking import CleanPodPolicy
+from airflow_mpi_provider.kubernetes.states import cleanup
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
+from airflow_mpi_provider.runner.backend import Backend
 
 _FINISHING_SECONDS = 10.0
 _DELETION_SECONDS = 60.0

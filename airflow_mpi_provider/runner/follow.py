@@ -7,19 +7,20 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt, ValidationError
 
-from airflow_mpi_provider.backends.base import Cluster, UnknownJob
-from airflow_mpi_provider.controllers import api_kinds
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError
-from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.snapshot import JobObject
-from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
+from airflow_mpi_provider.job.backend_values import UnknownJob
+from airflow_mpi_provider.job.spec.values import parse_literal
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import JobRef, Outcome, Status
+from airflow_mpi_provider.job.stored.tracking import Record
+from airflow_mpi_provider.kubernetes.controllers import api_kinds
+from airflow_mpi_provider.kubernetes.states.assess import assess
+from airflow_mpi_provider.kubernetes.states.snapshot import JobObject
+from airflow_mpi_provider.runner.backend import Cluster
 from airflow_mpi_provider.runner.finalize import stop
 from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.runner.status_tracker import StatusTracker
 from airflow_mpi_provider.runner.supervise import current_status, supervise
-from airflow_mpi_provider.spec.values import parse_literal
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import JobRef, Outcome, Status
-from airflow_mpi_provider.state.tracking import Record
 
 _POLL_SECONDS = 5.0
 

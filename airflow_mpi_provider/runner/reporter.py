@@ -4,8 +4,9 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from airflow_mpi_provider.backends.base import Backend, Log
-from airflow_mpi_provider.state.status import Outcome, Status
+from airflow_mpi_provider.job.backend_values import Log
+from airflow_mpi_provider.job.stored.status import Outcome, Status
+from airflow_mpi_provider.runner.backend import Backend
 
 _SLOWEST = 30.0
 

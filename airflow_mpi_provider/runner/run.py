@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 
-from airflow_mpi_provider.backends.base import Backend, JobPlan
+from airflow_mpi_provider.job.backend_values import JobPlan
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored.status import JobRef, Outcome, Status
+from airflow_mpi_provider.job.stored.tracking import Attempt
+from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.finalize import finalize
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.state.status import JobRef, Outcome, Status
-from airflow_mpi_provider.state.tracking import Attempt
 
 
 async def run(

@@ -5,18 +5,19 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.base import Backend, JobPlan, Log
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError
-from airflow_mpi_provider.lifecycle.assess import assess
-from airflow_mpi_provider.lifecycle.snapshot import Snapshot
+from airflow_mpi_provider.job.backend_values import JobPlan, Log
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.job.stored.status import Cause, JobRef, Outcome, Progress, State
+from airflow_mpi_provider.job.stored.tracking import Attempt, stem
+from airflow_mpi_provider.kubernetes.states.assess import assess
+from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot
+from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.finalize import finalize, stop, stop_all
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.spec.stored_digest import is_unchanged
-from airflow_mpi_provider.spec.summary import describe
-from airflow_mpi_provider.state.status import Cause, JobRef, Outcome, Progress, State
-from airflow_mpi_provider.state.tracking import Attempt, stem
 
 _CLEAN_UP_SECONDS = 20.0
 """How long deleting earlier attempts may keep the live one from being watched."""

@@ -7,18 +7,18 @@ import time
 from dataclasses import replace
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.backends.base import Backend, Observation
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
-from airflow_mpi_provider.lifecycle import healing, nodes
-from airflow_mpi_provider.lifecycle.assess import Timers, assess
-from airflow_mpi_provider.lifecycle.diagnosis.known_errors import SECONDARY_ERROR
-from airflow_mpi_provider.lifecycle.disruption import may_have_lost_a_node
-from airflow_mpi_provider.lifecycle.snapshot import Pod, Snapshot, Verdict
-from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
+from airflow_mpi_provider.job.stored.status import Cause, FailureReport, JobRef, Outcome, State, Status
+from airflow_mpi_provider.kubernetes.states import healing, nodes
+from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
+from airflow_mpi_provider.kubernetes.states.disruption import may_have_lost_a_node
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.runner.backend import Backend, Observation
 from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
-from airflow_mpi_provider.runner.log_reader import JobLogs
+from airflow_mpi_provider.runner.logs.reader import JobLogs
+from airflow_mpi_provider.runner.report.known_errors import SECONDARY_ERROR
 from airflow_mpi_provider.runner.reporter import Reporter, Throttle
-from airflow_mpi_provider.state.status import Cause, FailureReport, JobRef, Outcome, State, Status
+from airflow_mpi_provider.runner.status_tracker import StatusTracker
 
 _RECHECK_SECONDS = 3.0
 """Seconds until a verdict that could not be confirmed is looked at again."""

@@ -1,13 +1,13 @@
 """Jobs whose task has ended while nothing attended them."""
 
-from airflow_mpi_provider.backends.base import Cluster
-from airflow_mpi_provider.lifecycle.assess import assess
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import JobRef
+from airflow_mpi_provider.job.stored.tracking import Record, TaskKey
+from airflow_mpi_provider.kubernetes.states.assess import assess
+from airflow_mpi_provider.runner.backend import Cluster
 from airflow_mpi_provider.runner.finalize import finalize, stop
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import JobRef
-from airflow_mpi_provider.state.tracking import Record, TaskKey
 
 
 async def open_jobs(backend: Cluster, task: TaskKey, namespace: str | None) -> dict[JobRef, Record]:

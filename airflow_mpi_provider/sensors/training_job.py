@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
-from airflow_mpi_provider._airflow.link import JOB_PAGE
-from airflow_mpi_provider._airflow.names import conf
+from airflow_mpi_provider._airflow.compat.link import JOB_PAGE
+from airflow_mpi_provider._airflow.compat.names import conf
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_mpi_provider.tasks.sensor_run import SensorRun
+    from airflow_mpi_provider._airflow.tasks.sensor_run import SensorRun
 
 
 class TrainingJobSensor(BaseSensorOperator):
@@ -63,7 +63,7 @@ class TrainingJobSensor(BaseSensorOperator):
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: "Context"
     ) -> Any:
-        from airflow_mpi_provider._airflow.deferral import deferred_by_earlier_try
+        from airflow_mpi_provider._airflow.compat.deferral import deferred_by_earlier_try
 
         if deferred_by_earlier_try(context):
             return self.execute(context)
@@ -74,7 +74,7 @@ class TrainingJobSensor(BaseSensorOperator):
             self._task.kill()
 
     def _task_run(self, context: "Context") -> "SensorRun":
-        from airflow_mpi_provider.tasks.sensor_run import SensorRun
+        from airflow_mpi_provider._airflow.tasks.sensor_run import SensorRun
 
         if self._task is None or self._task.context is not context:
             self._task = SensorRun(self, context, self.kind, self.job)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.state.status import Outcome
+from airflow_mpi_provider.job.stored.status import Outcome
 
 VERSION = 1
 

@@ -9,22 +9,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from airflow_mpi_provider._airflow import store, xcom
-from airflow_mpi_provider._airflow.connection import cluster_config
-from airflow_mpi_provider._airflow.masking import mask_sources
-from airflow_mpi_provider._airflow.names import remote_logging
-from airflow_mpi_provider._airflow.task_log import task_reporter
-from airflow_mpi_provider._airflow.task_state import task_state, will_retry
-from airflow_mpi_provider._airflow.triggerer import call_airflow, flush_log, shielded
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
+from airflow_mpi_provider._airflow.compat import store, xcom
+from airflow_mpi_provider._airflow.compat.connection import cluster_config
+from airflow_mpi_provider._airflow.compat.masking import mask_sources
+from airflow_mpi_provider._airflow.compat.names import remote_logging
+from airflow_mpi_provider._airflow.compat.task_log import task_reporter
+from airflow_mpi_provider._airflow.compat.task_state import task_state, will_retry
+from airflow_mpi_provider._airflow.compat.triggerer import call_airflow, flush_log, shielded
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
-from airflow_mpi_provider.kube.credentials import ClusterConfig
+from airflow_mpi_provider.job.stored.status import JobRef, Outcome, State, Status
+from airflow_mpi_provider.job.stored.tracking import TaskKey
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 from airflow_mpi_provider.runner.finalize import finalize, stop
 from airflow_mpi_provider.runner.follow import Address, follow
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.state.status import JobRef, Outcome, State, Status
-from airflow_mpi_provider.state.tracking import TaskKey
 from airflow_mpi_provider.triggers.events import VERSION, error_event, outcome_event
 from airflow_mpi_provider.triggers.output_copy import OutputCopy
 

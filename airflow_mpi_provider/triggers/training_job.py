@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.triggers.base import TriggerEvent
 
-from airflow_mpi_provider._airflow.task_state import task_key
-from airflow_mpi_provider._airflow.triggerer import KillableTrigger
+from airflow_mpi_provider._airflow.compat.task_state import task_key
+from airflow_mpi_provider._airflow.compat.triggerer import KillableTrigger
 from airflow_mpi_provider.triggers.events import VERSION
 
 if TYPE_CHECKING:

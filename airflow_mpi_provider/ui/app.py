@@ -10,9 +10,9 @@ from fastapi import FastAPI, HTTPException, Query
 from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
-from airflow_mpi_provider._airflow import database
-from airflow_mpi_provider._airflow.web import GetUserDep, SessionDep, may_read
-from airflow_mpi_provider.state.tracking import Region, TaskKey
+from airflow_mpi_provider._airflow.compat import database
+from airflow_mpi_provider._airflow.compat.web import GetUserDep, SessionDep, may_read
+from airflow_mpi_provider.job.stored.tracking import Region, TaskKey
 from airflow_mpi_provider.ui import pages
 from airflow_mpi_provider.ui.pages import Entry
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from airflow_mpi_provider.state.status import Status, Step
+from airflow_mpi_provider.job.stored.status import Status, Step
 
 _SHARE_OF_AN_INSTANT = 0.01
 """Every stretch gets this much of the whole on top of its own, so that the shortest can be seen."""

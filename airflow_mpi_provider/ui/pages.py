@@ -11,8 +11,8 @@ from urllib.parse import urlencode
 import jinja2
 
 from airflow_mpi_provider import __version__
-from airflow_mpi_provider.state.status import EarlierTry, State, Status
-from airflow_mpi_provider.state.tracking import TaskKey
+from airflow_mpi_provider.job.stored.status import EarlierTry, State, Status
+from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.ui import figures
 
 MAX_COMPARED = 12

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from airflow_mpi_provider._airflow.plugin_api import AirflowPlugin
+from airflow_mpi_provider._airflow.compat.plugin_api import AirflowPlugin
 from airflow_mpi_provider.exceptions import TrainingJobError
 
 

@@ -122,7 +122,9 @@ def test_in_cluster_asked_for_or_found(submit, namespace, config, tmp_path, monk
     (tmp_path / "namespace").write_text(namespace)
     monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
     monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_CERT_FILENAME", str(tmp_path / "ca.crt"))
-    monkeypatch.setattr("airflow_mpi_provider.kube.credentials._OWN_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setattr(
+        "airflow_mpi_provider.kubernetes.client.credentials._OWN_NAMESPACE", tmp_path / "namespace"
+    )
     address = urlsplit(cluster["server"])
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", address.hostname)
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(address.port))

@@ -70,8 +70,8 @@ def test_a_dry_run_checks_the_job_and_prints_its_manifests(capsys):
 
 
 SENDS_METRICS = """
-from airflow_mpi_provider._airflow.metrics import VERSION, Stats, send_metrics
-from airflow_mpi_provider.state.tracking import TaskKey
+from airflow_mpi_provider._airflow.compat.metrics import VERSION, Stats, send_metrics
+from airflow_mpi_provider.job.stored.tracking import TaskKey
 from tests.support.statuses import status
 if VERSION == (3, 2):  # Its task runner does this.
     from airflow.sdk.observability.metrics.stats_utils import get_stats_factory

@@ -39,7 +39,7 @@ print(*sys.modules)
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
     assert "airflow_mpi_provider.operators.mpi" in loaded
-    clients = ("kubernetes", "airflow.providers.cncf.kubernetes.hooks", "airflow_mpi_provider.backends")
+    clients = ("kubernetes", "airflow.providers.cncf.kubernetes.hooks", "airflow_mpi_provider.kubernetes")
     assert [name for name in loaded if name.startswith(clients)] == []
 
 

@@ -10,7 +10,7 @@ from airflow.triggers.base import TriggerEvent
 
 from airflow_mpi_provider import MPIJobOperator, MPIJobSensor
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
-from airflow_mpi_provider.state.status import JobRef, State, Status
+from airflow_mpi_provider.job.stored.status import JobRef, State, Status
 from airflow_mpi_provider.triggers.events import error_event, outcome_event
 from airflow_mpi_provider.triggers.training_job import JobSensorTrigger, TrainingJobTrigger
 from tests.support.airflow import AIRFLOW

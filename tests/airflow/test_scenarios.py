@@ -326,7 +326,7 @@ def test_a_job_deleted_while_it_runs_fails_the_task_saying_so(stage, deferrable)
 
 _SLOW_WORKERS = """
 import atexit, os, time
-from airflow_mpi_provider.tasks.operator_run import OperatorRun
+from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
 os.environ["AIRFLOW__MPI__MIN_DEFERRAL"] = "50"
 
 def defer(self, job, defer=OperatorRun._defer):

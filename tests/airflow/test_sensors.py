@@ -56,7 +56,7 @@ def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
     dag_test, kube, tmp_path, monkeypatch, backend, mode, naming
 ):
     """The job cannot end until the sensor has found it unfinished once."""
-    from airflow_mpi_provider.tasks.sensor_run import SensorRun
+    from airflow_mpi_provider._airflow.tasks.sensor_run import SensorRun
 
     def poke_and_release(self, poke=SensorRun.poke):
         value = poke(self)

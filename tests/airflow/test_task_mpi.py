@@ -12,7 +12,7 @@ import psutil
 import pytest
 from airflow.sdk import task
 
-from airflow_mpi_provider._airflow.names import airflow_errors
+from airflow_mpi_provider._airflow.compat.names import airflow_errors
 from airflow_mpi_provider.decorators.function_run import FunctionTask
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from tests.support.airflow import EXAMPLES

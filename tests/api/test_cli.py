@@ -11,8 +11,8 @@ import yaml
 
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.hooks.training_job import TrainingJobHook
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.tracking import Attempt, TaskKey, new_job_id
 from tests.support.stage import Stage, condition
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.tracking import Attempt, TaskKey, new_job_id
 from tests.support.kube import wait_for
 from tests.support.stage import Stage
 

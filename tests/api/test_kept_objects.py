@@ -2,8 +2,8 @@
 
 import pytest
 
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.tracking import Attempt, TaskKey, new_job_id
 from tests.support.manifests import config_map, mpi_job, role
 from tests.support.stage import Stage
 

@@ -15,10 +15,10 @@ import yaml
 from aiohttp import web
 
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.kube import exec_plugin
-from airflow_mpi_provider.kube.client import Client
-from airflow_mpi_provider.kube.credentials import ClusterConfig, log_in
-from airflow_mpi_provider.kube.resources import Resource
+from airflow_mpi_provider.kubernetes.client import exec_plugin
+from airflow_mpi_provider.kubernetes.client.client import Client
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig, log_in
+from airflow_mpi_provider.kubernetes.client.resources import Resource
 from sandbox.credentials import Credentials
 from tests.support.kube import wait_for
 

@@ -6,10 +6,10 @@ import time
 import psutil
 import pytest
 
-from airflow_mpi_provider.logs.results import PART
-from airflow_mpi_provider.runner.log_reader import read_parts
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.tracking import BEGIN
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.tracking import BEGIN
+from airflow_mpi_provider.runner.logs.reader import read_parts
+from airflow_mpi_provider.runner.logs.results import PART
 from sandbox.proxy import LOG
 from tests.support.jobs import Running
 from tests.support.kube import wait_for

@@ -2,10 +2,10 @@
 
 import pytest
 
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
+from airflow_mpi_provider.job.stored.tracking import OWNS_NO_DATA, Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.renderer import Target, render, unsupported_reason
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.start import start
-from airflow_mpi_provider.state.tracking import OWNS_NO_DATA, Attempt, new_job_id
 from tests.support.manifests import (
     RUNNABLE,
     chainer_job,

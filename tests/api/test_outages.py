@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.kube import credentials, retries, watch
-from airflow_mpi_provider.state.tracking import BEGIN
+from airflow_mpi_provider.job.stored.tracking import BEGIN
+from airflow_mpi_provider.kubernetes.client import credentials, retries, watch
 from sandbox.proxy import WATCH
 from tests.support import rbac
 from tests.support.kube import wait_for

@@ -8,19 +8,19 @@ from itertools import pairwise
 
 import pytest
 
-from airflow_mpi_provider.backends.base import LogQuery
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.backends.kubernetes.observation import job_query
-from airflow_mpi_provider.kube.client import Client
-from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.kube.resources import JOBS
-from airflow_mpi_provider.kube.watch import Watch
-from airflow_mpi_provider.runner.log_reader import JobLogs
+from airflow_mpi_provider.job.backend_values import LogQuery
+from airflow_mpi_provider.job.stored.status import State
+from airflow_mpi_provider.job.stored.tracking import BEGIN, POSITIONS
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.backend.observation import job_query
+from airflow_mpi_provider.kubernetes.client.client import Client
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
+from airflow_mpi_provider.kubernetes.client.resources import JOBS
+from airflow_mpi_provider.kubernetes.client.watch import Watch
+from airflow_mpi_provider.runner.logs.reader import JobLogs
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import supervise
-from airflow_mpi_provider.state.status import State
-from airflow_mpi_provider.state.tracking import BEGIN, POSITIONS
 from benchmarks import fleet
 from benchmarks.scale import OBJECT_LIMIT
 from benchmarks.testbed import for_each

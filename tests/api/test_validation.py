@@ -2,10 +2,10 @@
 
 import pytest
 
-from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.state.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.job.stored.tracking import Attempt, TaskKey, new_job_id
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.runner.parsing.job_file import load_job_file
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from sandbox.layout import CHECKOUT
 
 EXAMPLES = CHECKOUT / "dags/jobs"

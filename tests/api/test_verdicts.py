@@ -7,8 +7,8 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.lifecycle import pending
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.states import pending
 from tests.support.kube import wait_for
 from tests.support.stage import Stage, condition, stamp
 

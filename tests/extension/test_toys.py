@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider.cli.main import main
-from airflow_mpi_provider.controllers import CONTROLLERS
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.state.status import State
-from airflow_mpi_provider.state.tracking import Attempt
+from airflow_mpi_provider.job.stored.status import State
+from airflow_mpi_provider.job.stored.tracking import Attempt
+from airflow_mpi_provider.kubernetes.controllers import CONTROLLERS
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from tests.extension.toy_controller import ToyJob
 from tests.extension.toy_framework import Toy
 from tests.support import crds

@@ -1,8 +1,8 @@
 """A controller in one module, with an API group of its own."""
 
-from airflow_mpi_provider.controllers.base import CustomController
 from airflow_mpi_provider.frameworks.base import Network
-from airflow_mpi_provider.transports.ssh import OpenSsh
+from airflow_mpi_provider.kubernetes.controllers.base import CustomController
+from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
 
 class ToyJob(CustomController):

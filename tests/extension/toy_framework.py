@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Literal
 
 from airflow_mpi_provider.frameworks.base import Framework
-from airflow_mpi_provider.render import wrapper
-from airflow_mpi_provider.spec.job import JobSpec
-from airflow_mpi_provider.spec.pod_options import Role
-from airflow_mpi_provider.spec.problems import Problem
-from airflow_mpi_provider.spec.values import Count
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.spec.pod_options import Role
+from airflow_mpi_provider.job.spec.problems import Problem
+from airflow_mpi_provider.job.spec.values import Count
+from airflow_mpi_provider.kubernetes.render import wrapper
 
 
 class ToySpec(JobSpec):

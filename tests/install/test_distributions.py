@@ -26,7 +26,7 @@ def test_the_wheel_has_the_whole_package_and_nothing_else(distributions):
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     files = (path for path in PACKAGE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     assert shipped == {str(path.relative_to(CHECKOUT)) for path in files}
-    assets = ("py.typed", "ui/static/page.css", "ui/templates/job.html", "render/scripts/lead.sh")
+    assets = ("py.typed", "ui/static/page.css", "ui/templates/job.html", "agent/scripts/start.sh")
     assert shipped >= {f"{PACKAGE.name}/{name}" for name in assets}
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from sandbox.airflow_api import poll
 from sandbox.system import run
 from tests.install.jobs import Jobs, pages

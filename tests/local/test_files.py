@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from airflow_mpi_provider.backends.base import LogGoneError
-from airflow_mpi_provider.backends.local.job_folder import JobFolder
-from airflow_mpi_provider.backends.local.log_file import read_log
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.job.backend_values import LogGoneError
+from airflow_mpi_provider.local.job_folder import JobFolder
+from airflow_mpi_provider.local.log_file import read_log
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from airflow_mpi_provider.transports.agent import new_key
+from airflow_mpi_provider.kubernetes.transports.agent import new_key
 from tests.pods.test_ranks import reporting
 from tests.support import rbac
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from tests.support.kube import wait_for
 from tests.support.matrix import usually
 

@@ -10,13 +10,13 @@ import pytest
 import yaml
 
 import sandbox
-from airflow_mpi_provider.backends.kubernetes.select_controller import needed_permissions
-from airflow_mpi_provider.controllers import candidates
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.kube.resources import Resource
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.backend.select_controller import needed_permissions
+from airflow_mpi_provider.kubernetes.client.resources import Resource
+from airflow_mpi_provider.kubernetes.controllers import candidates
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from sandbox.layout import CHECKOUT
 from tests.support import rbac
 from tests.support.jobs import IMAGE
@@ -143,7 +143,7 @@ def test_the_manual_leads_to_a_first_job(kube, tmp_path, leaving_out):
 
 
 def test_the_helm_values_hold_a_connection_that_the_provider_reads(monkeypatch):
-    from airflow_mpi_provider._airflow.connection import stored_cluster_config
+    from airflow_mpi_provider._airflow.compat.connection import stored_cluster_config
 
     [values] = rbac.documents("helm/values.yaml")
     for variable in values["env"]:

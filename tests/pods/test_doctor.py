@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_mpi_provider.lifecycle import pending
+from airflow_mpi_provider.kubernetes.states import pending
 from tests.support import rbac
 from tests.support.crds import RESOURCES
 from tests.support.jobs import IMAGE

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
 

@@ -5,9 +5,9 @@ import re
 import pytest
 import yaml
 
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring

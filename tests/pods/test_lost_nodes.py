@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
 from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring

@@ -1,6 +1,6 @@
 """When the reader of a command's output leaves, ``run`` stops its job, and other commands only end."""
 
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from tests.support.pipes import read_until
 
 GOES_SILENT = {"command": "echo the only line; exec sleep 3600", "backend": "native"}

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from airflow_mpi_provider.backends.base import LogQuery
-from airflow_mpi_provider.logs.results import PART
+from airflow_mpi_provider.job.backend_values import LogQuery
+from airflow_mpi_provider.runner.logs.results import PART
 from tests.support.kube import wait_for
 
 AWKWARD = [

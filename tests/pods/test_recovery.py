@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
 from tests.support.kube import wait_for
 from tests.support.matrix import usually
 

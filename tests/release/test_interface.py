@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider.cli.main import parser
-from airflow_mpi_provider.planning.parse import parse_task
-from airflow_mpi_provider.planning.schema import job_file_schema
+from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
 from airflow_mpi_provider.provider_info import get_provider_info
-from airflow_mpi_provider.spec.stored_digest import is_unchanged
+from airflow_mpi_provider.runner.parsing.parse import parse_task
+from airflow_mpi_provider.runner.parsing.schema import job_file_schema
 
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "f7b5c75.json").read_text())

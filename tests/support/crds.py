@@ -2,8 +2,8 @@
 
 import yaml
 
-from airflow_mpi_provider.controllers import custom_controllers
 from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.kubernetes.controllers import custom_controllers
 from sandbox.layout import CHECKOUT
 from tests.support.kube import wait_for
 

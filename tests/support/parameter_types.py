@@ -10,7 +10,7 @@ from airflow.sdk import BaseOperator
 
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
-from airflow_mpi_provider.planning.schema import job_file_schema
+from airflow_mpi_provider.runner.parsing.schema import job_file_schema
 from sandbox.layout import CHECKOUT
 
 PATH = CHECKOUT / "airflow_mpi_provider/operators/parameters.py"

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from airflow_mpi_provider.backends.kubernetes.backend import KubernetesBackend
-from airflow_mpi_provider.kube.credentials import ClusterConfig
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 from airflow_mpi_provider.runner.finalize import finalize
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.run import run
 from airflow_mpi_provider.runner.start import start
 from airflow_mpi_provider.runner.supervise import current_status, supervise
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
 from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
 

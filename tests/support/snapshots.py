@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, JobObject, Pod, Snapshot
-from airflow_mpi_provider.state.status import JobRef
-from airflow_mpi_provider.state.tracking import Limits, Record
+from airflow_mpi_provider.job.stored.status import JobRef
+from airflow_mpi_provider.job.stored.tracking import Limits, Record
+from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Container, JobObject, Pod, Snapshot
 from tests.support.crds import RESOURCES
 
 T0 = 1_800_000_000.0

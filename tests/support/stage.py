@@ -3,9 +3,9 @@
 import time
 from datetime import UTC, datetime
 
-from airflow_mpi_provider.controllers import controller_of
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.controllers import controller_of
 
 
 def stamp(ago=0):

@@ -1,6 +1,6 @@
 """A made-up job with everything that the page can show, GPUs included, which the sandbox lacks."""
 
-from airflow_mpi_provider.state.status import Status
+from airflow_mpi_provider.job.stored.status import Status
 
 BEGUN = 1_700_000_000
 MARKUP = '"><img src=x onerror=alert(1)>{{ 7 * 7 }}</pre><script>alert(2)</script>'

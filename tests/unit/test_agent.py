@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from airflow_mpi_provider.agent import hangs, messages
 from airflow_mpi_provider.agent.lines import ALIVE, MAX_LINE, Lines, for_mpirun
 from airflow_mpi_provider.agent.secret_files import SecretFiles
-from airflow_mpi_provider.logs.lines import LineJoiner
+from airflow_mpi_provider.runner.logs.lines import LineJoiner
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 FIELDS = st.dictionaries(st.text(max_size=5), st.integers() | st.text(max_size=9)).map(

@@ -22,7 +22,7 @@ PUBLIC = {
 
 def test_no_other_module_uses_a_private_or_moved_name_of_airflow():
     found = []
-    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("_airflow/*.py")):
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("_airflow/compat/*.py")):
         source = path.read_text()
         found += [
             (path.name, name) for name in re.findall(r"_do_render\w+|task_state_store|ti\._\w+", source)
@@ -32,7 +32,7 @@ def test_no_other_module_uses_a_private_or_moved_name_of_airflow():
                 for alias in node.names:
                     module = getattr(node, "module", alias.name) or ""
                     private = module.split(".")[0] == "airflow" and alias.name not in PUBLIC.get(module, ())
-                    if private or (module, alias.name) == ("airflow_mpi_provider._airflow", "VERSION"):
+                    if private or (module, alias.name) == ("airflow_mpi_provider._airflow.compat", "VERSION"):
                         found.append((path.name, f"{module} {alias.name}"))
     assert found == []
 
@@ -60,7 +60,7 @@ with DAG("later") as dag:
     MPIJobSensor(task_id="sense", job=train.output)
     mpi_task(lambda: 1, task_id="function")()
 
-from airflow_mpi_provider._airflow import masking, rendering, task_state
+from airflow_mpi_provider._airflow.compat import masking, rendering, task_state
 from airflow_mpi_provider.exceptions import TrainingJobError
 
 messages = []

@@ -8,8 +8,8 @@ from random import Random
 import pytest
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.spec.summary import describe
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 
 
 def write(folder, files):

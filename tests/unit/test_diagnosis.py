@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.lifecycle.assess import Timers, assess
-from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Event
-from airflow_mpi_provider.state.tracking import CONTROL, Limits
+from airflow_mpi_provider.job.stored.tracking import CONTROL, Limits
+from airflow_mpi_provider.kubernetes.backend import decode
+from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
+from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Event
+from airflow_mpi_provider.runner.report.report import diagnose
 from sandbox.layout import CHECKOUT
 from tests.support.snapshots import LAUNCHER, NAME, T0, WORKERS, evicted, exited, job, pending, running
 

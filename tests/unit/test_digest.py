@@ -7,10 +7,10 @@ import pytest
 
 from airflow_mpi_provider.decorators.call import call_files
 from airflow_mpi_provider.exceptions import TrainingJobError
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.spec import function_files
-from airflow_mpi_provider.spec.digest import RULE
-from airflow_mpi_provider.spec.stored_digest import is_unchanged
+from airflow_mpi_provider.job.spec import function_files
+from airflow_mpi_provider.job.spec.digest import RULE
+from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 
 FOLDER = {".gitignore": "*.pem\n", "dev.pem": "key\n", "train.py": "print(1)\n"}
 # What f7b5c75 stored for `with_code`, on Python 3.11 and on 3.13.

@@ -5,10 +5,10 @@ import re
 import pytest
 from airflow.sdk import DAG
 
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
+from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
-from airflow_mpi_provider.planning.parse import parse_task
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+from airflow_mpi_provider.runner.parsing.parse import parse_task
 from sandbox.layout import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

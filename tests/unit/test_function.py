@@ -20,8 +20,8 @@ from airflow_mpi_provider.decorators import on_rank
 from airflow_mpi_provider.decorators.call import MAX_ARGUMENT_BYTES, call_files, from_context
 from airflow_mpi_provider.decorators.return_value import unpack
 from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
-from airflow_mpi_provider.logs.results import PART, ResultsAndMetrics
-from airflow_mpi_provider.spec.function_files import COMMAND
+from airflow_mpi_provider.job.spec.function_files import COMMAND
+from airflow_mpi_provider.runner.logs.results import PART, ResultsAndMetrics
 
 RATE = 0.1
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.spec.pod_options import Mount
+from airflow_mpi_provider.job.spec.pod_options import Mount
+from airflow_mpi_provider.runner.parsing.job_file import load_job_file
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from tests.support.manifests import config_map, mpi_job, role
 
 JOB = {"kind": "mpi", "image": "trainer", "command": ["echo", "größe 🙂"], "workers": 2}

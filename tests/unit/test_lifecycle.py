@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.lifecycle import cleanup
-from airflow_mpi_provider.lifecycle.assess import Timers, assess
-from airflow_mpi_provider.lifecycle.snapshot import Condition, Container, Event, Verdict
-from airflow_mpi_provider.lifecycle.status_tracker import MAX_PODS, MAX_STEPS, StatusTracker
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import Cause, FailureReport, State, Status
-from airflow_mpi_provider.state.tracking import Limits
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import Cause, FailureReport, State, Status
+from airflow_mpi_provider.job.stored.tracking import Limits
+from airflow_mpi_provider.kubernetes.states import cleanup
+from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
+from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Container, Event, Verdict
+from airflow_mpi_provider.runner.status_tracker import MAX_PODS, MAX_STEPS, StatusTracker
 from tests.support.snapshots import (
     EVICTED_BY_POLICY,
     LAUNCHER,

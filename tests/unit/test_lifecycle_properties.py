@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.lifecycle.assess import Timers, assess
-from airflow_mpi_provider.lifecycle.diagnosis.report import diagnose
-from airflow_mpi_provider.lifecycle.snapshot import Condition
-from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
-from airflow_mpi_provider.state.status import Cause, State
-from airflow_mpi_provider.state.tracking import Limits
+from airflow_mpi_provider.job.stored.status import Cause, State
+from airflow_mpi_provider.job.stored.tracking import Limits
+from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
+from airflow_mpi_provider.kubernetes.states.snapshot import Condition
+from airflow_mpi_provider.runner.report.report import diagnose
+from airflow_mpi_provider.runner.status_tracker import StatusTracker
 from tests.support.snapshots import (
     EVICTED_BY_POLICY,
     LAUNCHER,

@@ -5,8 +5,8 @@ import tracemalloc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.logs.lines import MAX_LINE_BYTES, LogLines, unix_time
-from airflow_mpi_provider.state.status import Cursor
+from airflow_mpi_provider.job.stored.status import Cursor
+from airflow_mpi_provider.runner.logs.lines import MAX_LINE_BYTES, LogLines, unix_time
 
 
 def stamp(tenths):

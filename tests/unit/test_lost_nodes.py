@@ -6,13 +6,13 @@ from itertools import product
 
 import pytest
 
-from airflow_mpi_provider.backends.kubernetes import decode
-from airflow_mpi_provider.lifecycle import cleanup, healing, nodes
-from airflow_mpi_provider.lifecycle.assess import Timers, assess
-from airflow_mpi_provider.lifecycle.snapshot import Container, JobObject
-from airflow_mpi_provider.lifecycle.status_tracker import StatusTracker
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import AgentState, Cause, Fault, State
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import AgentState, Cause, Fault, State
+from airflow_mpi_provider.kubernetes.backend import decode
+from airflow_mpi_provider.kubernetes.states import cleanup, healing, nodes
+from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
+from airflow_mpi_provider.kubernetes.states.snapshot import Container, JobObject
+from airflow_mpi_provider.runner.status_tracker import StatusTracker
 from tests.support.snapshots import NAME, T0, deleted, evicted, exited, holds, job, pending, running
 
 LEAD = running("launcher", node="lead")

@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
-from airflow_mpi_provider.spec.summary import describe
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.renderer import Target, render, unsupported_reason
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from tests.support.crds import UPSTREAM
 from tests.support.manifests import (
     EXAMPLES,

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from airflow_mpi_provider.state.tracking import Attempt, new_job_id
+from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
 
 
 @pytest.mark.parametrize("prefix", [None, "20261225120000", "run1234567890", "1" * 40])

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.state.status import EarlierTry
-from airflow_mpi_provider.state.tracking import TaskKey
+from airflow_mpi_provider.job.stored.status import EarlierTry
+from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.ui import figures, pages
 from airflow_mpi_provider.ui.pages import Details, Entry
 from tests.support.statuses import BEGUN, MARKUP, status
@@ -116,7 +116,7 @@ def test_a_task_that_is_not_ours_says_so(operator, foreign):
 
 def test_loading_the_plugin_loads_neither_the_pages_nor_the_database_models():
     code = (
-        "import sys, airflow_mpi_provider._airflow.plugin_api; before = set(sys.modules);"
+        "import sys, airflow_mpi_provider._airflow.compat.plugin_api; before = set(sys.modules);"
         "import airflow_mpi_provider.ui.plugin; print(*set(sys.modules) - before)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

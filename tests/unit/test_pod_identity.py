@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_mpi_provider.planning.renderer import render, unsupported_reason
-from airflow_mpi_provider.spec.summary import describe
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.renderer import render, unsupported_reason
 from tests.support.manifests import config_map, field, mpi_job, mx_job, pytorch_job, role, service
 from tests.unit.test_manifest import KUBEFLOW, NAME, NATIVE, child, parse, plan, refusal, variables
 

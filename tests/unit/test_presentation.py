@@ -1,8 +1,8 @@
 """What a reader of the task log is shown, and what patterns make of a job's lines."""
 
-from airflow_mpi_provider.logs.patterns import Patterns
-from airflow_mpi_provider.logs.presentation import Presentation
-from airflow_mpi_provider.state.tracking import Record
+from airflow_mpi_provider.job.stored.tracking import Record
+from airflow_mpi_provider.runner.logs.patterns import Patterns
+from airflow_mpi_provider.runner.logs.presentation import Presentation
 
 RULE = "-" * 74
 

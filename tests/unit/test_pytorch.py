@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_mpi_provider.spec.summary import describe
+from airflow_mpi_provider.job.spec.summary import describe
 from tests.unit.test_spec import job, problems
 
 

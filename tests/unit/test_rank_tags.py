@@ -7,9 +7,9 @@ from importlib.resources import files
 
 import pytest
 
-from airflow_mpi_provider.logs.lines import LineJoiner
-from airflow_mpi_provider.logs.results import ResultsAndMetrics
-from airflow_mpi_provider.spec.command_line import with_hydra_tags
+from airflow_mpi_provider.job.spec.command_line import with_hydra_tags
+from airflow_mpi_provider.runner.logs.lines import LineJoiner
+from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 
 TAGS = pytest.mark.parametrize("tag", ["[1,{}]<stdout>:", "[{}]<output>:"])
 RESULT = "::result::" + json.dumps({"text": "see [0] and [1] " * 20, "lists": [[0], [1]]})
@@ -39,7 +39,7 @@ def test_the_reader_gets_every_line_whole(tag):
 
 @TAGS
 def test_the_launcher_repeats_the_result_whole(tag):
-    awk = ["awk", "-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
+    awk = ["awk", "-f", files("airflow_mpi_provider.agent") / "scripts/result.awk"]
     for seed in range(20):
         found = subprocess.run(awk, input=forwarded(tag, seed), capture_output=True, text=True, check=True)
         assert found.stdout.strip() == f"::airflow-mpi{RESULT}", seed
@@ -58,7 +58,7 @@ def test_the_launcher_repeats_the_result_whole(tag):
     ],
 )
 def test_the_launcher_and_the_reader_agree_on_what_is_a_result(line, result):
-    awk = ["awk", "-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
+    awk = ["awk", "-f", files("airflow_mpi_provider.agent") / "scripts/result.awk"]
     found = subprocess.run(awk, input=f"::result::7\n{line}\n", capture_output=True, text=True, check=True)
     reports = ResultsAndMetrics()
     for each in ("::result::7", line):
@@ -70,7 +70,7 @@ def test_the_launcher_and_the_reader_agree_on_what_is_a_result(line, result):
 @pytest.mark.parametrize(("lines", "pauses"), [(10, False), (2000, True)])
 def test_only_a_talkative_launcher_gives_the_runtime_time_to_read_its_log(tmp_path, lines, pauses):
     awk = ["awk", "-v", f"talkative={tmp_path}/talkative"]
-    awk += ["-f", files("airflow_mpi_provider.render") / "scripts/result.awk"]
+    awk += ["-f", files("airflow_mpi_provider.agent") / "scripts/result.awk"]
     subprocess.run(awk, input=b"[rank 0] step\n" * lines, check=True)
     assert (tmp_path / "talkative").exists() == pauses
 

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_job
-from airflow_mpi_provider.planning.renderer import Target, render, unsupported_reason
-from airflow_mpi_provider.spec.command_line import literal
-from airflow_mpi_provider.state import tracking
+from airflow_mpi_provider.job.spec.command_line import literal
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.renderer import Target, render, unsupported_reason
+from airflow_mpi_provider.runner.parsing.job_file import load_job_file
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 from sandbox.layout import CHECKOUT
 
 NATIVE, KUBEFLOW, V1 = Target("native", "ns"), Target("kubeflow", "ns"), Target("kubeflow", "ns", "v1")

@@ -10,15 +10,15 @@ from jsonschema import Draft202012Validator
 
 import airflow_mpi_provider
 from airflow_mpi_provider.frameworks import chainer, mpi, mxnet, pytorch
-from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_task
-from airflow_mpi_provider.planning.renderer import Target, render
-from airflow_mpi_provider.planning.schema import job_file_schema
-from airflow_mpi_provider.spec import files, job, pod_options, quantities
-from airflow_mpi_provider.spec.job import TaskOptions
-from airflow_mpi_provider.spec.spelling import typed
-from airflow_mpi_provider.spec.summary import describe
-from airflow_mpi_provider.state.tracking import Attempt
+from airflow_mpi_provider.job.spec import files, job, pod_options, quantities
+from airflow_mpi_provider.job.spec.job import TaskOptions
+from airflow_mpi_provider.job.spec.spelling import typed
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.job.stored.tracking import Attempt
+from airflow_mpi_provider.kubernetes.renderer import Target, render
+from airflow_mpi_provider.runner.parsing.job_file import load_job_file
+from airflow_mpi_provider.runner.parsing.parse import parse_task
+from airflow_mpi_provider.runner.parsing.schema import job_file_schema
 from sandbox.layout import CHECKOUT
 
 DOCS = CHECKOUT / "docs"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider.exceptions import InvalidJobError
-from airflow_mpi_provider.planning.parse import parse_job
+from airflow_mpi_provider.runner.parsing.parse import parse_job
 
 ARGS = ["--name", "a b", "$HOME"]
 

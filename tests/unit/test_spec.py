@@ -15,10 +15,10 @@ from kubernetes import client as k8s
 
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.planning.parse import parse_job, parse_task
-from airflow_mpi_provider.spec.command_line import literal_ranks
-from airflow_mpi_provider.spec.pod_options import Role
-from airflow_mpi_provider.spec.summary import describe
+from airflow_mpi_provider.job.spec.command_line import literal_ranks
+from airflow_mpi_provider.job.spec.pod_options import Role
+from airflow_mpi_provider.job.spec.summary import describe
+from airflow_mpi_provider.runner.parsing.parse import parse_job, parse_task
 
 BASE = {"image": "trainer", "command": ["python", "train.py"]}
 

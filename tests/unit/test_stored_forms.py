@@ -6,16 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from airflow_mpi_provider._airflow import store, xcom
-from airflow_mpi_provider.backends.kubernetes.positions import noted
+from airflow_mpi_provider._airflow.compat import store, xcom
+from airflow_mpi_provider._airflow.tasks import identity
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
-from airflow_mpi_provider.planning.job_file import load_job_file
-from airflow_mpi_provider.planning.parse import parse_job, parse_task
-from airflow_mpi_provider.planning.renderer import Target, render
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import Progress, Status
+from airflow_mpi_provider.kubernetes.backend.positions import noted
+from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.runner.follow import Address
-from airflow_mpi_provider.state import tracking
-from airflow_mpi_provider.state.status import Progress, Status
-from airflow_mpi_provider.tasks import identity
+from airflow_mpi_provider.runner.parsing.job_file import load_job_file
+from airflow_mpi_provider.runner.parsing.parse import parse_job, parse_task
 from airflow_mpi_provider.triggers.events import read_event
 
 STORED = Path(__file__).with_name("stored")

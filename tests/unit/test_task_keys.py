@@ -5,8 +5,8 @@ import json
 import pytest
 
 from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider.job.stored.tracking import LoopPass, Record, TaskKey
 from airflow_mpi_provider.runner.follow import Address
-from airflow_mpi_provider.state.tracking import LoopPass, Record, TaskKey
 
 FIELDS = {"dag_id": "dag", "task_id": "loop.train", "run_id": "run", "map_index": -1}
 PLAIN = TaskKey(**FIELDS)

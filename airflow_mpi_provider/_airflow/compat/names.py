@@ -1,0 +1,34 @@
+"""Airflow's public names that have moved between its versions, and the settings that bear on jobs."""
+
+from typing import TYPE_CHECKING
+
+from airflow_mpi_provider._airflow.compat import VERSION
+
+if TYPE_CHECKING or VERSION >= (3, 1):
+    from airflow.sdk import BaseHook
+else:
+    from airflow.hooks.base import BaseHook
+
+if TYPE_CHECKING or VERSION >= (3, 2):
+    import airflow.sdk.exceptions as airflow_errors
+    from airflow.sdk import conf
+else:
+    import airflow.exceptions as airflow_errors
+    from airflow.configuration import conf
+
+__all__ = ["BaseHook", "airflow_errors", "conf"]
+
+
+def defaults() -> dict[str, str | bool]:
+    return {
+        "backend": conf.get("mpi", "backend", fallback="auto"),
+        "deferrable": conf.getboolean("operators", "default_deferrable", fallback=False),
+    }
+
+
+def remote_logging() -> bool:
+    return conf.getboolean("logging", "remote_logging", fallback=False)
+
+
+def min_deferral() -> int:
+    return conf.getint("mpi", "min_deferral", fallback=30)

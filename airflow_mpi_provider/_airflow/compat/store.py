@@ -1,0 +1,59 @@
+"""The two places for a value that outlasts a task instance's tries: the task state store and a Variable.
+
+Airflow has the state store from 3.3. Only the task instance itself can read it, and from 3.4 a clear
+usually empties it. Any task can read a Variable, but that stays until it is deleted.
+"""
+
+from airflow.sdk import Context, Variable
+
+from airflow_mpi_provider._airflow.compat import VERSION
+from airflow_mpi_provider._airflow.compat.task_state import FINISHED, task_state
+from airflow_mpi_provider.exceptions import TrainingJobError
+from airflow_mpi_provider.job.stored.tracking import TaskKey
+
+KEY = "airflow-mpi"
+HAS_STATE_STORE = VERSION >= (3, 3)
+CLEAR_NEEDS_VARIABLE = VERSION != (3, 3)
+"""Whether the try after a clear has only the Variable to learn of the earlier job from."""
+
+
+def read_state(context: Context) -> str | None:
+    value = context["task_state_store"].get(KEY) if HAS_STATE_STORE else None
+    return str(value) if value else None
+
+
+def write_state(context: Context, value: str) -> None:
+    from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
+
+    context["task_state_store"].set(KEY, value, retention=NEVER_EXPIRE)
+
+
+def read_variable(task: TaskKey) -> str | None:
+    value: str | None = Variable.get(_name(task), None)
+    return value
+
+
+def write_variable(task: TaskKey, value: str) -> None:
+    description = f"The training job of {task.dag_id}.{task.task_id} in {task.run_id}"
+    if task.loop_pass:
+        description += f", pass {task.loop_pass.iteration}"
+    Variable.set(_name(task), value, description)
+    if read_variable(task) != value:  # Airflow only logs a failure to set it.
+        raise TrainingJobError(
+            f"Airflow did not store the Variable {_name(task)}, which names the task's job."
+        )
+
+
+def delete_variable(task: TaskKey) -> None:
+    if read_variable(task):
+        Variable.delete(_name(task))
+
+
+def delete_variable_if_finished(task: TaskKey) -> None:
+    """For a process other than the task's own, which must not take it from a later try."""
+    if task_state(task) in FINISHED:
+        delete_variable(task)
+
+
+def _name(task: TaskKey) -> str:
+    return f"{KEY}-{task.instance}"

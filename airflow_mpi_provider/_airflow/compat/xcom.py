@@ -1,0 +1,77 @@
+"""What a task keeps in XCom: its results, and all that the page shows."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import yaml
+from airflow.sdk import Context
+from airflow.sdk.bases.xcom import BaseXCom
+
+from airflow_mpi_provider._airflow.compat import VERSION
+from airflow_mpi_provider._airflow.compat.masking import redact
+from airflow_mpi_provider.job.backend_values import JobPlan
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored.tracking import TaskKey
+from airflow_mpi_provider.kubernetes.render.wrapper import OUR_SOURCES
+
+STATUS = "mpi_status"
+MANIFEST = "mpi_manifest"
+TRIES = "mpi_tries"
+MAX_TRIES = 10
+"""How many earlier tries the page shows."""
+_MAX_PARAMETERS = 100
+_MAX_MANIFEST = 48 * 1024
+
+
+def push(context: Context, key: str, value: Any) -> None:
+    # Airflow 3.0 refuses None, which is also what pulling a missing key gives.
+    if value is not None or VERSION >= (3, 1):
+        context["ti"].xcom_push(key, value)
+
+
+def push_for_page(task: TaskKey, key: str, value: Any) -> None:
+    """Into the database, where the page reads it. A custom XCom backend may make an object of every value."""
+    # In a task loop, Airflow gives the value to the pass of the task or trigger that sends it.
+    BaseXCom.set(key, value, **task.model_dump(exclude={"loop_pass"}))
+
+
+def manifest_text(plan: JobPlan) -> str:
+    """The job's objects as YAML, without our scripts, the contents of Secrets or anything that Airflow
+    masks."""
+    shown = [_masked(_without_our_sources(manifest)) for manifest in plan.shown()]
+    text: str = yaml.dump_all(shown, Dumper=yaml.CSafeDumper, sort_keys=False)
+    return text if len(text) <= _MAX_MANIFEST else f"{text[:_MAX_MANIFEST]}\n# cut here\n"
+
+
+def manifest_value(text: str, spec: JobSpec) -> dict[str, Any]:
+    given = spec.model_dump(mode="json", exclude_defaults=True, exclude={"manifest", "files"})
+    parameters = dict(islice(_flattened("", given), _MAX_PARAMETERS))
+    return {"version": 1, "yaml": text, "parameters": parameters}
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    if not isinstance(value, dict):
+        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+        yield path, redact(text, path)[:300]
+        return
+    for key, item in value.items():
+        yield from _flattened(path if key == "value" else f"{path}.{key}".lstrip("."), item)
+
+
+def _without_our_sources(manifest: dict[str, Any]) -> dict[str, Any]:
+    if "agent.zip" not in manifest.get("binaryData", ()):
+        return manifest
+    data = {name: text for name, text in manifest["data"].items() if text and name not in OUR_SOURCES}
+    return {key: value for key, value in manifest.items() if key != "binaryData"} | {"data": data}
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        if isinstance(value.get("name"), str) and isinstance(value.get("value"), str):
+            # Airflow masks by a key's name, which a variable has in a field of its own.
+            return value | {"value": redact(value["value"], value["name"])}
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,170 @@
+"""Which job is this task instance's. Kept in Airflow before anything is created."""
+
+import logging
+from typing import Any, Literal
+
+from airflow.sdk import Context
+
+from airflow_mpi_provider._airflow.compat import store
+from airflow_mpi_provider._airflow.compat.task_state import task_key
+from airflow_mpi_provider._airflow.compat.xcom import MAX_TRIES
+from airflow_mpi_provider.job.spec import digest
+from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
+from airflow_mpi_provider.job.stored.status import EarlierTry, Outcome, Status
+from airflow_mpi_provider.job.stored.tracking import Stored, TaskKey, new_job_id
+
+log = logging.getLogger(__name__)
+
+
+class JobLocation(Stored):
+    """Where the attempts of a job are."""
+
+    job_id: str
+    kubernetes_conn_id: str | None = None
+    namespace: str | None = None
+
+
+class Try(Stored):
+    """One try of the task, through all of its deferrals."""
+
+    id: str
+    number: int
+    started_at: float
+    """Before Airflow 3.2.2, a task's ``start_date`` is that of its last resumption."""
+    clear_number: int = 0
+    """The DAG run's, which a clear of any of its tasks raises."""
+
+    @classmethod
+    def of(cls, context: Context) -> "Try":
+        ti = context["ti"]
+        return cls(
+            id=str(ti.id),
+            number=ti.try_number,
+            started_at=ti.start_date.timestamp(),
+            clear_number=context["dag_run"].clear_number,
+        )
+
+
+class Identity(Stored):
+    version: Literal[1] = 1
+    max_tries: int
+    """A retry leaves this as it is, and a clear sets it anew."""
+    last_try: Try | None = None
+    place: JobLocation
+    abandoned: tuple[JobLocation, ...] = ()
+    """Jobs from before a clear or a move, until they are known to be stopped."""
+    stops_with_task: bool = False
+    """The last try had neither ``wait=False`` nor ``delete_on_kill=False``. False also means "not known"."""
+    is_copy: bool = False
+    """It is the Variable's short copy of the identity in the task state store."""
+    spec_hash: str | None = None
+    digest_rule: int = 1
+    success: Outcome | None = None
+    """Proof that outlasts the job object, in case the task fails after its job has succeeded."""
+
+    tries: tuple[EarlierTry, ...] = ()
+    """For the page, since Airflow clears a task's XComs at each try."""
+
+    @classmethod
+    def load(cls, context: Context) -> "Identity | None":
+        if stored := store.read_state(context):
+            return cls.model_validate_json(stored)
+        return cls.from_variable(task_key(context["ti"]))
+
+    @classmethod
+    def from_variable(cls, task: TaskKey) -> "Identity | None":
+        stored = store.read_variable(task)
+        return cls.model_validate_json(stored) if stored else None
+
+    @classmethod
+    def claim(
+        cls,
+        context: Context,
+        earlier: "Identity | None",
+        spec: JobSpec,
+        options: TaskOptions,
+    ) -> "Identity":
+        """The identity of this try: the last one's, unless the task was cleared since."""
+        kept = earlier if earlier and not earlier._was_cleared(context) else None
+        job_id = kept.place.job_id if kept else new_job_id()
+        place = JobLocation(
+            job_id=job_id, kubernetes_conn_id=options.kubernetes_conn_id, namespace=spec.namespace
+        )
+        left = (*earlier.abandoned, earlier.place) if earlier else ()
+        identity = cls(
+            max_tries=context["ti"].max_tries,
+            last_try=Try.of(context),
+            place=place,
+            abandoned=tuple(each for each in left if each != place),
+            stops_with_task=_stops_with_task(options),
+            spec_hash=spec.digest(),
+            digest_rule=digest.RULE,
+            success=kept._success_of(spec) if kept else None,
+            tries=earlier.with_try(None)
+            if earlier and earlier.last_try and earlier.last_try.number < context["ti"].try_number
+            else (),
+        )
+        return identity.saved(context)
+
+    def _success_of(self, spec: JobSpec) -> Outcome | None:
+        return self.success if self.success and is_unchanged(spec, self.spec_hash, self.digest_rule) else None
+
+    def for_restart(self, context: Context, spec: JobSpec, options: TaskOptions) -> "Identity":
+        """A restart runs the task as it is now, which may have been edited while it was deferred."""
+        return self.saved(
+            context,
+            spec_hash=spec.digest(),
+            digest_rule=digest.RULE,
+            stops_with_task=_stops_with_task(options),
+        )
+
+    def holds(self, job_id: str) -> bool:
+        return any(each.job_id == job_id for each in (self.place, *self.abandoned))
+
+    def with_try(self, status: Status | None) -> tuple[EarlierTry, ...]:
+        """The tries so far, with the last one unless it is among them."""
+        if self.last_try is None or any(each.number == self.last_try.number for each in self.tries):
+            return self.tries
+        if status := status or self.success:
+            report = status.report and status.report.model_copy(
+                update={"output": (), "events": (), "stacks": status.report.stacks[:12]}
+            )
+            status = status.model_copy(
+                update={"history": {}, "pods": (), "result": None, "metrics": {}, "report": report}
+            )
+        return (*self.tries, EarlierTry(number=self.last_try.number, status=status))[-MAX_TRIES:]
+
+    def _was_cleared(self, context: Context) -> bool:
+        if self.is_copy:
+            return True  # Airflow has emptied the state store, or has replaced the task instance.
+        now, last = Try.of(context), self.last_try
+        if last and last.id != now.id and last.number >= now.number:
+            return True  # The Variable has outlived a deleted DAG run of the same id.
+        if context["ti"].max_tries != self.max_tries:
+            return True
+        # A clear sets max_tries to the tries so far plus retries: the same number, if retries was lowered.
+        tried, clears = (last.number, last.clear_number) if last else (now.number - 1, 0)
+        return now.clear_number > clears and self.max_tries - (context["task"].retries or 0) >= tried
+
+    def saved(self, context: Context, **change: Any) -> "Identity":
+        identity = self.model_copy(update=change | {"is_copy": False})
+        task = task_key(context["ti"])
+        if store.HAS_STATE_STORE:
+            store.write_state(context, identity.model_dump_json())
+            identity._copy_to_variable(task)
+        else:
+            store.write_variable(task, identity.model_dump_json())
+        return identity
+
+    def _copy_to_variable(self, task: TaskKey) -> None:
+        """For the task's other runs, and for the try after a clear. This try can do without it."""
+        copy = self.model_copy(update={"is_copy": True, "success": None, "tries": ()})
+        try:
+            store.write_variable(task, copy.model_dump_json())
+        except Exception as error:
+            log.warning("A later run of this task may be unable to stop its job. %s", error)
+
+
+def _stops_with_task(options: TaskOptions) -> bool:
+    return options.wait and options.delete_on_kill

@@ -1,0 +1,152 @@
+"""A sensor's task: follow a job that something else started."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+from airflow.sdk import BaseSensorOperator, Context
+from pydantic import ValidationError
+
+from airflow_mpi_provider._airflow.compat import loops, store
+from airflow_mpi_provider._airflow.compat.task_state import last_pass
+from airflow_mpi_provider._airflow.tasks.task_run import TaskRun, no_retry_if_invalid
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
+from airflow_mpi_provider.job.spec.job import PolicyInAnyCase, TaskOptions
+from airflow_mpi_provider.job.spec.values import parse_literal
+from airflow_mpi_provider.job.stored.status import Outcome
+from airflow_mpi_provider.job.stored.tracking import LoopPass, TaskKey
+from airflow_mpi_provider.runner.finalize import finalize
+from airflow_mpi_provider.runner.follow import Address, check_kind, follow, locate_and_stop
+from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.triggers.events import read_event
+from airflow_mpi_provider.triggers.training_job import JobSensorTrigger
+
+
+class SensorOptions(TaskOptions):
+    clean_pod_policy: PolicyInAnyCase | None = None
+
+
+class SensorRun(TaskRun):
+    operator: BaseSensorOperator
+    _between_pokes = False
+    _stopped_job = False
+
+    def __init__(self, operator: BaseSensorOperator, context: Context, kind: str | None, job: object) -> None:
+        super().__init__(operator, context)
+        self._kind, self._job = kind, job
+
+    @cached_property
+    def _options(self) -> SensorOptions:
+        names = ("kubernetes_conn_id", "get_logs", "delete_on_kill", "clean_pod_policy")
+        try:
+            return SensorOptions.model_validate({name: getattr(self.operator, name) for name in names})
+        except ValidationError as error:
+            raise InvalidJobError("; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())) from None
+
+    @cached_property
+    def _address(self) -> Address:
+        address = Address.of(self._job, self._kind, dag_id=self.key.dag_id, run_id=self.key.run_id)
+        if address.task and address.iteration is None and (meant := self._pass_meant(address.task)):
+            return address.model_copy(update={"iteration": meant.iteration, "region_id": meant.region_id})
+        return address
+
+    def _pass_meant(self, task: TaskKey) -> LoopPass | None:
+        """For a task in a loop of this DAG: the sensor's own pass, or from outside the loop its last."""
+        dag = self.operator.dag
+        gate_id = loops.gate_of(dag, task.task_id) if task.dag_id == dag.dag_id else None
+        if gate_id is None:
+            return None
+        if task.run_id == self.key.run_id and gate_id == loops.gate_of(dag, self.key.task_id):
+            return self.key.loop_pass
+        if last := last_pass(task.dag_id, task.run_id, gate_id):
+            return last
+        raise InvalidJobError(
+            f"job: task {task.task_id} is in a loop that has not ended, and each pass has a job of its own. "
+            "Put the sensor into the loop or after it, or name a pass with job.iteration."
+        )
+
+    def poke(self) -> dict[str, Any] | None:
+        """What the sensor returns, once the job has succeeded."""
+        self._between_pokes = False
+        with self.stopping_job_on_kill():
+            value = self._look()
+            self._between_pokes = value is None
+            self.loop.check()
+            return value
+
+    def _look(self) -> dict[str, Any] | None:
+        job = parse_literal(self._job)
+        if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
+            # The task that returned this has seen the job through, and its object may be gone.
+            check_kind(job, self._kind)
+            if self._options.clean_pod_policy and job.get("backend") != "local":
+                with contextlib.suppress(JobFailedError):
+                    if outcome := self._outcome(Reporter()):
+                        self._finalize(outcome)
+            self.push_results(job)
+            return job
+        outcome = self._outcome(self.reporter(get_logs=self._options.get_logs))
+        return self.finish(self._finalize(outcome)).summary() if outcome else None
+
+    def _outcome(self, reporter: Reporter) -> Outcome | None:
+        work = partial(follow, address=self._address, reporter=reporter, once=True)
+        return self.on_cluster(self._options.kubernetes_conn_id, work)
+
+    def defer(self) -> NoReturn:
+        options = self._options
+        limit = min(filter(None, (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)))
+        trigger = JobSensorTrigger(
+            job=self._address.model_dump_json(),
+            kubernetes_conn_id=options.kubernetes_conn_id,
+            get_logs=options.get_logs,
+            delete_on_kill=options.delete_on_kill,
+            reader=self.reader,
+            in_loop=self.key.loop_pass is not None,
+            not_before=self.earliest_resumption(limit.total_seconds()),
+        )
+        self.defer_to(trigger, limit)
+
+    def resume(self, event: Any) -> dict[str, Any]:
+        with self.stopping_job_on_kill():
+            return self.finish(self._finalize(read_event(event))).summary()
+
+    def kill(self) -> None:
+        """For the signal handler, which may have interrupted a call to Airflow and so must make none."""
+        self.loop.kill()
+        if self._between_pokes:
+            self._between_pokes = False
+            self.loop.check()  # Its error ends the sensor's sleep.
+
+    @contextlib.contextmanager
+    def stopping_job_on_kill(self) -> Iterator[None]:
+        try:
+            self.loop.check()
+            with no_retry_if_invalid():
+                yield
+        except BaseException:
+            self._between_pokes = False
+            self.after_try(None)
+            raise
+
+    def after_try(self, retrying: bool | None) -> None:
+        if self._stopped_job or not self.loop.killed:
+            return
+        with contextlib.suppress(ClusterError, InvalidJobError):
+            if self._options.delete_on_kill and not self.will_retry(retrying):
+                self._stopped_job = True
+                work = partial(locate_and_stop, address=self._address)
+                self.on_cluster_detached(self._options.kubernetes_conn_id, work)
+
+    def _finalize(self, outcome: Outcome) -> Outcome:
+        conn_id, policy = self._options.kubernetes_conn_id, self._options.clean_pod_policy
+        if store.CLEAR_NEEDS_VARIABLE:
+            # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
+            record = self.on_cluster(
+                conn_id, lambda backend: backend.read(outcome.job), retry_outages=True
+            ).record
+            if record.task and (policy or record.clean_pod_policy) != "None":
+                store.delete_variable_if_finished(record.task)
+        work = partial(finalize, outcome=outcome, policy=policy)
+        return self.on_cluster(conn_id, work, retry_outages=True)

@@ -1,0 +1,155 @@
+"""What the task of an operator and that of a sensor have in common."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, NoReturn, TypeVar
+
+from airflow.sdk import Asset, BaseOperator, Context
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider._airflow.compat import xcom
+from airflow_mpi_provider._airflow.compat.connection import cluster_config
+from airflow_mpi_provider._airflow.compat.deferral import note_deferral
+from airflow_mpi_provider._airflow.compat.link import JobPageLink
+from airflow_mpi_provider._airflow.compat.names import airflow_errors, min_deferral
+from airflow_mpi_provider._airflow.compat.task_log import task_reporter
+from airflow_mpi_provider._airflow.compat.task_state import task_key, task_state, will_retry
+from airflow_mpi_provider._airflow.tasks.detached import run_detached
+from airflow_mpi_provider._airflow.tasks.loop_thread import LoopThread
+from airflow_mpi_provider.job.stored.status import Outcome, Status
+from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend, connected
+from airflow_mpi_provider.runner.reporter import Reporter
+
+T = TypeVar("T")
+
+
+class InvalidJobError(exceptions.InvalidJobError, airflow_errors.AirflowFailException):
+    """The form of the error for which Airflow skips its retries."""
+
+
+@contextlib.contextmanager
+def no_retry_if_invalid() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.InvalidJobError as error:
+        raise InvalidJobError(str(error), error.job) from None
+
+
+class TaskRun:
+    _try_ended = _linked = False
+
+    def __init__(self, operator: BaseOperator, context: Context) -> None:
+        self.operator, self.context, self.ti = operator, context, context["ti"]
+        self.log = operator.log
+        self.loop = LoopThread()
+        self._config = cache(cluster_config)
+        self._min_deferral = min_deferral()
+        self.key = task_key(self.ti)
+        self.reader = f"{self.key.instance}-{self.ti.try_number}"
+        """Each try has a log of its own, which gets all that the cluster still has."""
+        for ending in ("success", "failure", "skipped", "retry"):
+            name, ours = f"on_{ending}_callback", partial(self._on_callback, ending == "retry")
+            setattr(operator, name, [ours, *getattr(operator, name)])
+
+    def _on_callback(self, retrying: bool, _: Context) -> None:
+        self._try_ended = True
+        self.after_try(retrying)
+
+    def after_try(self, retrying: bool) -> None:
+        """Called once Airflow has decided how the try ends, which a ``retry_policy`` has a say in."""
+
+    def reporter(self, *, get_logs: bool) -> Reporter:
+        async def publish(status: Status) -> None:
+            self.loop.call_on_main_thread(lambda: self.show(status))
+
+        return task_reporter(self.log, get_logs=get_logs, reader=self.reader, publish=publish)
+
+    def deletes_on_kill(self) -> bool:
+        return bool(getattr(self.operator, "delete_on_kill", False))
+
+    def show(self, status: Status) -> None:
+        if not self._linked:
+            self._linked = True
+            for link in (
+                each for each in self.operator.operator_extra_links if isinstance(each, JobPageLink)
+            ):
+                # Airflow does this only when a task ends.
+                self.push_for_page(link.xcom_key, link.get_link(self.operator, ti_key=self.ti))
+        status = status.model_copy(
+            update={"outlives_task": status.outlives_task or not self.deletes_on_kill()}
+        )
+        self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))
+
+    def push_for_page(self, key: str, value: Any) -> None:
+        if self.loop.killed:
+            return  # The few seconds that are left are needed to stop the job.
+        try:
+            xcom.push_for_page(self.key, key, value)
+        except Exception as error:
+            self.log.warning("The job's page is not being updated: %s", error)
+
+    def on_cluster(
+        self,
+        conn_id: str | None,
+        work: Callable[[KubernetesBackend], Awaitable[T]],
+        *,
+        retry_outages: bool = False,
+        knows_deadline: bool = False,
+    ) -> T:
+        return self.loop.run(
+            connected(self._config(conn_id), work, retry_outages=retry_outages), knows_deadline=knows_deadline
+        )
+
+    def on_cluster_detached(
+        self, conn_id: str | None, work: Callable[[KubernetesBackend], Awaitable[None]]
+    ) -> None:
+        """Like `on_cluster`, for what must be done though Airflow will soon end this process."""
+        config = self._config(conn_id)
+        if not ((self.loop.killed or self._try_ended) and run_detached(config, work)):
+            LoopThread().run(connected(config, work))
+
+    def earliest_resumption(self, seconds_left: float) -> float:
+        """The Unix time before which a trigger must not fire, well within the time that the task has left.
+
+        Airflow's scheduler takes a deferring worker's exit for the death of the task if, by the time that it
+        hears of it, the task is queued or running again (apache/airflow#67287, #72716).
+        """
+        return time.time() + min(self._min_deferral, seconds_left / 2)
+
+    def defer_to(self, trigger: Any, timeout: timedelta | None) -> NoReturn:
+        note_deferral(self.context)
+        self.loop.check()
+        raise airflow_errors.TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=timeout)
+
+    def will_retry(self, retrying: bool | None = None) -> bool:
+        """Whether a later try of this task will look for the job again.
+
+        :param retrying: what Airflow has decided for this try, if it has.
+        """
+        if retrying is None:
+            retrying = self.ti.try_number <= self.ti.max_tries
+        return will_retry(task_state(self.key), otherwise=retrying) if self.loop.killed else retrying
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """Push the results of a success.
+
+        :raises TrainingJobError: for anything else.
+        """
+        self.loop.check()
+        self.show(outcome)
+        if error := outcome.error():
+            raise error
+        self.push_results(outcome.summary())
+        return outcome
+
+    def push_results(self, summary: dict[str, Any]) -> None:
+        if self.operator.do_xcom_push:
+            for key in ("result", "metrics"):
+                xcom.push(self.context, key, summary[key])
+        for outlet in self.operator.outlets:
+            if isinstance(outlet, Asset):
+                extra = self.context["outlet_events"][outlet].extra
+                extra.update({key: summary[key] for key in ("name", "namespace", "result", "metrics")})

@@ -1,1 +1,0 @@
-"""Kubernetes and local processes behind one small async protocol."""

@@ -1,0 +1,52 @@
+"""A job's digest: a hash of what the user has asked for, which tells an unchanged task from an edited one.
+
+It says nothing about our own scripts, the Python that computed it, the back end, ``log_ranks`` or where local
+files lie. Parameters at their defaults are no part of it, so a release may add one.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from airflow_mpi_provider.job.spec import function_files
+
+if TYPE_CHECKING:
+    from airflow_mpi_provider.job.spec.job import JobSpec
+
+RULE = 2
+"""It is stored with each digest. Raise it with any change that gives an unchanged task another digest."""
+
+
+def digest(spec: "JobSpec") -> str:
+    contents = []
+    if is_function(spec):
+        own = dict(spec.files)
+        contents.append(own.pop(function_files.CALL).content)
+        del own[function_files.PROGRAM], own[function_files.PLACE]
+        spec = spec.model_copy(update={"files": own, "command": None})
+    contents += [file.content for _, file in sorted(spec.files.items())]
+    if spec.code:
+        contents.append(spec.code.listing)
+    return hashed(spec, contents)
+
+
+def is_function(spec: "JobSpec") -> bool:
+    return spec.files.keys() >= {function_files.PROGRAM, function_files.CALL, function_files.PLACE}
+
+
+def hashed(spec: "JobSpec", contents: Iterable[bytes]) -> str:
+    left_out: Any = {
+        "backend": True,
+        "log_ranks": True,
+        "files": {"__all__": {"path"}},
+        "code": {"path", "exclude", "include"},
+    }
+    described = spec.model_dump(mode="json", exclude_defaults=True, exclude=left_out, by_alias=True)
+    if spec.manifest:
+        # With a manifest the kind has no default, and that of the optional count is 0.
+        described["kind"] = spec.kind
+        if (count := spec.optional_count) and not described.setdefault(count, getattr(spec, count)):
+            del described[count]
+    hashes = [hashlib.sha256(content).hexdigest() for content in contents]
+    return hashlib.sha256(json.dumps([described, hashes], sort_keys=True).encode()).hexdigest()[:32]

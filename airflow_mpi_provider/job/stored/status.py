@@ -1,0 +1,280 @@
+"""What is kept of a job while it runs and after it ends: in annotations, trigger events and XCom."""
+
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from airflow_mpi_provider import exceptions
+from airflow_mpi_provider._python import StrEnum
+from airflow_mpi_provider.job.stored.tracking import Stored
+
+BackendName = Literal["kubeflow", "native", "local"]
+
+
+class State(StrEnum):
+    QUEUED = "Queued"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    DISRUPTED = "Disrupted"
+
+    @property
+    def terminal(self) -> bool:
+        return self in (State.SUCCEEDED, State.FAILED, State.DISRUPTED)
+
+
+class Cause(StrEnum):
+    """Why a job did not succeed."""
+
+    PROGRAM = "program"
+    """A container failed: the program, an init container, or a worker's sshd."""
+    DELETED = "deleted"
+    REJECTED = "rejected"
+    """The cluster will never run the job as written: an invalid image name, a forbidden pod."""
+    CLUSTER = "cluster"
+    """No controller answers, or it ignores the gang request."""
+    DISRUPTION = "disruption"
+    SUSPENSION = "suspension"
+    """A suspension that the job could not resume from. Its restart is not counted."""
+    QUEUED_TIMEOUT = "queued-timeout"
+    START_TIMEOUT = "start-timeout"
+    RUN_TIMEOUT = "run-timeout"
+    STALL_TIMEOUT = "stall-timeout"
+    DEADLINE = "deadline"
+    """The task's ``execution_timeout``."""
+
+
+class JobRef(Stored):
+    """The address of one job object."""
+
+    name: str
+    namespace: str
+    uid: str
+    kind: str
+    backend: BackendName
+    api_version: str
+    ours: bool = True
+
+    @property
+    def is_local(self) -> bool:
+        return self.backend == "local"
+
+
+class Step(Stored):
+    """One stretch of the timeline; it lasts until the next begins."""
+
+    state: State
+    at: float
+    reason: str = ""
+    restart: int = 0
+
+
+class PodSummary(Stored):
+    name: str
+    role: str
+    node: str = ""
+    state: str = ""
+
+
+class FailureReport(Stored):
+    """Why a job did not succeed. Every part is bounded, since it is stored in an annotation."""
+
+    headline: str
+    """One line: what failed first, where and why."""
+    rank: int | None = None
+    pod: str | None = None
+    node: str | None = None
+    output: tuple[str, ...] = ()
+    """The last lines of the rank or pod that failed."""
+    events: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+    stacks: tuple[str, ...] = ()
+    """Of a job that hung: where its ranks were, equal stacks grouped."""
+    exit_code: int | None = None
+    hardware: bool = False
+    """The output shows that the node is faulty."""
+
+    def text(self) -> str:
+        source = f"rank {self.rank}" if self.rank is not None else self.pod or "the job"
+        parts = {
+            "Stacks": self.stacks,
+            f"Last output of {source}": self.output,
+            "Events": self.events,
+            "What to try": self.advice,
+        }
+        sections = ["\n  ".join((f"{title}:", *lines)) for title, lines in parts.items() if lines]
+        return "\n\n".join((self.headline, *sections))
+
+
+class Fault(Stored):
+    """What made the agent restart the ranks in place."""
+
+    cause: str
+    reason: str
+    restart: int
+    """How many restarts came before it."""
+    began_at: float
+    at: float
+    """When it was noticed."""
+    resumed_at: float | None = None
+
+
+class AgentState(Stored):
+    """What the lead's agent has last said of the job, in its log."""
+
+    phase: str
+    """``waiting`` for the first start, ``running``, ``restarting`` or ``ended``."""
+    restarts: int = 0
+    started_at: float | None = None
+    faults: tuple[Fault, ...] = ()
+    lost_seconds: float = 0
+    """To the faults from which it has resumed."""
+    left: tuple[str, ...] = ()
+    """The pods that are no longer part of the job."""
+    replace: tuple[str, ...] = ()
+    """Those of them whose nodes have failed, and for which no controller will make another."""
+
+
+class Cursor(Stored):
+    """How far one pod's log has been read."""
+
+    timestamp: str
+    count: int
+    """How many lines of that second were read, from the first with that timestamp on."""
+
+
+class Status(Stored):
+    """All that is known of a job."""
+
+    version: Literal[1] = 1
+    job: JobRef
+    state: State
+    reason: str = ""
+    cause: Cause | None = None
+    report: FailureReport | None = None
+    restarts: int = 0
+    will_restart: bool = False
+    started_at: float | None = None
+    finished_at: float | None = None
+    updated_at: float = 0
+    run_seconds: float = 0
+    """Time spent running until ``updated_at``, summed over restarts."""
+    gpus: int = 0
+    gpu_seconds: float = 0
+    """GPUs times ``run_seconds``."""
+    idle_seconds: float = 0
+    """The part of ``run_seconds`` that went to stalls and to restarts in place."""
+    lost_seconds: float = 0
+    """That, and the time between attempts."""
+    goodput: float | None = None
+    """The share of the time since the first start that was not lost."""
+    avoid_nodes: tuple[str, ...] = ()
+    """Nodes that have failed this job."""
+    warnings: tuple[str, ...] = ()
+    result: JsonValue = None
+    metrics: dict[str, JsonValue] = {}
+    history: dict[str, tuple[tuple[float, float], ...]] = {}
+    """For numeric metrics, a thinned series of (Unix time, value)."""
+    timeline: tuple[Step, ...] = ()
+    pods: tuple[PodSummary, ...] = ()
+    """The pods that matter most, if there are too many to list."""
+    pod_count: int = 0
+    tensorboard: str | None = None
+    outlives_task: bool = False
+    """For the page: the job is not stopped when its task ends."""
+
+    @classmethod
+    def submitted(cls, job: JobRef) -> "Status":
+        return cls(job=job, state=State.STARTING)
+
+    def headline(self) -> str:
+        return f"Job {self.job.name}: {self.state}" + f", {self.reason}".rstrip(",. ") + "."
+
+    def summary(self) -> dict[str, Any]:
+        """What operators and sensors return."""
+        return {
+            "name": self.job.name,
+            "namespace": self.job.namespace,
+            "kind": self.job.kind,
+            "backend": self.job.backend,
+            "state": self.state.value,
+            "restarts": self.restarts,
+            "started_at": _iso(self.started_at),
+            "finished_at": _iso(self.finished_at),
+            "result": self.result,
+            "metrics": self.metrics,
+            "gpu_seconds": self.gpu_seconds,
+            "goodput": self.goodput,
+            "failure": self.failure(),
+        }
+
+    def failure(self) -> dict[str, Any] | None:
+        if self.cause is None:
+            return None
+        report = self.report or FailureReport(headline=self.headline())
+        cause = "hardware" if report.hardware else self.cause.value
+        return {"cause": cause, "summary": report.headline} | report.model_dump(
+            include={"rank", "pod", "node"}
+        )
+
+    def error(self) -> exceptions.TrainingJobError | None:
+        """The exception that this status stands for; None only for a success."""
+        if self.state is State.SUCCEEDED:
+            return None
+        message = self.report.text() if self.report else self.headline()
+        return _ERRORS.get(self.cause, exceptions.JobFailedError)(message, self.summary())
+
+
+class Outcome(Status):
+    """The status of a job that has ended."""
+
+    state: Literal[State.SUCCEEDED, State.FAILED, State.DISRUPTED]
+
+    @classmethod
+    def of(cls, status: Status) -> "Outcome":
+        return cls.model_validate(dict(status))
+
+
+class EarlierTry(Stored):
+    number: int
+    status: Status | None = None
+    """None if the task ended before its job did."""
+
+
+class Progress(Stored):
+    """Saved on a running job, so that the next supervisor carries on where this one stopped."""
+
+    version: Literal[1] = 1
+    status: Status
+    banked_seconds: float = 0
+    """Time spent running before ``running_since``: in earlier attempts, and before suspensions."""
+    running_since: float | None = None
+    reader: str = ""
+    """Whose log the cursors belong to. Anyone else reads from the beginning."""
+    cursors: dict[str, Cursor] = {}
+    curve_cursors: dict[str, Cursor] = {}
+    """How far ``status.history`` covers the logs in which an earlier reader got further than this one."""
+    banked_idle_seconds: float = 0
+    """``idle_seconds`` of the earlier attempts."""
+    agent: AgentState | None = None
+
+
+_ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {
+    Cause.REJECTED: exceptions.InvalidJobError,
+    Cause.CLUSTER: exceptions.ClusterError,
+    Cause.DISRUPTION: exceptions.JobDisruptedError,
+    Cause.SUSPENSION: exceptions.JobDisruptedError,
+    Cause.QUEUED_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.START_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.RUN_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.STALL_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.DEADLINE: exceptions.JobTimeoutError,
+}
+
+
+def _iso(moment: float | None) -> str | None:
+    return (
+        None if moment is None else datetime.fromtimestamp(moment, timezone.utc).isoformat(timespec="seconds")
+    )

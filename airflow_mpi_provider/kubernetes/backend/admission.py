@@ -1,0 +1,53 @@
+"""What a cluster would do to a job's objects as it admits them, asked before any is created."""
+
+import re
+
+from airflow_mpi_provider.kubernetes.client.client import Client
+from airflow_mpi_provider.kubernetes.client.discovery import Discovery
+from airflow_mpi_provider.kubernetes.client.errors import ApiError
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, Json, Resource
+from airflow_mpi_provider.kubernetes.render.scheduling import QUEUE
+
+KUEUE = "kueue.x-k8s.io"
+LIMIT_RANGES = Resource("v1", "limitranges")
+OLDEST_KUBERNETES = (1, 29)
+
+
+async def server_version(client: Client) -> str:
+    return str((await client.request("GET", "/version", "read its version"))["gitVersion"])
+
+
+def too_old(version: str) -> str | None:
+    """An older server drops the fields that it has switched off, and says nothing."""
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_KUBERNETES:
+        return None
+    return (
+        f"The cluster runs Kubernetes {version}, and jobs need {'.'.join(map(str, OLDEST_KUBERNETES))} or "
+        "later: an older one would ignore their sidecars and failure policies. Upgrade the cluster."
+    )
+
+
+def idle_job(metadata: Json) -> Json:
+    pod = {"restartPolicy": "Never", "containers": [{"name": "none", "image": "none"}]}
+    spec = {"suspend": True, "parallelism": 0, "template": {"spec": pod}}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+async def default_queue(client: Client, discovery: Discovery, namespace: str) -> str | None:
+    """A trial Job shows it, with no right to read Kueue's objects."""
+    if not await discovery.versions(KUEUE):
+        return None
+    trial = idle_job({"generateName": "airflow-mpi-trial-", "namespace": namespace})
+    try:
+        admitted = await client.call("POST", JOBS, namespace, params={"dryRun": "All"}, body=trial)
+    except ApiError as error:
+        if error.transient:
+            raise
+        return None
+    queue: str | None = admitted["metadata"].get("labels", {}).get(QUEUE)
+    return queue
+
+
+async def may_have_limit_ranges(client: Client, discovery: Discovery, namespace: str) -> bool:
+    unseen = await discovery.missing([("list", LIMIT_RANGES)], namespace)
+    return bool(unseen or await client.items(LIMIT_RANGES, namespace))

@@ -1,0 +1,1 @@
+"""Users' Kubeflow manifests: reading them, and running them without their own controller."""

@@ -1,0 +1,275 @@
+"""What a back end saw of one job at one moment, and a verdict on it. Times are Unix seconds on its clock.
+
+A triggerer keeps these for thousands of jobs, so they hold only what a verdict or a report needs.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.frameworks.base import Framework
+from airflow_mpi_provider.job.stored.status import AgentState, Cause, JobRef, Outcome, State
+from airflow_mpi_provider.job.stored.tracking import Record
+from airflow_mpi_provider.kubernetes.controllers import controller_of
+from airflow_mpi_provider.kubernetes.controllers.base import Controller
+
+_STAMP_DELAY = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    type: str
+    holds: bool
+    at: float
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    name: str
+    state: Literal["waiting", "running", "terminated"] = "waiting"
+    reason: str = ""
+    message: str = ""
+    """Why it waits, or its termination message."""
+    exit_code: int | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    restarts: int = 0
+    job_restarts: int = 0
+    """The whole job's, as the agent has left them in its termination message."""
+
+
+def exceeds_own_limit(reason: str, message: str) -> bool:
+    """Whether a pod was evicted for using more storage than it may, which it would only do again."""
+    return reason == "Evicted" and " exceed" in message and "low on resource" not in message
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    uid: str
+    role: str
+    created_at: float
+    main: Container
+    index: int = 0
+    hostname: str = ""
+    """What MPI calls this pod in its messages."""
+    node: str = ""
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    init: tuple[Container, ...] = ()
+    """Init containers that must end before the main one starts."""
+    sidecars: tuple[Container, ...] = ()
+    unscheduled: Condition | None = None
+    disruption: Condition | None = None
+    """Set when the cluster is taking the pod away: eviction, preemption, node shutdown."""
+    node_lost_at: float | None = None
+    """When the cluster marked the pod, because its node had stopped answering."""
+    unreported_since: float | None = None
+    """When it was given to its node, if the kubelet has yet to say anything about it."""
+    node_fault: str = ""
+    """Why its node could not run it. No Job makes another pod in its place."""
+    deleted_at: float | None = None
+    """When its deletion was asked for."""
+    grace_seconds: float = 0
+    gone: bool = False
+    """The pod no longer exists; this is the last that was seen of it."""
+    restartable: bool = False
+    """The kubelet restarts its containers when they fail."""
+    wrapped: bool = False
+    in_gang: bool = False
+    gated: bool = False
+    """It waits for Kueue to admit its group."""
+    queued: bool = False
+    """Kueue manages it."""
+    owner: str = ""
+    """The name of its batch Job."""
+    avoids: str = ""
+    """The nodes that we keep it off."""
+    gpus: int = 0
+    memory_limit: str = ""
+    claims: tuple[str, ...] = ()
+    """The PersistentVolumeClaims that it mounts."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def as_deleted(self, now: float) -> "Pod":
+        return replace(self, gone=True, deleted_at=self.deleted_at or now)
+
+    def updated_from(self, earlier: "Pod | None") -> "Pod":
+        """The kubelet deletes a pod again once it has ended, which stamps it anew. The first time counts."""
+        asked_at = earlier.deleted_at if earlier else None
+        return replace(self, deleted_at=min(asked_at, self.deleted_at or asked_at)) if asked_at else self
+
+
+@dataclass(frozen=True, slots=True)
+class JobObject:
+    """A batch Job or a Kubeflow job."""
+
+    name: str
+    uid: str
+    created_at: float
+    record: Record | None = None
+    """None on a child, and on someone else's job."""
+    conditions: tuple[Condition, ...] = ()
+    suspended: bool = False
+    incomplete: bool = False
+    deleting: bool = False
+    queue: str = ""
+    restarts_containers: bool = False
+    """It is a batch Job whose pods restart their containers in place."""
+    hostname: str = ""
+    """That of its pod, if it is a batch Job with a single one."""
+    failed_indexes: tuple[int, ...] = ()
+    """Those for which an Indexed Job makes no further pod."""
+    positions: str | None = None
+    progress: str | None = None
+    outcome: str | None = None
+    """Like ``progress``, the annotation's JSON: it is large and rarely needed, so it stays undecoded."""
+
+    def true_condition(self, *types: str) -> Condition | None:
+        """The first condition of one of these types that is true, wherever it stands in the list."""
+        return next((c for kind in types for c in self.conditions if c.type == kind and c.holds), None)
+
+    @property
+    def succeeded(self) -> Condition | None:
+        return self.true_condition("Succeeded", "Complete")
+
+    @property
+    def failed(self) -> Condition | None:
+        """A Job says "Failed" only once it has deleted its other pods, which would then seem the cause."""
+        return self.true_condition("FailureTarget", "Failed")
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.succeeded or self.failed)
+
+    @property
+    def paused(self) -> bool:
+        """Suspended, or resumed so lately that its controller has yet to notice."""
+        return self.suspended or self.true_condition("Suspended") is not None
+
+    @property
+    def uses_quota(self) -> bool:
+        """Whether Kueue admits it, or its pods as a group."""
+        return bool(self.queue or (self.record and self.record.pod_group))
+
+    @property
+    def resumed_at(self) -> float | None:
+        return next((c.at for c in self.conditions if c.type == "Suspended" and not c.holds), None)
+
+    def predates_resumption(self, pod: Pod) -> bool:
+        """A controller creates the new pods first and stamps the resumption afterwards, hence the slack."""
+        return pod.created_at + _STAMP_DELAY < (self.resumed_at or 0)
+
+    def as_deleted(self, now: float) -> "JobObject":
+        return replace(self, deleting=True)
+
+    def updated_from(self, earlier: "JobObject | None") -> "JobObject":
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A warning about one of the job's objects."""
+
+    kind: str
+    name: str
+    reason: str
+    message: str
+    at: float
+
+    def as_deleted(self, now: float) -> "Event":
+        return self
+
+    def updated_from(self, earlier: "Event | None") -> "Event":
+        return self
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    ref: JobRef
+    root: JobObject | None
+    """None when the job no longer exists."""
+    children: tuple[JobObject, ...] = ()
+    pods: tuple[Pod, ...] = ()
+    events: tuple[Event, ...] = ()
+    controller_seen_at: float = 0
+    """When a controller was last seen writing the status of any job of this kind."""
+    lost_pod: str | None = None
+    """The pod that failed the job and is gone, if events show that it was removed before it ended."""
+    agent: AgentState | None = None
+    """Known only to those who read the lead's log."""
+    starting: str = "pulling images and starting containers"
+    """What the back end does between placing a pod and running it."""
+
+    @property
+    def framework(self) -> Framework:
+        return FRAMEWORKS[self.ref.kind].for_job(self.record)
+
+    @property
+    def controller(self) -> Controller:
+        return controller_of(self.ref)
+
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        """The outcome that stands for good, if someone has recorded one."""
+        stored = self.root and self.root.outcome
+        return Outcome.model_validate_json(stored) if stored else None
+
+    @property
+    def record(self) -> Record:
+        return (self.root and self.root.record) or _UNTRACKED
+
+    @property
+    def restarts(self) -> int:
+        """Those of earlier attempts, and those in place."""
+        told = (pod.main.job_restarts for pod in self.pods) if self.record.agent else ()
+        return max(self.record.restarts, self.agent.restarts if self.agent else 0, *told)
+
+    def with_role(self, *roles: str) -> list[Pod]:
+        return [pod for pod in self.pods if pod.role in roles]
+
+    @property
+    def lead(self) -> Pod | None:
+        """The newest pod of the leading role; in-cluster retries leave older ones."""
+        return max(self.with_role(self.framework.lead), key=lambda pod: pod.created_at, default=None)
+
+    def with_deleted_from(self, earlier: "Snapshot", now: float) -> "Snapshot":
+        """This snapshot, with the last that was seen of whatever has vanished since ``earlier``."""
+        known = {pod.uid: pod for pod in earlier.pods}
+        present = tuple(pod.updated_from(known.pop(pod.uid, None)) for pod in self.pods)
+        lost = tuple(pod.as_deleted(now) for pod in known.values())
+        root = self.root or (earlier.root and earlier.root.as_deleted(now))
+        seen_at = max(self.controller_seen_at, earlier.controller_seen_at)
+        return replace(self, root=root, pods=present + lost, controller_seen_at=seen_at)
+
+
+_UNTRACKED = Record(elastic=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    state: State
+    reason: str = ""
+    """Why the job waits, or what the cluster says ended it: a clause without the job's name."""
+    cause: Cause | None = None
+    pod: Pod | None = None
+    """The pod that failed or was taken away first."""
+    container: str | None = None
+    """The container of ``pod`` that failed, if it is not the main one."""
+    started_at: float | None = None
+    """When the program began to run."""
+    finished_at: float | None = None
+    recheck_at: float | None = None
+    """When time alone will change this verdict."""
+    lost_node: str | None = None
+    """A node that has stopped answering, so that nothing can be read from it or waited for there."""
+    needs_avoided_nodes: bool = False
+    idle_seconds: float = 0
+    """For how long the job had not been training when it ended."""

@@ -1,0 +1,1 @@
+"""From a task's parameters or a job file to a spec."""

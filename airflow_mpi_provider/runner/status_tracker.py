@@ -1,0 +1,214 @@
+"""A job's verdicts over time, folded into its `Status`."""
+
+from itertools import takewhile
+
+from airflow_mpi_provider.job.stored.status import (
+    AgentState,
+    Cause,
+    Cursor,
+    FailureReport,
+    Fault,
+    PodSummary,
+    Progress,
+    State,
+    Status,
+    Step,
+)
+from airflow_mpi_provider.kubernetes.states import healing, nodes
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
+
+MAX_STEPS = 40
+MAX_PODS = 64
+_MAX_REASON = 500
+
+
+class StatusTracker:
+    def __init__(self, snapshot: Snapshot) -> None:
+        saved = snapshot.root and snapshot.root.progress
+        self.earlier = Progress.model_validate_json(saved) if saved else None
+        status = self.earlier.status if self.earlier else None
+        self.results = ResultsAndMetrics(self.earlier)
+        self.banked_seconds = self.earlier.banked_seconds if self.earlier else snapshot.record.run_seconds
+        self._running_since = self.earlier.running_since if self.earlier else None
+        self._started_at = status.started_at if status else None
+        self._timeline = list(status.timeline) if status else []
+        self._seen_at = status.updated_at if status else 0.0
+        self._banked_idle = self.earlier.banked_idle_seconds if self.earlier else 0.0
+        self.avoid_nodes = dict.fromkeys(
+            (*snapshot.record.avoid_nodes, *(status.avoid_nodes if status else ()))
+        )
+
+    def starting_since(self, snapshot: Snapshot, now: float) -> float | None:
+        """Where the start clock would have begun, had no queue stopped it since the job last ran."""
+
+        def is_of_this_start(step: Step) -> bool:
+            # A counted restart has its own clock, so the steps end at the disruption before it.
+            return step.state is not State.RUNNING and step.restart == snapshot.restarts
+
+        steps = list(takewhile(is_of_this_start, reversed(self._timeline)))[::-1]
+        if len(steps) < 2 and not snapshot.record.pod_group:
+            return None
+        ends = [*(step.at for step in steps[1:]), now]
+        return now - sum(
+            end - step.at for step, end in zip(steps, ends, strict=False) if step.state is State.STARTING
+        )
+
+    def note(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
+        """Move on to this verdict."""
+        root = snapshot.root
+        if self._running_since is not None and root is not None:
+            suspension = root.true_condition("Suspended")
+            if root.paused or (root.resumed_at or 0) > self._running_since:
+                until = suspension.at if suspension else now if root.paused else self._seen_at
+                self.banked_seconds += max(0, until - self._running_since)
+                self._running_since = None
+        if self._running_since is None and not (root and root.paused):
+            self._running_since = verdict.started_at
+        self._started_at = self._started_at or verdict.started_at
+        self._seen_at = now
+
+        self.avoid_nodes |= dict.fromkeys(pod.node for pod in healing.to_replace(snapshot, now))
+
+        restart = snapshot.record.restarts
+        begun_at = (root.resumed_at or root.created_at) if root else now
+        if snapshot.record.pod_group and verdict.state is State.STARTING:
+            begun_at = now  # The cluster does not say when a group of pods was admitted.
+        if verdict.state is not State.QUEUED and not self._timeline:
+            self._step(Step(state=State.STARTING, at=begun_at, restart=restart))
+        faults = snapshot.agent.faults if snapshot.agent else ()
+        if verdict.started_at and (verdict.state.terminal or faults):
+            self._step(Step(state=State.RUNNING, at=verdict.started_at, restart=restart))
+        for fault in faults:
+            self._note_fault(fault)
+        restart = snapshot.restarts
+        if faults and faults[-1].resumed_at is None and verdict.state is State.RUNNING:
+            self._step(
+                Step(state=State.STARTING, at=faults[-1].at, reason=verdict.reason[:200], restart=restart + 1)
+            )
+            return
+        suspension = root.true_condition("Suspended") if root else None
+        at = {
+            State.QUEUED: suspension.at if suspension else begun_at,
+            State.STARTING: begun_at,
+            State.RUNNING: verdict.started_at,
+        }.get(verdict.state, verdict.finished_at)
+        step = Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart)
+        self._step(step, is_news=verdict.state.terminal)
+
+    def _note_fault(self, fault: Fault) -> None:
+        self._step(Step(state=State.DISRUPTED, at=fault.at, reason=fault.reason[:200], restart=fault.restart))
+        if fault.resumed_at:
+            self._step(Step(state=State.RUNNING, at=fault.resumed_at, restart=fault.restart + 1))
+
+    def _step(self, step: Step, *, is_news: bool = False) -> None:
+        last = self._timeline[-1] if self._timeline else None
+        if last and step.restart < last.restart and step.at <= last.at and not is_news:
+            return  # The agent tells all its faults each time.
+        if last and (last.state, last.restart) == (step.state, step.restart):
+            self._timeline[-1] = last.model_copy(update={"reason": step.reason or last.reason})
+            return
+        self._timeline.append(step.model_copy(update={"at": max(step.at, last.at if last else 0)}))
+        del self._timeline[1 : -MAX_STEPS + 1]
+
+    def status(
+        self, snapshot: Snapshot, verdict: Verdict, now: float, report: FailureReport | None = None
+    ) -> Status:
+        record = snapshot.record
+        until = verdict.finished_at or now
+        run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
+        lead_role, lead = snapshot.framework.lead, snapshot.lead
+        current = healing.current(snapshot, now).pods
+        gpus = sum(pod.gpus for pod in current if pod.role != lead_role or pod is lead)
+        idle = min(
+            run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
+        )
+        elapsed = max(run_seconds, until - (self._started_at or until))
+        lost = elapsed - run_seconds + idle
+        avoid_nodes = [
+            *self.avoid_nodes,
+            *(nodes.silent_nodes(snapshot, verdict) if verdict.state.terminal else ()),
+            *(pod.node for pod in snapshot.pods if pod.node_fault),
+            report.node if report and report.hardware else None,
+        ]
+        counted = healing.is_restarted(record, verdict, report)
+        will_restart = (counted and snapshot.restarts < record.max_restarts) or (
+            verdict.cause is Cause.SUSPENSION and (record.max_restarts > 0 or record.requeues)
+        )
+        if (
+            report
+            and (verdict.state is State.DISRUPTED or (counted and record.max_restarts))
+            and snapshot.ref.ours
+        ):
+            sequel = _restart_note(snapshot, verdict, will_restart)
+            report = report.model_copy(update={"headline": f"{report.headline.rstrip('.')}; {sequel}"})
+        pods = sorted(
+            snapshot.pods,
+            key=lambda pod: (pod.name != (report and report.pod), pod.role != lead_role, pod.role, pod.index),
+        )
+        return Status(
+            job=snapshot.ref,
+            state=verdict.state,
+            reason=verdict.reason[:_MAX_REASON],
+            cause=verdict.cause,
+            report=report,
+            restarts=snapshot.restarts,
+            will_restart=will_restart,
+            started_at=self._started_at,
+            finished_at=verdict.finished_at,
+            updated_at=now,
+            run_seconds=run_seconds,
+            gpus=gpus,
+            gpu_seconds=gpus * run_seconds,
+            idle_seconds=idle,
+            lost_seconds=lost,
+            goodput=None if self._started_at is None else round(1 - lost / (elapsed or 1), 4),
+            avoid_nodes=()
+            if verdict.needs_avoided_nodes
+            else tuple(dict.fromkeys(filter(None, avoid_nodes))),
+            warnings=tuple(self.results.warnings),
+            result=self.results.result,
+            metrics=self.results.metrics,
+            history=self.results.curves.history(),
+            timeline=tuple(self._timeline),
+            pods=tuple(map(_summary, pods[:MAX_PODS])),
+            pod_count=len(pods),
+            tensorboard=record.tensorboard,
+        )
+
+    def progress(
+        self, status: Status, reader: str, cursors: dict[str, Cursor], agent: AgentState | None
+    ) -> Progress:
+        return Progress(
+            status=status,
+            banked_seconds=self.banked_seconds,
+            running_since=self._running_since,
+            reader=reader,
+            cursors=cursors,
+            curve_cursors=self.results.curves.cursors_beyond(cursors),
+            banked_idle_seconds=self._banked_idle,
+            agent=agent,
+        )
+
+
+def _restart_note(snapshot: Snapshot, verdict: Verdict, will_restart: bool) -> str:
+    record = snapshot.record
+    if not will_restart:
+        return f"no restart is left ({snapshot.restarts} of {record.max_restarts} used)"
+    if verdict.cause is Cause.SUSPENSION:
+        return "it starts again, without using a restart"
+    return f"restart {snapshot.restarts + 1} of {record.max_restarts} follows"
+
+
+def _summary(pod: Pod) -> PodSummary:
+    if pod.disruption:
+        state = pod.disruption.reason
+    elif pod.node_fault:
+        state = pod.node_fault.partition(":")[0]
+    elif pod.main.state == "terminated":
+        state = f"{pod.main.reason or 'Exited'} ({pod.main.exit_code})" if pod.main.exit_code else "Completed"
+    elif pod.deleted_at:
+        state = "Deleted"
+    else:
+        state = "Running" if pod.main.state == "running" else pod.main.reason or pod.phase
+    return PodSummary(name=pod.name, role=pod.role, node=pod.node, state=state)
