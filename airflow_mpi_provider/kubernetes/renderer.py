@@ -7,7 +7,7 @@ from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored.status import BackendName
-from airflow_mpi_provider.job.stored.tracking import Attempt
+from airflow_mpi_provider.job.stored.tracking import Attempt, Record, Roles
 from airflow_mpi_provider.kubernetes.controllers import NATIVE, candidates
 from airflow_mpi_provider.kubernetes.controllers.base import Controller, CustomController
 from airflow_mpi_provider.kubernetes.manifests import convert, host_names, pod_identity, references
@@ -116,10 +116,21 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         children += more
 
     agent, pod_group = not as_written and framework.uses_agent(spec, network), controller.queues_pods(context)
-    known = {"spec_hash": given.digest(), "tensorboard": tensorboard.advice(context), "agent": agent}
+    known: dict[str, object] = {
+        "spec_hash": given.digest(),
+        "tensorboard": tensorboard.advice(context),
+        "agent": agent,
+    }
     known |= {"replaces_workers": agent and network.heals(context)}
     known |= {"pod_group": context.queue, "requeues": attempt.supervised} if pod_group else {}
     known |= controller.known_as_written(spec) if as_written else {}
+    judged = framework.for_job(Record(agent=agent))
+    known["roles"] = Roles(
+        lead=judged.lead,
+        deciding=judged.success_roles,
+        hosting=judged.host_roles,
+        lead_hosts_ranks=judged.lead_hosts_ranks,
+    )
     record = spec.record(attempt, context.pod_counts).model_copy(update=known)
     texts = context.secrets.data()
     hidden = [context.child("v1", "Secret", "env", immutable=True, data=texts)] if texts else []

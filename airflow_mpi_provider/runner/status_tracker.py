@@ -117,7 +117,7 @@ class StatusTracker:
         record = snapshot.record
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
-        lead_role, lead = snapshot.framework.lead, snapshot.lead
+        lead_role, lead = snapshot.roles.lead, snapshot.lead
         current = healing.current(snapshot, now).pods
         gpus = sum(pod.gpus for pod in current if pod.role != lead_role or pod is lead)
         idle = min(

@@ -329,4 +329,4 @@ def _is_final(snapshot: Snapshot, verdict: Verdict) -> bool:
     if lead.main.exit_code != 0 and (not lead.main.started_at or snapshot.record.backoff_limit != 0):
         return False  # The watch on pods lags, and does not yet show whose log holds the result.
     # Our script ends with 0 only if nothing was told to stop, so its Job's success is proof as well.
-    return lead.wrapped and bool(snapshot.framework.host_roles)
+    return lead.wrapped and bool(snapshot.roles.hosting)

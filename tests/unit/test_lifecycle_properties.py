@@ -71,8 +71,8 @@ def any_snapshot(draw):
 @given(any_snapshot())
 def test_no_success_without_proof(snapshot):
     if assess(snapshot, T0 + 21).state is State.SUCCEEDED:
-        deciding = snapshot.with_role(*snapshot.framework.success_roles)
-        everyone = 1 if snapshot.framework.host_roles else 3
+        deciding = snapshot.with_role(*snapshot.roles.deciding)
+        everyone = 1 if snapshot.roles.hosting else 3
         by_pods = [pod.main.exit_code for pod in deciding] == [0] * everyone
         assert by_pods or (snapshot.root.succeeded and not snapshot.root.failed)
         assert not any(pod.main.exit_code and not pod.deleted_at for pod in deciding)

@@ -225,6 +225,18 @@ class Limits(Stored):
     keep: float = 86400
 
 
+class Roles(Stored):
+    """What the pods of each role mean for the job's verdict."""
+
+    lead: str
+    """The role of the pod that starts the program. Natively, its Job is the root of all other objects."""
+    deciding: tuple[str, ...]
+    """Every pod of these roles must exit with 0 for the job to succeed. Their output is the job's log."""
+    hosting: tuple[str, ...] = ()
+    """These roles only host ranks, and never end by themselves. The lead prints their ranks' output."""
+    lead_hosts_ranks: bool = False
+
+
 class Record(Stored):
     """What anyone needs to supervise the job without its spec. The defaults describe someone else's job."""
 
@@ -242,6 +254,7 @@ class Record(Stored):
     limits: Limits = Limits()
     pods: dict[str, int] = {}
     """How many pods each role has."""
+    roles: Roles | None = None
     backoff_limit: int | None = None
     """In-cluster retries of the lead; None leaves it to the controller to say when they are used up."""
     elastic: bool = False

@@ -95,7 +95,7 @@ def _suspended(pod: Pod, snapshot: Snapshot) -> bool:
     root = snapshot.root
     if root is None or root.resumed_at is None or pod.deleted_at is None:
         return False
-    if snapshot.controller.root_is_lead_job and pod.role != snapshot.framework.lead:
+    if snapshot.controller.root_is_lead_job and pod.role != snapshot.roles.lead:
         return False  # Suspending the root Job leaves the other Jobs alone.
     if root.predates_resumption(pod):
         return True

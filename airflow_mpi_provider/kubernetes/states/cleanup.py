@@ -28,7 +28,7 @@ def pods_to_delete(snapshot: Snapshot, policy: CleanPodPolicy) -> list[Pod]:
     """The pods that the policy does not allow to remain."""
     if policy == "None":
         return []
-    idle = snapshot.framework.host_roles
+    idle = snapshot.roles.hosting
 
     def is_kept(pod: Pod) -> bool:
         # A worker that stopped by itself after its launcher was running when the job ended. Whether it

@@ -175,11 +175,7 @@ def may_have_lost_a_node(snapshot: Snapshot, verdict: Verdict, now: float) -> fl
     Our scripts ask their workers themselves. Elsewhere only the cluster can tell, and it takes its time.
     """
     lead, failed = snapshot.lead, verdict.pod or snapshot.lead
-    if (
-        verdict.cause is not Cause.PROGRAM
-        or not failed
-        or (lead and lead.wrapped and snapshot.framework.host_roles)
-    ):
+    if verdict.cause is not Cause.PROGRAM or not failed or (lead and lead.wrapped and snapshot.roles.hosting):
         return None
     suspects = any(
         pod.main.state == "running" and pod.node != failed.node and not pod.gone for pod in snapshot.pods

@@ -42,7 +42,7 @@ def current(snapshot: Snapshot, now: float) -> Snapshot:
         lost = stopped or leaving or pod.disruption or given_up or pod.uid in replaced_unstarted
         return bool(lost) and (goes_on or pod.uid in superseded)
 
-    hosts = snapshot.framework.host_roles
+    hosts = snapshot.roles.hosting
     return replace(
         snapshot, pods=tuple(pod for pod in snapshot.pods if pod.role not in hosts or not is_replaced(pod))
     )
@@ -130,7 +130,7 @@ def next_replacement(snapshot: Snapshot, now: float) -> float | None:
 
 
 def _replaceable(snapshot: Snapshot) -> list[Pod]:
-    hosts = snapshot.framework.host_roles if snapshot.record.replaces_workers else ()
+    hosts = snapshot.roles.hosting if snapshot.record.replaces_workers else ()
     return [pod for pod in snapshot.pods if pod.role in hosts and not pod.gone]
 
 

@@ -48,7 +48,7 @@ def failed_owner(snapshot: Snapshot) -> FailedOwner | None:
 
 def _lead_tells(snapshot: Snapshot) -> bool:
     """Where workers only host ranks, the lead witnesses the loss of each that it has reached, and ends."""
-    if not snapshot.framework.host_roles:
+    if not snapshot.roles.hosting:
         return False
     record = snapshot.record
     if record.replaces_workers or record.elastic or not snapshot.controller.root_is_lead_job:
@@ -83,7 +83,7 @@ def lost_pod(snapshot: Snapshot, owner: FailedOwner, events: Sequence[Event]) ->
     # While the event of a pod's creation has not expired, the later one of its start has not.
     created = [event.message.rpartition(" ")[2] for event in events if event.reason == "SuccessfulCreate"]
     placed = [name for name in pods("Scheduled") if name not in present]
-    if owner.stops_others and snapshot.framework.host_roles:
+    if owner.stops_others and snapshot.roles.hosting:
         # The lead would have witnessed the loss of a worker that ran.
         return next(iter([*(name for name in created if name not in started), *stopped]), None)
     return next(iter([*stopped, *(name for name in (*created[-1:], *placed) if name not in started)]), None)

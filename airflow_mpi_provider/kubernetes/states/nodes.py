@@ -54,7 +54,7 @@ def losses(snapshot: Snapshot, required: list[Pod]) -> list[tuple[float, Verdict
         if (due := unreported_until(pod)) and not pod.gone
     ]
     lead = snapshot.lead
-    if not (lead and lead.wrapped and snapshot.framework.host_roles):
+    if not (lead and lead.wrapped and snapshot.roles.hosting):
         return found + [_by_mark(pod, _MARK_CONFIRMATION) for pod in required if is_marked(pod)]
     # Our lead notices a dead worker itself, and sooner than the cluster does.
     workers = [pod for pod in required if pod is not lead]

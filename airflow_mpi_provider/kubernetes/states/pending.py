@@ -55,11 +55,11 @@ def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
 
 def running_since(snapshot: Snapshot) -> float | None:
     """When the last of the pods that the program needs had started."""
-    framework, record = snapshot.framework, snapshot.record
-    leads = [pod.main.started_at for pod in snapshot.with_role(framework.lead) if pod.main.started_at]
-    others = [pod for pod in snapshot.pods if pod.role != framework.lead and pod.main.started_at]
+    roles, record = snapshot.roles, snapshot.record
+    leads = [pod.main.started_at for pod in snapshot.with_role(roles.lead) if pod.main.started_at]
+    others = [pod for pod in snapshot.pods if pod.role != roles.lead and pod.main.started_at]
     starts = [pod.main.started_at or 0 for pod in others]
-    if record.pods and framework.lead not in record.pods:
+    if record.pods and roles.lead not in record.pods:
         leads = starts  # A job of workers alone.
     if leads and record.elastic:
         return min(leads)
@@ -68,7 +68,7 @@ def running_since(snapshot: Snapshot) -> float | None:
     late = any(pod.created_at > min(leads, default=0) + _SUCCESSOR_DELAY for pod in snapshot.pods)
     if leads and record.replaces_workers and agent is None and late:
         return min(leads)
-    complete = len(others) >= sum(count for role, count in record.pods.items() if role != framework.lead)
+    complete = len(others) >= sum(count for role, count in record.pods.items() if role != roles.lead)
     if leads and agent and agent.started_at:
         return min(agent.started_at, max([min(leads), *starts])) if complete else agent.started_at
     if leads and complete:
@@ -85,7 +85,7 @@ def _restarting(snapshot: Snapshot, events: list[Event]) -> str:
 
 
 def _retrying(snapshot: Snapshot) -> str:
-    failed = [pod for pod in snapshot.with_role(snapshot.framework.lead) if pod.main.exit_code]
+    failed = [pod for pod in snapshot.with_role(snapshot.roles.lead) if pod.main.exit_code]
     if not failed:
         return ""
     last = max(failed, key=lambda pod: pod.created_at)
@@ -124,12 +124,12 @@ def _is_permanent(message: str) -> bool:
 
 
 def _no_controller(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
-    framework = snapshot.controller.kind
+    kind = snapshot.controller.kind
     due = max(root.created_at, snapshot.controller_seen_at) + CONTROLLER_SILENCE
     if now < due:
-        return Verdict(State.STARTING, f"waiting for the {framework} controller", recheck_at=due)
+        return Verdict(State.STARTING, f"waiting for the {kind} controller", recheck_at=due)
     reason = (
-        f"the cluster serves {framework}, but no controller has seen the job in {CONTROLLER_SILENCE:.0f} s; "
+        f"the cluster serves {kind}, but no controller has seen the job in {CONTROLLER_SILENCE:.0f} s; "
         'start the controller, or use backend="native"'
     )
     return Verdict(State.FAILED, reason, Cause.CLUSTER)

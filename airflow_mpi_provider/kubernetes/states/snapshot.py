@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.frameworks.base import Framework
 from airflow_mpi_provider.job.stored.status import AgentState, Cause, JobRef, Outcome, State
-from airflow_mpi_provider.job.stored.tracking import Record
+from airflow_mpi_provider.job.stored.tracking import Record, Roles
 from airflow_mpi_provider.kubernetes.controllers import controller_of
 from airflow_mpi_provider.kubernetes.controllers.base import Controller
+from airflow_mpi_provider.kubernetes.states.roles import roles_of
 
 _STAMP_DELAY = 2.0
 
@@ -209,8 +208,8 @@ class Snapshot:
     """What the back end does between placing a pod and running it."""
 
     @property
-    def framework(self) -> Framework:
-        return FRAMEWORKS[self.ref.kind].for_job(self.record)
+    def roles(self) -> Roles:
+        return roles_of(self.ref.kind, self.record)
 
     @property
     def controller(self) -> Controller:
@@ -238,7 +237,7 @@ class Snapshot:
     @property
     def lead(self) -> Pod | None:
         """The newest pod of the leading role; in-cluster retries leave older ones."""
-        return max(self.with_role(self.framework.lead), key=lambda pod: pod.created_at, default=None)
+        return max(self.with_role(self.roles.lead), key=lambda pod: pod.created_at, default=None)
 
     def with_deleted_from(self, earlier: "Snapshot", now: float) -> "Snapshot":
         """This snapshot, with the last that was seen of whatever has vanished since ``earlier``."""

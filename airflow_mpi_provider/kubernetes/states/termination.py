@@ -56,7 +56,7 @@ def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
         required = _required_pods(snapshot)
         interrupted = disruption.marked(required, completed_at) or disruption.deleted(required, completed_at)
         if interrupted is None:
-            judged = [pod for pod in required if pod.role in snapshot.framework.success_roles]
+            judged = [pod for pod in required if pod.role in snapshot.roles.deciding]
             return _awaiting_kubelet(judged, now) or Verdict(State.SUCCEEDED, finished_at=completed_at)
     if root is None or root.deleting:
         return Verdict(State.FAILED, "the job was deleted before it ended", Cause.DELETED)
@@ -73,41 +73,33 @@ def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
 def _required_pods(snapshot: Snapshot) -> list[Pod]:
     """The pods that the program cannot do without."""
     lead = snapshot.lead
-    if (
-        snapshot.record.elastic
-        and snapshot.record.pods
-        and snapshot.framework.lead not in snapshot.record.pods
-    ):
+    if snapshot.record.elastic and snapshot.record.pods and snapshot.roles.lead not in snapshot.record.pods:
         # Its controller decides, but says "succeeded" as soon as one pod has.
         done = snapshot.root and snapshot.root.succeeded
         started = [pod for pod in snapshot.pods if pod.main.started_at and not pod.deleted_at]
         return [pod for pod in started if (pod.main.finished_at or math.inf) >= done.at] if done else []
-    if snapshot.record.elastic and snapshot.framework.host_roles:
+    if snapshot.record.elastic and snapshot.roles.hosting:
         return [lead] if lead else []
-    return [pod for pod in snapshot.pods if pod.role != snapshot.framework.lead or pod is lead]
+    return [pod for pod in snapshot.pods if pod.role != snapshot.roles.lead or pod is lead]
 
 
 def _completed_at(snapshot: Snapshot) -> float | None:
     """When the whole program had exited with 0, if it has."""
-    framework, root = snapshot.framework, snapshot.root
-    working = [pod for pod in _required_pods(snapshot) if pod.role not in framework.host_roles]
+    roles, root = snapshot.roles, snapshot.root
+    working = [pod for pod in _required_pods(snapshot) if pod.role not in roles.hosting]
     if any(_failure(pod) for pod in working):
         return None
-    judged = [pod for pod in working if pod.role in framework.success_roles]
+    judged = [pod for pod in working if pod.role in roles.deciding]
     clean = [pod for pod in judged if pod.main.exit_code == 0 and not disruption.deleted_while_running(pod)]
-    expected = sum(
-        snapshot.record.pods.get(role, math.inf) for role in framework.success_roles if role != framework.lead
-    )
-    if len(clean) > expected and any(pod.role == framework.lead for pod in clean):
+    expected = sum(snapshot.record.pods.get(role, math.inf) for role in roles.deciding if role != roles.lead)
+    if len(clean) > expected and any(pod.role == roles.lead for pod in clean):
         return max(pod.main.finished_at or pod.created_at for pod in clean)
     if root is None or root.failed or not root.succeeded:
         return None
     # The controller looks at the lead alone, so the other roles are judged by their pods.
-    if any(
-        pod.role != framework.lead and pod.main.exit_code is None and not pod.deleted_at for pod in judged
-    ):
+    if any(pod.role != roles.lead and pod.main.exit_code is None and not pod.deleted_at for pod in judged):
         return None
-    if not framework.host_roles and any(child.failed for child in snapshot.children):
+    if not roles.hosting and any(child.failed for child in snapshot.children):
         return None
     ends = [pod.main.finished_at for pod in judged if pod.main.finished_at and not pod.deleted_at]
     return max(ends, default=root.succeeded.at)
@@ -127,9 +119,7 @@ def _ended_by_suspension(snapshot: Snapshot, root: JobObject) -> Verdict | None:
         lost = any(map(disruption.deleted_while_running, snapshot.pods))
     else:
         # Native workers end with their launcher, so a resumed launcher finds none.
-        workers = (
-            snapshot.with_role(*snapshot.framework.host_roles) if snapshot.controller.root_is_lead_job else []
-        )
+        workers = snapshot.with_role(*snapshot.roles.hosting) if snapshot.controller.root_is_lead_job else []
         lead = snapshot.lead
         is_resumed = lead is None or not root.predates_resumption(lead)
         lost = is_resumed and any(_left_before_resumption(pod, lead, root) for pod in workers)
@@ -171,7 +161,7 @@ def _end(pod: Pod) -> float:
 
 def _final(pod: Pod, snapshot: Snapshot) -> bool:
     """Whether this pod's failure is the job's, or the cluster will try again."""
-    lead = snapshot.framework.lead
+    lead = snapshot.roles.lead
     if snapshot.root and snapshot.root.finished:
         return True
     if pod.role != lead:
@@ -247,7 +237,7 @@ def _without_failure(snapshot: Snapshot, required: list[Pod], now: float) -> Ver
 
 def _worker_exited(snapshot: Snapshot, required: list[Pod], now: float) -> Verdict | None:
     """A worker whose own command returned, which would leave the launcher waiting for ever."""
-    left = [pod for pod in required if pod.role in snapshot.framework.host_roles and pod.main.exit_code == 0]
+    left = [pod for pod in required if pod.role in snapshot.roles.hosting and pod.main.exit_code == 0]
     if lead := snapshot.lead:
         # These only followed the launcher, whose own end a busy or dead node can be minutes late to report.
         followed = (tracking.RELEASED, tracking.LEAD_GONE)

@@ -259,7 +259,7 @@ class JobLogs:
     ) -> None:
         """:param moved: is called after new lines, with whether the agent's state has changed."""
         self.backend, self.ref, self.reporter, self.moved = backend, snapshot.ref, reporter, moved
-        self.record, self.several = snapshot.record, len(snapshot.framework.success_roles) > 1
+        self.record, self.several = snapshot.record, len(snapshot.roles.deciding) > 1
         self.agent: AgentState | None = None
         self.shown: dict[str, Cursor] = {}
         self.unsaved_bytes = 0
@@ -280,9 +280,9 @@ class JobLogs:
         return max((log.last_output_at for log in self.pods.values()), default=0)
 
     def update(self, snapshot: Snapshot, *, follow: bool = False) -> None:
-        framework = snapshot.framework
-        started = [pod for pod in snapshot.with_role(*framework.success_roles) if pod.main.started_at]
-        started.sort(key=lambda pod: (pod.role != framework.lead, pod.index, -pod.created_at))
+        roles = snapshot.roles
+        started = [pod for pod in snapshot.with_role(*roles.deciding) if pod.main.started_at]
+        started.sort(key=lambda pod: (pod.role != roles.lead, pod.index, -pod.created_at))
         # The agent asks for new workers in its log, which is worth a stream once a pod shows trouble.
         troubled = any(pod.node_lost_at or pod.deleted_at or pod.finished for pod in snapshot.pods)
         healing = (

@@ -119,8 +119,8 @@ def _host_of(rank: int | None, rank_output: RankOutput) -> str | None:
 
 def _pod_at(snapshot: Snapshot, host: str | None) -> Pod | None:
     """The pod that MPI calls ``host``; failing that, the only one in which a rank can have run."""
-    framework = snapshot.framework
-    candidates = snapshot.with_role(*framework.host_roles) or snapshot.with_role(framework.lead)
+    roles = snapshot.roles
+    candidates = snapshot.with_role(*roles.hosting) or snapshot.with_role(roles.lead)
     if host:
         short = host.partition(".")[0]
         named = [pod for pod in snapshot.pods if short in (pod.name, pod.hostname.partition(".")[0])]
@@ -129,6 +129,6 @@ def _pod_at(snapshot: Snapshot, host: str | None) -> Pod | None:
             return max(named, key=lambda pod: pod.created_at)
         # With the host's network, a pod has its node's name.
         candidates = [pod for pod in candidates if pod.node.partition(".")[0] == short] or candidates
-    elif framework.lead_hosts_ranks:
+    elif roles.lead_hosts_ranks:
         candidates = list(snapshot.pods)
     return candidates[0] if len(candidates) == 1 else None

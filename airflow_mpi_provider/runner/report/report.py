@@ -104,7 +104,7 @@ def _finding(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding:
         return _cluster_failure(snapshot, verdict, output)
     if pod is snapshot.lead and (hang := _stacks(snapshot, verdict, output)):
         return hang
-    if not snapshot.framework.host_roles and verdict.container is None:
+    if not snapshot.roles.hosting and verdict.container is None:
         outputs = {name: split_by_rank(lines) for name, lines in output.items()}
         first = first_of_pods(snapshot, outputs)
         if first and first.pod and (first.rank is not None or first.pod is not pod):
@@ -140,9 +140,7 @@ def _program_failure(snapshot: Snapshot, verdict: Verdict, pod: Pod, rank_output
     if oom_killed := _out_of_memory(snapshot, pod, rank_output):
         return oom_killed
     container = next((c for c in (*pod.init, *pod.sidecars) if c.name == verdict.container), pod.main)
-    launches = (
-        container is pod.main and pod.role == snapshot.framework.lead and bool(snapshot.framework.host_roles)
-    )
+    launches = container is pod.main and pod.role == snapshot.roles.lead and bool(snapshot.roles.hosting)
     if launches and (culprit := failed_rank(snapshot, rank_output)):
         subject = f"Rank {culprit.rank}" if culprit.rank is not None else "A rank"
         if culprit.code is None and culprit.signal is None:
@@ -242,7 +240,7 @@ def _hang(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | No
         )
         if not raised or (last_word and raised.followed_by_output):
             continue
-        if snapshot.framework.host_roles:
+        if snapshot.roles.hosting:
             culprit = raised_by(snapshot, rank_output, raised)
             subject = "A rank" if raised.rank is None else f"Rank {raised.rank}"
         else:
@@ -254,7 +252,7 @@ def _hang(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | No
         known = known_errors.match_known(known_errors.PROGRAM, raised.text.splitlines())
         advice = [
             known[0].advice if known else None,
-            known_errors.ABORT_ON_EXCEPTION if snapshot.framework.host_roles else None,
+            known_errors.ABORT_ON_EXCEPTION if snapshot.roles.hosting else None,
         ]
         return _Finding(headline, culprit, _shown(rank_output.of(raised.rank)), advice)
     return None
