@@ -28,60 +28,24 @@ class Timers:
     """Since when the log has been reachable and silent; None while that is not known."""
     deadline: float | None = None
     starting_since: float | None = None
-    """Moved back by the time spent starting before a queue took the job back; None if that is not known."""
+    """From when the start limit counts, or None if that is not known. It is moved back by the time that the
+    job spent starting before a queue suspended it."""
 
 
-def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Timers, now: float) -> Verdict:
-    """Turn a waiting verdict into a timeout, or say when it will become one."""
-    due: list[tuple[float, Cause, str]] = []
-
-    def limit(name: str, seconds: float | None, since: float, cause: Cause, lapse: str) -> None:
-        if seconds is not None:
-            span = timedelta(seconds=round(seconds))
-            due.append((since + seconds, cause, f"{lapse} {span} (time_limits.{name})"))
-
-    if verdict.state is State.QUEUED:
-        suspension = root.true_condition("Suspended")
-        # A queue that holds the pods leaves their Job unsuspended.
-        resumed = root.resumed_at and not (root.record and root.record.pod_group)
-        since = suspension.at if suspension else now if resumed else root.created_at
-        limit("queued", limits.queued, since, Cause.QUEUED_TIMEOUT, "it was not admitted within")
-    elif verdict.state is State.STARTING:
-        # Just after a resumption, the controller has not stamped it yet.
-        since = now if root.paused and not root.incomplete else root.resumed_at or root.created_at
-        since = since if timers.starting_since is None else timers.starting_since
-        limit("start", limits.start, since, Cause.START_TIMEOUT, "it did not start within")
-    elif verdict.started_at is not None:
-        since = verdict.started_at - timers.banked_seconds
-        limit("run", limits.run, since, Cause.RUN_TIMEOUT, "it ran for longer than")
-        if timers.silent_since is not None:
-            since = max(timers.silent_since, verdict.started_at)
-            limit("stall", limits.stall, since, Cause.STALL_TIMEOUT, "it showed no progress for")
-    if timers.deadline is not None:
-        due.append((timers.deadline, Cause.DEADLINE, "the task's execution_timeout passed"))
-    if not due:
-        return verdict
-    moment, cause, lapse = min(due)
-    if now < moment:
-        return replace(verdict, recheck_at=min(moment, verdict.recheck_at or moment))
-    reason = f"{lapse}: {verdict.reason}" if verdict.reason else lapse
-    idle = (limits.stall or 0) if cause is Cause.STALL_TIMEOUT else 0
-    return Verdict(State.FAILED, reason, cause, started_at=verdict.started_at, idle_seconds=idle)
+@dataclass(order=True, slots=True)
+class _Timeout:
+    due: float
+    cause: Cause
+    reason: str
 
 
 def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verdict:
-    snapshot = replace(snapshot, pods=tuple(pod for pod in snapshot.pods if not _suspended(pod, snapshot)))
+    pods = tuple(pod for pod in snapshot.pods if not _deleted_by_past_suspension(pod, snapshot))
+    snapshot = replace(snapshot, pods=pods)
     current = healing.current(snapshot, now)
-    verdict = over_own_limit(snapshot) or termination_verdict(current, now) or healing.verdict(snapshot, now)
+    verdict = _end_of_attempt(snapshot, current, now)
     if verdict is None:
-        assert current.root is not None, "a job without a root object has ended"
-        verdict = pending_verdict(current, current.root, now)
-        if not verdict.state.terminal:
-            timers = timers or Timers(banked_seconds=snapshot.record.run_seconds)
-            if timers.starting_since is None and current.record.pod_group:
-                timers = replace(timers, starting_since=now)  # The cluster does not say when it was admitted.
-            timers = replace(timers, silent_since=healing.silent_since(current, timers.silent_since))
-            verdict = apply_limits(verdict, current.root, current.record.limits, timers, now)
+        verdict = _pending_or_timed_out(current, now, timers)
     else:
         verdict = replace(verdict, started_at=running_since(current))
     if verdict.state.terminal:
@@ -90,7 +54,98 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
     return replace(verdict, recheck_at=min(filter(None, rechecks), default=None))
 
 
-def _suspended(pod: Pod, snapshot: Snapshot) -> bool:
+def _end_of_attempt(snapshot: Snapshot, current: Snapshot, now: float) -> Verdict | None:
+    """How this attempt has ended or may be ending. ``current`` lacks the workers that were replaced."""
+    if verdict := over_own_limit(snapshot):
+        return verdict
+    if verdict := termination_verdict(current, now):
+        return verdict
+    return healing.verdict(snapshot, now)
+
+
+def _pending_or_timed_out(snapshot: Snapshot, now: float, timers: Timers | None) -> Verdict:
+    root = snapshot.root
+    assert root is not None, "a job without a root object has ended"
+    verdict = pending_verdict(snapshot, root, now)
+    if verdict.state.terminal:
+        return verdict
+    if timers is None:
+        timers = Timers(banked_seconds=snapshot.record.run_seconds)
+    if timers.starting_since is None and snapshot.record.pod_group:
+        # The cluster does not say when a group of pods was admitted.
+        timers = replace(timers, starting_since=now)
+    timers = replace(timers, silent_since=healing.silent_since(snapshot, timers.silent_since))
+    return apply_limits(verdict, root, snapshot.record.limits, timers, now)
+
+
+def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Timers, now: float) -> Verdict:
+    """Turn a waiting verdict into a timeout, or say when it will become one."""
+    timeout = min(_timeouts(verdict, root, limits, timers, now), default=None)
+    if timeout is None:
+        return verdict
+    if now < timeout.due:
+        return replace(verdict, recheck_at=min(timeout.due, verdict.recheck_at or timeout.due))
+    reason = timeout.reason
+    if verdict.reason:
+        reason += f": {verdict.reason}"
+    idle_seconds = 0.0
+    if timeout.cause is Cause.STALL_TIMEOUT:
+        idle_seconds = limits.stall or 0
+    return Verdict(
+        State.FAILED, reason, timeout.cause, started_at=verdict.started_at, idle_seconds=idle_seconds
+    )
+
+
+def _timeouts(
+    verdict: Verdict, root: JobObject, limits: Limits, timers: Timers, now: float
+) -> list[_Timeout]:
+    """The time limits that apply to a job in this state."""
+    timeouts: list[_Timeout] = []
+
+    def add(name: str, seconds: float | None, since: float, cause: Cause, wording: str) -> None:
+        if seconds is not None:
+            span = timedelta(seconds=round(seconds))
+            timeouts.append(_Timeout(since + seconds, cause, f"{wording} {span} (time_limits.{name})"))
+
+    if verdict.state is State.QUEUED:
+        since = _queued_since(root, now)
+        add("queued", limits.queued, since, Cause.QUEUED_TIMEOUT, "it was not admitted within")
+    elif verdict.state is State.STARTING:
+        since = _starting_since(root, timers, now)
+        add("start", limits.start, since, Cause.START_TIMEOUT, "it did not start within")
+    elif verdict.started_at is not None:
+        since = verdict.started_at - timers.banked_seconds
+        add("run", limits.run, since, Cause.RUN_TIMEOUT, "it ran for longer than")
+        if timers.silent_since is not None:
+            since = max(timers.silent_since, verdict.started_at)
+            add("stall", limits.stall, since, Cause.STALL_TIMEOUT, "it showed no progress for")
+    if timers.deadline is not None:
+        timeouts.append(_Timeout(timers.deadline, Cause.DEADLINE, "the task's execution_timeout passed"))
+    return timeouts
+
+
+def _queued_since(root: JobObject, now: float) -> float:
+    if suspension := root.true_condition("Suspended"):
+        return suspension.at
+    if root.record and root.record.pod_group:
+        # A queue that holds the pods leaves their Job unsuspended.
+        return root.created_at
+    if root.resumed_at:
+        # The job has been suspended again, and its controller has not recorded that yet.
+        return now
+    return root.created_at
+
+
+def _starting_since(root: JobObject, timers: Timers, now: float) -> float:
+    if timers.starting_since is not None:
+        return timers.starting_since
+    if root.paused and not root.incomplete:
+        # The job has just been resumed, and its controller has not recorded that yet.
+        return now
+    return root.resumed_at or root.created_at
+
+
+def _deleted_by_past_suspension(pod: Pod, snapshot: Snapshot) -> bool:
     """Whether the pod was deleted by a suspension that is over, which says nothing about the job."""
     root = snapshot.root
     if root is None or root.resumed_at is None or pod.deleted_at is None:
@@ -99,5 +154,7 @@ def _suspended(pod: Pod, snapshot: Snapshot) -> bool:
         return False  # Suspending the root Job leaves the other Jobs alone.
     if root.predates_resumption(pod):
         return True
-    # The stamps are too coarse to tell for a new pod, but a suspension does not fail a Job.
-    return pod.deleted_at <= root.resumed_at and not (root.failed and pod is snapshot.lead)
+    # The timestamps are too coarse to tell for a new pod, but a suspension does not fail a Job.
+    if root.failed and pod is snapshot.lead:
+        return False
+    return pod.deleted_at <= root.resumed_at

@@ -15,50 +15,61 @@ def must_delete(outcome: Outcome, snapshot: Snapshot) -> bool:
     """Whether the job object itself must go, because a queue or a controller could still start it."""
     if outcome.cause in _NEVER_RAN:
         return True
-    waiting = outcome.started_at is None or bool(snapshot.root and snapshot.root.paused)
-    return outcome.cause is Cause.DEADLINE and waiting
+    if outcome.cause is not Cause.DEADLINE:
+        return False
+    is_suspended = snapshot.root is not None and snapshot.root.paused
+    return outcome.started_at is None or is_suspended
 
 
 def effective_policy(policy: CleanPodPolicy, outcome: Outcome) -> CleanPodPolicy:
-    """``None`` spares the live pods only of a job that came to its own end."""
-    return "Running" if policy == "None" and outcome.cause not in (None, Cause.PROGRAM) else policy
+    """The policy ``None`` keeps running pods only if the program itself succeeded or failed."""
+    if policy == "None" and outcome.cause not in (None, Cause.PROGRAM):
+        return "Running"
+    return policy
 
 
 def pods_to_delete(snapshot: Snapshot, policy: CleanPodPolicy) -> list[Pod]:
     """The pods that the policy does not allow to remain."""
     if policy == "None":
         return []
-    idle = snapshot.roles.hosting
+    existing = [pod for pod in snapshot.pods if not pod.gone]
+    if policy == "All":
+        return existing
+    hosting = snapshot.roles.hosting
 
-    def is_kept(pod: Pod) -> bool:
-        # A worker that stopped by itself after its launcher was running when the job ended. Whether it
-        # remains should not depend on who was quicker.
-        return pod.finished and (pod.role not in idle or pod.phase == "Failed")
+    def counts_as_running(pod: Pod) -> bool:
+        if not pod.finished:
+            return True
+        # A worker that stopped by itself after its launcher was still running when the job ended.
+        # Whether it remains should not depend on whether it stopped before we looked.
+        return pod.role in hosting and pod.phase != "Failed"
 
-    return [pod for pod in snapshot.pods if not pod.gone and (policy == "All" or not is_kept(pod))]
+    return [pod for pod in existing if counts_as_running(pod)]
 
 
 def is_finishing(snapshot: Snapshot) -> bool:
     """Whether the job's objects are about to finish unaided, and would show a failure if halted now."""
-    root, lead = snapshot.root, snapshot.lead
+    root = snapshot.root
+    lead = snapshot.lead
     if root is None or lead is None or not _exited(lead):
         return False
-    retries = snapshot.record.backoff_limit
-    if lead.main.exit_code and not root.finished and retries != 0:
+    may_be_retried = snapshot.record.backoff_limit != 0 and not root.finished
+    if lead.main.exit_code and may_be_retried:
         return False
     if not (root.finished and lead.finished):
         return True
     exited = [pod for pod in snapshot.pods if _exited(pod)]
-    unfinished = any(not child.finished for child in snapshot.children)
-    return any(not pod.finished for pod in exited) or (unfinished and len(exited) == len(snapshot.pods))
+    if any(not pod.finished for pod in exited):
+        return True
+    all_pods_exited = len(exited) == len(snapshot.pods)
+    return all_pods_exited and any(not child.finished for child in snapshot.children)
 
 
 def creates_no_pods(snapshot: Snapshot) -> bool:
     """Whether no controller will make another pod for this job."""
-    root = snapshot.root
-    return root is None or (
-        (root.finished or root.paused) and all(job.finished or job.paused for job in snapshot.children)
-    )
+    if snapshot.root is None:
+        return True
+    return all(job.finished or job.paused for job in (snapshot.root, *snapshot.children))
 
 
 def _exited(pod: Pod) -> bool:
@@ -67,12 +78,8 @@ def _exited(pod: Pod) -> bool:
 
 def on_dead_nodes(snapshot: Snapshot, now: float, lost_nodes: Collection[str] = ()) -> list[Pod]:
     """The pods whose end no kubelet will report."""
-    return [
-        pod
-        for pod in snapshot.pods
-        if not (pod.finished or pod.gone)
-        and (pod.node in lost_nodes or pod.node_lost_at or stuck_terminating(pod, now))
-    ]
+    live = (pod for pod in snapshot.pods if not pod.finished and not pod.gone)
+    return [pod for pod in live if pod.node in lost_nodes or pod.node_lost_at or stuck_terminating(pod, now)]
 
 
 def stuck_terminating(pod: Pod, now: float, lost_nodes: Collection[str] = ()) -> bool:
@@ -83,4 +90,6 @@ def stuck_terminating(pod: Pod, now: float, lost_nodes: Collection[str] = ()) ->
 def stuck_from(pod: Pod) -> float:
     """From when this deleted pod is taken to be on a dead node."""
     assert pod.deleted_at is not None
-    return pod.node_lost_at or pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER
+    if pod.node_lost_at:
+        return pod.node_lost_at
+    return pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER

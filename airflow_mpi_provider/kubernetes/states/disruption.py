@@ -1,7 +1,7 @@
 """Evidence that the cluster, not the program, ended a job."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from airflow_mpi_provider.agent.job import LOST_SILENCE
 from airflow_mpi_provider.job.stored import tracking
@@ -10,8 +10,9 @@ from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Pod, Snap
 
 NODE_LOSS_DELAY = 60.0
 """Seconds that the cluster may take to notice a dead node, which its peers' connections notice sooner."""
-_SIMULTANEOUS = 2.0
-"""Timestamps are whole seconds, from the clocks of different machines."""
+SIMULTANEOUS = 2.0
+"""Seconds within which the order of two timestamps is unknown. They are whole seconds, and they come from
+the clocks of different machines."""
 _SIGNALLED = (137, 143)
 """The exit codes after SIGKILL and SIGTERM."""
 
@@ -23,58 +24,76 @@ _DESCRIPTIONS = {
     "NodeLost": "lost its node",
 }
 _BY_THE_KUBELET = ("TerminationByKubelet", "Evicted", "Terminated", "Shutdown", "NodeShutdown", "Preempting")
-"""The kubelet says so only when the pod has ended, and never of one that ended by itself."""
+"""The reasons of marks that a kubelet sets. It sets them once it has stopped the pod, and never on a pod
+that ended by itself."""
 _REQUEUED = ("Preempted", "PodsReadyTimeout", "AdmissionCheck", "QueueStopped", "NodeFailures", "NotAdmitted")
-"""Kueue's reasons for which it would admit a workload again."""
+"""The reasons for which Kueue evicts a workload that it will admit again."""
+
+
+@dataclass(frozen=True, slots=True)
+class TerminationMessage:
+    """What our script in the lead pod said as it ended. Whatever it did not say is empty."""
+
+    word: str = ""
+    """One of the words that `tracking` lists."""
+    host: str = ""
+    """The host name of the worker that the word is about."""
 
 
 def disrupted(reason: str, pod: Pod | None = None, at: float | None = None) -> Verdict:
     return Verdict(State.DISRUPTED, reason, Cause.DISRUPTION, pod, finished_at=at)
 
 
-def _where(pod: Pod) -> str:
+def _describe(pod: Pod) -> str:
     return f"pod {pod.name} on node {pod.node}" if pod.node else f"pod {pod.name}"
 
 
-def _first(verdicts: Iterable[Verdict]) -> Verdict | None:
+def _earliest(verdicts: Iterable[Verdict]) -> Verdict | None:
     return min(verdicts, key=lambda verdict: verdict.finished_at or 0, default=None)
 
 
 def marked(pods: Iterable[Pod], before: float) -> Verdict | None:
     """The first pod that the cluster marked as disrupted before that time and before its own end."""
-    return _first(
-        _by_mark(pod, mark)
-        for pod in pods
-        if (mark := pod.disruption)
-        and (at := _began_at(pod, mark)) < before
-        and at <= (pod.main.finished_at or at) + _SIMULTANEOUS
-    )
+    verdicts = []
+    for pod in pods:
+        mark = pod.disruption
+        if mark is None:
+            continue
+        began_at = _began_at(pod, mark)
+        ended_first = pod.main.finished_at and began_at > pod.main.finished_at + SIMULTANEOUS
+        if began_at < before and not ended_first:
+            verdicts.append(_verdict_of_mark(pod, mark, began_at))
+    return _earliest(verdicts)
 
 
 def _began_at(pod: Pod, mark: Condition) -> float:
-    late = mark.reason in _BY_THE_KUBELET and pod.main.finished_at is not None
-    return min(mark.at, (pod.main.finished_at or 0) - _SIMULTANEOUS) if late else mark.at
+    """When the disruption began. A kubelet's mark is later than that, since it stops the pod first."""
+    if mark.reason in _BY_THE_KUBELET and pod.main.finished_at is not None:
+        return min(mark.at, pod.main.finished_at - SIMULTANEOUS)
+    return mark.at
 
 
-def _by_mark(pod: Pod, mark: Condition) -> Verdict:
-    why, at = mark.message or mark.reason, _began_at(pod, mark)
+def _verdict_of_mark(pod: Pod, mark: Condition, began_at: float) -> Verdict:
+    why = mark.message or mark.reason
     if mark.type == "TerminationTarget" and any(reason in mark.reason for reason in _REQUEUED):
-        return Verdict(
-            State.DISRUPTED, f"Kueue took its quota back ({why})", Cause.SUSPENSION, finished_at=at
-        )
-    verdict = disrupted(f"{_where(pod)} {_DESCRIPTIONS.get(mark.reason, 'was evicted')} ({why})", pod, at)
-    return replace(verdict, lost_node=pod.node) if pod.node_lost_at or pod.unreported_since else verdict
+        reason = f"Kueue took its quota back ({why})"
+        return Verdict(State.DISRUPTED, reason, Cause.SUSPENSION, finished_at=began_at)
+    what = _DESCRIPTIONS.get(mark.reason, "was evicted")
+    verdict = disrupted(f"{_describe(pod)} {what} ({why})", pod, began_at)
+    if pod.node_lost_at or pod.unreported_since:
+        return replace(verdict, lost_node=pod.node)
+    return verdict
 
 
 def node_lost(pod: Pod, at: float | None, idle_seconds: float = 0) -> Verdict:
-    verdict = disrupted(f"{_where(pod)} lost its node, which stopped answering", pod, at)
+    verdict = disrupted(f"{_describe(pod)} lost its node, which stopped answering", pod, at)
     return replace(verdict, lost_node=pod.node or None, idle_seconds=idle_seconds)
 
 
 def deleted(pods: Iterable[Pod], before: float) -> Verdict | None:
     """The first live pod that was deleted before that time. Some schedulers and drainers leave no mark."""
-    return _first(
-        disrupted(f"{_where(pod)} was deleted", pod, pod.deleted_at)
+    return _earliest(
+        disrupted(f"{_describe(pod)} was deleted", pod, pod.deleted_at)
         for pod in pods
         if pod.deleted_at is not None and pod.deleted_at < before and deleted_while_running(pod)
     )
@@ -87,10 +106,12 @@ def counted_as_failure(snapshot: Snapshot) -> Verdict | None:
         return disrupted(f"pod {snapshot.lost_pod} was evicted or deleted")
     if lead is None or lead.restartable:
         return None  # A Job deletes a pod whose container has crashed too often.
-    launchers = () if snapshot.controller.root_is_lead_job else snapshot.children
-    for job in (snapshot.root, *launchers):
+    owners = [snapshot.root]
+    if not snapshot.controller.root_is_lead_job:
+        owners.extend(snapshot.children)
+    for job in owners:
         if job and job.failed and job.failed.reason == "BackoffLimitExceeded":
-            return deleted([lead], job.failed.at + _SIMULTANEOUS)
+            return deleted([lead], job.failed.at + SIMULTANEOUS)
     return None
 
 
@@ -101,30 +122,34 @@ def deleted_while_running(pod: Pod) -> bool:
     if pod.main.finished_at is None:
         return not (pod.finished and _failed_before_deletion(pod, pod.deleted_at))
     if pod.wrapped and pod.main.message == tracking.TERMINATED:
-        return True  # Whoever first sees it now may find a later stamp: see `Pod.updated_from`.
-    # Our scripts never exit with 0 when told to stop, which settles a tie.
-    tie_is_clean = pod.wrapped and pod.main.exit_code == 0
-    return pod.deleted_at < pod.main.finished_at or (
-        pod.deleted_at == pod.main.finished_at and not tie_is_clean
-    )
+        # The time of the deletion may be that of a second one: see `Pod.updated_from`.
+        return True
+    if pod.deleted_at == pod.main.finished_at:
+        # Our scripts never exit with 0 when they are told to stop, so an exit with 0 came first.
+        return not (pod.wrapped and pod.main.exit_code == 0)
+    return pod.deleted_at < pod.main.finished_at
 
 
 def _failed_before_deletion(pod: Pod, deleted_at: float) -> bool:
-    """Of a finished pod whose main container never ended. A deletion alone fails such a pod too."""
+    """Whether a finished pod whose main container never ended had finished before it was deleted.
+
+    Its phase does not tell, because a deletion alone also fails such a pod.
+    """
     if pod.reason or pod.phase == "Succeeded":
         return True
-    return any(
-        container.exit_code
-        and (container.exit_code not in _SIGNALLED or container.reason == "OOMKilled")
-        and (container.finished_at or deleted_at) < deleted_at
-        for container in pod.init
-    )
+    for container in pod.init:
+        if not container.exit_code:
+            continue
+        was_stopped = container.exit_code in _SIGNALLED and container.reason != "OOMKilled"
+        if not was_stopped and container.finished_at and container.finished_at < deleted_at:
+            return True
+    return False
 
 
 def reported(snapshot: Snapshot) -> Verdict | None:
     """A disruption that a controller recorded, which outlasts the pod itself."""
     for job in (snapshot.root, *snapshot.children):
-        failed = job and job.failed
+        failed = job.failed if job else None
         if failed and ("Evicted" in failed.reason or "DisruptionTarget" in failed.message):
             return disrupted(f"a pod was evicted or preempted ({failed.message})", at=failed.at)
     return None
@@ -132,53 +157,59 @@ def reported(snapshot: Snapshot) -> Verdict | None:
 
 def explaining_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
     """A marked disruption, or a dead node, that explains a failure at that time."""
-    lost = (
+    if verdict := marked(snapshot.pods, failed_at + SIMULTANEOUS):
+        return verdict
+    noticed_by = failed_at + NODE_LOSS_DELAY
+    lost_nodes = (
         node_lost(pod, pod.node_lost_at)
         for pod in snapshot.pods
-        if pod.node_lost_at is not None
-        and pod.node_lost_at <= failed_at + NODE_LOSS_DELAY
-        and pod.main.state != "terminated"
+        if pod.node_lost_at is not None and pod.node_lost_at <= noticed_by and pod.main.state != "terminated"
     )
-    if verdict := marked(snapshot.pods, failed_at + _SIMULTANEOUS) or _first(lost):
+    if verdict := _earliest(lost_nodes):
         return verdict
     verdict = reported(snapshot)
-    return verdict if verdict and (verdict.finished_at or 0) <= failed_at + NODE_LOSS_DELAY else None
+    if verdict and (verdict.finished_at or 0) <= noticed_by:
+        return verdict
+    return None
 
 
-def termination_message(snapshot: Snapshot) -> tuple[str, str]:
-    """What our script in the lead pod said as it ended: one of `tracking`'s words, and a host name."""
+def termination_message(snapshot: Snapshot) -> TerminationMessage:
     lead = snapshot.lead
-    words = lead.main.message.split() if lead and lead.main.state == "terminated" else []
-    word, host, *_ = (*words, "", "")
-    return word, host
+    if lead is None or lead.main.state != "terminated":
+        return TerminationMessage()
+    words = lead.main.message.split()
+    return TerminationMessage(*words[:2])
 
 
 def reported_by_lead(snapshot: Snapshot) -> Verdict | None:
-    """A termination that the lead pod witnessed, of a pod that may be long gone."""
-    word, host = termination_message(snapshot)
-    if word == tracking.TERMINATED and snapshot.lead:
-        return disrupted(f"{_where(snapshot.lead)} was told to stop", snapshot.lead)
-    if word == tracking.WORKER_TERMINATED:
-        return disrupted(f"worker {host} was evicted or deleted")
-    if word in (tracking.WORKER_SILENT, tracking.WORKER_MISSING):
-        named = (pod for pod in snapshot.pods if pod.hostname == host and not pod.finished)
-        if word == tracking.WORKER_SILENT and (pod := next(named, None)):
-            return node_lost(pod, None, LOST_SILENCE)
-        if word == tracking.WORKER_SILENT or (snapshot.agent and snapshot.agent.faults):
-            return disrupted(f"worker {host} was lost, and no other took its place")
+    """A disruption that the lead's termination message reports. The pod that it names may be long gone."""
+    message = termination_message(snapshot)
+    if message.word == tracking.TERMINATED and snapshot.lead:
+        return disrupted(f"{_describe(snapshot.lead)} was told to stop", snapshot.lead)
+    if message.word == tracking.WORKER_TERMINATED:
+        return disrupted(f"worker {message.host} was evicted or deleted")
+    not_replaced = f"worker {message.host} was lost, and no other took its place"
+    if message.word == tracking.WORKER_SILENT:
+        for pod in snapshot.pods:
+            if pod.hostname == message.host and not pod.finished:
+                return node_lost(pod, None, LOST_SILENCE)
+        return disrupted(not_replaced)
+    if message.word == tracking.WORKER_MISSING and snapshot.agent and snapshot.agent.faults:
+        return disrupted(not_replaced)
     return None
 
 
 def may_have_lost_a_node(snapshot: Snapshot, verdict: Verdict, now: float) -> float | None:
-    """Until when a program that has only lost touch with a peer may yet be excused by a dead node.
-
-    Our scripts ask their workers themselves. Elsewhere only the cluster can tell, and it takes its time.
-    """
-    lead, failed = snapshot.lead, verdict.pod or snapshot.lead
-    if verdict.cause is not Cause.PROGRAM or not failed or (lead and lead.wrapped and snapshot.roles.hosting):
+    """Until when a dead node may yet turn out to be the reason why the program lost a peer."""
+    lead = snapshot.lead
+    failed = verdict.pod or lead
+    if verdict.cause is not Cause.PROGRAM or failed is None:
         return None
-    suspects = any(
-        pod.main.state == "running" and pod.node != failed.node and not pod.gone for pod in snapshot.pods
-    )
+    if lead and lead.wrapped and snapshot.roles.hosting:
+        # Our scripts check on their workers themselves, so there is no need to wait for the cluster.
+        return None
+    on_other_nodes = (pod for pod in snapshot.pods if pod.node != failed.node and not pod.gone)
+    if not any(pod.main.state == "running" for pod in on_other_nodes):
+        return None
     until = (verdict.finished_at or now) + NODE_LOSS_DELAY
-    return until if suspects and now < until else None
+    return until if now < until else None

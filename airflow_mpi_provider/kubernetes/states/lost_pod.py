@@ -1,4 +1,4 @@
-"""What became of a pod that failed its job and went while nothing watched it.
+"""What became of a pod that failed its job and was removed while nothing watched it.
 
 Its owner says the same whether the pod was taken away, or failed and was removed afterwards. Only events tell
 the two apart, for as long as the cluster keeps them.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.states.snapshot import Event, JobObject, Snapshot
 
-_PREFIX = 58
+_MAX_POD_PREFIX = 58
 """How many characters of a pod's generated name come from its Job's at most."""
 
 
@@ -21,33 +21,58 @@ class FailedOwner:
     job: JobObject
     pod_prefix: str
     role: str | None = None
-    """That pod's, where the owner has several templates. Otherwise the owner is a batch Job."""
+    """The role of the pod, if the owner has several pod templates. It is None for a batch Job."""
     stops_others: bool = False
     """The failure made the job's other pods stop too."""
 
 
 def failed_owner(snapshot: Snapshot) -> FailedOwner | None:
-    """Where a pod may have been lost, whose events `lost_pod` needs."""
-    ref, root, controller = snapshot.ref, snapshot.root, snapshot.controller
-    if not ref.ours or root is None or root.outcome:
+    """The object that may have failed because it lost a pod. `lost_pod` needs the events of its pods."""
+    root = snapshot.root
+    if not snapshot.ref.ours or root is None or root.outcome:
         return None
-    if root.failed and (role := controller.failed_role(root.failed.message)):
-        explained = any(pod.phase == "Failed" for pod in snapshot.with_role(role))
-        return None if explained else FailedOwner(root, f"{root.name}-{role}", role)
-    suffix = controller.lead_job_suffix
-    lead_job = next((job for job in (root, *snapshot.children) if job.name == f"{ref.name}{suffix}"), None)
+    role = snapshot.controller.failed_role(root.failed.message) if root.failed else None
+    if role:
+        return _root_without_failed_pod(snapshot, root, role)
+    lead_job = _lead_job(snapshot, root)
     if lead_job and not snapshot.lead:
-        # A Job itself deletes a pod whose container has been restarted too often.
-        suspect = _failed_by_pod(lead_job) and not lead_job.restarts_containers
-        return FailedOwner(lead_job, f"{lead_job.name}-"[:_PREFIX]) if suspect else None
-    failed = None if _lead_tells(snapshot) else next(filter(_failed_by_pod, snapshot.children), None)
-    if failed is None or any(pod.phase == "Failed" and pod.deleted_at is None for pod in snapshot.pods):
+        return _lead_job_without_pod(lead_job)
+    return _child_without_failed_pod(snapshot)
+
+
+def _root_without_failed_pod(snapshot: Snapshot, root: JobObject, role: str) -> FailedOwner | None:
+    if any(pod.phase == "Failed" for pod in snapshot.with_role(role)):
         return None
-    return FailedOwner(failed, f"{tracking.stem(ref.name)}-", stops_others=True)
+    return FailedOwner(root, f"{root.name}-{role}", role)
 
 
-def _lead_tells(snapshot: Snapshot) -> bool:
-    """Where workers only host ranks, the lead witnesses the loss of each that it has reached, and ends."""
+def _lead_job(snapshot: Snapshot, root: JobObject) -> JobObject | None:
+    name = f"{snapshot.ref.name}{snapshot.controller.lead_job_suffix}"
+    return next((job for job in (root, *snapshot.children) if job.name == name), None)
+
+
+def _lead_job_without_pod(lead_job: JobObject) -> FailedOwner | None:
+    if not _failed_by_pod(lead_job):
+        return None
+    if lead_job.restarts_containers:
+        # A Job itself deletes a pod whose container has been restarted too often.
+        return None
+    return FailedOwner(lead_job, f"{lead_job.name}-"[:_MAX_POD_PREFIX])
+
+
+def _child_without_failed_pod(snapshot: Snapshot) -> FailedOwner | None:
+    if _lead_reports_lost_workers(snapshot):
+        return None
+    child = next((job for job in snapshot.children if _failed_by_pod(job)), None)
+    if child is None:
+        return None
+    if any(pod.phase == "Failed" and pod.deleted_at is None for pod in snapshot.pods):
+        return None
+    return FailedOwner(child, f"{tracking.stem(snapshot.ref.name)}-", stops_others=True)
+
+
+def _lead_reports_lost_workers(snapshot: Snapshot) -> bool:
+    """Where workers only host ranks, the lead notices the loss of any worker that it has reached."""
     if not snapshot.roles.hosting:
         return False
     record = snapshot.record
@@ -69,21 +94,30 @@ def lost_pod(snapshot: Snapshot, owner: FailedOwner, events: Sequence[Event]) ->
     since = owner.job.resumed_at or owner.job.created_at
     events = sorted((event for event in events if event.at >= since), key=lambda event: event.at)
 
-    def pods(reason: str, message: str = "") -> list[str]:
-        found = (
-            event.name for event in events if event.reason == reason and event.message.startswith(message)
-        )
-        return [name for name in found if name.startswith(owner.pod_prefix)]
+    def pods_with_event(reason: str, message_start: str = "") -> list[str]:
+        return [
+            event.name
+            for event in events
+            if event.reason == reason
+            and event.message.startswith(message_start)
+            and event.name.startswith(owner.pod_prefix)
+        ]
 
-    # A failed probe has the same reason, in other words.
-    stopped, started = pods("Killing", "Stopping"), set(pods("Started"))
+    # A failed probe also has the reason "Killing", but its message starts differently.
+    stopped = pods_with_event("Killing", "Stopping")
+    started = set(pods_with_event("Started"))
     present = {pod.name for pod in snapshot.pods}
-    if owner.stops_others and started - {*stopped, *present}:
-        return None  # That one ended by itself.
-    # While the event of a pod's creation has not expired, the later one of its start has not.
+    ended_by_themselves = started.difference(stopped, present)
+    if owner.stops_others and ended_by_themselves:
+        return None
+    # Events expire in order. So if a pod's creation is still known, a start that is not known never happened.
     created = [event.message.rpartition(" ")[2] for event in events if event.reason == "SuccessfulCreate"]
-    placed = [name for name in pods("Scheduled") if name not in present]
     if owner.stops_others and snapshot.roles.hosting:
-        # The lead would have witnessed the loss of a worker that ran.
-        return next(iter([*(name for name in created if name not in started), *stopped]), None)
-    return next(iter([*stopped, *(name for name in (*created[-1:], *placed) if name not in started)]), None)
+        # The lead would have reported the loss of a worker that ran, so one that never started comes first.
+        never_started = [name for name in created if name not in started]
+        candidates = never_started + stopped
+    else:
+        scheduled = [name for name in pods_with_event("Scheduled") if name not in present]
+        never_started = [name for name in created[-1:] + scheduled if name not in started]
+        candidates = stopped + never_started
+    return candidates[0] if candidates else None

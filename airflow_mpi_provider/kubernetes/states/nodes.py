@@ -4,7 +4,7 @@ We may not read nodes, so all of this comes from the pods.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from airflow_mpi_provider.agent.job import LEAD_LOST_SILENCE
 from airflow_mpi_provider.job.stored import tracking
@@ -14,87 +14,106 @@ from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdi
 _MARK_DELAY = 40.0
 """The fewest seconds that a node has been silent when the cluster marks its pods."""
 _MARK_CONFIRMATION = 5.0
-"""Seconds for which a mark must stand. A kubelet that has only been late takes it back."""
+"""Seconds for which a mark must stay on a pod. A kubelet that was only late removes the mark."""
 _REPORT_DELAY = 60.0
 """Seconds within which a live kubelet reports on a pod that it has been given."""
 _EVICTION_DELAY = 300.0
 """Seconds after which the cluster evicts a marked pod, unless the pod tolerates that."""
 
 
+@dataclass(frozen=True, slots=True)
+class NodeLoss:
+    """A node that has stopped answering."""
+
+    due: float
+    """The time from which the loss ends the job."""
+    verdict: Verdict
+
+
 def is_marked(pod: Pod) -> bool:
+    """Whether the cluster has marked this running pod, because its node has stopped answering."""
     return pod.node_lost_at is not None and pod.main.state == "running" and not pod.gone
 
 
 def unreported_until(pod: Pod) -> float | None:
-    """When the node will count as dead. The scheduler gives pods to a dead node until that is marked."""
+    """When the node of a pod on which no kubelet has reported will count as dead.
+
+    The scheduler gives pods to a dead node until the cluster has noticed that it is dead.
+    """
     return None if pod.unreported_since is None else pod.unreported_since + _REPORT_DELAY
 
 
 def silent_nodes(snapshot: Snapshot, verdict: Verdict) -> list[str]:
-    """Those from which nothing can be read, and which the job's next attempt avoids."""
-    marked = (pod.node for pod in snapshot.pods if is_marked(pod))
-    return list(dict.fromkeys(filter(None, (verdict.lost_node, *marked))))
+    """The nodes from which nothing can be read, and which the job's next attempt avoids."""
+    names = [verdict.lost_node]
+    names.extend(pod.node for pod in snapshot.pods if is_marked(pod))
+    return list(dict.fromkeys(name for name in names if name))
 
 
 def refused(pods: Iterable[Pod]) -> Verdict | None:
     """A pod that its node could not run, through no fault of the program."""
     for pod in pods:
         if pod.node_fault:
-            return disruption.disrupted(
-                f"node {pod.node} could not run pod {pod.name} ({pod.node_fault})", pod
-            )
+            reason = f"node {pod.node} could not run pod {pod.name} ({pod.node_fault})"
+            return disruption.disrupted(reason, pod)
     return None
 
 
-def losses(snapshot: Snapshot, required: list[Pod]) -> list[tuple[float, Verdict]]:
-    """Each dead node that no other pod will tell of, with the time from which it ends the job."""
-    found = [
-        (due, disruption.node_lost(pod, due))
-        for pod in required
-        if (due := unreported_until(pod)) and not pod.gone
-    ]
+def losses(snapshot: Snapshot, required: list[Pod]) -> list[NodeLoss]:
+    """The dead nodes that no pod of the job will report."""
+    found = []
+    for pod in required:
+        due = unreported_until(pod)
+        if due and not pod.gone:
+            found.append(NodeLoss(due, disruption.node_lost(pod, due)))
     lead = snapshot.lead
-    if not (lead and lead.wrapped and snapshot.roles.hosting):
-        return found + [_by_mark(pod, _MARK_CONFIRMATION) for pod in required if is_marked(pod)]
-    # Our lead notices a dead worker itself, and sooner than the cluster does.
-    workers = [pod for pod in required if pod is not lead]
-    return found + _loss_of_lead(snapshot, lead, workers)
+    if lead and lead.wrapped and snapshot.roles.hosting:
+        # Our lead notices a dead worker sooner than the cluster does, so only its own node is left to us.
+        workers = [pod for pod in required if pod is not lead]
+        if loss := _loss_of_lead(snapshot, lead, workers):
+            found.append(loss)
+    else:
+        found.extend(_loss_after_mark(pod, _MARK_CONFIRMATION) for pod in required if is_marked(pod))
+    return found
 
 
-def _by_mark(pod: Pod, delay: float) -> tuple[float, Verdict]:
+def _loss_after_mark(pod: Pod, delay: float) -> NodeLoss:
     assert pod.node_lost_at is not None
-    return pod.node_lost_at + delay, disruption.node_lost(pod, pod.node_lost_at, _MARK_DELAY)
+    return NodeLoss(pod.node_lost_at + delay, disruption.node_lost(pod, pod.node_lost_at, _MARK_DELAY))
 
 
-def _loss_of_lead(snapshot: Snapshot, lead: Pod, workers: list[Pod]) -> list[tuple[float, Verdict]]:
+def _loss_of_lead(snapshot: Snapshot, lead: Pod, workers: list[Pod]) -> NodeLoss | None:
     if lead.main.state != "running":
-        return []
-    # Workers on the lead's node, or on another dead one, are as silent as the lead.
-    audible = [pod for pod in workers if pod.node != lead.node and not is_marked(pod)]
-    lost_it = [pod for pod in audible if pod.main.message == tracking.LEAD_LOST]
-    # One worker's word is not enough, since it may be the one that was cut off.
-    if lost_it and (len(lost_it) == len(audible) or is_marked(lead)):
-        at = max(pod.main.finished_at or pod.created_at for pod in lost_it)
-        return [(at, disruption.node_lost(lead, at, LEAD_LOST_SILENCE))]
+        return None
+    # Workers on the lead's node, or on another dead node, cannot report anything.
+    reachable = [pod for pod in workers if pod.node != lead.node and not is_marked(pod)]
+    reporting_loss = [pod for pod in reachable if pod.main.message == tracking.LEAD_LOST]
+    # One worker's report is not enough, since that worker may be the one that was cut off.
+    all_report_loss = len(reporting_loss) == len(reachable)
+    if reporting_loss and (all_report_loss or is_marked(lead)):
+        at = max(pod.main.finished_at or pod.created_at for pod in reporting_loss)
+        return NodeLoss(at, disruption.node_lost(lead, at, LEAD_LOST_SILENCE))
     if not is_marked(lead):
-        return []
-    ended_itself = any(pod.main.message == tracking.RELEASED for pod in workers)
-    if ended_itself or any(_hears_lead(snapshot, lead, pod) for pod in audible):
-        # Only its kubelet may be down, and may yet come back with the program's result.
-        due, verdict = _by_mark(lead, _EVICTION_DELAY)
-        return [(due, replace(verdict, finished_at=due, idle_seconds=0))]
-    return [_by_mark(lead, _MARK_CONFIRMATION)]
+        return None
+    lead_released_workers = any(pod.main.message == tracking.RELEASED for pod in workers)
+    if lead_released_workers or any(_proves_lead_alive(snapshot, lead, pod) for pod in reachable):
+        # Perhaps only the lead's kubelet is down. It may come back and report the program's result.
+        loss = _loss_after_mark(lead, _EVICTION_DELAY)
+        return NodeLoss(loss.due, replace(loss.verdict, finished_at=loss.due, idle_seconds=0))
+    return _loss_after_mark(lead, _MARK_CONFIRMATION)
 
 
-def _hears_lead(snapshot: Snapshot, lead: Pod, worker: Pod) -> bool:
-    """Whether this worker would have ended by now if the lead were dead."""
-    if not snapshot.record.agent or snapshot.record.clean_pod_policy == "None":
+def _proves_lead_alive(snapshot: Snapshot, lead: Pod, worker: Pod) -> bool:
+    """Whether this worker still runs, and would have ended by now if the lead were dead."""
+    record = snapshot.record
+    workers_end_with_lead = record.agent and record.clean_pod_policy != "None" and not record.backoff_limit
+    if not workers_end_with_lead:
         return False
-    if snapshot.record.backoff_limit or worker.main.state != "running" or worker.deleted_at:
+    if worker.main.state != "running" or worker.deleted_at:
         return False
-    # One that came later may never have reached the lead, and still be dialling.
-    joined_by = (lead.node_lost_at or 0) - 2 * disruption.NODE_LOSS_DELAY
-    return max(worker.main.started_at or 0, lead.main.started_at or 0) < joined_by
+    # A worker that started later may never have reached the lead, and may still be trying to connect.
+    both_started_at = max(worker.main.started_at or 0, lead.main.started_at or 0)
+    return both_started_at < (lead.node_lost_at or 0) - 2 * disruption.NODE_LOSS_DELAY
 
 
 def held_claims(pods: Iterable[Pod]) -> str | None:

@@ -10,42 +10,47 @@ CONTROLLER_SILENCE = 30.0
 """Seconds without a status on this job, or a change to any other, after which no controller is running."""
 
 _SUCCESSOR_DELAY = 2.0
+"""A pod that is created more than this many seconds after the lead has started replaces another pod."""
 _PERMANENT_IMAGE_ERRORS = ("InvalidImageName", "ErrImageNeverPull")
 _REJECTIONS = ("ValidationError", "MPIJobFailedValidation", "ErrResourceExists")
 _PERMANENT_ERRORS = (
-    *(" is invalid: ", "violates PodSecurity", "has runAsNonRoot and image"),
-    ": must specify ",  # A ResourceQuota. One that is only used up may have room later.
-    *(" usage per Container is ", " usage per Pod is ", "limit to request ratio per "),  # A LimitRange.
+    " is invalid: ",
+    "violates PodSecurity",
+    "has runAsNonRoot and image",
     "unable to validate against any security context constraint",
-    *('" denied the request', " denied request: "),  # A webhook, and a ValidatingAdmissionPolicy.
+    # A ResourceQuota says this. A quota that is only used up may have room later, so it is not listed.
+    ": must specify ",
+    # A LimitRange says these.
+    " usage per Container is ",
+    " usage per Pod is ",
+    "limit to request ratio per ",
+    # A webhook says this.
+    '" denied the request',
+    # A ValidatingAdmissionPolicy says this.
+    " denied request: ",
 )
 _UNSEEN_JOB = re.compile(r'Job\.batch "[^"]+" not found')
 """Kueue's webhook denies a pod whose new Job is not in its cache yet. The Job then tries again."""
 
 
 def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
-    # Kueue warns whenever it sees one of a group's pods before the others exist.
-    recent = (e for e in snapshot.events if e.at >= root.created_at and e.reason != "ErrWorkloadCompose")
-    events = sorted(recent, key=lambda e: -e.at)
-    if snapshot.record.pod_group and (verdict := _cannot_start(snapshot, events)):
+    events = _relevant_events(snapshot, root)
+    pod_group = snapshot.record.pod_group
+    # Pods that Kueue has ignored start without being admitted, so this check comes before "running".
+    if pod_group and (verdict := _cannot_start(snapshot, events)):
         return verdict
-    if not root.paused and (since := running_since(snapshot)) is not None:
-        return Verdict(State.RUNNING, _retrying(snapshot) or _restarting(snapshot, events), started_at=since)
+    started_at = None if root.paused else running_since(snapshot)
+    if started_at is not None:
+        reason = _retrying(snapshot) or _restarting(snapshot, events)
+        return Verdict(State.RUNNING, reason, started_at=started_at)
     if verdict := _cannot_start(snapshot, events):
         return verdict
     if snapshot.controller.is_custom and not root.conditions and not snapshot.pods and not events:
         return _no_controller(snapshot, root, now)
     if root.incomplete:
         return Verdict(State.STARTING, "its objects are being created")
-    if any(pod.gated for pod in snapshot.pods) and (queue := snapshot.record.pod_group):
-        if refusal := next((event for event in events if event.kind == "Job"), None):
-            return Verdict(
-                State.QUEUED,
-                f"queue {queue} waits for all pods, and {refusal.name} cannot create its own "
-                f"({_refusal(refusal)})",
-            )
-        why = next((f" ({event.message})" for event in events if event.kind == "Workload"), "")
-        return Verdict(State.QUEUED, f"waiting to be admitted by queue {queue}{why}")
+    if pod_group and any(pod.gated for pod in snapshot.pods):
+        return Verdict(State.QUEUED, _why_group_waits(pod_group, events))
     if root.suspended and root.queue:
         return Verdict(State.QUEUED, f"waiting to be admitted by queue {root.queue}")
     if root.suspended:
@@ -53,29 +58,64 @@ def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
     return Verdict(State.STARTING, _pending_reason(snapshot, events))
 
 
+def _relevant_events(snapshot: Snapshot, root: JobObject) -> list[Event]:
+    """The warnings since the job was created, with the newest first."""
+    recent = (event for event in snapshot.events if event.at >= root.created_at)
+    # Kueue warns whenever it sees one of a group's pods before the others exist.
+    relevant = (event for event in recent if event.reason != "ErrWorkloadCompose")
+    return sorted(relevant, key=lambda event: event.at, reverse=True)
+
+
+def _why_group_waits(queue: str, events: list[Event]) -> str:
+    for event in events:
+        if event.kind == "Job":
+            refusal = _refusal(event)
+            return f"queue {queue} waits for all pods, and {event.name} cannot create its own ({refusal})"
+    for event in events:
+        if event.kind == "Workload":
+            return f"waiting to be admitted by queue {queue} ({event.message})"
+    return f"waiting to be admitted by queue {queue}"
+
+
 def running_since(snapshot: Snapshot) -> float | None:
     """When the last of the pods that the program needs had started."""
-    roles, record = snapshot.roles, snapshot.record
-    leads = [pod.main.started_at for pod in snapshot.with_role(roles.lead) if pod.main.started_at]
-    others = [pod for pod in snapshot.pods if pod.role != roles.lead and pod.main.started_at]
-    starts = [pod.main.started_at or 0 for pod in others]
-    if record.pods and roles.lead not in record.pods:
-        leads = starts  # A job of workers alone.
-    if leads and record.elastic:
-        return min(leads)
-    # Pods that take the place of others start later, and the job has been running meanwhile.
+    since = _running_since_by_pods(snapshot)
+    if since is not None:
+        return since
+    # A controller reports Running as soon as the lead runs, so that counts only where we cannot judge pods.
+    if snapshot.root is None or (snapshot.pods and snapshot.ref.ours):
+        return None
+    running = snapshot.root.true_condition("Running")
+    return running.at if running else None
+
+
+def _running_since_by_pods(snapshot: Snapshot) -> float | None:
+    record = snapshot.record
+    lead_role = snapshot.roles.lead
+    lead_starts = [pod.main.started_at for pod in snapshot.with_role(lead_role) if pod.main.started_at]
+    other_starts = [
+        pod.main.started_at for pod in snapshot.pods if pod.role != lead_role and pod.main.started_at
+    ]
+    if record.pods and lead_role not in record.pods:
+        # The job has only workers, so the first of them stands for the lead.
+        lead_starts = other_starts
+    if not lead_starts:
+        return None
+    lead_started_at = min(lead_starts)
+    if record.elastic:
+        return lead_started_at
     agent = snapshot.agent
-    late = any(pod.created_at > min(leads, default=0) + _SUCCESSOR_DELAY for pod in snapshot.pods)
-    if leads and record.replaces_workers and agent is None and late:
-        return min(leads)
-    complete = len(others) >= sum(count for role, count in record.pods.items() if role != roles.lead)
-    if leads and agent and agent.started_at:
-        return min(agent.started_at, max([min(leads), *starts])) if complete else agent.started_at
-    if leads and complete:
-        return max([min(leads), *starts])
-    # The controllers' own Running needs only the lead, so it counts only where the pods cannot be judged.
-    running = snapshot.root and snapshot.root.true_condition("Running")
-    return running.at if running and (not snapshot.pods or not snapshot.ref.ours) else None
+    if record.replaces_workers and agent is None:
+        # A pod that replaces another one starts late, and the job has been running meanwhile.
+        successors_from = lead_started_at + _SUCCESSOR_DELAY
+        if any(pod.created_at > successors_from for pod in snapshot.pods):
+            return lead_started_at
+    ranks_started_at = agent.started_at if agent else None
+    expected_others = sum(count for role, count in record.pods.items() if role != lead_role)
+    if len(other_starts) < expected_others:
+        return ranks_started_at or None
+    all_started_at = max([lead_started_at, *other_starts])
+    return min(ranks_started_at, all_started_at) if ranks_started_at else all_started_at
 
 
 def _restarting(snapshot: Snapshot, events: list[Event]) -> str:
@@ -94,28 +134,41 @@ def _retrying(snapshot: Snapshot) -> str:
 
 def _cannot_start(snapshot: Snapshot, events: list[Event]) -> Verdict | None:
     for pod in snapshot.pods:
-        for container in (*pod.init, pod.main, *pod.sidecars):
-            if container.state == "waiting" and (
-                container.reason in _PERMANENT_IMAGE_ERRORS or _is_permanent(container.message)
-            ):
-                reason = f"pod {pod.name} cannot start ({container.reason}: {container.message})"
-                return Verdict(State.FAILED, reason, Cause.REJECTED, pod)
-        if snapshot.record.pod_group and not pod.queued:
-            reason = (
-                f"Kueue ignored the pods, which ask for queue {snapshot.record.pod_group}; enable its `pod` "
-                "integration for this namespace, or use a Kubeflow controller"
-            )
-            return Verdict(State.FAILED, reason, Cause.CLUSTER)
-        if snapshot.record.gang and snapshot.controller.is_custom and not pod.in_gang:
-            reason = (
-                f"the controller ignored the request for gang scheduling with {snapshot.record.gang}; "
-                'start it with its gang scheduling flag, or use backend="native"'
-            )
-            return Verdict(State.FAILED, reason, Cause.CLUSTER)
+        if verdict := _container_cannot_start(pod):
+            return verdict
+        if verdict := _scheduling_request_ignored(snapshot, pod):
+            return verdict
     for event in events:
         if event.kind != "Pod" and (event.reason in _REJECTIONS or _is_permanent(event.message)):
             reason = f"the cluster rejected {event.kind} {event.name} ({event.reason}: {event.message})"
             return Verdict(State.FAILED, reason, Cause.REJECTED)
+    return None
+
+
+def _container_cannot_start(pod: Pod) -> Verdict | None:
+    for container in (*pod.init, pod.main, *pod.sidecars):
+        if container.state != "waiting":
+            continue
+        if container.reason in _PERMANENT_IMAGE_ERRORS or _is_permanent(container.message):
+            reason = f"pod {pod.name} cannot start ({container.reason}: {container.message})"
+            return Verdict(State.FAILED, reason, Cause.REJECTED, pod)
+    return None
+
+
+def _scheduling_request_ignored(snapshot: Snapshot, pod: Pod) -> Verdict | None:
+    record = snapshot.record
+    if record.pod_group and not pod.queued:
+        reason = (
+            f"Kueue ignored the pods, which ask for queue {record.pod_group}; enable its `pod` "
+            "integration for this namespace, or use a Kubeflow controller"
+        )
+        return Verdict(State.FAILED, reason, Cause.CLUSTER)
+    if record.gang and snapshot.controller.is_custom and not pod.in_gang:
+        reason = (
+            f"the controller ignored the request for gang scheduling with {record.gang}; "
+            'start it with its gang scheduling flag, or use backend="native"'
+        )
+        return Verdict(State.FAILED, reason, Cause.CLUSTER)
     return None
 
 
@@ -136,7 +189,7 @@ def _no_controller(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
 
 
 def _pending_reason(snapshot: Snapshot, events: list[Event]) -> str:
-    """The most telling reason why not all pods run yet."""
+    """The most specific reason why not all pods run yet."""
     pending = [pod for pod in snapshot.pods if not pod.main.started_at and not pod.gone]
     warnings = {event.name: event for event in reversed(events)}
     for pod in sorted(pending, key=lambda pod: pod.name):
@@ -148,8 +201,10 @@ def _pending_reason(snapshot: Snapshot, events: list[Event]) -> str:
         if event := next((event for event in events if event.kind != "Pod"), None):
             return f"{event.kind} {event.name} cannot create its pods ({_refusal(event)})"
         return "waiting for its pods to be created"
-    if running := next((c for pod in pending for c in pod.init if c.state == "running"), None):
-        return f"init container {running.name} is running"
+    for pod in pending:
+        for container in pod.init:
+            if container.state == "running":
+                return f"init container {container.name} is running"
     if any(not pod.node for pod in pending):
         return "waiting for its pods to be scheduled"
     return snapshot.starting
@@ -163,8 +218,11 @@ def _refusal(event: Event) -> str:
 
 
 def _pod_problem(pod: Pod, warning: Event | None) -> str | None:
-    if pod.unscheduled and (pod.gated or not pod.queued or pod.unscheduled.reason != "SchedulingGated"):
-        return f"cannot be scheduled ({pod.unscheduled.message or pod.unscheduled.reason})"
+    if pod.unscheduled:
+        # The condition still says "SchedulingGated" for a while after Kueue has admitted the pod.
+        is_outdated = pod.queued and not pod.gated and pod.unscheduled.reason == "SchedulingGated"
+        if not is_outdated:
+            return f"cannot be scheduled ({pod.unscheduled.message or pod.unscheduled.reason})"
     for container in (*pod.init, pod.main):
         if container.state == "waiting" and container.message:
             return f"cannot start yet ({container.reason}: {container.message})"

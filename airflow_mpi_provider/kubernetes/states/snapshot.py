@@ -14,6 +14,7 @@ from airflow_mpi_provider.kubernetes.controllers.base import Controller
 from airflow_mpi_provider.kubernetes.states.roles import roles_of
 
 _STAMP_DELAY = 2.0
+"""Seconds by which a controller may record a resumption later than it creates the new pods."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ class Container:
     finished_at: float | None = None
     restarts: int = 0
     job_restarts: int = 0
-    """The whole job's, as the agent has left them in its termination message."""
+    """How often the whole job has restarted, according to the agent's termination message."""
 
 
 def exceeds_own_limit(reason: str, message: str) -> bool:
@@ -101,9 +102,10 @@ class Pod:
         return replace(self, gone=True, deleted_at=self.deleted_at or now)
 
     def updated_from(self, earlier: "Pod | None") -> "Pod":
-        """The kubelet deletes a pod again once it has ended, which stamps it anew. The first time counts."""
-        asked_at = earlier.deleted_at if earlier else None
-        return replace(self, deleted_at=min(asked_at, self.deleted_at or asked_at)) if asked_at else self
+        """Keep the time of the first deletion. A kubelet deletes an ended pod again, with a later time."""
+        if earlier is None or not earlier.deleted_at:
+            return self
+        return replace(self, deleted_at=min(earlier.deleted_at, self.deleted_at or earlier.deleted_at))
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +116,7 @@ class JobObject:
     uid: str
     created_at: float
     record: Record | None = None
-    """None on a child, and on someone else's job."""
+    """Our record. A child Job and someone else's job have none."""
     conditions: tuple[Condition, ...] = ()
     suspended: bool = False
     incomplete: bool = False
@@ -123,17 +125,21 @@ class JobObject:
     restarts_containers: bool = False
     """It is a batch Job whose pods restart their containers in place."""
     hostname: str = ""
-    """That of its pod, if it is a batch Job with a single one."""
+    """The host name of its pod, if it is a batch Job with a single one."""
     failed_indexes: tuple[int, ...] = ()
-    """Those for which an Indexed Job makes no further pod."""
+    """The indexes for which an Indexed Job makes no further pod."""
     positions: str | None = None
     progress: str | None = None
     outcome: str | None = None
-    """Like ``progress``, the annotation's JSON: it is large and rarely needed, so it stays undecoded."""
+    """The annotation's JSON. Like ``progress`` it is large and rarely needed, so it stays undecoded."""
 
     def true_condition(self, *types: str) -> Condition | None:
         """The first condition of one of these types that is true, wherever it stands in the list."""
-        return next((c for kind in types for c in self.conditions if c.type == kind and c.holds), None)
+        for wanted in types:
+            for condition in self.conditions:
+                if condition.type == wanted and condition.holds:
+                    return condition
+        return None
 
     @property
     def succeeded(self) -> Condition | None:
@@ -160,10 +166,13 @@ class JobObject:
 
     @property
     def resumed_at(self) -> float | None:
-        return next((c.at for c in self.conditions if c.type == "Suspended" and not c.holds), None)
+        for condition in self.conditions:
+            if condition.type == "Suspended" and not condition.holds:
+                return condition.at
+        return None
 
     def predates_resumption(self, pod: Pod) -> bool:
-        """A controller creates the new pods first and stamps the resumption afterwards, hence the slack."""
+        """Whether the pod was created before the job was last resumed."""
         return pod.created_at + _STAMP_DELAY < (self.resumed_at or 0)
 
     def as_deleted(self, now: float) -> "JobObject":
@@ -203,7 +212,7 @@ class Snapshot:
     lost_pod: str | None = None
     """The pod that failed the job and is gone, if events show that it was removed before it ended."""
     agent: AgentState | None = None
-    """Known only to those who read the lead's log."""
+    """The agent's state. It is None unless the caller reads the lead's log."""
     starting: str = "pulling images and starting containers"
     """What the back end does between placing a pod and running it."""
 
@@ -218,18 +227,25 @@ class Snapshot:
     @cached_property
     def outcome(self) -> Outcome | None:
         """The outcome that stands for good, if someone has recorded one."""
-        stored = self.root and self.root.outcome
-        return Outcome.model_validate_json(stored) if stored else None
+        if self.root is None or not self.root.outcome:
+            return None
+        return Outcome.model_validate_json(self.root.outcome)
 
     @property
     def record(self) -> Record:
-        return (self.root and self.root.record) or _UNTRACKED
+        if self.root is None or self.root.record is None:
+            return _UNTRACKED
+        return self.root.record
 
     @property
     def restarts(self) -> int:
-        """Those of earlier attempts, and those in place."""
-        told = (pod.main.job_restarts for pod in self.pods) if self.record.agent else ()
-        return max(self.record.restarts, self.agent.restarts if self.agent else 0, *told)
+        """How often the job has restarted, both in earlier attempts and in place."""
+        counts = [self.record.restarts]
+        if self.agent:
+            counts.append(self.agent.restarts)
+        if self.record.agent:
+            counts.extend(pod.main.job_restarts for pod in self.pods)
+        return max(counts)
 
     def with_role(self, *roles: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role in roles]
@@ -244,7 +260,9 @@ class Snapshot:
         known = {pod.uid: pod for pod in earlier.pods}
         present = tuple(pod.updated_from(known.pop(pod.uid, None)) for pod in self.pods)
         lost = tuple(pod.as_deleted(now) for pod in known.values())
-        root = self.root or (earlier.root and earlier.root.as_deleted(now))
+        root = self.root
+        if root is None and earlier.root is not None:
+            root = earlier.root.as_deleted(now)
         seen_at = max(self.controller_seen_at, earlier.controller_seen_at)
         return replace(self, root=root, pods=present + lost, controller_seen_at=seen_at)
 
