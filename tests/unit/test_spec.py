@@ -408,7 +408,9 @@ class TestDigest:
             (tmp_path / folder / "train.py").write_text(content)
             return job(base_dir=tmp_path, code={"path": folder})
 
-        first, moved, edited = with_file("a", "1"), with_file("b", "1"), with_file("c", "2")
+        first = with_file("a", "1")
+        moved = with_file("b", "1")
+        edited = with_file("c", "2")
         assert first.digest() == moved.digest() != edited.digest()
         with tarfile.open(fileobj=io.BytesIO(first.code.archive)) as archive:
             assert archive.getnames() == ["train.py"]

@@ -13,39 +13,64 @@ MAX_PODS = 10_000
 
 
 def problems(spec: JobSpec) -> Iterator[Problem]:
-    """Those that any job can have, and then its framework's."""
+    """The problems that any job can have, and then those of its framework. They are shown in this order."""
     groups = spec.groups()
     pods = sum(group.replicas for group in groups)
+    yield from _too_many_pods(spec, pods)
+    yield from _missing_image(spec, groups)
+    yield from _oversized_files(spec)
+    yield from _windows_scripts(spec, groups)
+    yield from _files_at_mount_paths(spec, groups)
+    yield from _scheduling(spec, pods)
+    yield from _dropped_arguments(spec, groups)
+    if spec.manifest:
+        yield from _conflicts_with_manifest(spec)
+    yield from spec.problems()
+
+
+def _too_many_pods(spec: JobSpec, pods: int) -> Iterator[Problem]:
     if pods > MAX_PODS:
         yield Problem(spec.counts[0], f"the job would have {pods:,} pods, and the limit is {MAX_PODS:,}")
-    if not all(group.image or _template_has_image(group) for group in groups) and not spec.is_local:
+
+
+def _missing_image(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
+    all_have_images = all(group.image or _template_has_image(group) for group in groups)
+    if not all_have_images and not spec.is_local:
         yield Problem(
             "image",
             "is required: name an image that holds your program",
-            ("image", "pod", *spec.roles, *spec.role_sets),
+            depends_on=("image", "pod", *spec.roles, *spec.role_sets),
         )
-    if (size := sum(map(len, (*spec.file_contents, *spec.requirements)))) > MAX_FILES_BYTES:
-        sizes = {path: len(file.content) for path, file in spec.files.items()}
-        most = largest(sizes | (spec.code.sizes if spec.code else {}))
-        text = f"{size // 1024} KiB is too much, with code compressed: {TOO_LARGE}. {most}"
-        yield Problem("files" if spec.files else "code", text)
-    yield from _windows_scripts(spec, groups)
+
+
+def _oversized_files(spec: JobSpec) -> Iterator[Problem]:
+    total = sum(map(len, (*spec.file_contents, *spec.requirements)))
+    if total <= MAX_FILES_BYTES:
+        return
+    sizes = {path: len(file.content) for path, file in spec.files.items()}
+    if spec.code:
+        sizes.update(spec.code.sizes)
+    text = f"{total // 1024} KiB is too much, with code compressed: {TOO_LARGE}. {largest(sizes)}"
+    yield Problem("files" if spec.files else "code", text)
+
+
+def _files_at_mount_paths(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
     for path in spec.files:
         if any(path in group.mounts for group in groups):
             yield Problem(f"files.{path}", "a mount has the same path; move one of them")
-    yield from _scheduling(spec, pods)
-    if any(map(drops_arguments, {group.program or spec.program for group in groups})):
+
+
+def _dropped_arguments(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
+    programs = {group.program or spec.program for group in groups}
+    if any(map(drops_arguments, programs)):
         yield Problem(
             "args",
             'would not reach the program in the shell line. Write "$@" where they belong, as in: python '
             """train.py "$@" | tee log. A `sh -c` of your own needs a name first: sh -c '… "$@"' sh""",
         )
-    if spec.manifest:
-        yield from _beside_manifest(spec)
-    yield from spec.problems()
 
 
-def _beside_manifest(spec: JobSpec) -> Iterator[Problem]:
+def _conflicts_with_manifest(spec: JobSpec) -> Iterator[Problem]:
     role = spec.roles[0]
     for name in ("command", "args", "mpirun_args"):
         if getattr(spec, name, None):
@@ -54,26 +79,33 @@ def _beside_manifest(spec: JobSpec) -> Iterator[Problem]:
     if spec.is_local:
         yield Problem("backend", "a manifest describes containers, so it needs a cluster; use auto")
     levels = {name: getattr(spec, name) for name in ("pod", *spec.roles)}
-    levels |= {
-        f"{sets}.{name}": each for sets in spec.role_sets for name, each in getattr(spec, sets).items()
-    }
+    for parameter in spec.role_sets:
+        for name, role_set in getattr(spec, parameter).items():
+            levels[f"{parameter}.{name}"] = role_set
     for path, level in levels.items():
         if level and level.template:
             yield Problem(f"{path}.template", "the manifest has the pod templates; put this there")
 
 
 def _windows_scripts(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
-    """Python reads such a file, so only one that a shell reads or that is started itself is refused."""
-    found = {f"files.{path}": windows_script(path, file.content) for path, file in spec.files.items()}
-    found |= {f"code.{path}": kind for path, kind in (spec.code.windows_scripts if spec.code else {}).items()}
-    if not any(found.values()):
+    """Refuse a script with Windows line ends if a shell reads it or it is executed. Python can read one."""
+    kinds = {f"files.{path}": windows_script(path, file.content) for path, file in spec.files.items()}
+    if spec.code:
+        for path, kind in spec.code.windows_scripts.items():
+            kinds[f"code.{path}"] = kind
+    if not any(kinds.values()):
         return
-    lines = {*map(spec.line, groups), ("sh", "-c", spec.setup or "")}
-    started = {name for line in lines for name in executed(line)}
-    named = set(re.findall(r"[^\s/;&|'\"]+", " ".join(word for line in lines for word in line)))
-    for path, kind in found.items():
+    lines = {spec.line(group) for group in groups}
+    lines.add(("sh", "-c", spec.setup or ""))
+    executed_names: set[str] = set()
+    mentioned_names: set[str] = set()
+    for line in lines:
+        executed_names.update(executed(line))
+        mentioned_names.update(re.findall(r"[^\s/;&|'\"]+", " ".join(line)))
+    for path, kind in kinds.items():
         name = path.removeprefix("code.").rpartition("/")[2]
-        if kind and name in (named if kind == "shell" else started):
+        refused_names = mentioned_names if kind == "shell" else executed_names
+        if kind and name in refused_names:
             text = "has Windows line ends (CRLF), with which it cannot run; save it with LF, or run dos2unix"
             yield Problem(path, text)
 
@@ -84,7 +116,8 @@ def _template_has_image(group: Group) -> bool:
 
 
 def _scheduling(spec: JobSpec, pods: int) -> Iterator[Problem]:
-    if (scheduling := spec.scheduling) is None:
+    scheduling = spec.scheduling
+    if scheduling is None:
         return
     if scheduling.volcano_queue and scheduling.gang != "volcano":
         yield Problem("scheduling.volcano_queue", 'needs "gang": "volcano"')

@@ -14,7 +14,8 @@ def plain(value: Any) -> Any:
     if type(value) in (list, tuple):
         return [plain(item) for item in value]
     # Generated clients of every age map their attributes to the manifest's keys in this way.
-    if isinstance(names := getattr(type(value), "attribute_map", None), dict):
+    names = getattr(type(value), "attribute_map", None)
+    if isinstance(names, dict):
         fields = {key: getattr(value, attribute) for attribute, key in names.items()}
         return {key: plain(item) for key, item in fields.items() if item is not None}
     if hasattr(type(value), "model_fields"):
@@ -26,10 +27,13 @@ def env_mapping(value: Any) -> Any:
     """A list of ``V1EnvVar`` dicts as name → value: the form that merges by key, and that Airflow masks."""
     if not isinstance(value, list) or not all(map(_is_variable, value)):
         return value
-    return {
-        item["name"]: {"value_from": item["valueFrom"]} if "valueFrom" in item else item.get("value", "")
-        for item in value
-    }
+    variables = {}
+    for item in value:
+        if "valueFrom" in item:
+            variables[item["name"]] = {"value_from": item["valueFrom"]}
+        else:
+            variables[item["name"]] = item.get("value", "")
+    return variables
 
 
 def _is_variable(item: Any) -> bool:

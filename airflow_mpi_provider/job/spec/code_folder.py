@@ -1,4 +1,4 @@
-"""Which files of a local ``code`` folder travel with a job."""
+"""Which files of a local ``code`` folder are sent with a job."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from pathlib import Path
 from airflow_mpi_provider.job.spec.gitignore import IgnoreRules, Parts, Pattern, last_match, parse
 
 _NEVER_CODE = (".git", ".hg", ".venv", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".env")
-"""These are left out unless a pattern of ``include`` ends with the very name."""
+"""Names that are left out unless a pattern of ``include`` ends with exactly that name."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Entry:
     parts: Parts
     is_folder: bool
     exclude: tuple[Pattern, ...]
-    """The patterns of ``exclude`` that ``include`` has not overruled on the way here."""
+    """The patterns of ``exclude`` that ``include`` has not overruled for this entry or its parents."""
     ignored: bool = False
     included: bool = False
     excluded: bool = False
@@ -37,43 +37,51 @@ class CodeFolder:
         """What ``.gitignore`` files and ``exclude`` have left out so far. A folder ends with a slash."""
 
     def files(self) -> Iterator[tuple[str, Path]]:
-        """Each with its name, which is relative to the folder."""
+        """The name and the path of each file that is sent. The name is relative to the folder."""
         root = _Entry(self._folder, (), is_folder=True, exclude=self._exclude)
         return self._walk(root, self._rules_in(self._folder), frozenset())
 
-    def _walk(self, folder: _Entry, rules: IgnoreRules, above: frozenset[Path]) -> Iterator[tuple[str, Path]]:
+    def _walk(
+        self, folder: _Entry, rules: IgnoreRules, ancestors: frozenset[Path]
+    ) -> Iterator[tuple[str, Path]]:
         # Links are followed, since a folder that comes from git-sync or a ConfigMap is made of them.
-        above |= {folder.path.resolve()}
+        ancestors |= {folder.path.resolve()}
         for path in sorted(folder.path.iterdir()):
-            is_folder = path.is_dir() and path.resolve() not in above
+            is_folder = path.is_dir() and path.resolve() not in ancestors
             if not (is_folder or path.is_file()):
                 continue
             entry = replace(folder, path=path, parts=(*folder.parts, path.name), is_folder=is_folder)
             if path.name in _NEVER_CODE and not self._is_named(entry):
                 continue
-            entry = self._judged(entry, self._includes_in(folder), rules)
+            entry = self._with_patterns_applied(entry, self._includes_in(folder), rules)
             name = "/".join(entry.parts)
             if is_folder and (entry.wanted or self._includes_in(entry)):
-                yield from self._walk(entry, self._rules_inside(path, rules), above)
+                yield from self._walk(entry, self._rules_inside(path, rules), ancestors)
             elif entry.wanted:
                 yield name, path
             else:
                 self.left_out.append(f"{name}/" if is_folder else name)
 
     def _is_named(self, entry: _Entry) -> bool:
+        """Whether a pattern of ``include`` matches the entry and ends with exactly its name."""
         naming = [each for each in self._include if each.text.rstrip("/").split("/")[-1] == entry.path.name]
         return last_match(naming, entry.parts, is_folder=entry.is_folder) is not None
 
     def _includes_in(self, folder: _Entry) -> list[Pattern]:
-        """As in git, a bare name or ``*.json`` does not reach into an ignored folder, which may be huge."""
-        names_apply = folder.included or not folder.ignored
-        return [
-            each
-            for each in self._include
-            if (each.leads_into(folder.parts) if each.anchored else names_apply)
-        ]
+        """The patterns of ``include`` that apply inside the folder.
 
-    def _judged(self, entry: _Entry, include: Sequence[Pattern], rules: IgnoreRules) -> _Entry:
+        As in git, a bare name or ``*.json`` does not apply inside an ignored folder, which may be huge.
+        """
+        names_apply = folder.included or not folder.ignored
+        patterns = []
+        for pattern in self._include:
+            applies = pattern.leads_into(folder.parts) if pattern.anchored else names_apply
+            if applies:
+                patterns.append(pattern)
+        return patterns
+
+    def _with_patterns_applied(self, entry: _Entry, include: Sequence[Pattern], rules: IgnoreRules) -> _Entry:
+        """Apply ``.gitignore`` files, then ``include``, and then ``exclude`` unless ``include`` matched."""
         parts = entry.parts
         is_folder = entry.is_folder
         if rules.ignore(entry.path.name, is_folder=is_folder) or self._links_to_ignored(entry.path):
@@ -94,7 +102,7 @@ class CodeFolder:
             return False
         target = path.resolve()
         top = self._top_for(target.parent)
-        # The folder that the user has named counts as not ignored, and so do those above it.
+        # The folder that the user has named counts as not ignored, and so do its parents.
         steps = (each for each in (target, *target.parents) if not self._folder.is_relative_to(each))
         return any(
             IgnoreRules.between(top, step.parent).ignore(step.name, is_folder=step.is_dir())
@@ -112,7 +120,7 @@ class CodeFolder:
         return IgnoreRules.between(self._top_for(folder), folder)
 
     def _top_for(self, folder: Path) -> Path:
-        """Where the rules for a folder begin: at its repository's root, if it has one."""
+        """The outermost folder whose ``.gitignore`` applies. In a repository, that is its root."""
         for each in (folder, *folder.parents):
             if (each / ".git").exists():
                 return each

@@ -9,7 +9,7 @@ from airflow_mpi_provider.job.spec.shell_line import with_arguments
 
 _LAUNCHER = re.compile(r"(mpirun|mpiexec|orterun|prterun|horovodrun|deepspeed)(\.\w+)?")
 _RANK_OPTIONS = ("-np", "--np", "-n", "--n", "-c", "--num-proc")
-# Of Open MPI, Hydra and Horovod. Any other option is taken to have one value.
+# The options of Open MPI, Hydra and Horovod that take no value.
 _NO_VALUE = re.compile(
     r"[lqv]|allow-run-as-root|(no-?)?oversubscribe|(tag|timestamp)-output|merge-stderr-to-stdout|verbose|quiet"
     r"|(display|report)-(devel-)?(map|allocation|bindings|topo)|use-hwthread-cpus|no-?local|noprefix|pernode"
@@ -20,10 +20,11 @@ _NO_VALUE = re.compile(
 _TWO_VALUES = re.compile(r"(g|o|prte|pmix)?mca|g?env")
 _PATH_VALUE = re.compile(r"[xf]|g?wd(ir)?|(host|machine|rank)file|path|prefix|.*-(filename|files|agent)")
 _PROGRAM = re.compile(r"\./.*|.*(\.py|\.sh|;)|(.*/)?python[\d.]*|&&|\|\|?")
-# With these, the job's slots no longer bound the number of ranks.
+# Options with which the job's slots no longer limit the number of ranks.
 _OWN_PLACEMENT = re.compile(r"(?i:oversubscribe)|^(-H|-f|--?hosts?|--?hostfile|--?machinefile|--?ppn)(=|$)")
 _MPIRUN = r"\b(?:mpirun|mpiexec|orterun)\b"
-# Inside a substitution, before a pipe or a redirection, or in a function that may be called in those ways.
+# A program may read mpirun's output if mpirun is inside a substitution, before a pipe or a redirection, or in
+# a function that may be called in those ways.
 _CAPTURED = re.compile(
     rf"(?:\$\([^)]{{0,500}}|`[^`]{{0,500}}){_MPIRUN}|{_MPIRUN}(?:\\\n|[^\n]){{0,4000}}?(?<!\|)[|>](?![|&])"
     r"|\(\)\s{0,20}\{|\bfunction\b|\b(?:done|fi|exec)\s{0,20}[|>]|[})] {0,20}[|>]"
@@ -54,7 +55,9 @@ def argv(command: str | Sequence[str] | None, args: Sequence[str], shell: str) -
         return ()
     if not isinstance(command, str):
         return (*command, *args)
-    return (shell, "-c", with_arguments(command), shell, *args) if args else (shell, "-c", command)
+    if not args:
+        return (shell, "-c", command)
+    return (shell, "-c", with_arguments(command), shell, *args)
 
 
 def words(command: str | Sequence[str]) -> list[str]:
@@ -77,7 +80,8 @@ def _launches(line: Sequence[str]) -> bool:
 
 
 def refuse_launcher(command: str | tuple[str, ...]) -> str | tuple[str, ...]:
-    if _launches(line := words(command)):
+    line = words(command)
+    if _launches(line):
         raise ValueError(
             f"this is what each rank runs, so it must not start {line[0]}. Drop that part (its options go in "
             'mpirun_args), or give the whole line as launcher={"command": …} (Chainer: master)'
@@ -89,25 +93,40 @@ def launch_part(command: str | Sequence[str]) -> list[str]:
     """The words from the launcher on, where a line starts with one or a script names exactly one."""
     line = [word for word in words(command) if word.strip()]
     starts = [index for index, word in enumerate(line) if _launches([word])]
-    return line[starts[0] :] if len(starts) == 1 or _launches(line) else []
+    if len(starts) == 1 or _launches(line):
+        return line[starts[0] :]
+    return []
 
 
 def literal_ranks(command: str | Sequence[str]) -> int | None:
     """The number of ranks that a launcher's options spell out, if they do."""
-    rest = launch_part(command)[:0:-1]
-    while rest and (word := rest.pop()).startswith(("-", "$", "`")):
-        option, equals, attached = word.partition("=")
-        name, following = option.lstrip("-"), rest[-1] if rest else "-"
+    line = launch_part(command)
+    position = 1
+    # A variable or a substitution may stand for options. Any other word starts the program's own arguments.
+    while position < len(line) and line[position].startswith(("-", "$", "`")):
+        option, equals, attached = line[position].partition("=")
+        position += 1
+        following = line[position] if position < len(line) else "-"
         if option in _RANK_OPTIONS:
             value = attached if equals else following
             return int(value) if value.isdecimal() and len(value) < 10 else None
-        if equals or name == option or _NO_VALUE.fullmatch(name):
-            continue
-        if _TWO_VALUES.fullmatch(name):
-            del rest[-1 if "=" in following else -2 :]
-        elif _PATH_VALUE.fullmatch(name) or not (following.startswith("-") or _PROGRAM.fullmatch(following)):
-            del rest[-1:]
-    return None  # What follows belongs to the program.
+        if option.startswith("-") and not equals:
+            position += _value_count(option.lstrip("-"), following)
+    return None
+
+
+def _value_count(name: str, following: str) -> int:
+    """How many of the words after a launcher's option are its values."""
+    if _NO_VALUE.fullmatch(name):
+        return 0
+    if _TWO_VALUES.fullmatch(name):
+        return 1 if "=" in following else 2
+    if _PATH_VALUE.fullmatch(name):
+        return 1
+    # Any other option has one value, unless the next word looks like an option or a program.
+    if following.startswith("-") or _PROGRAM.fullmatch(following):
+        return 0
+    return 1
 
 
 def places_ranks_itself(command: str | Sequence[str]) -> bool:
@@ -147,5 +166,7 @@ def with_hydra_tags(options: Sequence[str]) -> tuple[str, ...]:
 
     Tags also land inside long lines, and the "[0] " of ``-prepend-rank`` could not be told from the text.
     """
-    tags = ("-prepend-pattern", "[%r]<output>:") if {"-l", "-prepend-pattern"}.isdisjoint(options) else ()
-    return (*tags, *(word for word in options if word != "-prepend-rank"))
+    kept = tuple(word for word in options if word != "-prepend-rank")
+    if "-l" in options or "-prepend-pattern" in options:
+        return kept
+    return ("-prepend-pattern", "[%r]<output>:", *kept)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from airflow_mpi_provider.job.spec.job import JobSpec
 
 RULE = 2
-"""It is stored with each digest. Raise it with any change that gives an unchanged task another digest."""
+"""The version that is stored with each digest. Raise it if an unchanged task would get another digest."""
 
 
 def digest(spec: "JobSpec") -> str:
@@ -23,7 +23,8 @@ def digest(spec: "JobSpec") -> str:
     if is_function(spec):
         own = dict(spec.files)
         contents.append(own.pop(function_files.CALL).content)
-        del own[function_files.PROGRAM], own[function_files.PLACE]
+        del own[function_files.PROGRAM]
+        del own[function_files.PLACE]
         spec = spec.model_copy(update={"files": own, "command": None})
     contents += [file.content for _, file in sorted(spec.files.items())]
     if spec.code:
@@ -46,7 +47,10 @@ def hashed(spec: "JobSpec", contents: Iterable[bytes]) -> str:
     if spec.manifest:
         # With a manifest the kind has no default, and that of the optional count is 0.
         described["kind"] = spec.kind
-        if (count := spec.optional_count) and not described.setdefault(count, getattr(spec, count)):
-            del described[count]
+        count_field = spec.optional_count
+        if count_field:
+            described.setdefault(count_field, getattr(spec, count_field))
+            if not described[count_field]:
+                del described[count_field]
     hashes = [hashlib.sha256(content).hexdigest() for content in contents]
     return hashlib.sha256(json.dumps([described, hashes], sort_keys=True).encode()).hexdigest()[:32]

@@ -58,11 +58,12 @@ def parse_documents(data: bytes, source: str) -> list[Any]:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
-    """Says where, but quotes nothing: the line may belong to a Secret."""
+    """The error's place and cause. It does not quote the line, which may belong to a Secret."""
     mark = error.problem_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-    begun = error.context_mark
-    context = f" {error.context} (line {begun.line + 1})" if error.context and begun else ""
+    context = ""
+    if error.context and error.context_mark:
+        context = f" {error.context} (line {error.context_mark.line + 1})"
     hints = "".join(f" {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, data))
     return f"{place}{error.problem}{context}.{hints}"
 
@@ -79,7 +80,8 @@ def _check_expansion(data: bytes) -> None:
     """Measure what the aliases stand for from the parser's events, without building any of it."""
     sizes: dict[str, int] = {}
     unclosed: list[tuple[str | None, int]] = []
-    total = repeated = 0
+    total = 0
+    repeated = 0
     for event in yaml.parse(data, _LOADER):
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in sizes:
@@ -128,7 +130,8 @@ def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
         if not isinstance(key, yaml.ScalarNode):
             raise _refusal(key, "a key must be text; put quotes around a value that starts with {{")
         if key.tag == f"{_TAG}merge":
-            for source in item.value if isinstance(item, yaml.SequenceNode) else [item]:
+            sources = item.value if isinstance(item, yaml.SequenceNode) else [item]
+            for source in sources:
                 merged = _entries(source) | merged
         elif key.value in own:
             raise _refusal(key, f"the key {key.value!r} is given twice in one mapping")
@@ -138,16 +141,21 @@ def _entries(node: yaml.Node) -> dict[str, yaml.Node]:
 
 
 def _refuse_split_value(node: yaml.MappingNode) -> None:
-    """In ``{cpu: 0,5}`` the comma starts a key without a value, which would pass for one set to None."""
-    for (_, before), (key, item) in pairwise(node.value if node.flow_style else ()):
-        if item.value == "" and item.tag == f"{_TAG}null" and isinstance(before, yaml.ScalarNode):
-            no_colon = item.start_mark.index == key.end_mark.index
-            if no_colon or key.start_mark.index == before.end_mark.index + 1:
-                raise _refusal(
-                    key,
-                    f"the comma before column {key.start_mark.column + 1} ends the value, since it is inside "
-                    "{ }. Write a fraction with a point, as in 0.5, and put quotes around text with a comma",
-                )
+    """In ``{cpu: 0,5}`` the comma starts a key without a value, which would be read as a key set to None."""
+    if not node.flow_style:
+        return
+    for (_, previous_value), (key, value) in pairwise(node.value):
+        has_no_value = value.value == "" and value.tag == f"{_TAG}null"
+        if not has_no_value or not isinstance(previous_value, yaml.ScalarNode):
+            continue
+        has_no_colon = value.start_mark.index == key.end_mark.index
+        touches_comma = key.start_mark.index == previous_value.end_mark.index + 1
+        if has_no_colon or touches_comma:
+            raise _refusal(
+                key,
+                f"the comma before column {key.start_mark.column + 1} ends the value, since it is inside "
+                "{ }. Write a fraction with a point, as in 0.5, and put quotes around text with a comma",
+            )
 
 
 def _scalar(node: yaml.ScalarNode) -> Any:

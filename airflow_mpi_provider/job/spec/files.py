@@ -1,4 +1,4 @@
-"""Files and code that travel with a job. Local ones are read here, once, so that rendering needs no disk."""
+"""Files and code that are sent with a job. Local ones are read here, once, so rendering needs no disk."""
 
 import gzip
 import hashlib
@@ -30,7 +30,7 @@ from airflow_mpi_provider.job.spec.values import (
 )
 
 MAX_FILES_BYTES = 900 * 1024
-"""Of all files and packed code together. A Secret holds 1 MiB."""
+"""The limit for all files and packed code together. They go into a Secret, which holds 1 MiB."""
 _MAX_FOLDER_BYTES = 20 * 1024 * 1024
 _MAX_FOLDER_FILES = 5000
 _ELSEWHERE = "put the rest in the image, in git or on a mount"
@@ -64,8 +64,9 @@ def largest(sizes: Mapping[str, int], unit: str = "bytes") -> str:
 
 
 def _requirements(value: Any, info: ValidationInfo) -> Any:
-    """Text is the path of a requirements file."""
-    if not isinstance(value := parse_literal(value), str | Path):
+    """If the value is the path of a requirements file, return that file's lines without comments."""
+    value = parse_literal(value)
+    if not isinstance(value, str | Path):
         return value
     local = _local(str(value), info)
     try:
@@ -112,7 +113,8 @@ class File(Value):
                 raise ValueError(f"there is no file at {local}; paths are relative to the DAG or job file")
             if local.stat().st_size > MAX_FILES_BYTES:
                 raise ValueError(f"{local} is too large: {TOO_LARGE}")
-            self._content, self._executable = local.read_bytes(), _is_executable(local)
+            self._content = local.read_bytes()
+            self._executable = _is_executable(local)
         except OSError as error:
             raise ValueError(f"{error!s:.300}") from None
         return self
@@ -169,7 +171,7 @@ class Code(Value):
             raise ValueError("ref and secret go with git")
         if self.path is None and (self.exclude or self.include):
             raise ValueError("exclude and include go with path")
-        if self.git and (url := urlsplit(self.git)).username and (url.password or url.scheme != "ssh"):
+        if self.git and _holds_login(self.git):
             raise ValueError("the URL holds a login, which anyone who can list pods would see; use secret")
         if self.path is not None:
             try:
@@ -180,7 +182,7 @@ class Code(Value):
 
     @property
     def folder(self) -> Path | None:
-        """Where ``path`` leads."""
+        """The local folder that ``path`` names."""
         return self._folder
 
     @property
@@ -190,7 +192,7 @@ class Code(Value):
 
     @property
     def names(self) -> list[str]:
-        """Those of the files in the archive."""
+        """The names of the files in the archive."""
         return [member.name for member in self._members]
 
     @property
@@ -238,15 +240,25 @@ class Code(Value):
         self._archive = gzip.compress(packed.getvalue(), compresslevel=9, mtime=0)
 
 
+def _holds_login(git_url: str) -> bool:
+    """A user name alone is no secret in an SSH URL. In any other URL it may be a token."""
+    url = urlsplit(git_url)
+    if not url.username:
+        return False
+    return bool(url.password) or url.scheme != "ssh"
+
+
 def _is_executable(path: Path) -> bool:
     return bool(path.stat().st_mode & 0o100)
 
 
 def _checked_sizes(folder: Path, files: Mapping[str, Path]) -> Counter[str]:
     """The bytes in each of the folder's own entries, if the files are within the limits."""
-    counts, sizes = Counter[str](), Counter[str]()
+    counts = Counter[str]()
+    sizes = Counter[str]()
     for name, path in files.items():
-        entry = "".join(name.partition("/")[:2])
+        first_part, slash, _ = name.partition("/")
+        entry = first_part + slash
         counts[entry] += 1
         sizes[entry] += path.stat().st_size
     if len(files) > _MAX_FOLDER_FILES:

@@ -19,14 +19,14 @@ _Glob = re.Pattern[str] | None
 
 @dataclass(frozen=True)
 class Pattern:
-    """It matches a file or folder itself, and not what lies in that."""
+    """One gitignore pattern. It matches a file or a folder, but not the folder's contents."""
 
     text: str
     globs: tuple[_Glob, ...]
     negated: bool
     folders_only: bool
     anchored: bool
-    """It has a path. Otherwise it matches a name at any depth."""
+    """Whether the pattern is a path. Any other pattern matches a name at any depth."""
 
     @classmethod
     def parse(cls, line: str) -> "Pattern":
@@ -46,7 +46,7 @@ class Pattern:
         return _matches(self.globs, path if self.anchored else path[-1:])
 
     def leads_into(self, folder: Parts) -> bool:
-        """Whether it has a path, which may go on in this folder."""
+        """Whether the pattern is a path that may match something inside this folder."""
         for glob, name in zip(self.globs, folder, strict=False):
             if glob is _ANY_FOLDERS:
                 return True
@@ -66,14 +66,17 @@ def _glob(part: str) -> _Glob:
 def _matches(globs: Sequence[_Glob], path: Parts) -> bool:
     if not globs or not path:
         return not globs and not path
-    first, rest = globs[0], globs[1:]
+    first, *rest = globs
     if first is _ANY_FOLDERS:
         return not rest or any(_matches(rest, path[skipped:]) for skipped in range(len(path)))
     return bool(first.match(path[0])) and _matches(rest, path[1:])
 
 
 def last_match(patterns: Sequence[Pattern], path: Parts, *, is_folder: bool) -> Pattern | None:
-    return next((each for each in reversed(patterns) if each.matches(path, is_folder=is_folder)), None)
+    for pattern in reversed(patterns):
+        if pattern.matches(path, is_folder=is_folder):
+            return pattern
+    return None
 
 
 def parse(lines: Iterable[str]) -> tuple[Pattern, ...]:
@@ -83,7 +86,7 @@ def parse(lines: Iterable[str]) -> tuple[Pattern, ...]:
 @dataclass(frozen=True)
 class _IgnoreFile:
     patterns: tuple[Pattern, ...]
-    way: Parts = ()
+    path_below: Parts = ()
     """The path from this file's folder to the folder in which it is applied."""
 
 
@@ -102,13 +105,13 @@ class IgnoreRules:
         return rules
 
     def inside(self, folder: Path) -> "IgnoreRules":
-        """The rules one level down."""
-        moved = tuple(replace(each, way=(*each.way, folder.name)) for each in self.files)
+        """The rules for a direct subfolder of the folder that these rules are for."""
+        moved = tuple(replace(each, path_below=(*each.path_below, folder.name)) for each in self.files)
         return IgnoreRules(moved)._with_file_of(folder)
 
     def ignore(self, name: str, *, is_folder: bool) -> bool:
         for each in reversed(self.files):
-            if pattern := last_match(each.patterns, (*each.way, name), is_folder=is_folder):
+            if pattern := last_match(each.patterns, (*each.path_below, name), is_folder=is_folder):
                 return not pattern.negated
         return False
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
@@ -11,7 +12,7 @@ from pydantic import Field
 
 from airflow_mpi_provider.job.spec.command_line import argv, launch_part, literal
 from airflow_mpi_provider.job.spec.groups import Group
-from airflow_mpi_provider.job.spec.pod_options import ProgramRole, Role
+from airflow_mpi_provider.job.spec.pod_options import Arguments, Command, ProgramRole, Role
 from airflow_mpi_provider.job.spec.quantities import Resources
 from airflow_mpi_provider.job.spec.values import Value
 from airflow_mpi_provider.job.stored import tracking
@@ -24,7 +25,7 @@ _IDLE = re.compile(
     rf"(?:(?:/\S*/)?(?:ba|da)?sh -c (?:-- )?)?(?:{_PAUSE}|while (?:true|:);? do {_PAUSE};? done);?"
 )
 _DERIVED = Field(exclude=True)
-"""Stays out of the spec's digest."""
+"""Marks a field that is derived from the manifest, and so stays out of the spec's digest."""
 
 
 def title(item: Object) -> str:
@@ -52,7 +53,7 @@ class ReplicaSet:
     name: str
     """As in ``Group.name``: ``launcher``, ``server``, ``worker-<set>``."""
     keys: tuple[str, ...]
-    """The way to it from the job's ``spec``."""
+    """The keys that lead from the job's ``spec`` to this replica set."""
     fields: Object
     main_name: str = ""
     """The main container is the one of this name, or else the first."""
@@ -85,13 +86,16 @@ class ReplicaSet:
     @property
     def only_idles(self) -> bool:
         """Whether the template shows that nothing in the pod listens."""
-        pod, line = self.template["spec"], " ".join(" ".join(command_line(self.main)).split())
-        sidecars = [
-            *pod["containers"][1:],
-            *(c for c in pod.get("initContainers", ()) if "restartPolicy" in c),
-        ]
-        hooked = "postStart" in self.main.get("lifecycle", {})
-        return bool(self.main.get("command") and not sidecars and not hooked and _IDLE.fullmatch(line))
+        pod = self.template["spec"]
+        if not self.main.get("command"):
+            return False
+        has_other_containers = len(pod["containers"]) > 1
+        has_sidecars = any("restartPolicy" in each for each in pod.get("initContainers", ()))
+        has_start_hook = "postStart" in self.main.get("lifecycle", {})
+        if has_other_containers or has_sidecars or has_start_hook:
+            return False
+        words = " ".join(command_line(self.main)).split()
+        return bool(_IDLE.fullmatch(" ".join(words)))
 
     @property
     def probed_port(self) -> int | None:
@@ -136,13 +140,13 @@ class ParsedManifest(Value):
 
     @property
     def retries(self) -> int | None:
-        """Of the lead, if the manifest asks for any."""
+        """How often the lead is retried, if the manifest asks for retries."""
         return self.parameters.get("backoff_limit")
 
     def lead_computes(self, lead: Group) -> bool:
-        return self.lead_is_worker == "always" or (
-            self.lead_is_worker == "with-gpu" and lead.resources.gpus > 0
-        )
+        if self.lead_is_worker == "with-gpu":
+            return lead.resources.gpus > 0
+        return self.lead_is_worker == "always"
 
     def source(self, group: Group) -> ReplicaSet | None:
         """The part of the manifest that a group comes from."""
@@ -150,50 +154,77 @@ class ParsedManifest(Value):
         return sets.get(group.name) or sets.get(group.role)
 
     def replica_set(self, group: Group) -> ReplicaSet:
-        """Like `source`, with the template of a group that is `on_template`."""
-        source = self.source(group) or self.replica_sets[0]  # Without a lead, the first worker is one.
+        """The group's `source`, with the template that `on_template` has given to the group."""
+        # If the manifest has no lead, the first worker is the lead.
+        source = self.source(group) or self.replica_sets[0]
         return replace(source, fields=source.fields | {"template": group.pod.template})
 
 
 def on_template(group: Group, source: ReplicaSet, job: Any, roles: list[Role]) -> Group:
     """The group with the manifest's template, as the job's and its roles' parameters change it."""
     replicas = replace(source, fields=deepcopy(source.fields))
-    main, command, args = replicas.main, None, None
-    for level in (job, *roles):
+    main = replicas.main
+    levels = (job, *roles)
+    for level in levels:
         _remove_unset(replicas, level)
-        if isinstance(level, ProgramRole):
-            command, args = (command, args) if level.command is None else (level.command, None)
-            args = args if level.args is None else level.args
+
+    command, args = _command_and_args(levels)
     program = argv(command, args or (), job.shell)
-    line = program or command_line(main if args is None else main | {"args": args})
     if program:
+        line = program
         main.pop("args", None)
-    if program or args is not None:
-        main["command" if program else "args"] = [literal(word) for word in program or args or ()]
+        main["command"] = [literal(word) for word in program]
+    elif args is not None:
+        line = command_line(main | {"args": args})
+        main["args"] = [literal(word) for word in args]
+    else:
+        line = command_line(main)
+
     resources = group.resources
-    if resources.limits or resources.requests or any("resources" in role.model_fields_set for role in roles):
+    role_sets_resources = any("resources" in role.model_fields_set for role in roles)
+    if resources.limits or resources.requests or role_sets_resources:
         main.pop("resources", None)
     else:
         written = main.get("resources", {})
         resources = Resources.model_construct(
             requests=written.get("requests", {}), limits=written.get("limits", {})
         )
+
     metadata = replicas.template.setdefault("metadata", {})
     metadata.setdefault("annotations", {})[tracking.MAIN_CONTAINER] = main["name"]
     pod = group.pod.model_copy(update={"template": replicas.template})
     return replace(group, pod=pod, resources=resources, program=program, line=line)
 
 
+def _command_and_args(levels: Sequence[Any]) -> tuple[Command | None, Arguments | None]:
+    """Each level overrides those before it. A level that gives a command also discards their ``args``."""
+    command = None
+    args = None
+    for level in levels:
+        if not isinstance(level, ProgramRole):
+            continue
+        if level.command is not None:
+            command = level.command
+            args = level.args
+        elif level.args is not None:
+            args = level.args
+    return command, args
+
+
 def _remove_unset(replicas: ReplicaSet, level: Any) -> None:
     """A key that is set to None removes the manifest's entry, as it would an earlier level's."""
     main = replicas.main
-    for key, identity, given in (
-        ("env", "name", level.env_vars),
-        ("volumeMounts", "mountPath", level.mounts),
-    ):
-        if unset := {name for name, value in (given or {}).items() if value is None}:
-            main[key] = [entry for entry in main.get(key, ()) if entry[identity] not in unset]
+    if names := _unset_keys(level.env_vars):
+        main["env"] = [each for each in main.get("env", ()) if each["name"] not in names]
+    if paths := _unset_keys(level.mounts):
+        main["volumeMounts"] = [
+            each for each in main.get("volumeMounts", ()) if each["mountPath"] not in paths
+        ]
+    metadata = replicas.template.get("metadata", {})
     for key in ("labels", "annotations"):
-        for name, text in (getattr(level, key) or {}).items():
-            if text is None:
-                replicas.template.get("metadata", {}).get(key, {}).pop(name, None)
+        for name in _unset_keys(getattr(level, key)):
+            metadata.get(key, {}).pop(name, None)
+
+
+def _unset_keys(given: Mapping[str, Any] | None) -> set[str]:
+    return {key for key, value in (given or {}).items() if value is None}

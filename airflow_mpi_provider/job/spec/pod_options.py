@@ -35,7 +35,7 @@ from airflow_mpi_provider.job.spec.values import (
 _LONGEST_ARGUMENT = 128 * 1024
 _FIELDS = ("password", "login", "host", "port", "schema", "uri", "extra")
 _OF_AIRFLOW = ({"connection", "field"}, {"connection"}, {"variable"})
-"""A mapping with one of these keys among others is a value."""
+"""A mapping names a source in Airflow only if it has exactly these keys. With more keys, it is a value."""
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _TOLERATION = re.compile(rf"([\w./-]+)(?:=([\w.-]*))?(?::({'|'.join(_EFFECTS)})?)?(?:,(Equal|Exists))?")
 
@@ -78,21 +78,30 @@ class Variable(Value):
         """Names a connection's field or a Variable, as ``field:ID:NAME`` or ``variable:KEY``."""
         if self.connection:
             return f"field:{self.connection}:{self.field}"
-        return self.variable and f"variable:{self.variable}"
+        if self.variable:
+            return f"variable:{self.variable}"
+        return None
 
     @property
     def source(self) -> dict[str, Any] | None:
         """The ``valueFrom`` of a variable that is not plain text."""
-        if name := self.secret or self.config_map:
-            return {"secretKeyRef" if self.secret else "configMapKeyRef": {"name": name, "key": self.key}}
+        if self.secret:
+            return {"secretKeyRef": {"name": self.secret, "key": self.key}}
+        if self.config_map:
+            return {"configMapKeyRef": {"name": self.config_map, "key": self.key}}
         return self.value_from
 
 
 def _text_or_source(data: Any) -> Any:
     """Text stays text even where it spells a source: it may come from whoever triggered the run."""
-    keys = set(data) if isinstance(data, dict) else set()
-    source = keys & {"secret", "config_map", "key", "value_from"} or keys in _OF_AIRFLOW
-    return data if source or isinstance(data, Variable) else {"value": as_text(data)}
+    if isinstance(data, Variable):
+        return data
+    if isinstance(data, dict):
+        keys = set(data)
+        is_in_cluster = not keys.isdisjoint({"secret", "config_map", "key", "value_from"})
+        if is_in_cluster or keys in _OF_AIRFLOW:
+            return data
+    return {"value": as_text(data)}
 
 
 class Mount(Value):
@@ -110,7 +119,8 @@ class Mount(Value):
 
 
 def _toleration(value: Any) -> Any:
-    if not isinstance(value := parse_literal(value), str):
+    value = parse_literal(value)
+    if not isinstance(value, str):
         return value
     if value.strip().lower() == "all":
         return {"operator": "Exists"}
@@ -118,9 +128,14 @@ def _toleration(value: Any) -> Any:
     if match is None:
         raise ValueError(f'write "all" or "key=value:effect", where effect is one of {", ".join(_EFFECTS)}')
     key, wanted, effect, operator = match.groups()
-    operator = operator or ("Exists" if wanted is None else "Equal")
-    fields = {"key": key, "operator": operator, "value": operator == "Equal" and wanted, "effect": effect}
-    return {name: field for name, field in fields.items() if field}
+    if not operator:
+        operator = "Exists" if wanted is None else "Equal"
+    toleration = {"key": key, "operator": operator}
+    if operator == "Equal" and wanted:
+        toleration["value"] = wanted
+    if effect:
+        toleration["effect"] = effect
+    return toleration
 
 
 def _listed(value: Any) -> Any:
@@ -129,7 +144,12 @@ def _listed(value: Any) -> Any:
 
 
 def _rdma(value: Any) -> Any:
-    return {"true": "rdma/hca", "false": None}.get(str(numeric_value(value)).strip().lower(), value)
+    text = str(numeric_value(value)).strip().lower()
+    if text == "true":
+        return "rdma/hca"
+    if text == "false":
+        return None
+    return value
 
 
 def _unreserved(name: str) -> str:
@@ -142,16 +162,28 @@ def _command(value: Any) -> Any:
     words = parse_literal(value)
     if isinstance(words, list | tuple):
         command: str | tuple[str, ...] = tuple(map(as_text, words))
-    else:
+    elif isinstance(value, bool):
         # YAML reads the program `true` as a boolean.
-        command = str(value).lower() if isinstance(value, bool) else as_text(value).strip()
+        command = str(value).lower()
+    else:
+        command = as_text(value).strip()
     if not command or not command[0]:
         raise ValueError("must not be empty")
-    if re.match(r"[^ \t\n'\"#=]*\xa0", command if isinstance(command, str) else command[0]):
+    start = command if isinstance(command, str) else command[0]
+    if re.match(r"[^ \t\n'\"#=]*\xa0", start):
         raise ValueError("has non-breaking spaces, as text copied from a web page does; replace them")
     if isinstance(command, str) and len(command) > _LONGEST_ARGUMENT:
         raise ValueError("is longer than 128 KiB, the most that Linux gives to a shell; put it in files")
     return command
+
+
+def _secret_name(value: Any) -> Any:
+    """A pod spec lists its pull secrets as ``{name: …}``, so that form is accepted too."""
+    return value.get("name") if isinstance(value, dict) else value
+
+
+def _variables(value: Any) -> Any:
+    return env_mapping(bounded(parse_literal(value)))
 
 
 as_list = BeforeValidator(_listed)
@@ -164,15 +196,13 @@ _VariableName = Annotated[
     matching(r"(?a)[-._a-zA-Z][-.\w]*", 253, "letters, digits and _, not starting with a digit"),
     AfterValidator(_unreserved),
 ]
-_SecretName = Annotated[ObjectName, BeforeValidator(lambda v: v.get("name") if isinstance(v, dict) else v)]
+_SecretName = Annotated[ObjectName, BeforeValidator(_secret_name)]
 
 # In the mappings that merge by key, None removes what an earlier level has set.
 _Variable = Annotated[
     Variable, BeforeValidator(_text_or_source, json_schema_input_type=Variable | str | float | bool)
 ]
-Variables = Annotated[
-    dict[_VariableName, _Variable | None], BeforeValidator(lambda v: env_mapping(bounded(parse_literal(v))))
-]
+Variables = Annotated[dict[_VariableName, _Variable | None], BeforeValidator(_variables)]
 Mounts = Annotated[dict[PodPath, Mount | None], ParsedLiteral]
 Command = Annotated[str | tuple[str, ...], BeforeValidator(_command, json_schema_input_type=str | list[Text])]
 Arguments = Annotated[tuple[Text, ...], ParsedLiteral]

@@ -57,9 +57,11 @@ class _Resources(Value):
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        # A pod does run with too small a request or too large a limit.
-        for name, amounts in (("memory", self.limits), ("cpu", self.limits | self.requests)):
-            plausible(name, amounts.get(name, "0"))
+        # A pod still runs with a tiny memory request or a huge CPU limit, so those are not refused.
+        plausible("memory", self.limits.get("memory", "0"))
+        # Kubernetes takes a limit for the request, where there is none.
+        requests = self.limits | self.requests
+        plausible("cpu", requests.get("cpu", "0"))
         return self
 
 

@@ -15,7 +15,7 @@ class Problem(NamedTuple):
     path: str
     text: str
     depends_on: tuple[str, ...] = ()
-    """Parameters without which this may be no problem at all."""
+    """If one of these parameters is invalid itself, this problem may be a consequence, and is not shown."""
 
 
 def located(error: ValidationError, data: Any) -> list[Problem]:
@@ -28,11 +28,14 @@ def _path(location: tuple[str | int, ...], params: Any) -> str:
     for step in location:
         params = parse_literal(params)
         if isinstance(params, list) and isinstance(step, int):
-            path, params = f"{path}[{step}]", params[step]
+            path += f"[{step}]"
+            params = params[step]
         elif isinstance(params, dict) and step in params:
-            path, params = f"{path}.{step}", params[step]
+            path += f".{step}"
+            params = params[step]
         elif isinstance(params, dict | list) and step not in ("[key]", "requests", "limits"):
-            path, params = f"{path}.{step}", None
+            path += f".{step}"
+            params = None
     return path.removeprefix(".")
 
 

@@ -42,13 +42,25 @@ def _suggested(quantity: str) -> str:
 
 def plausible(name: str, quantity: str) -> str:
     """Refuses an amount that is valid, but with which no container can run."""
-    number, size = quantity.rstrip("imkKMGTPE"), amount(quantity)
-    if name == "cpu" and (size >= _MOST_CORES or quantity[len(number) :] not in ("", "m")):
-        raise ValueError(f'{quantity} is {size:,f} cores; did you mean "{number}m" (thousandths of a core)?')
-    if name != "cpu" and name in _STANDARD and (0 < size < _FEWEST_BYTES or (size % 1 and "m" in quantity)):
-        likely = f'"{number}Mi"' + ("" if "m" in quantity else f' or "{number}Gi"')
-        reason = ', since "m" means thousandths' if "m" in quantity else ""
-        raise ValueError(f"{quantity} is {size.normalize():,f} bytes{reason}; did you mean {likely}?")
+    size = amount(quantity)
+    number = quantity.rstrip("imkKMGTPE")
+    unit = quantity.removeprefix(number)
+    if name == "cpu":
+        if size >= _MOST_CORES or unit not in ("", "m"):
+            raise ValueError(
+                f'{quantity} is {size:,f} cores; did you mean "{number}m" (thousandths of a core)?'
+            )
+    elif name in _STANDARD:
+        is_tiny = 0 < size < _FEWEST_BYTES
+        if unit == "m" and (is_tiny or size % 1):
+            raise ValueError(
+                f'{quantity} is {size.normalize():,f} bytes, since "m" means thousandths; '
+                f'did you mean "{number}Mi"?'
+            )
+        if is_tiny:
+            raise ValueError(
+                f'{quantity} is {size.normalize():,f} bytes; did you mean "{number}Mi" or "{number}Gi"?'
+            )
     return quantity
 
 
@@ -83,14 +95,17 @@ class Resources(Value):
         if not isinstance(data, dict):
             return data
         data = {key: value for key, value in data.items() if value is not None}
-        return data if {"requests", "limits"} & set(data) else {"requests": data, "limits": data}
+        if "requests" in data or "limits" in data:
+            return data
+        return {"requests": data, "limits": data}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         # Devices cannot be overcommitted, so Kubernetes wants a limit beside each request for one.
         devices = {name: quantity for name, quantity in self.requests.items() if name not in _STANDARD}
         limits = self.limits
-        limits.update(devices | limits)
+        for name, quantity in devices.items():
+            limits.setdefault(name, quantity)
         for name, quantity in (*self.requests.items(), *limits.items()):
             plausible(name, quantity)
         for name in self.requests | limits:
@@ -98,9 +113,10 @@ class Resources(Value):
             limit = amount(limits[name]) if name in limits else request
             if name not in _STANDARD and (request % 1 or limit % 1):
                 raise ValueError(f"{name} must be a whole number")
-            if request > limit or (name in devices and request != limit):
-                relation = "equal" if name in devices else "not exceed"
-                raise ValueError(f"the request for {name} must {relation} its limit, {limits[name]}")
+            if name in devices and request != limit:
+                raise ValueError(f"the request for {name} must equal its limit, {limits[name]}")
+            if request > limit:
+                raise ValueError(f"the request for {name} must not exceed its limit, {limits[name]}")
         return self
 
     @property

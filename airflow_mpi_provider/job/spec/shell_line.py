@@ -15,13 +15,14 @@ _BETWEEN_WORDS = re.compile(
 _PREFIX = re.compile(r"(?s)\w+=.*|[!{]|if|then|elif|else|while|until|do|exec|env|time|nohup")
 _ENDS = (")", "}", "fi", "done", "esac")
 _PIPES = ("|", "|&")
-# What stands around a training program in a line, and is not taken for it.
+# Utilities that often surround a training program in a line. They are never taken for the program.
 _UTILITY = re.compile(
     r"[.:\[]|\[\[|awk|cat|cd|chmod|cp|curl|cut|date|df|echo|exit|export|false|find|for|free|e?grep|gzip|head"
     r"|hostname|kill|ln|logger|ls|lscpu|mkdir|mv|nvidia-smi|pip3?|printenv|printf|ps|pwd|rm|rsync|sed|seq|set"
     r"|sleep|sort|source|sync|tail|tar|tee|test|touch|tr|true|ts|ulimit|uniq|wait|wc|wget|yes|zcat"
 )
 _PARAMETER = re.compile(r"\$\{?[@*\d]")
+_ALL_PARAMETERS = re.compile(r'"?\$(@|\{@\})"?')
 
 
 @dataclass
@@ -30,8 +31,9 @@ class _Command:
     """The operator that joins it to the command before."""
     after: str = ""
     words: list[str] = field(default_factory=list)
-    """As written, without redirections."""
+    """The words as they are written, without redirections."""
     end: int = 0
+    """The position in the line after the command's last word, or 0 if it has no word yet."""
 
     @property
     def name(self) -> str:
@@ -39,9 +41,10 @@ class _Command:
 
     @property
     def is_program(self) -> bool:
-        return bool(self.name) and not _UTILITY.fullmatch(
-            self.name.removeprefix("/usr").removeprefix("/bin/")
-        )
+        if not self.name:
+            return False
+        base_name = self.name.removeprefix("/usr").removeprefix("/bin/")
+        return not _UTILITY.fullmatch(base_name)
 
     @property
     def unquoted(self) -> list[str]:
@@ -52,14 +55,20 @@ class _Command:
 
 
 def _word_end(line: str, at: int) -> int:
+    """Where the word that starts at ``at`` ends. A substitution is part of the word, with all it holds."""
     depth = 0
     while at < len(line):
         if line.startswith(("$(", "<(", ">(", "=("), at):
-            depth, at = depth + 1, at + 2
+            depth += 1
+            at += 2
         elif piece := _PIECE.match(line, at):
             at = piece.end()
         elif depth:
-            depth, at = depth + (line[at] == "(") - (line[at] == ")"), at + 1
+            if line[at] == "(":
+                depth += 1
+            elif line[at] == ")":
+                depth -= 1
+            at += 1
         else:
             break
     return at
@@ -67,58 +76,83 @@ def _word_end(line: str, at: int) -> int:
 
 def _commands(line: str) -> list[_Command]:
     """The simple commands in order. A closing bracket counts as one, as ``done`` does."""
-    commands, at, redirection = [_Command()], 0, ""
-    delimiters: list[str] = []
+    commands = [_Command()]
+    at = 0
+    redirection = ""  # The redirection whose target is the next word.
+    delimiters: list[str] = []  # The delimiters of the here-documents that start on the next line.
     while at < len(line):
-        last = commands[-1]
-        if (gap := _BETWEEN_WORDS.match(line, at)) is None:
-            last.end = _word_end(line, at)
-            word, at = line[at : last.end], last.end
+        current = commands[-1]
+        gap = _BETWEEN_WORDS.match(line, at)
+        if gap is None:
+            current.end = _word_end(line, at)
+            word = line[at : current.end]
+            at = current.end
             if not redirection:
-                last.words.append(word)
+                current.words.append(word)
             elif redirection.lstrip("0123456789") in ("<<", "<<-"):
                 delimiters.append(re.sub(r"""['"\\]""", "", word))
             redirection = ""
             continue
-        at, redirection = gap.end(), gap["redirection"] or redirection
-        if operator := gap["operator"]:
-            if last.end:
-                last.after = operator
-                commands.append(_Command(before=operator))
-            if operator == ")":
-                commands[-1].words, commands[-1].end = [")"], at
-            while operator == "\n" and delimiters:
-                close = re.compile(rf"(?m)^\t*{re.escape(delimiters.pop(0))}$").search(line, at)
-                at = close.end() if close else len(line)
+        at = gap.end()
+        if gap["redirection"]:
+            redirection = gap["redirection"]
+        operator = gap["operator"]
+        if operator and current.end:
+            current.after = operator
+            commands.append(_Command(before=operator))
+        if operator == ")":
+            commands[-1].words = [")"]
+            commands[-1].end = at
+        elif operator == "\n":
+            while delimiters:
+                at = _here_document_end(line, at, delimiters.pop(0))
     return [command for command in commands if command.end]
+
+
+def _here_document_end(line: str, start: int, delimiter: str) -> int:
+    closing = re.compile(rf"(?m)^\t*{re.escape(delimiter)}$").search(line, start)
+    return closing.end() if closing else len(line)
 
 
 def scripts(words: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
     """Each line that these words give to ``sh -c``, with the words after it."""
-    shell = False
+    in_shell_options = False
     for index, (word, following) in enumerate(pairwise(words)):
-        if shell and re.fullmatch(r"-[a-z]*c[a-z]*", word) and not following.startswith("-"):
+        if in_shell_options and re.fullmatch(r"-[a-z]*c[a-z]*", word) and not following.startswith("-"):
             yield following, words[index + 2 :]
-        shell = bool(_SHELL.fullmatch(word)) or (shell and word.startswith(("-", "pipefail")))
+        if _SHELL.fullmatch(word):
+            in_shell_options = True
+        elif not word.startswith(("-", "pipefail")):
+            in_shell_options = False
 
 
 def _reads_arguments(line: str) -> bool:
-    commands = _commands(line)
-    pieces = (piece for command in commands for word in command.words for piece in _PIECE.findall(word))
-    return bool(_PARAMETER.search("".join(piece for piece in pieces if piece[0] not in "'\\"))) or any(
-        command.name == "getopts" or (command.name == "for" and "in" not in command.words)
-        for command in commands
-    )
+    """Whether the line uses its positional parameters."""
+    expanded = []
+    for command in _commands(line):
+        loops_over_arguments = command.name == "for" and "in" not in command.words
+        if command.name == "getopts" or loops_over_arguments:
+            return True
+        for word in command.words:
+            # The shell expands nothing inside single quotes or after a backslash.
+            expanded += [piece for piece in _PIECE.findall(word) if piece[0] not in "'\\"]
+    return bool(_PARAMETER.search("".join(expanded)))
 
 
 def drops_arguments(words: Sequence[str]) -> bool:
     """Whether this is ``sh -c LINE`` with words after it that the line does not read."""
-    for line, rest in scripts(words) if words and _SHELL.fullmatch(words[0]) else ():
-        # The first of them becomes $0, which is meant for a name.
-        if rest and re.match(r"--?\w", rest[0]) and "$0" not in line:
-            return True
-        return bool(set(rest) - {words[0], "sh", "bash", "--", "_"}) and not _reads_arguments(line)
-    return False
+    if not words or not _SHELL.fullmatch(words[0]):
+        return False
+    script = next(scripts(words), None)
+    if script is None:
+        return False
+    line, rest = script
+    # The first word after the line becomes $0, so an option in that place is lost.
+    if rest and re.match(r"--?\w", rest[0]) and "$0" not in line:
+        return True
+    placeholders = {words[0], "sh", "bash", "--", "_"}
+    has_arguments = not placeholders.issuperset(rest)
+    return has_arguments and not _reads_arguments(line)
 
 
 def with_arguments(line: str) -> str:
@@ -127,33 +161,62 @@ def with_arguments(line: str) -> str:
     >>> with_arguments("cd /app && python train.py  # nightly")
     'cd /app && python train.py "$@"  # nightly'
     """
-    if not (commands := _commands(line)):
+    commands = _commands(line)
+    if not commands or _passes_arguments_itself(commands):
         return line
-    *earlier, last = commands
-    programs = [command for command in commands if command.is_program]
-    if not any(command.after == "(" for command in commands) and any(
-        re.fullmatch(r'"?\$(@|\{@\})"?', word) for command in programs for word in command.words
-    ):
-        return line
-    if last.after in ("&&", "||", *_PIPES) or (last.after in (";", "&") and not programs):
-        # As in `cd /app &&`: the arguments are a command themselves.
+    if _arguments_are_a_command(commands):
         return f'{line} "$@"'
-    misplaced = (
-        last.after == "&"
-        or last.name in _ENDS
-        or (len(line) - len(line.rstrip("\\"))) % 2
-        or (programs and last.name and not last.is_program)
-        or (last.before == "||" and earlier[-1].is_program)
-        or any(not (_reads_arguments(own) and (rest or "$0" in own)) for own, rest in scripts(last.unquoted))
-    )
-    return line if misplaced else f'{line[: last.end]} "$@"{line[last.end :]}'
+    if not _last_command_takes_arguments(line, commands):
+        return line
+    end = commands[-1].end
+    return f'{line[:end]} "$@"{line[end:]}'
+
+
+def _passes_arguments_itself(commands: Sequence[_Command]) -> bool:
+    # Inside a function that the line defines, "$@" stands for that function's arguments.
+    if any(command.after == "(" for command in commands):
+        return False
+    for command in commands:
+        if command.is_program and any(map(_ALL_PARAMETERS.fullmatch, command.words)):
+            return True
+    return False
+
+
+def _arguments_are_a_command(commands: Sequence[_Command]) -> bool:
+    """Whether the line ends where a command must follow, as ``cd /app &&`` does."""
+    last_operator = commands[-1].after
+    if last_operator in ("&&", "||", *_PIPES):
+        return True
+    return last_operator in (";", "&") and not any(command.is_program for command in commands)
+
+
+def _last_command_takes_arguments(line: str, commands: Sequence[_Command]) -> bool:
+    """Whether arguments after the last command would reach the program that the user means."""
+    *earlier, last = commands
+    runs_in_background = last.after == "&"
+    closes_a_block = last.name in _ENDS
+    trailing_backslashes = len(line) - len(line.rstrip("\\"))
+    ends_in_escape = trailing_backslashes % 2 == 1
+    is_utility = bool(last.name) and not last.is_program
+    is_utility_after_program = is_utility and any(command.is_program for command in earlier)
+    is_fallback = last.before == "||" and earlier[-1].is_program
+    if runs_in_background or closes_a_block or ends_in_escape or is_utility_after_program or is_fallback:
+        return False
+    return all(_script_receives_arguments(script, rest) for script, rest in scripts(last.unquoted))
+
+
+def _script_receives_arguments(script: str, rest: Sequence[str]) -> bool:
+    """Whether ``sh -c SCRIPT REST`` would read further words. Without ``rest``, the first becomes $0."""
+    return _reads_arguments(script) and (bool(rest) or "$0" in script)
 
 
 def executed(words: Sequence[str]) -> Iterator[str]:
     """The names of the programs that a command line starts itself."""
-    yield from (word.rpartition("/")[2] for word in words[:1])
+    if words:
+        yield words[0].rpartition("/")[2]
     for line, _ in scripts(words):
-        yield from (command.name.strip("'\"").rpartition("/")[2] for command in _commands(line))
+        for command in _commands(line):
+            yield command.name.strip("'\"").rpartition("/")[2]
 
 
 def programs(words: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -162,10 +225,13 @@ def programs(words: Sequence[str]) -> Iterator[Sequence[str]]:
     >>> list(programs(["sh", "-c", "cd code && python train.py 'a b' > log"]))
     [['python', 'train.py', 'a b']]
     """
-    if not (lines := [line for line, _ in scripts(words)]):
+    lines = [line for line, _ in scripts(words)]
+    if not lines:
         yield words
-    for command in (command for line in lines for command in _commands(line) if command.is_program):
-        yield from programs(command.unquoted)
+    for line in lines:
+        for command in _commands(line):
+            if command.is_program:
+                yield from programs(command.unquoted)
 
 
 def first_script(words: Sequence[str]) -> str:
@@ -174,12 +240,17 @@ def first_script(words: Sequence[str]) -> str:
     >>> first_script(["sh", "-c", "python -u train.py --data a.py"]), first_script(["sh", "-c", "cd a; ./b"])
     ('train.py', '')
     """
-    for line, _ in scripts(words):
-        return next((first_script(command.unquoted) for command in _commands(line)), "")
-    found = (
-        word for at, word in enumerate(words) if word.endswith((".py", ".sh")) or (not at and "/" in word)
-    )
-    return next((word for word in found if not word.startswith(("/", "-"))), "")
+    script = next(scripts(words), None)
+    if script is not None:
+        line, _ = script
+        commands = _commands(line)
+        return first_script(commands[0].unquoted) if commands else ""
+    for index, word in enumerate(words):
+        is_executed_by_path = index == 0 and "/" in word
+        is_script = word.endswith((".py", ".sh")) or is_executed_by_path
+        if is_script and not word.startswith(("/", "-")):
+            return word
+    return ""
 
 
 def hidden_by_pipe(words: Sequence[str]) -> Iterator[str]:
@@ -189,8 +260,11 @@ def hidden_by_pipe(words: Sequence[str]) -> Iterator[str]:
     for line, _ in scripts(words):
         commands = _commands(line)
         for command, following in pairwise(commands):
-            pattern = command.before == ";;" or command.name == "case" or following.after == ")"
-            if command.after in _PIPES and command.is_program and not (pattern and "esac" in line):
+            # In a pattern of `case`, a bar separates alternatives and is not a pipe.
+            may_be_pattern = command.before == ";;" or command.name == "case" or following.after == ")"
+            if may_be_pattern and "esac" in line:
+                continue
+            if command.after in _PIPES and command.is_program:
                 yield following.name
         for command in commands:
             yield from hidden_by_pipe(command.unquoted)

@@ -33,7 +33,7 @@ class Written:
 
 
 class _Whole(Written, int):
-    """Also a boolean, of which there can be no subclass."""
+    """A whole number or a boolean. Booleans use this class because ``bool`` cannot be subclassed."""
 
 
 class _Fraction(Written, float):
@@ -42,19 +42,24 @@ class _Fraction(Written, float):
 
 def written(value: float, text: str, *, in_yaml: bool = False) -> Written:
     made = _Fraction(value) if isinstance(value, float) else _Whole(value)
-    made.text, made.value, made.in_yaml = text, value, in_yaml
+    made.text = text
+    made.value = value
+    made.in_yaml = in_yaml
     return made
 
 
 def numeric_value(value: Any) -> Any:
-    """For a field that is not text. YAML would take 010 for octal."""
+    """The value for a field that is not text. 010 is ten here, although YAML would read it as octal."""
     if not isinstance(value, Written):
         return value
     return int(value.text) if re.fullmatch(r"[-+]?0\d+", value.text) else value.value
 
 
 def read_json(text: str | bytes, pairs: Callable[[list[tuple[str, Any]]], Any] = dict) -> Any:
-    """:raises RecursionError: if it is nested too deeply."""
+    """JSON as plain values, except that numbers and booleans are `Written`.
+
+    :raises RecursionError: if it is nested too deeply.
+    """
 
     def marked(value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -86,38 +91,46 @@ def typed(value: Any, model: str | None = None, path: tuple[str, ...] = ()) -> A
     wanted = _type_at(model, path, guess=value.in_yaml)
     if wanted in ("str", "bytes"):
         return value.text
-    octal = wanted != "int" or path[-1].lower().endswith("mode")
-    return value.value if octal else numeric_value(value)
+    # A file mode such as 0644 is meant to be octal. Other whole numbers with leading zeros are decimal.
+    if wanted == "int" and not path[-1].lower().endswith("mode"):
+        return numeric_value(value)
+    return value.value
 
 
 def model_of(api_version: str, kind: str) -> str | None:
     """The client's name for an object of Kubernetes itself."""
     group, _, version = api_version.rpartition("/")
-    return version.capitalize() + kind if "." not in group or group.endswith(".k8s.io") else None
+    is_built_in = "." not in group or group.endswith(".k8s.io")
+    return version.capitalize() + kind if is_built_in else None
 
 
 def _type_at(model: str | None, path: tuple[str, ...], *, guess: bool) -> str | None:
+    """The type of the field at this path in the model. With ``guess``, unknown keys get their usual type."""
     for index, key in enumerate(path):
-        if model in ("str", "bytes"):  # A mapping of texts.
-            return model if index == len(path) - 1 else _type_at(None, path[index:], guess=guess)
+        if model in ("str", "bytes"):
+            # The field is a mapping of texts, so the model says nothing about deeper values.
+            if index == len(path) - 1:
+                return model
+            return _type_at(None, path[index:], guess=guess)
         if model == "quantity":
             break
-        model = _fields(model).get(key) if model else None
-        model = model or (_USUAL_TYPES.get(key) if guess else None)
+        if model:
+            model = _fields(model).get(key)
+        if not model:
+            model = _USUAL_TYPES.get(key) if guess else None
     return model
 
 
 @cache
 def _fields(model: str) -> dict[str, str]:
-    """Each field's type; for a list or a mapping, that of its items."""
-    from kubernetes.client import models  # Slow, and most jobs need none of it.
+    """The type of each field of a model. For a list or a mapping, it is the type of the items."""
+    # The import is slow, and most jobs do not need it.
+    from kubernetes.client import models
 
-    found = getattr(models, model, None)
-    types = {
-        key: re.findall(r"\w+", found.openapi_types[name])[-1]  # type: ignore[union-attr]
-        for name, key in getattr(found, "attribute_map", {}).items()
-    }
-    return {
-        key: "quantity" if each == "str" and _QUANTITIES.fullmatch(key) else each
-        for key, each in types.items()
-    }
+    model_class: Any = getattr(models, model, None)
+    types = {}
+    for attribute, key in getattr(model_class, "attribute_map", {}).items():
+        item_type = re.findall(r"\w+", model_class.openapi_types[attribute])[-1]
+        is_quantity = item_type == "str" and _QUANTITIES.fullmatch(key)
+        types[key] = "quantity" if is_quantity else item_type
+    return types

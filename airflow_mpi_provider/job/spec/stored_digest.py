@@ -17,7 +17,10 @@ _GZIP_SYSTEMS = (b"\x03", b"\xff")
 
 
 def is_unchanged(spec: JobSpec, stored: str | None, rule: int) -> bool:
-    """:raises TrainingJobError: if the rule is a later release's, since either answer could be wrong."""
+    """Whether the task still describes the job that has the stored digest.
+
+    :raises TrainingJobError: if the rule is a later release's, since either answer could be wrong.
+    """
     if rule == 1:
         return stored in _by_rule_1(spec)
     if stored == spec.digest():

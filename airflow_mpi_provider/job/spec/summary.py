@@ -1,37 +1,67 @@
 """A job's size in words, for the log and the terminal."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 
+from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.quantities import BINARY_UNITS, amount
 
 _SHOWN_NAMES = 5
 
 
+@dataclass
+class _Total:
+    """How much of one resource all of a job's pods ask for."""
+
+    request: Decimal = Decimal(0)
+    limit: Decimal = Decimal(0)
+
+
 def describe(spec: JobSpec) -> str:
+    groups = spec.groups()
+    sentences = [f"Size: {_size(spec, groups)}.", f"Total requests/limits: {_resources(groups)}."]
+    if spec.code and spec.code.left_out:
+        sentences.append(_left_out(spec.code.left_out))
+    return " ".join(sentences)
+
+
+def _size(spec: JobSpec, groups: Sequence[Group]) -> str:
     roles: Counter[str] = Counter()
-    totals: defaultdict[str, list[Decimal]] = defaultdict(lambda: [Decimal(0), Decimal(0)])
-    slots = 0
-    for group in spec.groups():
+    for group in groups:
         # A PyTorchJob without a Master is led by its first worker.
         is_first_worker = spec.manifest and not spec.manifest.source(group)
-        roles["worker" if is_first_worker else group.role] += group.replicas
-        slots += group.replicas * group.slots
+        role = "worker" if is_first_worker else group.role
+        roles[role] += group.replicas
+    by_role = ", ".join(_counted(count, role) for role, count in roles.items())
+    text = f"{_counted(roles.total(), 'pod')} ({by_role})"
+    slots = sum(group.replicas * group.slots for group in groups)
+    if slots:
+        text += f", {_counted(slots, 'slot')}"
+    return text
+
+
+def _resources(groups: Sequence[Group]) -> str:
+    totals: defaultdict[str, _Total] = defaultdict(_Total)
+    for group in groups:
+        limits = group.resources.limits
         # Kubernetes takes a limit for the request, where there is none.
-        sides = (group.resources.limits | group.resources.requests, group.resources.limits)
-        for side, amounts in enumerate(sides):
-            for name, quantity in amounts.items():
-                totals["GPUs" if name.endswith("/gpu") else name][side] += group.replicas * amount(quantity)
-    gpus = totals.pop("GPUs", [0, 0])[1]
-    pods = ", ".join(_counted(count, role) for role, count in roles.items())
-    asked = [f"{name.replace('cpu', 'CPU')} {_both(name, *totals[name])}" for name in sorted(totals)]
-    ranks = f", {_counted(slots, 'slot')}" if slots else ""
-    size = (
-        f"Size: {_counted(roles.total(), 'pod')} ({pods}){ranks}. "
-        f"Total requests/limits: {', '.join((*asked, _counted(int(gpus), 'GPU') if gpus else 'no GPUs'))}."
-    )
-    return f"{size} {_left_out(spec.code.left_out)}" if spec.code and spec.code.left_out else size
+        requests = limits | group.resources.requests
+        for name, quantity in requests.items():
+            totals[name].request += group.replicas * amount(quantity)
+        for name, quantity in limits.items():
+            totals[name].limit += group.replicas * amount(quantity)
+    parts = []
+    gpus = Decimal(0)
+    for name in sorted(totals):
+        if name.endswith("/gpu"):
+            gpus += totals[name].limit
+        else:
+            parts.append(f"{name.replace('cpu', 'CPU')} {_request_and_limit(name, totals[name])}")
+    parts.append(_counted(int(gpus), "GPU") if gpus else "no GPUs")
+    return ", ".join(parts)
 
 
 def _left_out(names: list[str]) -> str:
@@ -47,12 +77,18 @@ def _left_out(names: list[str]) -> str:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _both(name: str, request: Decimal, limit: Decimal) -> str:
-    fitting = [unit for unit, size in BINARY_UNITS.items() if not request % size and not limit % size]
-    unit = fitting[-1] if fitting and name != "cpu" and "/" not in name and request else ""
-    return "/".join(
-        f"{(total / BINARY_UNITS.get(unit, 1)).normalize():f}{unit}" for total in (request, limit)
-    )
+def _request_and_limit(name: str, total: _Total) -> str:
+    """Bytes are shown in the largest binary unit in which both amounts are whole numbers."""
+    unit = ""
+    is_bytes = name != "cpu" and "/" not in name
+    if is_bytes and total.request:
+        for candidate, size in BINARY_UNITS.items():
+            if total.request % size == 0 and total.limit % size == 0:
+                unit = candidate
+    divisor = BINARY_UNITS.get(unit, 1)
+    request = (total.request / divisor).normalize()
+    limit = (total.limit / divisor).normalize()
+    return f"{request:f}{unit}/{limit:f}{unit}"

@@ -78,12 +78,7 @@ class Value(BaseModel):
     def _reworded(cls, problem: ErrorDetails) -> InitErrorDetails:
         text = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if problem["type"] == "extra_forbidden":
-            known = list(cls.model_fields)
-            key = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(problem["loc"][-1])).lower()
-            near = get_close_matches(key, known, 1) or [name for name in known if key in name]
-            text = "unknown key; " + (
-                f"did you mean {near[0]}?" if near else f"use one of {', '.join(known)}"
-            )
+            text = _unknown_key(str(problem["loc"][-1]), list(cls.model_fields))
         elif problem["type"] == "missing":
             text = "is required"
         elif problem["type"] in ("model_type", "dict_type"):
@@ -92,6 +87,16 @@ class Value(BaseModel):
             text = "must be a list"
         kind = PydanticCustomError("parameter", "{text}", {"text": text})
         return InitErrorDetails(type=kind, loc=problem["loc"], input=None)
+
+
+def _unknown_key(key: str, known: list[str]) -> str:
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
+    similar = get_close_matches(snake_case, known, 1)
+    if not similar:
+        similar = [name for name in known if snake_case in name]
+    if similar:
+        return f"unknown key; did you mean {similar[0]}?"
+    return f"unknown key; use one of {', '.join(known)}"
 
 
 def as_text(value: Any) -> str:
@@ -112,9 +117,8 @@ def as_text(value: Any) -> str:
 
 def whole_number(value: Any) -> Any:
     value = numeric_value(value)
-    if isinstance(value, bool) or (
-        isinstance(value, str) and not re.fullmatch(r"\s*[-+]?\d+(\.0*)?\s*", value)
-    ):
+    is_other_text = isinstance(value, str) and not re.fullmatch(r"\s*[-+]?\d+(\.0*)?\s*", value)
+    if isinstance(value, bool) or is_other_text:
         raise ValueError(f"must be a whole number, not {value!r:.60}")
     return value
 
@@ -122,14 +126,14 @@ def whole_number(value: Any) -> Any:
 def _seconds(value: Any) -> float | None:
     if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
         return None
-    text = (
-        str(value.total_seconds() if isinstance(value, timedelta) else numeric_value(value)).strip().lower()
-    )
+    given = value.total_seconds() if isinstance(value, timedelta) else numeric_value(value)
+    text = str(given).strip().lower()
     if re.fullmatch(r"\d+(\.\d+)?", text):
         seconds = float(text)
     elif re.fullmatch(f"(?:{_SPAN})+", text):
         seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_SPAN, text))
-    elif clock := _CLOCK.fullmatch(text):  # How a template prints a timedelta.
+    elif clock := _CLOCK.fullmatch(text):
+        # A template prints a timedelta in this form.
         seconds = sum(
             float(part or 0) * _UNITS[unit] for part, unit in zip(clock.groups(), "dhms", strict=True)
         )
@@ -169,9 +173,9 @@ def _pod_path(value: str) -> str:
 
 
 def short_names(path: str) -> str:
-    if len(path.encode()) > _LONGEST_PATH or any(
-        len(n) > _LONGEST_FILE_NAME for n in path.encode().split(b"/")
-    ):
+    encoded = path.encode()
+    longest_name = max(len(name) for name in encoded.split(b"/"))
+    if len(encoded) > _LONGEST_PATH or longest_name > _LONGEST_FILE_NAME:
         raise ValueError(f"a path may have {_LONGEST_PATH} bytes, and each name in it {_LONGEST_FILE_NAME}")
     return path
 
@@ -185,11 +189,13 @@ def _not_ours(key: str) -> str:
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
 
 
 def as_in(model: str) -> BeforeValidator:
-    """For part of a manifest, whose text fields are those of this model of the Kubernetes client."""
+    """A validator for part of a manifest. Fields that are text in this client model keep their spelling."""
     return BeforeValidator(lambda value: typed(parse_literal(value), model))
 
 

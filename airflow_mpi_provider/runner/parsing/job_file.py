@@ -9,7 +9,7 @@ from airflow_mpi_provider.job.spec.documents import read_documents
 from airflow_mpi_provider.kubernetes.controllers import api_kinds
 
 VERSION = 1
-"""Of the format. A file without the key ``version`` has version 1, in every release."""
+"""The version of the format. A file without the key ``version`` has version 1, in every release."""
 
 
 def load_job_file(path: Path) -> dict[str, Any]:
@@ -33,7 +33,8 @@ def load_job_file(path: Path) -> dict[str, Any]:
     if not isinstance(documents[0], dict):
         raise InvalidJobError(f"{path} does not hold a mapping. {forms}")
     params = {key: value for key, value in documents[0].items() if not key.startswith(("x-", "$schema"))}
-    if str(version := params.pop("version", VERSION)) != str(VERSION):
+    version = params.pop("version", VERSION)
+    if str(version) != str(VERSION):
         raise InvalidJobError(f"{path} has version {version!r:.40}; this release reads version {VERSION}.")
     return params
 
@@ -41,6 +42,8 @@ def load_job_file(path: Path) -> dict[str, Any]:
 def _is_manifest(document: Any) -> bool:
     if isinstance(document, list):
         return bool(document) and all(isinstance(item, dict) and _is_manifest(item) for item in document)
-    return isinstance(document, dict) and (
-        "apiVersion" in document or ("spec" in document and document.get("kind") in api_kinds())
-    )
+    if not isinstance(document, dict):
+        return False
+    if "apiVersion" in document:
+        return True
+    return "spec" in document and document.get("kind") in api_kinds()

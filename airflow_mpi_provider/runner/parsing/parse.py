@@ -17,31 +17,28 @@ from airflow_mpi_provider.job.spec.values import parse_literal
 from airflow_mpi_provider.kubernetes.manifests.manifest_objects import read_manifest
 
 Params = dict[str, Any]
-_BY_KEY = ("pod", "env_vars", "mounts", "files", "labels", "annotations", "time_limits", "scheduling")
+_MERGED_BY_KEY = ("pod", "env_vars", "mounts", "files", "labels", "annotations", "time_limits", "scheduling")
 
 
 def parse_task(
     kind: str | None, params: Mapping[str, Any], base_dir: Path, settings: Mapping[str, Any] | None = None
 ) -> tuple[JobSpec, TaskOptions]:
-    """Validate all parameters of a task or job file. ``settings`` lie underneath its ``job_defaults``.
+    """Validate all parameters of a task or job file. Its ``job_defaults`` override ``settings``.
 
     :raises InvalidJobError: with every problem.
     """
-    job = dict(params)
-    defaults = parse_literal(job.get("job_defaults")) or {}
-    given = {}
-    if isinstance(defaults, dict):
-        job["job_defaults"] = defaults = {**(settings or {}), **defaults}
-        given = {name: defaults.pop(name) for name in TaskOptions.model_fields if name in defaults}
-    given |= {name: value for name in TaskOptions.model_fields if (value := job.pop(name, None)) is not None}
+    job_params, option_params = _split_task_options(params, settings or {})
+    found = []
     try:
-        options, found = TaskOptions.model_validate(given), []
+        options = TaskOptions.model_validate(option_params)
     except ValidationError as error:
-        options, found = TaskOptions(), [Problem(str(each["loc"][0]), each["msg"]) for each in error.errors()]
+        options = TaskOptions()
+        found = [Problem(str(each["loc"][0]), each["msg"]) for each in error.errors()]
     try:
-        spec = parse_job(kind, job, base_dir)
+        spec = parse_job(kind, job_params, base_dir)
     except InvalidJobError as error:
-        raise InvalidJobError("\n".join((str(error), *(f"  {p.path}: {p.text}" for p in found)))) from None
+        option_lines = [f"  {problem.path}: {problem.text}" for problem in found]
+        raise InvalidJobError("\n".join([str(error), *option_lines])) from None
     if spec.is_local and not options.wait:
         found.append(
             Problem("wait", "a local job ends with the process that runs it, so it must be waited for")
@@ -49,6 +46,24 @@ def parse_task(
     if found:
         raise invalid(found)
     return spec, options
+
+
+def _split_task_options(params: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Params, Params]:
+    """The parameters of the job, and those of `TaskOptions`. ``job_defaults`` may hold some of each."""
+    job_params = dict(params)
+    option_params = {}
+    defaults = parse_literal(job_params.get("job_defaults")) or {}
+    if isinstance(defaults, dict):
+        defaults = {**settings, **defaults}
+        for name in TaskOptions.model_fields:
+            if name in defaults:
+                option_params[name] = defaults.pop(name)
+        job_params["job_defaults"] = defaults
+    for name in TaskOptions.model_fields:
+        value = job_params.pop(name, None)
+        if value is not None:
+            option_params[name] = value
+    return job_params, option_params
 
 
 def parse_job(kind: str | None, params: Mapping[str, Any], base_dir: Path) -> JobSpec:
@@ -75,15 +90,10 @@ def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
         other = f", not {kind!r:.60}" if kind else ""
         raise invalid([Problem("kind", f"must be one of {', '.join(FRAMEWORKS)}{other}")])
     model = FRAMEWORKS[kind].spec
-    # One set of defaults may serve tasks of several kinds.
-    foreign = {name for other in FRAMEWORKS.values() for name in other.spec.model_fields} - set(
-        model.model_fields
-    )
-    defaults = {name: value for name, value in defaults.items() if name not in foreign}
+    defaults = _without_other_kinds(defaults, model)
     if manifest:
-        own = model.over_manifest(
-            _given(own), manifest.parameters, {each.name for each in manifest.replica_sets}
-        )
+        replica_sets = {each.name for each in manifest.replica_sets}
+        own = model.over_manifest(_given(own), manifest.parameters, replica_sets)
         defaults = merge(_under_manifest(defaults, manifest, model), manifest.parameters, model.roles)
     params = _given(merge(defaults, own, model.roles)) | {"kind": kind, "manifest": manifest}
     spec = _validated(model, params, base_dir)
@@ -92,25 +102,41 @@ def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
     return spec.with_own_scheduling(Scheduling.model_validate(own["scheduling"]))
 
 
+def _without_other_kinds(defaults: Params, model: type[JobSpec]) -> Params:
+    """Drop the parameters that only other kinds have, since one set of defaults may serve several kinds."""
+    of_any_kind: set[str] = set()
+    for framework in FRAMEWORKS.values():
+        of_any_kind.update(framework.spec.model_fields)
+    of_other_kinds = of_any_kind - set(model.model_fields)
+    return {name: value for name, value in defaults.items() if name not in of_other_kinds}
+
+
 def _under_manifest(defaults: Params, manifest: ParsedManifest, model: type[JobSpec]) -> Params:
     """The defaults that do not contradict the manifest's containers."""
-    mains = [each.main for each in manifest.replica_sets]
-    # Every manifest settles these, if only by leaving them out.
-    settled = {"command", "args", "mpirun_args", "image", *model.counts}
-    for name, key in (("resources_per_worker", "resources"), ("working_dir", "workingDir")):
-        if any(main.get(key) for main in mains):
-            settled.add(name)
-    written = {variable["name"] for main in mains for variable in main.get("env", ())}
-    kept = {name: value for name, value in defaults.items() if name not in settled}
-    if isinstance(variables := env_mapping(parse_literal(kept.get("env_vars"))), dict):
-        kept["env_vars"] = {name: value for name, value in variables.items() if name not in written}
+    # Every manifest decides these parameters, even one that leaves them out.
+    decided = {"command", "args", "mpirun_args", "image", *model.counts}
+    manifest_variables: set[str] = set()
+    for replica_set in manifest.replica_sets:
+        main = replica_set.main
+        if main.get("resources"):
+            decided.add("resources_per_worker")
+        if main.get("workingDir"):
+            decided.add("working_dir")
+        manifest_variables.update(variable["name"] for variable in main.get("env", ()))
+    kept = {name: value for name, value in defaults.items() if name not in decided}
+    variables = env_mapping(parse_literal(kept.get("env_vars")))
+    if isinstance(variables, dict):
+        kept["env_vars"] = {
+            name: value for name, value in variables.items() if name not in manifest_variables
+        }
     return kept
 
 
 def _given(params: Params) -> Params:
-    """None means "not set", except as the policy of that name."""
+    """Drop the parameters and files that are None. ``clean_pod_policy`` stays, since None is a policy."""
     kept = {name: value for name, value in params.items() if value is not None or name == "clean_pod_policy"}
-    if isinstance(files := parse_literal(kept.get("files")), dict):
+    files = parse_literal(kept.get("files"))
+    if isinstance(files, dict):
         kept["files"] = {path: file for path, file in files.items() if file is not None}
     return kept
 
@@ -124,8 +150,9 @@ def _validated(model: type[JobSpec], params: Params, base_dir: Path) -> JobSpec:
     except ValidationError as error:
         found = located(error, params)
         broken = {each["loc"][0] for each in error.errors()}
-        # The sound parameters may have problems among themselves, which should not wait for the next try.
-        spec = model.model_validate({k: v for k, v in params.items() if k not in broken}, context=context)
+        # The valid parameters may conflict with each other. The same error should report that too.
+        valid = {name: value for name, value in params.items() if name not in broken}
+        spec = model.model_validate(valid, context=context)
     found += [problem for problem in checks.problems(spec) if broken.isdisjoint(problem.depends_on)]
     if found:
         raise invalid(found)
@@ -133,15 +160,16 @@ def _validated(model: type[JobSpec], params: Params, base_dir: Path) -> JobSpec:
 
 
 def merge(under: Mapping[str, Any], over: Mapping[str, Any], roles: Collection[str] = ()) -> dict[str, Any]:
-    """A key that ``over`` sets to None stays None, since it has also to remove what later levels bring."""
-    merged = dict(under)
-    for key, value in over.items():
-        lower, upper = (
-            env_mapping(parse_literal(each)) if key in _BY_KEY or key in roles else None
-            for each in (under.get(key), value)
-        )
+    """Override ``under`` with ``over``. Roles and the parameters in `_MERGED_BY_KEY` are merged key by key.
+
+    A key that ``over`` sets to None stays None, because it must also remove what later levels bring.
+    """
+    merged = {**under, **over}
+    for key in over:
+        if key not in _MERGED_BY_KEY and key not in roles:
+            continue
+        lower = env_mapping(parse_literal(under.get(key)))
+        upper = env_mapping(parse_literal(over[key]))
         if isinstance(lower, dict) and isinstance(upper, dict):
             merged[key] = merge(lower, upper) if key in roles else lower | upper
-        else:
-            merged[key] = value
     return merged

@@ -1,4 +1,4 @@
-"""A JSON Schema of job files, for editors. It knows keys and types; ``parse_job`` has the last word."""
+"""A JSON Schema of job files, for editors. It covers keys and types; ``parse_job`` checks the rest."""
 
 from typing import Any
 
@@ -35,7 +35,8 @@ class _ForEditors(GenerateJsonSchema):
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
         mapping = super().dict_schema(schema)
-        mapping.pop("propertyNames", None)  # Their types are those after parsing, such as a pod's index.
+        # Pydantic describes keys as they are after parsing, such as a pod's index. In a file they are text.
+        mapping.pop("propertyNames", None)
         return mapping
 
 
@@ -56,7 +57,7 @@ def job_file_schema() -> dict[str, Any]:
     for model in specs.values():
         definitions[model.__name__]["properties"] |= shared
         definitions[model.__name__]["patternProperties"] = {"^x-": {}}
-    # The short form, in which requests equal limits.
+    # Resources also have a short form, in which requests equal limits.
     amounts = {name: {"type": ["string", "number"]} for name in ("cpu", "memory", "gpu", "ephemeral-storage")}
     definitions["Resources"]["properties"] |= amounts
     definitions["Resources"]["patternProperties"] = {"/|^hugepages-": amounts["cpu"]}
