@@ -1,6 +1,7 @@
 """What the operators of all kinds share."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator
@@ -18,7 +19,13 @@ if TYPE_CHECKING:
 
 _UNSET: Any = ""
 """The default of ``clean_pod_policy``, where None is a policy."""
-_TASK_OPTIONS = ("kubernetes_conn_id", "wait", "get_logs", "delete_on_kill")
+
+
+def job_fields_of(constructor: Callable[..., None]) -> tuple[str, ...]:
+    """The names of a constructor's own parameters, in order. All but ``deferrable`` are job fields."""
+    parameters = inspect.signature(constructor).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    return tuple(name for name in names if name != "deferrable")
 
 
 class BaseTrainingJobOperator(JobTemplating, BaseOperator):
@@ -32,14 +39,6 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     """
 
     kind: ClassVar[str | None] = None
-    job_fields: ClassVar[tuple[str, ...]] = (
-        *("image", "command", "args", "shell", "setup", "working_dir", "env_vars", "resources_per_worker"),
-        *("mounts", "files", "code", "pod", "name", "namespace", "labels", "annotations", "clean_pod_policy"),
-        *("time_limits", "max_restarts", "backoff_limit", "scheduling", "tensorboard", "network_policy"),
-        *("requirements", "restart_on", "log_ranks", "metric_patterns", "progress_pattern"),
-        *("job_defaults", "backend", *_TASK_OPTIONS),
-    )
-    template_fields: Sequence[str] = job_fields
     ui_color = "#dbe9ff"
     operator_extra_links = JOB_PAGE
 
@@ -57,7 +56,6 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         mounts: "types.Mounts" = None,
         files: "types.Files" = None,
         code: "types.Code" = None,
-        requirements: "types.Requirements" = None,
         pod: "types.Pod" = None,
         name: "types.Name" = None,
         namespace: "types.Namespace" = None,
@@ -66,14 +64,15 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         clean_pod_policy: "types.CleanPodPolicy" = _UNSET,
         time_limits: "types.TimeLimits" = None,
         max_restarts: "types.MaxRestarts" = None,
-        restart_on: "types.RestartOn" = None,
         backoff_limit: "types.BackoffLimit" = None,
-        log_ranks: "types.LogRanks" = None,
-        metric_patterns: "types.MetricPatterns" = None,
-        progress_pattern: "types.ProgressPattern" = None,
         scheduling: "types.Scheduling" = None,
         tensorboard: "types.Tensorboard" = None,
         network_policy: "types.NetworkPolicy" = None,
+        requirements: "types.Requirements" = None,
+        restart_on: "types.RestartOn" = None,
+        log_ranks: "types.LogRanks" = None,
+        metric_patterns: "types.MetricPatterns" = None,
+        progress_pattern: "types.ProgressPattern" = None,
         job_defaults: "types.JobDefaults" = None,
         backend: "types.Backend" = None,
         kubernetes_conn_id: "types.KubernetesConnId" = None,
@@ -84,27 +83,59 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         **kwargs: "Unpack[types.Base]",
     ) -> None:
         super().__init__(**kwargs)
-        self.image, self.command, self.args, self.shell = image, command, args, shell
-        self.setup, self.working_dir, self.env_vars = setup, working_dir, env_vars
-        self.resources_per_worker, self.pod = resources_per_worker, pod
-        self.mounts, self.files, self.code = mounts, files, code
-        self.name, self.namespace, self.labels, self.annotations = name, namespace, labels, annotations
-        self.clean_pod_policy, self.time_limits = clean_pod_policy, time_limits
-        self.max_restarts, self.backoff_limit, self.scheduling = max_restarts, backoff_limit, scheduling
-        self.requirements, self.restart_on, self.log_ranks = requirements, restart_on, log_ranks
-        self.metric_patterns, self.progress_pattern = metric_patterns, progress_pattern
-        self.tensorboard, self.network_policy = tensorboard, network_policy
-        self.job_defaults, self.backend = job_defaults, backend
-        self.kubernetes_conn_id, self.deferrable, self.wait = kubernetes_conn_id, deferrable, wait
-        self.get_logs, self.delete_on_kill = get_logs, delete_on_kill
+        self.image = image
+        self.command = command
+        self.args = args
+        self.shell = shell
+        self.setup = setup
+        self.working_dir = working_dir
+        self.env_vars = env_vars
+        self.resources_per_worker = resources_per_worker
+        self.mounts = mounts
+        self.files = files
+        self.code = code
+        self.pod = pod
+        self.name = name
+        self.namespace = namespace
+        self.labels = labels
+        self.annotations = annotations
+        self.clean_pod_policy = clean_pod_policy
+        self.time_limits = time_limits
+        self.max_restarts = max_restarts
+        self.backoff_limit = backoff_limit
+        self.scheduling = scheduling
+        self.tensorboard = tensorboard
+        self.network_policy = network_policy
+        self.requirements = requirements
+        self.restart_on = restart_on
+        self.log_ranks = log_ranks
+        self.metric_patterns = metric_patterns
+        self.progress_pattern = progress_pattern
+        self.job_defaults = job_defaults
+        self.backend = backend
+        self.kubernetes_conn_id = kubernetes_conn_id
+        self.deferrable = deferrable
+        self.wait = wait
+        self.get_logs = get_logs
+        self.delete_on_kill = delete_on_kill
         self._task: OperatorRun | None = None
+
+    job_fields: ClassVar[tuple[str, ...]] = job_fields_of(__init__)
+    """The parameters that are templated, and then passed on for validation."""
+    template_fields: Sequence[str] = job_fields
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
         """The parameters that were given, after templating."""
-        given = {name: value for name in self.job_fields if (value := getattr(self, name)) is not None}
-        given |= {"clean_pod_policy": self.clean_pod_policy, "deferrable": self.deferrable}
+        given = {}
+        for name in self.job_fields:
+            value = getattr(self, name)
+            if value is not None:
+                given[name] = value
         if self.clean_pod_policy == _UNSET:
-            del given["clean_pod_policy"]
+            given.pop("clean_pod_policy", None)
+        else:
+            given["clean_pod_policy"] = self.clean_pod_policy
+        given["deferrable"] = self.deferrable
         return given
 
     def dry_run(self) -> None:
@@ -134,7 +165,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
             return self.execute(context)
         if next_method != "__fail__":
             return super().resume_execution(next_method, next_kwargs, context)
-        # The trigger crashed or timed out, and Airflow would fail the task with no word to the job.
+        # The trigger crashed or timed out, and Airflow would fail the task without stopping the job.
         with self._task_run(context).stopping_job_on_error():
             return super().resume_execution(next_method, next_kwargs, context)
 

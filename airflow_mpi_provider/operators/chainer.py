@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, job_fields_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,15 +18,6 @@ class ChainerJobOperator(BaseTrainingJobOperator):
     """
 
     kind = "chainer"
-    job_fields = (
-        *BaseTrainingJobOperator.job_fields,
-        "master",
-        "worker_sets",
-        "mpirun_args",
-        "ssh",
-        "transport",
-    )
-    template_fields: Sequence[str] = job_fields
 
     def __init__(
         self,
@@ -39,6 +30,11 @@ class ChainerJobOperator(BaseTrainingJobOperator):
         **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
+        self.master = master
+        self.worker_sets = worker_sets
+        self.mpirun_args = mpirun_args
+        self.ssh = ssh
         self.transport = transport
-        self.mpirun_args, self.ssh = mpirun_args, ssh
-        self.master, self.worker_sets = master, worker_sets
+
+    job_fields = (*BaseTrainingJobOperator.job_fields, *job_fields_of(__init__))
+    template_fields: Sequence[str] = job_fields

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
-from airflow_mpi_provider.operators.chainer import ChainerJobOperator
-from airflow_mpi_provider.operators.mpi import MPIJobOperator
-from airflow_mpi_provider.operators.mxnet import MXNetJobOperator
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, job_fields_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -20,18 +17,9 @@ class TrainingJobOperator(BaseTrainingJobOperator):
     Parameters that are given override the manifest. See `BaseTrainingJobOperator` for what all kinds share.
     """
 
-    job_fields = (
-        *dict.fromkeys(
-            (*MPIJobOperator.job_fields, *ChainerJobOperator.job_fields, *MXNetJobOperator.job_fields)
-        ),
-        "manifest",
-    )
-    template_fields: Sequence[str] = job_fields
-
     def __init__(
         self,
         *,
-        manifest: Any,
         workers: "types.Workers" = None,
         slots_per_worker: "types.SlotsPerWorker" = None,
         mpi_implementation: "types.MpiImplementation" = None,
@@ -45,13 +33,24 @@ class TrainingJobOperator(BaseTrainingJobOperator):
         servers: "types.Servers" = None,
         scheduler: "types.Scheduler" = None,
         server: "types.Server" = None,
+        manifest: Any,
         **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
+        self.workers = workers
+        self.slots_per_worker = slots_per_worker
+        self.mpi_implementation = mpi_implementation
+        self.mpirun_args = mpirun_args
+        self.ssh = ssh
         self.transport = transport
-        self.workers, self.slots_per_worker = workers, slots_per_worker
-        self.mpi_implementation, self.mpirun_args, self.ssh = mpi_implementation, mpirun_args, ssh
-        self.launcher, self.worker = launcher, worker
-        self.master, self.worker_sets = master, worker_sets
-        self.servers, self.scheduler, self.server = servers, scheduler, server
+        self.launcher = launcher
+        self.worker = worker
+        self.master = master
+        self.worker_sets = worker_sets
+        self.servers = servers
+        self.scheduler = scheduler
+        self.server = server
         self.manifest = manifest
+
+    job_fields = (*BaseTrainingJobOperator.job_fields, *job_fields_of(__init__))
+    template_fields: Sequence[str] = job_fields

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, job_fields_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,18 +18,6 @@ class MPIJobOperator(BaseTrainingJobOperator):
     """
 
     kind = "mpi"
-    job_fields = (
-        *BaseTrainingJobOperator.job_fields,
-        "workers",
-        "slots_per_worker",
-        "mpi_implementation",
-        "mpirun_args",
-        "ssh",
-        "transport",
-        "launcher",
-        "worker",
-    )
-    template_fields: Sequence[str] = job_fields
 
     def __init__(
         self,
@@ -45,7 +33,14 @@ class MPIJobOperator(BaseTrainingJobOperator):
         **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
+        self.workers = workers
+        self.slots_per_worker = slots_per_worker
+        self.mpi_implementation = mpi_implementation
+        self.mpirun_args = mpirun_args
+        self.ssh = ssh
         self.transport = transport
-        self.workers, self.slots_per_worker = workers, slots_per_worker
-        self.mpi_implementation, self.mpirun_args, self.ssh = mpi_implementation, mpirun_args, ssh
-        self.launcher, self.worker = launcher, worker
+        self.launcher = launcher
+        self.worker = worker
+
+    job_fields = (*BaseTrainingJobOperator.job_fields, *job_fields_of(__init__))
+    template_fields: Sequence[str] = job_fields

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, job_fields_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,8 +18,6 @@ class MXNetJobOperator(BaseTrainingJobOperator):
     """
 
     kind = "mxnet"
-    job_fields = (*BaseTrainingJobOperator.job_fields, "workers", "servers", "scheduler", "server", "worker")
-    template_fields: Sequence[str] = job_fields
 
     def __init__(
         self,
@@ -32,5 +30,11 @@ class MXNetJobOperator(BaseTrainingJobOperator):
         **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
-        self.workers, self.servers = workers, servers
-        self.scheduler, self.server, self.worker = scheduler, server, worker
+        self.workers = workers
+        self.servers = servers
+        self.scheduler = scheduler
+        self.server = server
+        self.worker = worker
+
+    job_fields = (*BaseTrainingJobOperator.job_fields, *job_fields_of(__init__))
+    template_fields: Sequence[str] = job_fields

@@ -22,24 +22,27 @@ class _ClientModel(Protocol):
 
 
 Later: TypeAlias = Template | _Resolved | _ClientModel | None
+"""What any parameter accepts: a value that is resolved or converted when the task runs, or None."""
+Text: TypeAlias = str | PathLike[str] | float | bool
+"""What a text parameter accepts. A path, a number or a boolean is converted to text."""
 
 
 class VariableKeys(TypedDict, total=False):
-    value: str | PathLike[str] | float | bool | Later
-    secret: str | PathLike[str] | float | bool | Later
-    config_map: str | PathLike[str] | float | bool | Later
-    key: str | PathLike[str] | float | bool | Later
+    value: Text | Later
+    secret: Text | Later
+    config_map: Text | Later
+    key: Text | Later
     value_from: Mapping[Any, Any] | str | Later
-    connection: str | PathLike[str] | float | bool | Later
-    field: str | PathLike[str] | float | bool | Later
-    variable: str | PathLike[str] | float | bool | Later
+    connection: Text | Later
+    field: Text | Later
+    variable: Text | Later
 
 
 ResourcesKeys = TypedDict(
     "ResourcesKeys",
     {
-        "requests": Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later,
-        "limits": Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later,
+        "requests": Mapping[Any, Text | Later] | str | Later,
+        "limits": Mapping[Any, Text | Later] | str | Later,
         "cpu": str | PathLike[str] | float | Later,
         "memory": str | PathLike[str] | float | Later,
         "gpu": str | PathLike[str] | float | Later,
@@ -55,33 +58,33 @@ ResourcesKeys = TypedDict(
 
 
 class MountKeys(TypedDict, total=False):
-    pvc: str | PathLike[str] | float | bool | Later
-    host_path: str | PathLike[str] | float | bool | Later
-    secret: str | PathLike[str] | float | bool | Later
-    config_map: str | PathLike[str] | float | bool | Later
-    sub_path: str | PathLike[str] | float | bool | Later
+    pvc: Text | Later
+    host_path: Text | Later
+    secret: Text | Later
+    config_map: Text | Later
+    sub_path: Text | Later
     read_only: bool | str | Later
 
 
 class FileKeys(TypedDict, total=False):
-    text: str | PathLike[str] | float | bool | Later
-    path: str | PathLike[str] | float | bool | Later
+    text: Text | Later
+    path: Text | Later
 
 
 class CodeKeys(TypedDict, total=False):
-    git: str | PathLike[str] | float | bool | Later
-    ref: str | PathLike[str] | float | bool | Later
-    secret: str | PathLike[str] | float | bool | Later
-    rsync: str | PathLike[str] | float | bool | Later
-    path: str | PathLike[str] | float | bool | Later
-    exclude: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    include: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    image: str | PathLike[str] | float | bool | Later
+    git: Text | Later
+    ref: Text | Later
+    secret: Text | Later
+    rsync: Text | Later
+    path: Text | Later
+    exclude: Sequence[Text | Later] | Text | Later
+    include: Sequence[Text | Later] | Text | Later
+    image: Text | Later
 
 
 class PodOptionsKeys(TypedDict, total=False):
-    node_name: str | PathLike[str] | float | bool | Later
-    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+    node_name: Text | Later
+    node_selector: Mapping[Any, Text | Later] | str | Later
     affinity: Mapping[Any, Any] | str | Later
     tolerations: (
         Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
@@ -90,21 +93,19 @@ class PodOptionsKeys(TypedDict, total=False):
         | PathLike[str]
         | Later
     )
-    priority_class_name: str | PathLike[str] | float | bool | Later
-    service_account_name: str | PathLike[str] | float | bool | Later
+    priority_class_name: Text | Later
+    service_account_name: Text | Later
     security_context: Mapping[Any, Any] | str | Later
     container_security_context: Mapping[Any, Any] | str | Later
     termination_grace_period: float | str | PathLike[str] | timedelta | Later
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
-    image_pull_secrets: (
-        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    )
+    image_pull_secrets: Sequence[Text | Later] | Text | Later
     env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
     volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
     volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
     use_entrypoint: bool | str | Later
     host_network: bool | str | Later
-    shm_size: str | PathLike[str] | float | bool | Later
+    shm_size: Text | Later
     rdma: bool | str | PathLike[str] | Later
     gpu_topology: bool | str | Later
     template: Mapping[Any, Any] | str | Later
@@ -119,257 +120,61 @@ class TimeLimitsKeys(TypedDict, total=False):
 
 
 class SchedulingKeys(TypedDict, total=False):
-    kueue: str | PathLike[str] | float | bool | Later
+    kueue: Text | Later
     gang: Literal["volcano", "scheduler-plugins"] | Later
-    volcano_queue: str | PathLike[str] | float | bool | Later
-    priority_class: str | PathLike[str] | float | bool | Later
+    volcano_queue: Text | Later
+    priority_class: Text | Later
     min_available: int | str | Later
 
 
 class TensorBoardKeys(TypedDict, total=False):
-    log_dir: str | PathLike[str] | float | bool | Later
-    image: str | PathLike[str] | float | bool | Later
+    log_dir: Text | Later
+    image: Text | Later
 
 
 class SshKeys(TypedDict, total=False):
     port: int | str | Later
-    home: str | PathLike[str] | float | bool | Later
-    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
+    home: Text | Later
+    command: str | PathLike[str] | Sequence[Text | Later] | Later
 
 
-class ProgramRoleKeys(TypedDict, total=False):
-    node_name: str | PathLike[str] | float | bool | Later
-    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    affinity: Mapping[Any, Any] | str | Later
-    tolerations: (
-        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
-        | str
-        | Mapping[Any, Any]
-        | PathLike[str]
-        | Later
-    )
-    priority_class_name: str | PathLike[str] | float | bool | Later
-    service_account_name: str | PathLike[str] | float | bool | Later
-    security_context: Mapping[Any, Any] | str | Later
-    container_security_context: Mapping[Any, Any] | str | Later
-    termination_grace_period: float | str | PathLike[str] | timedelta | Later
-    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
-    image_pull_secrets: (
-        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    )
-    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    use_entrypoint: bool | str | Later
-    host_network: bool | str | Later
-    shm_size: str | PathLike[str] | float | bool | Later
-    rdma: bool | str | PathLike[str] | Later
-    gpu_topology: bool | str | Later
-    template: Mapping[Any, Any] | str | Later
-    image: str | PathLike[str] | float | bool | Later
+class RoleKeys(PodOptionsKeys, total=False):
+    image: Text | Later
     env_vars: (
-        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
-        | str
-        | Sequence[_ClientModel | Mapping[str, Any]]
-        | Later
+        Mapping[Any, VariableKeys | Text | Later] | str | Sequence[_ClientModel | Mapping[str, Any]] | Later
     )
     resources: ResourcesKeys | str | Later
     mounts: Mapping[Any, MountKeys | str | Later] | str | Later
-    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
-    args: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+    labels: Mapping[Any, Text | Later] | str | Later
+    annotations: Mapping[Any, Text | Later] | str | Later
 
 
-class RoleKeys(TypedDict, total=False):
-    node_name: str | PathLike[str] | float | bool | Later
-    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    affinity: Mapping[Any, Any] | str | Later
-    tolerations: (
-        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
-        | str
-        | Mapping[Any, Any]
-        | PathLike[str]
-        | Later
-    )
-    priority_class_name: str | PathLike[str] | float | bool | Later
-    service_account_name: str | PathLike[str] | float | bool | Later
-    security_context: Mapping[Any, Any] | str | Later
-    container_security_context: Mapping[Any, Any] | str | Later
-    termination_grace_period: float | str | PathLike[str] | timedelta | Later
-    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
-    image_pull_secrets: (
-        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    )
-    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    use_entrypoint: bool | str | Later
-    host_network: bool | str | Later
-    shm_size: str | PathLike[str] | float | bool | Later
-    rdma: bool | str | PathLike[str] | Later
-    gpu_topology: bool | str | Later
-    template: Mapping[Any, Any] | str | Later
-    image: str | PathLike[str] | float | bool | Later
-    env_vars: (
-        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
-        | str
-        | Sequence[_ClientModel | Mapping[str, Any]]
-        | Later
-    )
-    resources: ResourcesKeys | str | Later
-    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
-    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+class ProgramRoleKeys(RoleKeys, total=False):
+    command: str | PathLike[str] | Sequence[Text | Later] | Later
+    args: Sequence[Text | Later] | Text | Later
 
 
-class IndexedRoleKeys(TypedDict, total=False):
-    node_name: str | PathLike[str] | float | bool | Later
-    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    affinity: Mapping[Any, Any] | str | Later
-    tolerations: (
-        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
-        | str
-        | Mapping[Any, Any]
-        | PathLike[str]
-        | Later
-    )
-    priority_class_name: str | PathLike[str] | float | bool | Later
-    service_account_name: str | PathLike[str] | float | bool | Later
-    security_context: Mapping[Any, Any] | str | Later
-    container_security_context: Mapping[Any, Any] | str | Later
-    termination_grace_period: float | str | PathLike[str] | timedelta | Later
-    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
-    image_pull_secrets: (
-        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    )
-    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    use_entrypoint: bool | str | Later
-    host_network: bool | str | Later
-    shm_size: str | PathLike[str] | float | bool | Later
-    rdma: bool | str | PathLike[str] | Later
-    gpu_topology: bool | str | Later
-    template: Mapping[Any, Any] | str | Later
-    image: str | PathLike[str] | float | bool | Later
-    env_vars: (
-        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
-        | str
-        | Sequence[_ClientModel | Mapping[str, Any]]
-        | Later
-    )
-    resources: ResourcesKeys | str | Later
-    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
-    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
-    args: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+class IndexedRoleKeys(ProgramRoleKeys, total=False):
     overrides: Mapping[Any, ProgramRoleKeys | str | Later] | str | Later
 
 
-class MasterKeys(TypedDict, total=False):
-    node_name: str | PathLike[str] | float | bool | Later
-    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    affinity: Mapping[Any, Any] | str | Later
-    tolerations: (
-        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
-        | str
-        | Mapping[Any, Any]
-        | PathLike[str]
-        | Later
-    )
-    priority_class_name: str | PathLike[str] | float | bool | Later
-    service_account_name: str | PathLike[str] | float | bool | Later
-    security_context: Mapping[Any, Any] | str | Later
-    container_security_context: Mapping[Any, Any] | str | Later
-    termination_grace_period: float | str | PathLike[str] | timedelta | Later
-    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
-    image_pull_secrets: (
-        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    )
-    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    use_entrypoint: bool | str | Later
-    host_network: bool | str | Later
-    shm_size: str | PathLike[str] | float | bool | Later
-    rdma: bool | str | PathLike[str] | Later
-    gpu_topology: bool | str | Later
-    template: Mapping[Any, Any] | str | Later
-    image: str | PathLike[str] | float | bool | Later
-    env_vars: (
-        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
-        | str
-        | Sequence[_ClientModel | Mapping[str, Any]]
-        | Later
-    )
-    resources: ResourcesKeys | str | Later
-    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
-    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    command: str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
-    args: Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
+class MasterKeys(ProgramRoleKeys, total=False):
     slots: int | str | Later
 
 
-class WorkerSetKeys(TypedDict, total=False):
-    node_name: str | PathLike[str] | float | bool | Later
-    node_selector: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    affinity: Mapping[Any, Any] | str | Later
-    tolerations: (
-        Sequence[Mapping[Any, Any] | str | PathLike[str] | Later]
-        | str
-        | Mapping[Any, Any]
-        | PathLike[str]
-        | Later
-    )
-    priority_class_name: str | PathLike[str] | float | bool | Later
-    service_account_name: str | PathLike[str] | float | bool | Later
-    security_context: Mapping[Any, Any] | str | Later
-    container_security_context: Mapping[Any, Any] | str | Later
-    termination_grace_period: float | str | PathLike[str] | timedelta | Later
-    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | Later
-    image_pull_secrets: (
-        Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-    )
-    env_from: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volumes: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    volume_mounts: Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
-    use_entrypoint: bool | str | Later
-    host_network: bool | str | Later
-    shm_size: str | PathLike[str] | float | bool | Later
-    rdma: bool | str | PathLike[str] | Later
-    gpu_topology: bool | str | Later
-    template: Mapping[Any, Any] | str | Later
-    image: str | PathLike[str] | float | bool | Later
-    env_vars: (
-        Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
-        | str
-        | Sequence[_ClientModel | Mapping[str, Any]]
-        | Later
-    )
-    resources: ResourcesKeys | str | Later
-    mounts: Mapping[Any, MountKeys | str | Later] | str | Later
-    labels: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-    annotations: Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+class WorkerSetKeys(RoleKeys, total=False):
     replicas: int | str | Later
     slots: int | str | Later
 
 
-Image: TypeAlias = str | PathLike[str] | float | bool | Later
-Command: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str] | float | bool | Later] | Later
-Args: TypeAlias = (
-    Sequence[str | PathLike[str] | float | bool | Later] | str | PathLike[str] | float | bool | Later
-)
-Shell: TypeAlias = str | PathLike[str] | float | bool | Later
-Setup: TypeAlias = str | PathLike[str] | float | bool | Later
-WorkingDir: TypeAlias = str | PathLike[str] | float | bool | Later
+Image: TypeAlias = Text | Later
+Command: TypeAlias = str | PathLike[str] | Sequence[Text | Later] | Later
+Args: TypeAlias = Sequence[Text | Later] | Text | Later
+Shell: TypeAlias = Text | Later
+Setup: TypeAlias = Text | Later
+WorkingDir: TypeAlias = Text | Later
 EnvVars: TypeAlias = (
-    Mapping[Any, VariableKeys | str | PathLike[str] | float | bool | Later]
-    | str
-    | Sequence[_ClientModel | Mapping[str, Any]]
-    | Later
+    Mapping[Any, VariableKeys | Text | Later] | str | Sequence[_ClientModel | Mapping[str, Any]] | Later
 )
 ResourcesPerWorker: TypeAlias = ResourcesKeys | str | Later
 Mounts: TypeAlias = Mapping[Any, MountKeys | str | Later] | str | Later
@@ -377,18 +182,18 @@ Files: TypeAlias = Mapping[Any, FileKeys | str | Later] | str | Later
 Code: TypeAlias = CodeKeys | str | Later
 Requirements: TypeAlias = Sequence[str | PathLike[str] | Later] | str | PathLike[str] | Later
 Pod: TypeAlias = PodOptionsKeys | str | Later
-Name: TypeAlias = str | PathLike[str] | float | bool | Later
-Namespace: TypeAlias = str | PathLike[str] | float | bool | Later
-Labels: TypeAlias = Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-Annotations: TypeAlias = Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
+Name: TypeAlias = Text | Later
+Namespace: TypeAlias = Text | Later
+Labels: TypeAlias = Mapping[Any, Text | Later] | str | Later
+Annotations: TypeAlias = Mapping[Any, Text | Later] | str | Later
 CleanPodPolicy: TypeAlias = Literal["All", "Running", "None"] | Later
 TimeLimits: TypeAlias = TimeLimitsKeys | str | Later
 MaxRestarts: TypeAlias = int | str | Later
 RestartOn: TypeAlias = Sequence[str | PathLike[str] | int | Later] | str | PathLike[str] | int | Later
 BackoffLimit: TypeAlias = int | str | Later
 LogRanks: TypeAlias = Sequence[int | str | Later] | str | int | Later
-MetricPatterns: TypeAlias = Mapping[Any, str | PathLike[str] | float | bool | Later] | str | Later
-ProgressPattern: TypeAlias = str | PathLike[str] | float | bool | Later
+MetricPatterns: TypeAlias = Mapping[Any, Text | Later] | str | Later
+ProgressPattern: TypeAlias = Text | Later
 Scheduling: TypeAlias = SchedulingKeys | str | Later
 Tensorboard: TypeAlias = TensorBoardKeys | str | Later
 NetworkPolicy: TypeAlias = bool | str | Later
@@ -401,7 +206,7 @@ SlotsPerWorker: TypeAlias = int | str | Later
 MpiImplementation: TypeAlias = Literal["OpenMPI", "MPICH", "Intel"] | Later
 Launcher: TypeAlias = ProgramRoleKeys | str | Later
 Worker: TypeAlias = RoleKeys | str | ProgramRoleKeys | IndexedRoleKeys | Later
-KubernetesConnId: TypeAlias = str | PathLike[str] | float | bool | Later
+KubernetesConnId: TypeAlias = Text | Later
 Deferrable: TypeAlias = bool | str | Later
 Wait: TypeAlias = bool | str | Later
 GetLogs: TypeAlias = bool | str | Later
@@ -487,7 +292,6 @@ class _Job(Airflow, total=False):
     mounts: Mounts
     files: Files
     code: Code
-    requirements: Requirements
     pod: Pod
     name: Name
     namespace: Namespace
@@ -496,14 +300,15 @@ class _Job(Airflow, total=False):
     clean_pod_policy: CleanPodPolicy
     time_limits: TimeLimits
     max_restarts: MaxRestarts
-    restart_on: RestartOn
     backoff_limit: BackoffLimit
-    log_ranks: LogRanks
-    metric_patterns: MetricPatterns
-    progress_pattern: ProgressPattern
     scheduling: Scheduling
     tensorboard: Tensorboard
     network_policy: NetworkPolicy
+    requirements: Requirements
+    restart_on: RestartOn
+    log_ranks: LogRanks
+    metric_patterns: MetricPatterns
+    progress_pattern: ProgressPattern
     job_defaults: JobDefaults
     backend: Backend
     kubernetes_conn_id: KubernetesConnId

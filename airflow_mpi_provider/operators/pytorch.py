@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
+from airflow_mpi_provider.operators.base import BaseTrainingJobOperator, job_fields_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -19,8 +19,6 @@ class PyTorchJobOperator(BaseTrainingJobOperator):
     """
 
     kind = "pytorch"
-    job_fields = (*BaseTrainingJobOperator.job_fields, "workers", "slots_per_worker", "worker")
-    template_fields: Sequence[str] = job_fields
 
     def __init__(
         self,
@@ -31,4 +29,9 @@ class PyTorchJobOperator(BaseTrainingJobOperator):
         **kwargs: "Unpack[types.Shared]",
     ) -> None:
         super().__init__(**kwargs)
-        self.workers, self.slots_per_worker, self.worker = workers, slots_per_worker, worker
+        self.workers = workers
+        self.slots_per_worker = slots_per_worker
+        self.worker = worker
+
+    job_fields = (*BaseTrainingJobOperator.job_fields, *job_fields_of(__init__))
+    template_fields: Sequence[str] = job_fields

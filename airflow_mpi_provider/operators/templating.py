@@ -29,12 +29,11 @@ class JobTemplating(RenderedFields):
             if jinja_env.variable_start_string not in content and jinja_env.block_start_string not in content:
                 return content
         elif isinstance(content, dict):
-            return {
-                self.render_template(key, context, jinja_env): self.render_template(
-                    item, context, jinja_env, seen_oids
-                )
-                for key, item in content.items()
-            }
+            rendered = {}
+            for key, item in content.items():
+                rendered_key = self.render_template(key, context, jinja_env)
+                rendered[rendered_key] = self.render_template(item, context, jinja_env, seen_oids)
+            return rendered
         elif hasattr(type(content), "attribute_map") or hasattr(type(content), "model_fields"):
             content = plain(content)
         return super().render_template(content, context, jinja_env, seen_oids)
@@ -45,7 +44,11 @@ class JobTemplating(RenderedFields):
 
 
 def _to_store(name: Any, value: Any) -> Any:
-    """Airflow stores rendered fields. It masks a secret by its key, and 3.0 fails on a number as a key."""
+    """A rendered field in a form that Airflow can store safely.
+
+    Airflow masks a secret by its key, so a list of variables becomes a mapping. Airflow 3.0 fails on a key
+    that is a number, so such a key becomes text.
+    """
     if name == "env_vars":
         value = env_mapping(plain(value))
     if type(value) is list:

@@ -9,6 +9,7 @@ from pathlib import Path
 from airflow.sdk import BaseOperator
 
 from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.job.spec.values import Value
 from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
 from airflow_mpi_provider.runner.parsing.schema import job_file_schema
 from sandbox.layout import CHECKOUT
@@ -39,7 +40,11 @@ class _ClientModel(Protocol):
 
 
 Later: TypeAlias = Template | _Resolved | _ClientModel | None
+"""What any parameter accepts: a value that is resolved or converted when the task runs, or None."""
+Text: TypeAlias = str | PathLike[str] | float | bool
+"""What a text parameter accepts. A path, a number or a boolean is converted to text."""
 '''
+_TEXT = "str | PathLike[str] | float | bool"
 _TYPES = {
     "string": "str | PathLike[str]",
     "integer": "int | str",
@@ -52,7 +57,9 @@ _COMMON_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu", "rdma/hca", "vpc.amazonaws
 
 class _Writer:
     def __init__(self):
-        self.definitions, self.written = job_file_schema()["$defs"], {}
+        self.definitions = job_file_schema()["$defs"]
+        self.written = {}
+        self.base_names = dict(_base_names(Value))
         self.definitions["Resources"]["properties"] |= {
             name: {"type": "number"} for name in _COMMON_RESOURCES
         }
@@ -71,24 +78,44 @@ class _Writer:
             values = schema.get("additionalProperties")
             return [f"Mapping[Any, {self.union(values) if isinstance(values, dict) else 'Any'}]", "str"]
         names = [kinds] if isinstance(kinds, str) else kinds
-        return (
-            [part for name in names if name != "null" for part in _TYPES.get(name, "Any").split(" | ")]
-            if names
-            else ["Any"]
-        )
+        if not names:
+            return ["Any"]
+        members = []
+        for name in names:
+            if name != "null":
+                members += _TYPES.get(name, "Any").split(" | ")
+        return members
 
     def union(self, schema, name=""):
-        members = self.members(schema) + ["timedelta"] * (name in _DURATIONS)
-        members += ["Sequence[_ClientModel | Mapping[str, Any]]"] * (name == "env_vars")
-        return "Any" if "Any" in members else " | ".join(dict.fromkeys([*members, "Later"]))
+        members = self.members(schema)
+        if name in _DURATIONS:
+            members.append("timedelta")
+        if name == "env_vars":
+            members.append("Sequence[_ClientModel | Mapping[str, Any]]")
+        if "Any" in members:
+            return "Any"
+        return " | ".join(dict.fromkeys([*members, "Later"])).replace(_TEXT, "Text")
 
     def typed_dict(self, name):
+        """Write a model's TypedDict, which inherits the keys of the model's base, and return its name."""
         if name not in self.written:
-            fields = {
-                key: self.union(each, key) for key, each in self.definitions[name]["properties"].items()
-            }
-            self.written[name] = _typed_dict(f"{name}Keys", fields)
+            properties = self.definitions[name]["properties"]
+            base = "TypedDict"
+            base_name = self.base_names.get(name)
+            if base_name in self.definitions:
+                base = self.typed_dict(base_name)
+                inherited = self.definitions[base_name]["properties"]
+                properties = {key: each for key, each in properties.items() if each != inherited.get(key)}
+            fields = {key: self.union(each, key) for key, each in properties.items()}
+            self.written[name] = _typed_dict(f"{name}Keys", fields, f"{base}, total=False")
         return f"{name}Keys"
+
+
+def _base_names(model):
+    """The name of each model that derives from this one, with the name of its direct base."""
+    for subclass in model.__subclasses__():
+        yield subclass.__name__, model.__name__
+        yield from _base_names(subclass)
 
 
 def _typed_dict(name, fields, base="TypedDict, total=False"):
@@ -103,7 +130,9 @@ def alias(name):
 
 
 def text():
-    writer, by_name, by_kind = _Writer(), {}, {}
+    writer = _Writer()
+    by_name = {}
+    by_kind = {}
     for kind, framework in FRAMEWORKS.items():
         properties = writer.definitions[framework.spec.__name__]["properties"]
         by_kind[kind] = [name for name in properties if name not in ("kind", "version", "$schema")]
