@@ -3,7 +3,9 @@
 import json
 import sys
 from argparse import Namespace
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -14,57 +16,87 @@ from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFa
 from airflow_mpi_provider.job.backend_values import UnknownJob
 from airflow_mpi_provider.job.spec.values import Seconds
 from airflow_mpi_provider.job.stored.status import JobRef, Status
+from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject
 from airflow_mpi_provider.runner.follow import Address, expired, list_jobs, locate
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import current_status, supervise
 
+_COLUMNS = ("NAME", "KIND", "BACKEND", "STATE", "PODS", "GPUS", "RESTARTS", "AGE", "DAG", "TASK", "RUN")
+
+
+@dataclass(frozen=True)
+class _ListedJob:
+    """One job in the output of ``ls``."""
+
+    status: Status | UnknownJob
+    job: JobObject
+
+    @property
+    def task(self) -> TaskKey | None:
+        return self.job.record.task if self.job.record else None
+
+    @property
+    def pods(self) -> int:
+        return sum(self.job.record.pods.values()) if self.job.record else 0
+
+    @property
+    def gpus(self) -> int:
+        return self.status.gpus if isinstance(self.status, Status) else 0
+
+    def as_json(self) -> dict[str, Any]:
+        return self.status.summary() | {
+            "pods": self.pods,
+            "gpus": self.gpus,
+            "reason": self.status.reason,
+            "task": self.task.model_dump() if self.task else None,
+        }
+
+    def cells(self, now: float) -> dict[str, object]:
+        """The job's row in the table, by column."""
+        summary = self.status.summary()
+        task = self.task
+        return {
+            "NAMESPACE": summary["namespace"],
+            "NAME": summary["name"],
+            "KIND": summary["kind"],
+            "BACKEND": summary["backend"],
+            "STATE": summary["state"],
+            "PODS": self.pods,
+            "GPUS": self.gpus,
+            "RESTARTS": summary["restarts"],
+            "AGE": timedelta(seconds=max(0, int(now - self.job.created_at))),
+            "DAG": task.dag_id if task else "-",
+            "TASK": task.task_id if task else "-",
+            "RUN": task.run_id if task else "-",
+        }
+
 
 async def ls(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
-        jobs, now = await list_jobs(backend, await _scope(backend, arguments)), backend.now()
-    tasks = [job.record.task if job.record else None for _, job in jobs]
+        found = await list_jobs(backend, await _scope(backend, arguments))
+        now = backend.now()
+    jobs = [_ListedJob(status, job) for status, job in found]
     if arguments.json:
-        entries = [
-            status.summary()
-            | _size(status, job)
-            | {"reason": status.reason, "task": task and task.model_dump()}
-            for (status, job), task in zip(jobs, tasks, strict=True)
-        ]
-        print(json.dumps(entries, indent=2))
+        print(json.dumps([job.as_json() for job in jobs], indent=2))
         return 0
-    rows: list[tuple[str, ...]] = [
-        (
-            "NAMESPACE",
-            "NAME",
-            "KIND",
-            "BACKEND",
-            "STATE",
-            "PODS",
-            "GPUS",
-            "RESTARTS",
-            "AGE",
-            "DAG",
-            "TASK",
-            "RUN",
-        )
-    ]
-    for (status, job), task in zip(jobs, tasks, strict=True):
-        summary, age = status.summary(), str(timedelta(seconds=max(0, int(now - job.created_at))))
-        made_by = (task.dag_id, task.task_id, task.run_id) if task else ("-",) * 3
-        keys = ("namespace", "name", "kind", "backend", "state", "pods", "gpus", "restarts")
-        rows.append((*(str((summary | _size(status, job))[key]) for key in keys), age, *made_by))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        print("  ".join(cells if arguments.all_namespaces else cells[1:]).rstrip())
+    columns = list(_COLUMNS)
+    if arguments.all_namespaces:
+        columns.insert(0, "NAMESPACE")
+    rows = [columns]
+    for job in jobs:
+        cells = job.cells(now)
+        rows.append([str(cells[column]) for column in columns])
+    _print_table(rows)
     return 0
 
 
-def _size(status: Status | UnknownJob, job: JobObject) -> dict[str, int]:
-    pods = sum(job.record.pods.values()) if job.record else 0
-    return {"pods": pods, "gpus": status.gpus if isinstance(status, Status) else 0}
+def _print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(cells).rstrip())
 
 
 async def logs(arguments: Namespace) -> int:
@@ -91,7 +123,8 @@ async def logs(arguments: Namespace) -> int:
 
 async def why(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
-        status = await current_status(backend, await named(backend, arguments.name, arguments), Reporter())
+        ref = await named(backend, arguments.name, arguments)
+        status = await current_status(backend, ref, Reporter())
     if arguments.json:
         details = status.model_dump(mode="json", include={"reason", "cause", "report"})
         print(json.dumps(status.summary() | details, indent=2))
@@ -152,12 +185,14 @@ async def named(backend: KubernetesBackend, name: str, arguments: Namespace) -> 
 async def _delete(backend: KubernetesBackend, refs: list[JobRef], arguments: Namespace) -> None:
     failures = []
     for ref in refs:
+        if arguments.dry_run:
+            print(f"Would delete {ref.namespace}/{ref.name}")
+            continue
         try:
-            if not arguments.dry_run:
-                await backend.delete(ref)
+            await backend.delete(ref)
         except ClusterError as error:
             failures.append(f"Could not delete {ref.namespace}/{ref.name}. {error}")
         else:
-            print(f"{'Would delete' if arguments.dry_run else 'Deleted'} {ref.namespace}/{ref.name}")
+            print(f"Deleted {ref.namespace}/{ref.name}")
     if failures:
         raise ClusterError("\n".join(failures))

@@ -23,10 +23,18 @@ from airflow_mpi_provider.kubernetes.client.resources import Resource, describe
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod
 
 _EXEC = Resource("v1", "pods/exec")
-_STDIN, _STDOUT, _STDERR, _STATUS, _SIZE, _CLOSE = 0, 1, 2, 3, 4, 255
-_ABSENT = 99
-_AT_ONCE = 16
-# The first process with that rank's variable that is not one of ours. It needs nothing of ours in the pod.
+# The channels of Kubernetes' exec protocol. The first byte of each message names its channel.
+_STDIN = 0
+_STDOUT = 1
+_STDERR = 2
+_STATUS = 3
+_SIZE = 4
+_CLOSE = 255
+
+_NO_SUCH_RANK = 99
+_PODS_SEARCHED_AT_ONCE = 16
+# This script finds the first process that has the rank's variable and is not one of our wrappers. It runs its
+# arguments with that process's environment and folder. It needs none of our files in the pod.
 _AS_RANK = rf"""
 rank=$1
 shift
@@ -38,7 +46,7 @@ for folder in $(printf '%s\n' /proc/[0-9]* | sort -t / -k 3n); do
     eval "set -- $(sed -z "s/'/'\\\\''/g;s/.*/'&' /" $folder/environ | tr -d '\0') TERM=\"\$TERM\" \"\$@\""
     exec env -i "$@"
 done
-exit {_ABSENT}
+exit {_NO_SUCH_RANK}
 """
 _SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
 
@@ -46,18 +54,29 @@ _SHELL = ("sh", "-c", 'exec "$(command -v bash || echo sh)"')
 async def exec(arguments: Namespace) -> int:
     async with inputs.cluster(arguments.conn_id) as backend:
         ref = await named(backend, arguments.name, arguments)
-        pods = [pod for pod in (await backend.read(ref)).pods if pod.main.state == "running"]
-        line = ("sh", "-c", _AS_RANK, "sh", str(arguments.rank))
-        for start in range(0, len(pods), _AT_ONCE):
-            some = pods[start : start + _AT_ONCE]
-            codes = await asyncio.gather(
-                *(_run(backend, ref.namespace, pod, (*line, "true")) for pod in some)
-            )
-            if 0 in codes:
-                command = (*line, *(arguments.command or _SHELL))
-                pod = some[codes.index(0)]
-                return await while_read(_run(backend, ref.namespace, pod, command, attached=True))
+        snapshot = await backend.read(ref)
+        running = [pod for pod in snapshot.pods if pod.main.state == "running"]
+        pod = await _pod_of_rank(backend, ref.namespace, running, arguments.rank)
+        if pod is not None:
+            command = _as_rank(arguments.rank, arguments.command or _SHELL)
+            return await while_read(_run(backend, ref.namespace, pod, command, attached=True))
     raise InvalidJobError(f"Rank {arguments.rank} of job {ref.name} does not run. Try `airflow-mpi why`.")
+
+
+def _as_rank(rank: int, command: Sequence[str]) -> tuple[str, ...]:
+    return ("sh", "-c", _AS_RANK, "sh", str(rank), *command)
+
+
+async def _pod_of_rank(
+    backend: KubernetesBackend, namespace: str, pods: Sequence[Pod], rank: int
+) -> Pod | None:
+    probe = _as_rank(rank, ["true"])
+    for start in range(0, len(pods), _PODS_SEARCHED_AT_ONCE):
+        batch = pods[start : start + _PODS_SEARCHED_AT_ONCE]
+        exit_codes = await asyncio.gather(*(_run(backend, namespace, pod, probe) for pod in batch))
+        if 0 in exit_codes:
+            return batch[exit_codes.index(0)]
+    return None
 
 
 async def _run(
@@ -67,15 +86,19 @@ async def _run(
     flags = {"stdin": attached, "stdout": True, "stderr": not terminal, "tty": terminal}
     params = [("container", pod.main.name), *(("command", word) for word in command)]
     params += [(name, "true") for name, wanted in flags.items() if wanted]
-    path, action = _EXEC.path(namespace, pod.name), describe("get and create", _EXEC, namespace)
+    path = _EXEC.path(namespace, pod.name)
+    action = describe("get and create", _EXEC, namespace)
     async with backend.client.http.channels(path, action, params) as socket:
-        with _forwarding_input(socket, terminal=terminal) if attached else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if attached:
+                stack.enter_context(_forwarding_input(socket, terminal=terminal))
             async for message in socket:
-                number, data = message.data[0], message.data[1:]
-                if number == _STATUS and data:
+                channel = message.data[0]
+                data = message.data[1:]
+                if channel == _STATUS and data:
                     return _exit_code(json.loads(data))
-                if attached and number in (_STDOUT, _STDERR):
-                    stream = (sys.stdout if number == _STDOUT else sys.stderr).buffer
+                if attached and channel in (_STDOUT, _STDERR):
+                    stream = (sys.stdout if channel == _STDOUT else sys.stderr).buffer
                     stream.write(data)
                     stream.flush()
     raise ClusterError(f"The connection to pod {pod.name} broke.")
@@ -94,8 +117,8 @@ def _exit_code(status: dict[str, object]) -> int:
 def _forwarding_input(socket: aiohttp.ClientWebSocketResponse, *, terminal: bool) -> Iterator[None]:
     loop = asyncio.get_running_loop()
 
-    def send(number: int, data: bytes) -> None:
-        asyncio.run_coroutine_threadsafe(socket.send_bytes(bytes([number]) + data), loop)
+    def send(channel: int, data: bytes) -> None:
+        asyncio.run_coroutine_threadsafe(socket.send_bytes(bytes([channel]) + data), loop)
 
     def copy() -> None:
         with contextlib.suppress(OSError, RuntimeError):

@@ -17,8 +17,12 @@ if TYPE_CHECKING:
 
 
 def job(arguments: Namespace) -> tuple[JobSpec, TaskOptions]:
-    flags = {name: value for name in ("backend", "namespace") if (value := getattr(arguments, name))}
-    return parse_task(None, load_job_file(arguments.file) | flags, arguments.file.parent)
+    params = load_job_file(arguments.file)
+    if arguments.backend:
+        params["backend"] = arguments.backend
+    if arguments.namespace:
+        params["namespace"] = arguments.namespace
+    return parse_task(None, params, arguments.file.parent)
 
 
 @contextlib.asynccontextmanager
@@ -32,7 +36,7 @@ async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
 
 
 def _connection(conn_id: str) -> "ClusterConfig":
-    # Airflow logs to standard output, which may be promised to JSON.
+    # Airflow logs to standard output, where --json must print nothing but JSON.
     with contextlib.redirect_stdout(sys.stderr):
         from airflow_mpi_provider._airflow.compat.connection import stored_cluster_config
 

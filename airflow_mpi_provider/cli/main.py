@@ -14,25 +14,39 @@ from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, Train
 
 INTERRUPTED = 130
 _BROKEN_PIPE = 141
-"""As a shell reports a program that SIGPIPE has ended."""
+"""The exit code that a shell reports for a program that SIGPIPE has ended."""
 _ON_CLUSTER = ("auto", "kubeflow", "native")
 
 
 def exit_code(error: TrainingJobError) -> int:
-    return 2 if isinstance(error, InvalidJobError) else 3 if isinstance(error, ClusterError) else 1
+    if isinstance(error, InvalidJobError):
+        return 2
+    if isinstance(error, ClusterError):
+        return 3
+    return 1
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Parse the arguments. For ``exec``, the words after ``--`` are kept unparsed in ``command``."""
+    command: list[str] = []
+    if words[:1] == ["exec"] and "--" in words:
+        separator = words.index("--")
+        command = words[separator + 1 :]
+        words = words[:separator]
+    arguments = parser().parse_args(words)
+    arguments.command = command
+    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    end = words.index("--") if words[:1] == ["exec"] and "--" in words else len(words)
-    arguments = parser().parse_args(words[:end])
-    arguments.command = words[end + 1 :]
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Manifests and logs are UTF-8, whatever the locale can spell.
+        # Manifests and logs are UTF-8, whatever the locale's encoding is.
         sys.stdout.reconfigure(encoding="utf-8")
     module, function = arguments.handler.split(":")
     try:
-        code: int = asyncio.run(getattr(import_module(f"{__package__}.{module}"), function)(arguments))
+        handler = getattr(import_module(f"{__package__}.{module}"), function)
+        code: int = asyncio.run(handler(arguments))
         if sys.stdout:
             sys.stdout.flush()
     except TrainingJobError as error:

@@ -27,24 +27,25 @@ class _Dumper(yaml.SafeDumper):
 
 async def render(arguments: Namespace) -> int:
     spec, _ = inputs.job(arguments)
-    namespace, version = (
-        spec.namespace or "default",
-        arguments.api_version and arguments.api_version.rpartition("/")[2],
-    )
+    namespace = spec.namespace or "default"
+    version = arguments.api_version
+    if version:
+        version = version.rpartition("/")[2]
     try:
         wanted = Target("kubeflow", namespace, version).controller(spec)
     except InvalidJobError as error:
         raise InvalidJobError(f"--api-version: {error}") from None
     if spec.is_local:
         raise InvalidJobError("A local job has no manifests. Give --backend kubeflow or --backend native.")
-    target, why = rendering.choose_target(
-        spec, namespace, wanted if isinstance(wanted, CustomController) else None
-    )
+    controller = wanted if isinstance(wanted, CustomController) else None
+    target, why = rendering.choose_target(spec, namespace, controller)
     if spec.backend == "auto" and not target.version:
         print(f"Rendering native Jobs, {why}", file=sys.stderr)
-    # A fixed id, so that the same file prints the same text.
+    # The id is fixed, so that the same file prints the same text.
     plan = rendering.render(spec, Attempt(job_id="0" * 32), target)
-    print(describe(spec), *(f"Warning: {each}" for each in spec.warnings), sep="\n", file=sys.stderr)
+    print(describe(spec), file=sys.stderr)
+    for warning in spec.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
     yaml.dump_all(plan.shown(), sys.stdout, _Dumper, sort_keys=False, allow_unicode=True, width=1000)
     return 0
 

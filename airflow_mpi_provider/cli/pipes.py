@@ -1,4 +1,4 @@
-"""Standard output and error as pipes whose reader may leave, as ``head`` does."""
+"""Standard output and error as pipes whose reader may close them early, as ``head`` does."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,14 @@ _POLL_SECONDS = 0.2
 
 
 async def while_read(work: Coroutine[Any, Any, T]) -> T:
-    """Do the work, but cancel it when a reader leaves, even if nothing more is printed.
+    """Do the work, but cancel it when a reader closes its pipe, even if nothing more is printed.
 
     :raises BrokenPipeError: once the work has been cancelled for that reason.
     """
     task = asyncio.create_task(work)
     try:
         while not task.done():
-            if _abandoned_pipes():
+            if _broken_pipes():
                 raise BrokenPipeError
             await asyncio.wait([task], timeout=_POLL_SECONDS)
     finally:
@@ -31,20 +31,26 @@ async def while_read(work: Coroutine[Any, Any, T]) -> T:
 
 
 def print_if_read(text: str, file: TextIO) -> None:
-    """`while_read` acts on a reader that has left. An error here would end only the task that prints."""
+    """Print, and ignore a broken pipe.
+
+    An error here would end only the asyncio task that prints. `while_read` cancels all of the work instead.
+    """
     with contextlib.suppress(BrokenPipeError):
         print(text, file=file, flush=True)
 
 
 def discard_unread() -> None:
-    """Python flushes both streams as it exits, and if that fails it complains and exits with 120."""
-    for descriptor in _abandoned_pipes():
+    """Redirect broken pipes to the null device.
+
+    Python flushes both streams as it exits. If that fails, it prints an error and exits with 120.
+    """
+    for descriptor in _broken_pipes():
         null = os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, descriptor)
         os.close(null)
 
 
-def _abandoned_pipes() -> list[int]:
+def _broken_pipes() -> list[int]:
     poll = select.poll()
     for stream in (sys.stdout, sys.stderr):
         # A stream may be missing, or have no descriptor.

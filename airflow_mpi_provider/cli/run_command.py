@@ -21,7 +21,7 @@ from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.finalize import stop_all
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_STOPPING = 20.0
+_STOP_TIMEOUT_SECONDS = 20.0
 
 
 async def run(arguments: Namespace) -> int:
@@ -31,10 +31,7 @@ async def run(arguments: Namespace) -> int:
         job = asyncio.create_task(
             while_read(_run_job(backend, spec, options, attempt, keep_stdout=arguments.json))
         )
-        for number in _STOP_SIGNALS:
-            # nohup ignores SIGHUP, and means it.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, job.cancel)
+        _cancel_on_signals(job)
         try:
             status = await job
         except (asyncio.CancelledError, BrokenPipeError) as interruption:
@@ -48,7 +45,7 @@ async def run(arguments: Namespace) -> int:
                 print_status("The job was left running.")
             return INTERRUPTED
         except Exception:
-            # Nobody will come back for a job whose id dies with this process.
+            # Only this process knows the job's id, so no later run could adopt the job.
             with contextlib.suppress(TrainingJobError):
                 await _stop(backend, spec, attempt)
             raise
@@ -57,6 +54,15 @@ async def run(arguments: Namespace) -> int:
     if options.wait and (error := status.error()):
         raise error
     return 0
+
+
+def _cancel_on_signals(job: asyncio.Task[Status]) -> None:
+    loop = asyncio.get_running_loop()
+    for number in _STOP_SIGNALS:
+        # Under nohup, SIGHUP is ignored and must stay so.
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue
+        loop.add_signal_handler(number, job.cancel)
 
 
 def _backend(spec: JobSpec, conn_id: str | None) -> contextlib.AbstractAsyncContextManager[Backend]:
@@ -76,7 +82,7 @@ async def _run_job(
 
 async def _stop(backend: Backend, spec: JobSpec, attempt: Attempt) -> None:
     try:
-        async with _python.timeout(_STOPPING):
+        async with _python.timeout(_STOP_TIMEOUT_SECONDS):
             await stop_all(backend, attempt.job_id, spec.namespace)
     except asyncio.TimeoutError:
         raise TrainingJobError(

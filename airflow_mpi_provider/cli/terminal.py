@@ -32,7 +32,10 @@ def live_reporter(*, get_logs: bool, keep_stdout: bool) -> Iterator[Reporter]:
     """On a terminal, a line of progress stays below the output. In a pipe there are plain lines only."""
 
     def reporter() -> Reporter:
-        return plain_reporter((sys.stderr if keep_stdout else sys.stdout) if get_logs else None)
+        # The streams are looked up late, because rich replaces them while it shows progress.
+        if not get_logs:
+            return plain_reporter(None)
+        return plain_reporter(sys.stderr if keep_stdout else sys.stdout)
 
     if not sys.stderr.isatty():
         yield reporter()
@@ -43,14 +46,18 @@ def live_reporter(*, get_logs: bool, keep_stdout: bool) -> Iterator[Reporter]:
     from rich.spinner import Spinner
     from rich.text import Text
 
-    spinner, began, latest = Spinner("dots"), time.monotonic(), ["Submitting"]
+    spinner = Spinner("dots")
+    began = time.monotonic()
+    latest = "Submitting"
 
     def progress() -> Spinner:
-        spinner.text = Text(f"{timedelta(seconds=int(time.monotonic() - began))}  {latest[0]}", "bold")
+        elapsed = timedelta(seconds=int(time.monotonic() - began))
+        spinner.text = Text(f"{elapsed}  {latest}", "bold")
         return spinner
 
     async def publish(status: Status) -> None:
-        latest[0] = _progress(status)
+        nonlocal latest
+        latest = _progress(status)
 
     console = Console(file=sys.stderr, soft_wrap=True)
     with Live(console=console, get_renderable=progress, transient=True, redirect_stdout=sys.stdout.isatty()):
@@ -58,16 +65,16 @@ def live_reporter(*, get_logs: bool, keep_stdout: bool) -> Iterator[Reporter]:
 
 
 def _progress(status: Status) -> str:
-    running = sum(pod.state == "Running" for pod in status.pods)
-    parts = [
-        status.state.value,
-        f"{running}/{status.pod_count} pods" if len(status.pods) == status.pod_count else "",
-        f"restart {status.restarts}" if status.restarts else "",
-        *(
-            f"{name} {value:.4g}"
-            for name, value in list(status.metrics.items())[:_SHOWN_METRICS]
-            if isinstance(value, int | float) and name.isprintable()
-        ),
-        status.reason[:80],
-    ]
-    return "  ".join(filter(None, parts))
+    parts = [status.state.value]
+    # The status of a large job lists only some of its pods, so the running ones cannot be counted.
+    if len(status.pods) == status.pod_count:
+        running = sum(pod.state == "Running" for pod in status.pods)
+        parts.append(f"{running}/{status.pod_count} pods")
+    if status.restarts:
+        parts.append(f"restart {status.restarts}")
+    for name, value in list(status.metrics.items())[:_SHOWN_METRICS]:
+        if isinstance(value, int | float) and name.isprintable():
+            parts.append(f"{name} {value:.4g}")
+    if status.reason:
+        parts.append(status.reason[:80])
+    return "  ".join(parts)

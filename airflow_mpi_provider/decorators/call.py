@@ -12,7 +12,7 @@ from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.job.spec import function_files
 
 MAX_ARGUMENT_BYTES = 512 * 1024
-"""Leaves room for ``code`` and ``files`` in what one job can carry."""
+"""This limit leaves room for ``code`` and ``files`` in what one job can carry."""
 
 
 def call_files(
@@ -24,9 +24,10 @@ def call_files(
     """The ``files`` with which `function_files.COMMAND` makes this call.
 
     :param other_files: the paths of the task's own ``files``, whose lines a traceback must not quote.
-    :raises InvalidJobError: if the function or an argument cannot travel.
+    :raises InvalidJobError: if the function or an argument cannot be sent to the ranks.
     """
-    source, name = standalone_source(function), function.__name__
+    source = standalone_source(function)
+    name = function.__name__
     code = function.__code__
     names = dict(enumerate(code.co_varnames[: code.co_argcount]))
     try:
@@ -36,7 +37,8 @@ def call_files(
         }
     except on_rank.NotJSONError as error:
         raise InvalidJobError(f"{name} cannot be called on the ranks: its argument {error}.") from None
-    if (size := len(_json(arguments))) > MAX_ARGUMENT_BYTES:
+    size = len(_json(arguments))
+    if size > MAX_ARGUMENT_BYTES:
         raise InvalidJobError(
             f"The arguments of {name} take {size:,} bytes as JSON, and the limit is {MAX_ARGUMENT_BYTES:,}. "
             "Write the data to a volume or an object store, and pass its path."
@@ -56,13 +58,12 @@ def from_context(
     """The context's values for parameters that name them, such as ``ds``. ``**kwargs`` gets none."""
     signature = inspect.signature(function)
     given = signature.bind_partial(*args, **kwargs).arguments
-    return {
-        name: context[name]
-        for name, parameter in signature.parameters.items()
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        and name not in given
-        and name in context
-    }
+    values = {}
+    for name, parameter in signature.parameters.items():
+        takes_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if takes_keyword and name not in given and name in context:
+            values[name] = context[name]
+    return values
 
 
 def _json(value: object) -> str:

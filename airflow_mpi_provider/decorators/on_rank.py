@@ -1,7 +1,7 @@
 """Runs the function of a ``@task.mpi`` or ``@task.pytorch`` task on one rank.
 
 This file is copied into the job and run by the image's Python, so it keeps to the standard library of
-Python 3.7. Airflow imports it too, so that both ends agree on what can travel.
+Python 3.7. Airflow imports it too, so that both ends agree on what can be sent.
 """
 
 from __future__ import annotations
@@ -26,15 +26,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 MAX_VALUE_BYTES = 2 * 1024 * 1024
-"""Of the return value, as JSON in UTF-8."""
+"""The limit for the return value, as JSON in UTF-8."""
 MAX_RESULT_BYTES = 32000
-"""Leaves room for the key in a ``::result::`` line of 32 KiB."""
+"""This limit leaves room for the key in a ``::result::`` line of 32 KiB."""
 MAX_DEPTH = 30
 
 # The job's result has one of these keys. docs/stored-forms.md describes them.
-RETURNED, PACKED, PARTS, REFUSED = "returned", "packed", "parts", "refused"
+RETURNED = "returned"
+PACKED = "packed"
+PARTS = "parts"
+REFUSED = "refused"
+
 TYPE = "airflow-mpi:"
-"""With a type's name, the only key of an object that stands for a value which JSON lacks."""
+"""A value that JSON lacks is sent as an object whose only key is this prefix and the name of its type."""
 _PART = "::airflow-mpi::value "
 _PART_BYTES = 3000
 """A line of up to 4 kB crosses a pipe whole, so MPICH puts no standard error inside it."""
@@ -93,12 +97,14 @@ def _typed(value: Any, path: str, depth: int = 0) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray)):
         return [_typed(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value)]
     if isinstance(value, (set, frozenset)):
-        return {TYPE + ("set" if isinstance(value, set) else "frozenset"): _typed([*value], path, depth + 1)}
+        type_name = "set" if isinstance(value, set) else "frozenset"
+        return {TYPE + type_name: _typed(list(value), path, depth + 1)}
     if isinstance(value, datetime.timedelta):
         return {f"{TYPE}timedelta": value.total_seconds()}
     if isinstance(value, datetime.datetime):
         # Airflow cannot store a zone that is only an offset.
-        value = value.astimezone(datetime.timezone.utc) if value.tzinfo else value
+        if value.tzinfo:
+            value = value.astimezone(datetime.timezone.utc)
         return {f"{TYPE}datetime": value.isoformat()}
     if isinstance(value, decimal.Decimal) and not value.is_finite():
         return float(value)
@@ -132,8 +138,9 @@ def _lines(value: Any) -> list[str]:
     if len(packed) <= _PART_BYTES:
         return [_result(PACKED, packed)]
     parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
-    # The empty line ends one that the function left open.
-    return ["", *(f"{_PART}{index} {part}" for index, part in enumerate(parts)), _result(PARTS, len(parts))]
+    part_lines = [f"{_PART}{index} {part}" for index, part in enumerate(parts)]
+    # The function's last output may lack a newline, so an empty line comes first.
+    return ["", *part_lines, _result(PARTS, len(parts))]
 
 
 def _send(value: Any) -> None:
@@ -154,7 +161,8 @@ def _is_torch() -> bool:
 
 
 def _rank() -> int:
-    for name in ("RANK",) if _is_torch() else _RANK_VARIABLES:
+    names = ("RANK",) if _is_torch() else _RANK_VARIABLES
+    for name in names:
         if name in os.environ:
             return int(os.environ[name])
     raise RuntimeError(f"this process was not started by mpirun: none of {', '.join(_RANK_VARIABLES)} is set")
@@ -163,7 +171,8 @@ def _rank() -> int:
 def _define(name: str, source: str, filename: str) -> Any:
     # Libraries that compile a function, as Numba and TorchScript do, ask for its source.
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-    module = sys.modules["airflow_mpi_task"] = types.ModuleType("airflow_mpi_task")
+    module = types.ModuleType("airflow_mpi_task")
+    sys.modules[module.__name__] = module
     # This inherits our `__future__` import, so annotations may name what only the DAG file has.
     exec(compile(source, filename, "exec"), vars(module))
     return getattr(module, name)
@@ -188,11 +197,11 @@ def _without_secret_lines(trace: str, place: dict[str, Any]) -> str:
     return "\n".join(kept)
 
 
-def _abort(last_words: str, code: object) -> NoReturn:
+def _abort(message: str, code: object) -> NoReturn:
     """Exit without running exit handlers: MPI_Finalize would wait for the ranks that wait for this one."""
     try:
         sys.stdout.flush()
-        os.write(2, last_words.encode(errors="replace"))
+        os.write(2, message.encode(errors="replace"))
     finally:
         os._exit(code if isinstance(code, int) and 0 < code < 256 else 1)
 
@@ -203,14 +212,17 @@ def main() -> None:
     sys.path[:1] = [str(Path("code").resolve()), str(Path.cwd())]
     try:
         rank = _rank()
-        function = _define(call["name"], "\n" * place["lines_before"] + call["source"], place["file"])
+        # The empty lines give the function the line numbers that it has in the DAG file.
+        source = "\n" * place["lines_before"] + call["source"]
+        function = _define(call["name"], source, place["file"])
         value = function(*call["args"], **call["kwargs"])
         if rank == 0:
             _send(value)
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) else 1
         if code not in (0, None):
-            frames = error.__traceback__ and error.__traceback__.tb_next
+            # The first frame is that of main, which is of no use to the reader.
+            frames = error.__traceback__.tb_next if error.__traceback__ else None
             trace = "".join(traceback.format_exception(type(error), error, frames))
             _abort(_without_secret_lines(trace, place), code)
 

@@ -27,17 +27,20 @@ class FunctionOperator(DecoratedOperator, BaseTrainingJobOperator):
     """Airflow 3.0's decorators read this, though its operators lack it, and never call it."""
 
     def __init__(self, **kwargs: Any) -> None:
-        if given := [name for name in ("command", "args") if kwargs.get(name) is not None]:
-            raise TypeError(
-                f"{self.custom_operator_name} runs the function, so it takes no {given[0]}; "
-                f"use {self.plain_operator}"
-            )
+        for name in ("command", "args"):
+            if kwargs.get(name) is not None:
+                raise TypeError(
+                    f"{self.custom_operator_name} runs the function, so it takes no {name}; "
+                    f"use {self.plain_operator}"
+                )
         super().__init__(**kwargs)
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
         from airflow_mpi_provider.job.spec.values import parse_literal
 
-        function, args, kwargs = self.python_callable, list(self.op_args), dict(self.op_kwargs)
+        function = self.python_callable
+        args = list(self.op_args)
+        kwargs = dict(self.op_kwargs)
         kwargs |= from_context(function, args, kwargs, context)
         given = super().job_parameters(context)
         files = parse_literal(given.get("files") or {})

@@ -35,7 +35,10 @@ def unpack(result: JsonValue) -> tuple[Any, JsonValue]:
 
     :raises ValueError: saying why there is none.
     """
-    ((key, content),) = result.items() if isinstance(result, dict) and len(result) == 1 else [("", None)]
+    key = ""
+    content: JsonValue = None
+    if isinstance(result, dict) and len(result) == 1:
+        [(key, content)] = result.items()
     if key == RETURNED:
         return content, content
     if key == REFUSED:
@@ -64,6 +67,10 @@ def _built(value: JsonValue, *, typed: bool) -> Any:
     if not isinstance(value, dict):
         return value
     built = {key: _built(item, typed=typed) for key, item in value.items()}
-    if (key := next(iter(built), "")).startswith(TYPE):
-        return _TYPES[key.removeprefix(TYPE)](built[key]) if typed else built[key]
-    return built
+    first_key = next(iter(built), "")
+    if not first_key.startswith(TYPE):
+        return built
+    if not typed:
+        return built[first_key]
+    construct = _TYPES[first_key.removeprefix(TYPE)]
+    return construct(built[first_key])

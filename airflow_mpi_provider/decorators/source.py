@@ -43,9 +43,13 @@ def standalone_source(function: Callable[..., Any]) -> str:
     if definition is None or definition.name != name:
         # The source is found by line number. Another try loads the file again, so this error allows one.
         raise TrainingJobError(f"{name} is no longer where it was in its file, which changed after loading.")
-    source = "".join(header + lines[definition.lineno - 1 - len(header) :])
+    decorator_lines = definition.lineno - 1 - len(header)
+    source = "".join(header + lines[decorator_lines:])
 
-    if outside := sorted(set(function.__code__.co_freevars) - {name}) or _undefined(source, name, function):
+    outside = sorted(set(function.__code__.co_freevars) - {name})
+    if not outside:
+        outside = _undefined(source, name, function)
+    if outside:
         raise InvalidJobError(
             f"{name} uses {', '.join(outside)} from outside its body, and only the function itself is sent "
             "to the ranks. Import modules inside it, pass values as arguments, and ship helpers with "
@@ -55,11 +59,11 @@ def standalone_source(function: Callable[..., Any]) -> str:
 
 
 def place_of(function: Callable[..., Any]) -> tuple[str, int]:
-    """Its file, and the number to add to a line's in `standalone_source` to get its number there."""
-    lines, first = inspect.getsourcelines(function)
-    return inspect.getfile(function), first + len(lines) - 2 - standalone_source(function).rstrip("\n").count(
-        "\n"
-    )
+    """The function's file, and what to add to a line number in `standalone_source` to get the file's."""
+    lines, first_line = inspect.getsourcelines(function)
+    last_line_in_file = first_line + len(lines) - 1
+    last_line_in_source = standalone_source(function).rstrip("\n").count("\n") + 1
+    return inspect.getfile(function), last_line_in_file - last_line_in_source
 
 
 def _first_definition(source: str) -> ast.FunctionDef | None:
@@ -72,12 +76,19 @@ def _first_definition(source: str) -> ast.FunctionDef | None:
 def _undefined(source: str, name: str, function: Callable[..., Any]) -> list[str]:
     """The global names that the source reads and nothing on a rank defines. Annotations are not run."""
     module = compile(source, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
-    defined, read = {"__name__"}, set()
+    defined = {"__name__"}
+    read: set[str] = set()
     for code in _nested(module):
-        instructions = list(dis.get_instructions(code))
-        defined |= {i.argval for i in instructions if i.opname == "STORE_GLOBAL"}
-        own = {i.argval for i in instructions if i.opname == "STORE_NAME"} | {"__annotations__"}
-        read |= {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - own
+        stored_here = {"__annotations__"}
+        loaded_here = set()
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "STORE_GLOBAL":
+                defined.add(instruction.argval)
+            elif instruction.opname == "STORE_NAME":
+                stored_here.add(instruction.argval)
+            elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                loaded_here.add(instruction.argval)
+        read |= loaded_here - stored_here
     # `from numpy import sum` at the top of the file must not quietly become the built-in.
     built_in = {key for key, value in vars(builtins).items() if function.__globals__.get(key, value) is value}
     return sorted(read - defined - built_in - {name})

@@ -55,7 +55,7 @@ class TrainingJobHook(BaseHook):
 
     def status(self, job: Job) -> dict[str, Any]:
         """The job as it is now, in the form that operators return."""
-        return self._look(job, Reporter()).summary()
+        return self._current_status(job, Reporter()).summary()
 
     def wait(self, job: Job, *, timeout: float | None = None, get_logs: bool = True) -> dict[str, Any]:
         """Wait for the job's end, apply its clean-pod policy, and return what an operator would.
@@ -66,9 +66,8 @@ class TrainingJobHook(BaseHook):
         async def wait(backend: KubernetesBackend) -> Status:
             try:
                 async with _python.timeout(timeout):
-                    outcome = await follow(
-                        backend, Address.of(job), task_reporter(self.log, get_logs=get_logs)
-                    )
+                    reporter = task_reporter(self.log, get_logs=get_logs)
+                    outcome = await follow(backend, Address.of(job), reporter)
             except asyncio.TimeoutError:
                 raise JobTimeoutError(
                     f"The job did not end within {timeout} s. It was left running."
@@ -84,16 +83,15 @@ class TrainingJobHook(BaseHook):
     def logs(self, job: Job) -> builtins.list[str]:
         """The lines of output that the cluster has."""
         lines: list[str] = []
-        self._look(job, Reporter(output=lines.extend))
+        self._current_status(job, Reporter(output=lines.extend))
         return lines
 
     def list(self, namespace: str | None = None) -> builtins.list[dict[str, Any]]:
         """Our jobs in a namespace, by default the connection's, oldest first."""
 
         async def listed(backend: KubernetesBackend) -> list[dict[str, Any]]:
-            return [
-                status.summary() for status, _ in await list_jobs(backend, await backend.namespace(namespace))
-            ]
+            jobs = await list_jobs(backend, await backend.namespace(namespace))
+            return [status.summary() for status, _ in jobs]
 
         return self._run(listed)
 
@@ -109,17 +107,18 @@ class TrainingJobHook(BaseHook):
 
         self._run(delete)
 
-    def _look(self, job: Job, reporter: Reporter) -> Status:
-        async def look(backend: KubernetesBackend) -> Status:
+    def _current_status(self, job: Job, reporter: Reporter) -> Status:
+        async def read(backend: KubernetesBackend) -> Status:
             return await current_status(backend, await _located(backend, job), reporter)
 
-        return self._run(look)
+        return self._run(read)
 
     def _run(self, work: Callable[[KubernetesBackend], Awaitable[T]]) -> T:
         return asyncio.run(connected(cluster_config(self.kubernetes_conn_id), work))
 
 
 async def _located(backend: KubernetesBackend, job: Job) -> JobRef:
-    if ref := await locate(backend, Address.of(job if isinstance(job, str) else dict(job))):
+    address = Address.of(job if isinstance(job, str) else dict(job))
+    if ref := await locate(backend, address):
         return ref
     raise JobFailedError("That task has no job on this cluster.")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class TrainingJobSensor(BaseSensorOperator):
-    """Succeeds when the job has, and returns what its operator would. It never restarts a job.
+    """Waits for a job to succeed, and returns what its operator would. It never restarts a job.
 
     :param job: a task's return value, ``{name, namespace}`` of any job, or ``{dag_id, task_id, run_id,
         map_index}``, where DAG and run default to the sensor's own. ``iteration`` names a pass of a loop.
@@ -55,7 +55,11 @@ class TrainingJobSensor(BaseSensorOperator):
     def execute(self, context: "Context") -> Any:
         run = self._task_run(context)
         with run.stopping_job_on_kill():
-            return (run.poke() or run.defer()) if self.deferrable else super().execute(context)
+            if not self.deferrable:
+                return super().execute(context)
+            if value := run.poke():
+                return value
+            return run.defer()
 
     def execute_complete(self, context: "Context", event: Any = None) -> Any:
         return self._task_run(context).resume(event)

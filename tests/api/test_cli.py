@@ -86,7 +86,8 @@ def test_delete_refuses_all_names_if_one_is_not_ours(cli, job, theirs, kube):
 def test_gc_removes_only_our_ended_jobs_whose_time_is_up(cli, job, theirs, kube):
     brief = {"time_limits": {"keep": 0}}
     due = {job(0, **brief), job(1, finalized=False, **brief)}
-    kept, live = job(0, backend="kubeflow"), job(None, **brief)
+    kept = job(0, backend="kubeflow")
+    live = job(None, **brief)
 
     def remaining():
         return {each["name"] for each in cli("ls", "--json").value}
@@ -129,7 +130,8 @@ def test_failing_to_remove_an_earlier_attempt_is_a_warning(runner, kube, proxy):
 
 
 def test_gc_goes_on_after_a_job_that_it_cannot_delete(cli, job, kube, proxy):
-    stuck, _ = job(0), job(0)
+    stuck = job(0)
+    job(0)
     proxy.answer(400, method="DELETE", path=stuck)
     assert cli("gc", "--older-than", "0").code == 3
     assert kube.names("jobs", tracking.KIND) == [stuck]
@@ -149,7 +151,8 @@ def test_jobs_that_cannot_be_read_are_shown_as_unknown_and_left_alone(cli, job, 
         lambda _: {"annotations": {tracking.RECORD: None}},
         lambda _: {"annotations": {tracking.RECORD: "{"}},
     ]
-    readable, unknown = job(0), {}
+    readable = job(0)
+    unknown = {}
     for change in changes:
         name = job(0)
         stored = kube.get("jobs", name)["metadata"]["annotations"]
@@ -172,7 +175,8 @@ def test_jobs_that_cannot_be_read_are_shown_as_unknown_and_left_alone(cli, job, 
 def test_the_hook_lists_a_job_that_cannot_be_read_as_unknown(job, kube, route, monkeypatch):
     connection = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(route)}}
     monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", json.dumps(connection))
-    readable, damaged = job(0), job(0)
+    readable = job(0)
+    damaged = job(0)
     kube.patch("jobs", damaged, {"metadata": {"annotations": {tracking.RECORD: "{"}}})
 
     listed = {each["name"]: each for each in TrainingJobHook("cluster").list()}
