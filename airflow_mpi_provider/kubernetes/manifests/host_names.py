@@ -6,6 +6,7 @@ Cluster DNS has no aliases for one run alone, so the names are replaced in what 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, command_line, title
 from airflow_mpi_provider.job.spec.problems import Problem
@@ -20,14 +21,16 @@ _BEFORE_A_HOST = re.compile(
     r"(?i)(?:://|@|(?:host|addr|endpoint|\bssh|nslookup|\bping|\bnc|\s-H)\w*[= ]+(?:-\w+ +)*['\"]?)$"
 )
 _AFTER_A_HOST = re.compile(r":[\d$]| +slots=")
-_COMMANDS = ("lifecycle", "startupProbe", "readinessProbe", "livenessProbe")
+_FIELDS_WITH_COMMANDS = ("lifecycle", "startupProbe", "readinessProbe", "livenessProbe")
 _KUBECTL = re.compile(r"\bkubectl\b(?:\\\n|[^;&|\n])*")
 _CLUSTER_DOMAIN = r"\.(?:[\w-]+|\$\w+|\$[({]\w+[)}])\.svc\b"
 
 
 def _pattern(name: str, namespace: str | None, variables: Sequence[str] = ()) -> re.Pattern[str]:
-    """``variables`` hold the name, and so may stand for it."""
-    spellings = [name, *(form.format(each) for each in variables for form in ("${}", "${{{}}}", "$({})"))]
+    """Matches the name of a pod of the job ``name``. ``variables`` hold that name, and may stand for it."""
+    spellings = [name]
+    for variable in variables:
+        spellings += [f"${variable}", f"${{{variable}}}", f"$({variable})"]
     job = f"(?:{'|'.join(map(re.escape, spellings))})"
     in_namespace = rf"|\.{re.escape(namespace)}(?![\w.-])" if namespace else ""
     return re.compile(
@@ -41,21 +44,23 @@ def _pattern(name: str, namespace: str | None, variables: Sequence[str] = ()) ->
 
 
 def _is_host(found: re.Match[str], variable: str = "") -> bool:
-    before = f"{variable}=" * (not found.start()) + found.string[max(0, found.start() - 80) : found.start()]
-    return bool(
-        found["number"]
-        or found["domain"]
-        or found["service"]
-        or _BEFORE_A_HOST.search(before)
-        or _AFTER_A_HOST.match(found.string, found.end())
-    )
+    """Whether a match of `_pattern` is used as a host name, judging by its form and the text around it."""
+    if found["number"] or found["domain"] or found["service"]:
+        return True
+    start = found.start()
+    before = found.string[max(0, start - 80) : start] if start else f"{variable}="
+    return bool(_BEFORE_A_HOST.search(before) or _AFTER_A_HOST.match(found.string, found.end()))
 
 
 def in_shared_objects(manifest: ParsedManifest) -> Iterator[Problem]:
-    """Those objects serve every run, so nothing can be replaced in them."""
+    """Refuse pod names in the extra objects. All runs share those, so no name can be replaced in them."""
+    if not manifest.name:
+        return
     pattern = _pattern(manifest.name, manifest.parameters.get("namespace", "default"))
-    for item in manifest.extra_objects if manifest.name else ():
-        for path, text in texts(item.get("data", {}) if item["kind"] != "Secret" else {}, "data"):
+    for item in manifest.extra_objects:
+        if item["kind"] == "Secret":
+            continue
+        for path, text in texts(item.get("data", {}), "data"):
             if found := next(filter(_is_host, pattern.finditer(text)), None):
                 yield Problem(
                     f"{title(item)}.{path}",
@@ -71,8 +76,10 @@ def kubectl_calls(container: Manifest) -> list[str]:
 
 def given_to_kubectl(manifest: ParsedManifest) -> Iterator[str]:
     """Where a container asks the API server for one of the job's pods by name, which a Job's pod lacks."""
+    if not manifest.name:
+        return
     pattern = _pattern(manifest.name, None)
-    for source in manifest.replica_sets if manifest.name else ():
+    for source in manifest.replica_sets:
         pod = source.template["spec"]
         for container in (*pod.get("initContainers", ()), *pod["containers"]):
             calls = re.sub(r"\bpods?/", "", " ".join(kubectl_calls(container)))
@@ -86,18 +93,17 @@ def given_to_kubectl(manifest: ParsedManifest) -> Iterator[str]:
 
 def follow_run(pods: Pods, manifest: ParsedManifest, new: str, namespace: str) -> None:
     """Make the containers name the pods of the job ``new`` instead of the manifest's."""
-    for container in pods.all_containers if manifest.name else ():
+    if not manifest.name:
+        return
+    for container in pods.all_containers:
         variables = [each for each in container.get("env", ()) if "value" in each]
         aliases = [each["name"] for each in variables if each["value"] == manifest.name]
         renaming = _Renaming(_pattern(manifest.name, namespace, aliases), _job_pattern(manifest), new)
-        for each in variables:
-            each["value"] = renaming.apply(each["value"], each["name"])
-        for holder in (container, *_actions([container.get(key) for key in _COMMANDS])):
-            for key in ("command", "args"):
-                if isinstance(words := holder.get(key), list):
-                    # An option and its value are separate words.
-                    pairs = zip(["", *words], words, strict=False)
-                    holder[key] = [renaming.apply(word, f" {option}") for option, word in pairs]
+        for variable in variables:
+            variable["value"] = renaming.apply(variable["value"], variable["name"])
+        actions = _exec_actions([container.get(key) for key in _FIELDS_WITH_COMMANDS])
+        for holder in (container, *actions):
+            renaming.apply_to_command_line(holder)
 
 
 def _job_pattern(manifest: ParsedManifest) -> re.Pattern[str]:
@@ -109,10 +115,15 @@ def _job_pattern(manifest: ParsedManifest) -> re.Pattern[str]:
     return re.compile(f"{in_selector}|{as_service}" if manifest.uses_sshd else in_selector)
 
 
-def _actions(parts: Sequence[object]) -> Iterator[Manifest]:
+def _exec_actions(parts: Sequence[object]) -> Iterator[Manifest]:
+    """The mappings with a ``command``, at any depth in these probes and lifecycle hooks."""
     for part in parts:
-        if isinstance(part, dict):
-            yield from [part] if "command" in part else _actions(list(part.values()))
+        if not isinstance(part, dict):
+            continue
+        if "command" in part:
+            yield part
+        else:
+            yield from _exec_actions(list(part.values()))
 
 
 @dataclass(frozen=True)
@@ -122,11 +133,26 @@ class _Renaming:
     new: str
 
     def apply(self, text: object, variable: str) -> object:
-        """``variable`` is the variable or the option whose value the text is."""
+        """The text with this run's names. ``variable`` is the variable or option whose value the text is."""
+        if not isinstance(text, str):
+            return text
 
         def renamed(found: re.Match[str]) -> str:
             if not _is_host(found, variable[-80:]):
                 return found[0]
-            return f"{self.new}-{found['pod']}" + f".{self.new}" * bool(found["domain"])
+            host = f"{self.new}-{found['pod']}"
+            if found["domain"]:
+                host += f".{self.new}"
+            return host
 
-        return self.job.sub(self.new, self.pods.sub(renamed, text)) if isinstance(text, str) else text
+        text = self.pods.sub(renamed, text)
+        return self.job.sub(self.new, text)
+
+    def apply_to_command_line(self, holder: Manifest) -> None:
+        """Rename in the ``command`` and ``args`` of a container or an exec action."""
+        for key in ("command", "args"):
+            words = holder.get(key)
+            if isinstance(words, list):
+                # An option and its value are separate words, so each word is read with the one before it.
+                pairs = pairwise(["", *words])
+                holder[key] = [self.apply(word, f" {option}") for option, word in pairs]

@@ -17,17 +17,39 @@ from airflow_mpi_provider.kubernetes.manifests import host_names
 
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?")
 _SET_BY_THE_SERVER = (
-    *("uid", "resourceVersion", "generation", "selfLink", "managedFields", "ownerReferences", "finalizers"),
-    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+    "uid",
+    "resourceVersion",
+    "generation",
+    "selfLink",
+    "managedFields",
+    "ownerReferences",
+    "finalizers",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
 )
-_BOOKKEEPING = (
-    *("airflow-mpi/", "kubectl.kubernetes.io/last-applied-configuration"),
-    *("pv.kubernetes.io/", "deployment.kubernetes.io/revision"),
+_GENERATED_KEY_PREFIXES = (
+    "airflow-mpi/",
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "pv.kubernetes.io/",
+    "deployment.kubernetes.io/revision",
 )
 _CLUSTER_WIDE = (
-    *("Namespace", "PersistentVolume", "StorageClass", "PriorityClass", "RuntimeClass", "ClusterRole"),
-    *("ClusterRoleBinding", "CustomResourceDefinition", "ClusterQueue", "ResourceFlavor", "Queue", "Node"),
-    *("WorkloadPriorityClass", "MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"),
+    "Namespace",
+    "PersistentVolume",
+    "StorageClass",
+    "PriorityClass",
+    "RuntimeClass",
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "CustomResourceDefinition",
+    "ClusterQueue",
+    "ResourceFlavor",
+    "Queue",
+    "Node",
+    "WorkloadPriorityClass",
+    "MutatingWebhookConfiguration",
+    "ValidatingWebhookConfiguration",
 )
 
 
@@ -37,25 +59,33 @@ def _supported() -> str:
 
 
 def read_manifest(given: Any, base_dir: Path) -> tuple[str, ParsedManifest]:
-    """Its framework's name, and the manifest in the form of a current API version.
+    """The name of the job's framework, and the manifest in the form of a current API version.
 
     :raises InvalidJobError: with all that is wrong with the manifest itself.
     """
     job, others = _job_and_others(given, base_dir)
     of_kind = [each for each in custom_controllers() if each.kind == job["kind"]]
     readers = {version: each for each in of_kind for version in each.schemas}
-    if (controller := readers.get(job["apiVersion"])) is None:
+    controller = readers.get(job["apiVersion"])
+    if controller is None:
         text = f"{job['apiVersion']:.60} cannot be read; use {', '.join(readers)}"
         raise invalid([Problem("manifest.apiVersion", text)])
     manifest = controller.read(job)
-    namespace = next(
-        filter(None, (each["metadata"].get("namespace") for each in (manifest.job, *others))), None
-    )
+    namespace = _first_namespace([manifest.job, *others])
     parameters = without_nulls({"name": manifest.name or None, "namespace": namespace}) | manifest.parameters
     manifest = manifest.model_copy(update={"extra_objects": tuple(others), "parameters": parameters})
-    if found := [*_conflicts(others, namespace), *host_names.in_shared_objects(manifest)]:
+    found = [*_conflicts(others, namespace), *host_names.in_shared_objects(manifest)]
+    if found:
         raise invalid(found)
     return controller.framework, manifest
+
+
+def _first_namespace(objects: list[Object]) -> str | None:
+    for item in objects:
+        namespace: str | None = item["metadata"].get("namespace")
+        if namespace:
+            return namespace
+    return None
 
 
 def _conflicts(objects: list[Object], namespace: str | None) -> Iterator[Problem]:
@@ -95,7 +125,8 @@ def _documents(manifest: Any, base_dir: Path) -> Any:
 def _flattened(document: Any) -> Iterator[Object]:
     if isinstance(document, list):
         for item in document:
-            yield from _flattened(item) if item is not None else ()
+            if item is not None:
+                yield from _flattened(item)
     elif not isinstance(document, dict):
         raise invalid([Problem("manifest", f"must be {_supported()}: a file, YAML text, dict or SDK object")])
     elif str(document.get("kind")).endswith("List") and "items" in document:
@@ -109,12 +140,24 @@ def _flattened(document: Any) -> Iterator[Object]:
 
 
 def _without_server_fields(document: Object) -> Object:
-    """Without what a cluster has added, since ``kubectl get -o yaml`` is how many manifests are kept."""
+    """The object without what a cluster has added. Many manifests are the output of ``kubectl get``."""
     item: Object = without_nulls(document)
     item.pop("status", None)
-    metadata = item["metadata"] = typed(item.get("metadata", {}), "V1ObjectMeta")
+    _clean_metadata(item)
+    if item["kind"] == "Service":
+        _remove_assigned_addresses(item.get("spec"))
+    if item["kind"] in api_kinds():
+        # A job's fields get their types when they are checked.
+        return item
+    with_types: Object = typed(item, model_of(item["apiVersion"], item["kind"]))
+    return with_types
+
+
+def _clean_metadata(item: Object) -> None:
+    metadata = typed(item.get("metadata", {}), "V1ObjectMeta")
     if not isinstance(metadata, dict):
         raise invalid([Problem(f"{item['kind']}.metadata", "must be a mapping")])
+    item["metadata"] = metadata
     for key in _SET_BY_THE_SERVER:
         metadata.pop(key, None)
     for key in ("labels", "annotations"):
@@ -124,21 +167,27 @@ def _without_server_fields(document: Object) -> Object:
         if tracking.RECORD in entries:
             remedy = "was made by this provider for one run; use the manifest or parameters it came from"
             raise invalid([Problem(title(item), remedy)])
-        if kept := {name: text for name, text in entries.items() if not str(name).startswith(_BOOKKEEPING)}:
+        kept = {
+            name: text for name, text in entries.items() if not str(name).startswith(_GENERATED_KEY_PREFIXES)
+        }
+        if kept:
             metadata[key] = kept
-    spec = item.get("spec")
-    if item["kind"] == "Service" and isinstance(spec, dict) and "clusterIPs" in spec:
-        del spec["clusterIPs"]
-        if spec.get("clusterIP") != "None":
-            spec.pop("clusterIP", None)
-    # A job's fields get their types when they are checked.
-    return item if item["kind"] in api_kinds() else typed(item, model_of(item["apiVersion"], item["kind"]))
+
+
+def _remove_assigned_addresses(service_spec: Any) -> None:
+    """The server adds ``clusterIPs`` when it assigns an address. A headless Service stays headless."""
+    if isinstance(service_spec, dict) and "clusterIPs" in service_spec:
+        del service_spec["clusterIPs"]
+        if service_spec.get("clusterIP") != "None":
+            service_spec.pop("clusterIP", None)
 
 
 def _problems_of_extra(item: Object) -> Iterator[Problem]:
     kind = item["kind"]
     groups = tuple(each.api_version.partition("/")[0] for each in custom_controllers())
-    if item["apiVersion"].partition("/")[0].endswith(groups) or kind.lower() in map(str.lower, api_kinds()):
+    has_job_group = item["apiVersion"].partition("/")[0].endswith(groups)
+    has_job_kind = kind.lower() in map(str.lower, api_kinds())
+    if has_job_group or has_job_kind:
         yield Problem(title(item), f"this kind cannot be run; the manifest must hold {_supported()}")
     elif kind in _CLUSTER_WIDE:
         yield Problem(title(item), "belongs to the whole cluster, so it cannot go with a job; apply it apart")

@@ -1,4 +1,7 @@
-"""Places where a manifest refers to its own job by name. Each run has another name, so they would dangle."""
+"""Places where a manifest refers to its own job by name.
+
+Each run has another name, so these references must be changed to find that run's pods.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +16,7 @@ from airflow_mpi_provider.kubernetes.render.pods import Pods
 
 
 def texts(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Each text in the value with its path, except labels and the names of objects."""
     if isinstance(value, dict):
         for key, item in value.items():
             if key not in ("name", "claimName", "secretName", "labels"):
@@ -35,8 +39,10 @@ def shared_objects(
 ) -> tuple[Manifest, ...]:
     """The extra objects outlive one run, so those that select the job's pods by name get a label instead."""
     extra = _reselected(list(manifest.extra_objects), manifest.name, tracking.MANIFEST, manifest.name)
-    for pods in all_pods if extra != list(manifest.extra_objects) else ():
-        pods.labels[tracking.MANIFEST] = manifest.name
+    selectors_changed = extra != list(manifest.extra_objects)
+    if selectors_changed:
+        for pods in all_pods:
+            pods.labels[tracking.MANIFEST] = manifest.name
     for item in extra:
         item["metadata"]["namespace"] = namespace
         # Without the label, earlier releases leave the object alone as well.
@@ -52,12 +58,14 @@ def _reselected(value: Any, old: str, label: str, name: str) -> Any:
     if not isinstance(value, dict):
         return value
     copy: Manifest = {key: _reselected(item, old, label, name) for key, item in value.items()}
-    name_labels = [stale for each in custom_controllers() for stale in each.name_labels]
+    name_labels = [key for controller in custom_controllers() for key in controller.name_labels]
     if copy.get("key") in name_labels and copy.get("values") == [old]:
         return copy | {"key": label, "values": [name]}
-    for wanted in (copy.get("selector"), copy.get("matchLabels")):
-        for stale in name_labels if isinstance(wanted, dict) else ():
-            if wanted and wanted.get(stale) == old:
-                del wanted[stale]
-                wanted[label] = name
+    for selector in (copy.get("selector"), copy.get("matchLabels")):
+        if not isinstance(selector, dict):
+            continue
+        for name_label in name_labels:
+            if selector.get(name_label) == old:
+                del selector[name_label]
+                selector[label] = name
     return copy

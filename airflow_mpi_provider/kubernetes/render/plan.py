@@ -9,7 +9,7 @@ from airflow_mpi_provider.job.stored.tracking import Record
 Manifest = dict[str, Any]
 
 _HIDDEN = "hidden"
-# Still base64, so that the manifest stays valid.
+# The placeholder in ``data`` is base64, so that the manifest stays valid.
 _PLACEHOLDERS = {"data": base64.b64encode(_HIDDEN.encode()).decode(), "stringData": _HIDDEN}
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _CONFIGURATION = {
@@ -19,7 +19,7 @@ _CONFIGURATION = {
 
 
 def only_configures(api_version: str, kind: str) -> bool:
-    """Whether an object beside a manifest may be updated, and go with its jobs. Any other may hold data."""
+    """Whether a manifest's extra object may be updated, and deleted with its jobs. Others may hold data."""
     return kind in _CONFIGURATION.get(api_version.rpartition("/")[0], ())
 
 
@@ -55,8 +55,13 @@ class Plan:
 
 
 def _hidden(secret: Manifest) -> Manifest:
-    hidden = {key: dict.fromkeys(secret[key], text) for key, text in _PLACEHOLDERS.items() if secret.get(key)}
+    """A copy of a Secret with placeholders for its values."""
+    hidden = dict(secret)
+    for key, placeholder in _PLACEHOLDERS.items():
+        if secret.get(key):
+            hidden[key] = dict.fromkeys(secret[key], placeholder)
     metadata = secret["metadata"]
     if _LAST_APPLIED in metadata.get("annotations", {}):
-        hidden["metadata"] = metadata | {"annotations": metadata["annotations"] | {_LAST_APPLIED: _HIDDEN}}
-    return secret | hidden
+        annotations = metadata["annotations"] | {_LAST_APPLIED: _HIDDEN}
+        hidden["metadata"] = metadata | {"annotations": annotations}
+    return hidden

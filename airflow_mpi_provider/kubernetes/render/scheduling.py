@@ -17,16 +17,18 @@ def queue_labels(spec: JobSpec, default: str | None = None) -> dict[str, str]:
     queue = options.kueue or spec.labels.get(QUEUE) or default
     if not queue:
         return {}
-    priority = options.priority_class if options.kueue or QUEUE in spec.labels else None
-    return {QUEUE: queue} | ({f"{KUEUE_PREFIX}priority-class": priority} if priority else {})
+    labels = {QUEUE: queue}
+    task_names_queue = options.kueue or QUEUE in spec.labels
+    if task_names_queue and options.priority_class:
+        labels[f"{KUEUE_PREFIX}priority-class"] = options.priority_class
+    return labels
 
 
 def make_pod_group(context: RenderContext, all_pods: Sequence[Pods]) -> None:
     """Have Kueue admit the pods of several Jobs as one. Those Jobs must then name no queue themselves."""
     for pods in all_pods:
-        pods.labels.update(
-            queue_labels(context.spec, context.queue), **{f"{KUEUE_PREFIX}pod-group-name": context.name}
-        )
+        pods.labels.update(queue_labels(context.spec, context.queue))
+        pods.labels[f"{KUEUE_PREFIX}pod-group-name"] = context.name
         pods.annotations[f"{KUEUE_PREFIX}pod-group-total-count"] = str(context.pod_counts.total())
         # Otherwise Kueue keeps the quota and the pods of a failed group, for replacements that never come.
         pods.annotations[f"{KUEUE_PREFIX}retriable-in-group"] = "false"
@@ -37,10 +39,11 @@ def avoid_nodes(template: Manifest, nodes: Sequence[str]) -> None:
     if not nodes or template["spec"].get("nodeName"):
         return
     affinity = template["spec"].setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    terms = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {}).setdefault(
-        "nodeSelectorTerms", []
-    )
-    terms += [] if terms else [{}]
+    required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    terms = required.setdefault("nodeSelectorTerms", [])
+    if not terms:
+        terms.append({})
+    # A node needs to satisfy only one of the terms, so each of them must exclude the nodes.
     for term in terms:
         fields = ({"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes)
         term["matchFields"] = [*term.get("matchFields", ()), *fields]
@@ -48,7 +51,7 @@ def avoid_nodes(template: Manifest, nodes: Sequence[str]) -> None:
 
 
 def set_priority(spec: JobSpec, all_pods: Sequence[Pods]) -> None:
-    """Without Kueue, for which it names a WorkloadPriorityClass, ``priority_class`` is that of the pods."""
+    """Give ``priority_class`` to the pods. With Kueue it names a WorkloadPriorityClass, so they get none."""
     if spec.scheduling and spec.scheduling.priority_class and not queue_labels(spec):
         for pods in all_pods:
             pods.spec.setdefault("priorityClassName", spec.scheduling.priority_class)
@@ -59,9 +62,9 @@ def gang_policy(context: RenderContext) -> Manifest:
     options = context.spec.scheduling
     if not options or not options.gang:
         return {}
-    fields = {
-        "minAvailable": options.min_available or context.pod_counts.total(),
-        "queue": options.volcano_queue,
-        "priorityClass": None if options.kueue else options.priority_class,
-    }
-    return {key: value for key, value in fields.items() if value}
+    policy: Manifest = {"minAvailable": options.min_available or context.pod_counts.total()}
+    if options.volcano_queue:
+        policy["queue"] = options.volcano_queue
+    if options.priority_class and not options.kueue:
+        policy["priorityClass"] = options.priority_class
+    return policy

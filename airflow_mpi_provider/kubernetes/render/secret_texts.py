@@ -1,4 +1,4 @@
-"""Text that Airflow knows to be secret. It travels in the job's own Secret, and reaches pods as variables."""
+"""Text that Airflow knows to be secret. It is stored in the job's Secret, and reaches pods as variables."""
 
 import base64
 import re
@@ -9,12 +9,13 @@ from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods, merged
 
 _REFERENCE = re.compile(r"(?<!\$)(\$\$)*\$\([\w.-]+\)")
-"""Kubernetes would not fill it in within a Secret's value."""
+"""A reference to a variable. Text with one stays in place, since Kubernetes expands none in a Secret."""
 
 
 class SecretTexts:
     def __init__(self, secret_name: str, attempt: Attempt) -> None:
-        self._name, self._attempt = secret_name, attempt
+        self._name = secret_name
+        self._attempt = attempt
         self._numbers: dict[str, int] = {}
 
     def is_in(self, *texts: str, name: str | None = None) -> bool:
@@ -36,28 +37,41 @@ class SecretTexts:
         """Take the secret texts out of a container's variables and command line."""
         if self._attempt.is_secret is None:
             return
-        variables = [
-            {"name": each["name"], "valueFrom": self._source(text)}
-            if (text := self._secret(each.get("value"), each["name"]))
-            else each
-            for each in container.get("env", ())
-        ]
-        for key in (key for key in ("command", "args") if key in container):
-            entries = [self._entry(text) if (text := self._secret(word)) else None for word in container[key]]
-            container[key] = [
-                f"$({each['name']})" if each else word
-                for word, each in zip(container[key], entries, strict=True)
-            ]
-            variables = merged(variables, filter(None, entries))
-        container |= {"env": variables} if variables else {}
+        variables = [self._hidden_variable(each) for each in container.get("env", ())]
+        for key in ("command", "args"):
+            if key in container:
+                words, added = self._hidden_words(container[key])
+                container[key] = words
+                variables = merged(variables, added)
+        if variables:
+            container["env"] = variables
 
     def data(self) -> dict[str, str]:
         return {
             str(number): base64.b64encode(text.encode()).decode() for text, number in self._numbers.items()
         }
 
+    def _hidden_variable(self, variable: Manifest) -> Manifest:
+        text = self._secret(variable.get("value"), variable["name"])
+        if not text:
+            return variable
+        return {"name": variable["name"], "valueFrom": self._source(text)}
+
+    def _hidden_words(self, words: Sequence[str]) -> tuple[list[str], list[Manifest]]:
+        """The words with a reference in place of each secret one, and the variables that they refer to."""
+        hidden = []
+        variables = []
+        for word in words:
+            if text := self._secret(word):
+                variable = self._entry(text)
+                variables.append(variable)
+                hidden.append(f"$({variable['name']})")
+            else:
+                hidden.append(word)
+        return hidden, variables
+
     def _secret(self, written: object, name: str | None = None) -> str | None:
-        """What Kubernetes would make of it, if that is secret."""
+        """The text that Kubernetes would pass to the container, if that text is secret."""
         if not isinstance(written, str) or _REFERENCE.search(written):
             return None
         text = written.replace("$$", "$")

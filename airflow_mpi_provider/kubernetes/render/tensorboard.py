@@ -13,8 +13,13 @@ _PORT = 6006
 _SELECTOR = "airflow-mpi/tensorboard"
 _NODE_FOLDER = "/var/lib/airflow-mpi/logs"
 _INHERITED = (
-    *("nodeName", "nodeSelector", "tolerations", "imagePullSecrets", "securityContext"),
-    *("serviceAccountName", "automountServiceAccountToken"),
+    "nodeName",
+    "nodeSelector",
+    "tolerations",
+    "imagePullSecrets",
+    "securityContext",
+    "serviceAccountName",
+    "automountServiceAccountToken",
 )
 
 
@@ -30,46 +35,29 @@ def objects(
     all_pods: Sequence[Pods],
     first_pod: Callable[[RenderContext, Group], dict[str, str]],
 ) -> list[Manifest]:
-    """Also gives the job's pods a folder on their node, where ``log_dir`` lies on none of their volumes."""
+    """TensorBoard's Deployment and Service.
+
+    If ``log_dir`` is on none of the job's volumes, this also mounts a folder of the node in the job's pods.
+    """
     board = context.spec.tensorboard
     if board is None:
         return []
     for pods in all_pods:
         pods.spec.setdefault("volumes", [])
         pods.main.setdefault("volumeMounts", [])
-    # The pods of rank 0, which by custom writes the logs.
-    writer = next((pods for pods in all_pods if pods.group.role in ("master", "worker")), all_pods[0])
-    remote = "://" in board.log_dir
-    folder = str(PurePosixPath(writer.main.get("workingDir", "/"), board.log_dir))
-    if not remote and not _shared_mount(writer, folder):
-        source = {
-            "hostPath": {"path": f"{_NODE_FOLDER}/{context.attempt.job_id}", "type": "DirectoryOrCreate"}
-        }
-        for pods in all_pods:
-            pods.add_volume("airflow-mpi-logs", source)
-            pods.mount("airflow-mpi-logs", folder)
-    command = [
-        "tensorboard",
-        "--logdir",
-        board.log_dir if remote else folder,
-        "--bind_all",
-        f"--port={_PORT}",
-    ]
-    container = writer.helper("tensorboard", command, board.image) | context.small_requests
-    container["ports"] = [{"containerPort": _PORT}]
-    # Remote storage may need a credentials file from any of the mounts.
-    mounts = container["volumeMounts"] if remote else list(filter(None, [_shared_mount(writer, folder)]))
-    names = {mount["name"] for mount in mounts}
-    volumes = [volume for volume in writer.spec["volumes"] if volume["name"] in names]
-    pod = {key: writer.spec[key] for key in _INHERITED if key in writer.spec} | {
-        "containers": [container | {"volumeMounts": mounts}],
-        "volumes": volumes,
-        # As the first process of its container, it may never hear a SIGTERM.
-        "terminationGracePeriodSeconds": 2,
-    }
-    if not remote:
+    writer = _log_writer(all_pods)
+    if "://" in board.log_dir:
+        # Remote storage may need a credentials file from any of the mounts.
+        pod = _pod_spec(context, writer, board.log_dir, board.image, writer.main["volumeMounts"])
+    else:
+        folder = str(PurePosixPath(writer.main.get("workingDir", "/"), board.log_dir))
+        if not _shared_mount(writer, folder):
+            _mount_node_folder(context, all_pods, folder)
+        mount = _shared_mount(writer, folder)
+        pod = _pod_spec(context, writer, folder, board.image, [mount] if mount else [])
+        is_on_node = "hostPath" in pod["volumes"][0]
         pod["affinity"] = _affinity(
-            context, writer.group, first_pod(context, writer.group), required="hostPath" in volumes[0]
+            context, writer.group, first_pod(context, writer.group), required=is_on_node
         )
     selector = {_SELECTOR: context.name}
     labels = context.labels | selector | {"sidecar.istio.io/inject": "false"}
@@ -77,12 +65,42 @@ def objects(
         "selector": {"matchLabels": selector},
         "template": {"metadata": {"labels": labels}, "spec": pod},
     }
+    service = {"selector": selector, "ports": [{"port": _PORT}]}
     return [
         context.child("apps/v1", "Deployment", "tensorboard", spec=deployment),
-        context.child(
-            "v1", "Service", "tensorboard", spec={"selector": selector, "ports": [{"port": _PORT}]}
-        ),
+        context.child("v1", "Service", "tensorboard", spec=service),
     ]
+
+
+def _log_writer(all_pods: Sequence[Pods]) -> Pods:
+    """The pods that include rank 0, which by convention writes the logs."""
+    for pods in all_pods:
+        if pods.group.role in ("master", "worker"):
+            return pods
+    return all_pods[0]
+
+
+def _mount_node_folder(context: RenderContext, all_pods: Sequence[Pods], folder: str) -> None:
+    source = {"hostPath": {"path": f"{_NODE_FOLDER}/{context.attempt.job_id}", "type": "DirectoryOrCreate"}}
+    for pods in all_pods:
+        pods.add_volume("airflow-mpi-logs", source)
+        pods.mount("airflow-mpi-logs", folder)
+
+
+def _pod_spec(
+    context: RenderContext, writer: Pods, log_dir: str, image: str | None, mounts: list[Manifest]
+) -> Manifest:
+    command = ["tensorboard", "--logdir", log_dir, "--bind_all", f"--port={_PORT}"]
+    container = writer.helper("tensorboard", command, image) | context.small_requests
+    container["ports"] = [{"containerPort": _PORT}]
+    container["volumeMounts"] = mounts
+    mounted = {mount["name"] for mount in mounts}
+    pod = {key: writer.spec[key] for key in _INHERITED if key in writer.spec}
+    pod["containers"] = [container]
+    pod["volumes"] = [volume for volume in writer.spec["volumes"] if volume["name"] in mounted]
+    # TensorBoard is the first process of its container, so it may ignore SIGTERM.
+    pod["terminationGracePeriodSeconds"] = 2
+    return pod
 
 
 def _shared_mount(pods: Pods, folder: str) -> Manifest | None:
@@ -91,16 +109,25 @@ def _shared_mount(pods: Pods, folder: str) -> Manifest | None:
         each for each in pods.main.get("volumeMounts", ()) if is_within(folder, each["mountPath"])
     ]
     mount = max(mounts, key=lambda each: len(each["mountPath"]), default=None)
-    lasting = {each["name"] for each in pods.spec["volumes"] if not {"emptyDir", "ephemeral"} & set(each)}
-    return mount if mount and mount["name"] in lasting else None
+    if mount is None:
+        return None
+    for volume in pods.spec["volumes"]:
+        belongs_to_one_pod = "emptyDir" in volume or "ephemeral" in volume
+        if volume["name"] == mount["name"] and not belongs_to_one_pod:
+            return mount
+    return None
 
 
 def _affinity(
     context: RenderContext, writer: Group, first_pod: dict[str, str], *, required: bool
 ) -> Manifest:
-    """A node's folder is only on that node, and many claims can be attached to just one."""
+    """Place TensorBoard on the node of the pod that writes the logs.
+
+    A node's folder exists only on that node, and many volumes can be attached to only one node at a time.
+    """
     labels = {tracking.JOB: context.root_name, tracking.ROLE: writer.role}
-    labels |= first_pod if writer.role == "worker" else {}
+    if writer.role == "worker":
+        labels.update(first_pod)
     term = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
     if required:
         return {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
