@@ -55,9 +55,9 @@ def job(
         return HTMLResponse(pages.job(None, pages.Details(), time.time()), headers=_HEADERS)
     row = database.entry(session, task)
     details = pages.Details(
-        database.manifest(session, task),
-        database.earlier_tries(session, task),
-        database.operator_name(session, task),
+        manifest=database.manifest(session, task),
+        tries=database.earlier_tries(session, task),
+        operator=database.operator_name(session, task),
     )
     return HTMLResponse(pages.job(Entry(*row) if row else None, details, time.time()), headers=_HEADERS)
 
@@ -74,8 +74,11 @@ def compare(
         raise HTTPException(422, "Choose the jobs in the list.") from None
     if not all(may_read(user, task.dag_id) for task in tasks):
         raise HTTPException(403, "You may not read this DAG's XComs.")
-    rows = filter(None, (database.entry(session, task) for task in tasks))
-    chosen = [(Entry(*row), database.parameters(session, row[0])) for row in rows]
+    chosen = []
+    for task in tasks:
+        if row := database.entry(session, task):
+            entry = Entry(*row)
+            chosen.append((entry, database.parameters(session, entry.task)))
     return HTMLResponse(pages.compare(chosen, len(job), time.time()), headers=_HEADERS)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from itertools import dropwhile, islice
+from typing import NamedTuple
 from urllib.parse import urlencode
 
 import jinja2
@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def state(self) -> str:
-        """A job whose task has ended before it is no longer in the state that Airflow last saw."""
+        """The state to show. If the task ended before its job did, the stored state is out of date."""
         if self.status is None:
             return "Unknown"
         if self.watched or self.status.state.terminal:
@@ -43,17 +43,21 @@ class Entry:
 
     @property
     def path(self) -> str:
-        """Of the job's tab, below Airflow's base URL."""
+        """The path of the job's tab, below Airflow's base URL."""
         return self.task.page_path
 
     def at(self, now: float) -> Status | None:
-        """The status with its clocks moved on, since a quiet job is not written again."""
+        """The status with its timers advanced to ``now``. A status is stored only when the job changes."""
         status = self.status
-        if status and self.state == "Stopped":
+        if status is None:
+            return None
+        if self.state == "Stopped":
             now = self.ended_at or status.updated_at
             pods = (pod.model_copy(update={"state": "Stopped"}) for pod in status.pods)
             status = status.model_copy(update={"pods": tuple(pods)})
-        if status is None or not (self.live or self.state == "Stopped") or now <= status.updated_at:
+        elif not self.live:
+            return status
+        if now <= status.updated_at:
             return status
         ran = now - status.updated_at if status.state is State.RUNNING else 0
         timers = {
@@ -84,7 +88,7 @@ class Details:
 
     @property
     def is_foreign(self) -> bool:
-        """As far as the name of its class tells. Anyone may derive one of another name."""
+        """Whether the operator is not one of ours, judging by its name. A subclass may have any name."""
         return self.operator is not None and not re.search("MPI|Torch|Chainer|MXNet|Training", self.operator)
 
 
@@ -93,16 +97,39 @@ def job(entry: Entry | None, details: Details, now: float) -> str:
     return _templates.get_template("job.html").render(entry=entry, status=status, details=details)
 
 
+class _ComparedJob(NamedTuple):
+    entry: Entry
+    status: Status
+    parameters: dict[str, str]
+
+
 def compare(chosen: Sequence[tuple[Entry, dict[str, str]]], asked: int, now: float) -> str:
-    """:param chosen: each job with its parameters."""
-    readable = [(entry, status, own) for entry, own in chosen if (status := entry.at(now))]
-    names = dict.fromkeys(name for *_, own in readable for name in own)
-    differing = [name for name in names if len({own.get(name) for *_, own in readable}) > 1]
-    charts = figures.charts([status for _, status, _ in readable])
-    template = _templates.get_template("compare.html")
-    return template.render(
-        jobs=readable, differing=differing, charts=charts, left_out=asked - len(readable), most=MAX_COMPARED
+    """The page that compares jobs.
+
+    :param chosen: each job with its parameters.
+    :param asked: how many jobs the user has selected.
+    """
+    readable = []
+    for entry, parameters in chosen:
+        if status := entry.at(now):
+            readable.append(_ComparedJob(entry, status, parameters))
+    return _templates.get_template("compare.html").render(
+        jobs=readable,
+        differing=_differing_parameters(readable),
+        charts=figures.charts([each.status for each in readable]),
+        left_out=asked - len(readable),
+        most=MAX_COMPARED,
     )
+
+
+def _differing_parameters(compared: Sequence[_ComparedJob]) -> list[str]:
+    names = dict.fromkeys(name for each in compared for name in each.parameters)
+    differing = []
+    for name in names:
+        values = {each.parameters.get(name) for each in compared}
+        if len(values) > 1:
+            differing.append(name)
+    return differing
 
 
 def jobs(listing: Listing, now: float) -> str:
@@ -115,8 +142,12 @@ def _duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
-    parts = dropwhile(lambda part: not part[0], [(days, "d"), (hours, "h"), (minutes, "min"), (rest, "s")])
-    return " ".join(f"{count} {unit}" for count, unit in islice(parts, 2) if count) or "0 s"
+    parts = [(days, "d"), (hours, "h"), (minutes, "min"), (rest, "s")]
+    for index, (largest, _) in enumerate(parts):
+        if largest:
+            # Only the largest unit and the one after it are shown.
+            return " ".join(f"{count} {unit}" for count, unit in parts[index : index + 2] if count)
+    return "0 s"
 
 
 def _value(value: object) -> str:

@@ -20,7 +20,8 @@ TASK = TaskKey(dag_id="dag", task_id="group.train", run_id="manual__2026-01-01T0
 class Parsed(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.shape, self.text = [], ""
+        self.shape = []
+        self.text = ""
         self.feed(html)
 
     def handle_starttag(self, tag, attrs):
@@ -60,10 +61,10 @@ def test_gpu_hours_grow_only_while_a_watched_job_runs(watched, state, gpu_hours)
 
 
 def test_the_timeline_is_to_scale_and_hides_no_step():
-    stretches = figures.timeline(status())
-    assert [each.seconds for each in stretches] == [600, 1800, 0, 3600]
-    assert [round(each.width) for each in stretches] == [11, 30, 1, 59]
-    assert stretches[-1].left + stretches[-1].width == pytest.approx(100)
+    intervals = figures.timeline(status())
+    assert [each.seconds for each in intervals] == [600, 1800, 0, 3600]
+    assert [round(each.width) for each in intervals] == [11, 30, 1, 59]
+    assert intervals[-1].left + intervals[-1].width == pytest.approx(100)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ MAX_CURVES = 16
 MAX_POINTS = 128
 _POINTS_AFTER_THINNING = MAX_POINTS // 2
 _MAX_CURSORS = 128
-"""As many as a job has logs that are followed. More might not fit into an annotation."""
+"""One cursor for each log that a job may have followed. More might not fit into an annotation."""
 
 Point = tuple[float, float]
 """The Unix time and the value."""
@@ -22,9 +22,11 @@ class Curves:
     """Many lines can have one timestamp, so only its position in the log tells whether a line is new."""
 
     def __init__(self, earlier: Progress | None = None) -> None:
-        history = earlier.status.history if earlier else {}
-        self._points = {name: list(points) for name, points in history.items()}
-        self._inherited_cursors = earlier.cursors | earlier.curve_cursors if earlier else {}
+        self._points: dict[str, list[Point]] = {}
+        self._inherited_cursors: dict[str, Cursor] = {}
+        if earlier:
+            self._points = {name: list(points) for name, points in earlier.status.history.items()}
+            self._inherited_cursors = earlier.cursors | earlier.curve_cursors
 
     def inherited_until(self, pod_uid: str) -> Position:
         """The lines of this pod up to here were added by an earlier reader, and must not be added again."""

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from airflow_mpi_provider.runner.logs.lines import RANK_TAG
 
-_RULE = re.compile(r"-{50,}$")
-# How Open MPI opens the banners whose facts are in the failure report.
+_OPEN_MPI_BORDER = re.compile(r"-{50,}$")
+# The first lines of those Open MPI banners that are hidden, because the failure report gives their facts.
 _EXPLAINED = re.compile(
     r"Primary job +terminated normally|MPI_ABORT was invoked on rank"
     r"|(?:mpirun|mpiexec|prterun)\S{0,20} (?:detected that one or more processes|noticed that process rank)"
@@ -27,10 +27,13 @@ _MAX_TRACEBACKS = 4096
 class Presentation:
     def __init__(self, log_ranks: Collection[int] | None) -> None:
         self._ranks = None if log_ranks is None else frozenset(log_ranks)
-        self._rule: str | None = None
-        """Held until the next line shows what it opens."""
-        self._banner_lines = 0
+        self._pending_border: str | None = None
+        """A line of dashes or equals signs. It is shown unless the next line starts a hidden banner."""
+        self._open_mpi_lines_left = 0
+        """Inside a hidden Open MPI banner, the most lines that it may still have."""
+        self._in_hydra_banner = False
         self._in_traceback: set[str] = set()
+        """The tags of the ranks and pods that are printing a traceback."""
 
     def sort(self, line: str) -> Iterator[tuple[bool, str]]:
         """The lines to show now, each with whether it is part of a traceback."""
@@ -38,33 +41,59 @@ class Presentation:
             if self._ranks is None or int(tag[1]) in self._ranks:
                 yield self._is_traceback(line), line
             return
-        rule, self._rule = self._rule, None
-        if self._banner_lines:
-            self._banner_lines = 0 if _RULE.match(line) else self._banner_lines - 1
-        elif rule and (_EXPLAINED.match(line) or (rule[0] == "=" and _HYDRA.match(line))):
-            self._banner_lines = _LONGEST_BANNER if rule[0] == "-" else 0
-            self._rule = None if rule[0] == "-" or line[:2] == "==" else "="
-        else:
-            yield from [(False, rule)] if rule and rule != "=" else []
-            if _RULE.match(line) or (line[:2] == "==" and _HYDRA.match(line)):
-                self._rule = line
-            elif not _HYDRA.match(line):
-                yield self._is_traceback(line), line
+        border = self._pending_border
+        self._pending_border = None
+        if self._is_in_open_mpi_banner(line, border) or self._is_in_hydra_banner(line, border):
+            return
+        if border:
+            yield False, border
+        is_hydra_border = line.startswith("==") and _HYDRA.match(line)
+        if is_hydra_border or _OPEN_MPI_BORDER.match(line):
+            self._pending_border = line
+        elif not _HYDRA.match(line):
+            yield self._is_traceback(line), line
 
     def close(self) -> list[str]:
-        rule, self._rule = self._rule, None
-        return [rule] if rule and rule != "=" else []
+        """The lines that were held back and are still to be shown."""
+        border = self._pending_border
+        self._pending_border = None
+        self._in_hydra_banner = False
+        return [border] if border else []
+
+    def _is_in_open_mpi_banner(self, line: str, border: str | None) -> bool:
+        """Track Open MPI's hidden banners. ``border`` is the previous line, if that was a border."""
+        if self._open_mpi_lines_left:
+            if _OPEN_MPI_BORDER.match(line):
+                self._open_mpi_lines_left = 0
+            else:
+                self._open_mpi_lines_left -= 1
+            return True
+        if border and border.startswith("-") and _EXPLAINED.match(line):
+            self._open_mpi_lines_left = _LONGEST_BANNER
+            return True
+        return False
+
+    def _is_in_hydra_banner(self, line: str, border: str | None) -> bool:
+        """Track Hydra's banners. One ends at its closing border, or before any line that is not its own."""
+        follows_hydra_border = border is not None and border.startswith("=")
+        if not self._in_hydra_banner and not follows_hydra_border:
+            return False
+        is_banner_line = bool(_EXPLAINED.match(line) or _HYDRA.match(line))
+        self._in_hydra_banner = is_banner_line and not line.startswith("==")
+        return is_banner_line
 
     def _is_traceback(self, line: str) -> bool:
         if not self._in_traceback and not line.endswith(_TRACEBACK):
             return False
         tags = _TAGS.match(line)
         assert tags is not None
-        source, text = tags[0].partition("] ")[0], line[tags.end() :]
+        source = tags[0].partition("] ")[0]
+        text = line[tags.end() :]
         if text == _TRACEBACK and len(self._in_traceback) < _MAX_TRACEBACKS:
             self._in_traceback.add(source)
             return True
         inside = source in self._in_traceback
         if not text.startswith(" "):
-            self._in_traceback.discard(source)  # This one names the exception.
+            # The first line without indentation names the exception, and ends the traceback.
+            self._in_traceback.discard(source)
         return inside

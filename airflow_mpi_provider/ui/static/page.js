@@ -47,9 +47,10 @@ function showTimes() {
   }
 }
 
-// Only parts that changed are replaced, so that selections, scrolling and typed text survive.
+// The HTML of each part of the page, as the server sent it.
 const served = new WeakMap();
 
+// Only parts that changed are replaced, so that selections, scrolling and typed text survive.
 function merge(main, fresh) {
   const parts = [...fresh.children].map((part) => {
     const old = document.getElementById(part.id);
