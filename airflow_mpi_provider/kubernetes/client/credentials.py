@@ -1,22 +1,24 @@
-"""How to reach a cluster, and who we are there."""
+"""How to reach a cluster, and who we are there.
 
-import base64
+The official client reads the service account and, as `kubeconfig` describes, most of a kubeconfig. This
+module adds what that client has no means for: a TLS context for aiohttp, the choice of a proxy,
+impersonation, and the time at which a credential expires.
+"""
+
 import math
 import os
 import ssl
 import tempfile
 import threading
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from urllib.parse import quote, urlsplit
 
-import yaml
-
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.kubernetes.client import exec_plugin
+from airflow_mpi_provider.kubernetes.client import exec_plugin, kubeconfig
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _IMPORTING = threading.Lock()
@@ -49,39 +51,15 @@ class Credentials:
     expires_at: float
 
 
-@dataclass(frozen=True, repr=False)
-class _Entry:
-    """A cluster or a user of a kubeconfig, and the folder that its paths are relative to."""
-
-    fields: dict[str, Any]
-    folder: Path = Path()
-
-    def read(self, key: str) -> bytes | None:
-        """A certificate or a key, given inline or by its path."""
-        if inline := self.fields.get(f"{key}-data"):
-            return base64.b64decode(inline)
-        return (self.folder / self.fields[key]).read_bytes() if self.fields.get(key) else None
-
-
-@dataclass(frozen=True, repr=False)
-class _Context:
-    cluster: _Entry
-    user: _Entry
-    namespace: str | None
-    authorization: str | None
-
-
 def log_in(config: ClusterConfig) -> Credentials:
     """Read the configuration afresh, running its exec plugin if it has one. This blocks."""
-    # Slow to import, so kept off the event loop; and circular, so two threads at once see half of it.
+    # The official client is slow to import, so that is done here and not on the event loop. Its imports are
+    # circular, so two threads that import it at once would see half of it.
     with _IMPORTING:
         import kubernetes.config  # noqa: F401
 
-    named = config.kube_config or config.kube_config_path
-    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists()
     try:
-        context = _own_account(config) if config.in_cluster or (in_pod and not named) else _kubeconfig(config)
-        return _credentials(config, context)
+        return _credentials(config, _context(config))
     except ClusterError:
         raise
     except Exception as error:
@@ -92,31 +70,18 @@ def log_in(config: ClusterConfig) -> Credentials:
         ) from None
 
 
-def _credentials(config: ClusterConfig, context: _Context) -> Credentials:
-    cluster, user, authorization = context.cluster, context.user, context.authorization
-    host = cluster.fields["server"].rstrip("/")
-    proxy = _proxy(host, cluster.fields.get("proxy-url"), config.source)
-    certificate, key, expires_at = user.read("client-certificate"), user.read("client-key"), math.inf
-    if user.fields.get("exec") and not authorization:
-        issued = exec_plugin.run(user.fields["exec"], cluster.fields, user.folder, config.source)
-        authorization, expires_at = issued.token and f"Bearer {issued.token}", issued.expires_at
-        if issued.certificate:
-            certificate, key = issued.certificate.encode(), issued.key.encode()
-    headers = [("Authorization", authorization.strip())] if authorization else []
-    verify = not (config.disable_verify_ssl or cluster.fields.get("insecure-skip-tls-verify"))
-    return Credentials(
-        host=host,
-        namespace=config.namespace or context.namespace or "default",
-        tls=_tls(cluster.read("certificate-authority"), certificate, key, verify=verify),
-        server_name=cluster.fields.get("tls-server-name") or None,
-        proxy=proxy,
-        headers=(*headers, *_impersonation(user.fields)),
-        has_certificate=bool(certificate),
-        expires_at=expires_at,
-    )
+def _context(config: ClusterConfig) -> kubeconfig.Context:
+    if config.in_cluster:
+        return _service_account(config)
+    if config.kube_config:
+        return kubeconfig.from_text(config.kube_config, config.cluster_context, config.source)
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists()
+    if in_pod and not config.kube_config_path:
+        return _service_account(config)
+    return kubeconfig.from_files(config.kube_config_path, config.cluster_context, config.source)
 
 
-def _own_account(config: ClusterConfig) -> _Context:
+def _service_account(config: ClusterConfig) -> kubeconfig.Context:
     from kubernetes.client import Configuration
     from kubernetes.config import load_incluster_config
 
@@ -124,67 +89,46 @@ def _own_account(config: ClusterConfig) -> _Context:
         raise ClusterError(f"Cannot log in with {config.source}: in_cluster is set, but this is no pod.")
     settings = Configuration()
     load_incluster_config(settings)
-    cluster = _Entry({"server": settings.host, "certificate-authority": settings.ssl_ca_cert})
-    return _Context(cluster, _Entry({}), _OWN_NAMESPACE.read_text().strip(), _authorization(settings))
+    return kubeconfig.Context(
+        cluster=kubeconfig.Entry({"server": settings.host, "certificate-authority": settings.ssl_ca_cert}),
+        user=kubeconfig.Entry({}),
+        namespace=_OWN_NAMESPACE.read_text().strip(),
+        authorization=kubeconfig.authorization_in(settings),
+    )
 
 
-def _kubeconfig(config: ClusterConfig) -> _Context:
-    from kubernetes.config import kube_config
-
-    if config.kube_config:
-        document, persist = kube_config.ConfigNode("kubeconfig", yaml.safe_load(config.kube_config)), None
-    else:
-        paths = config.kube_config_path or os.environ.get("KUBECONFIG") or "~/.kube/config"
-        merger = kube_config.KubeConfigMerger(paths)
-        if merger.config is None:
-            raise ClusterError(
-                f"Cannot log in with {config.source}: there is no kubeconfig at {paths}. "
-                "Set KUBECONFIG, or give the Airflow connection in_cluster, kube_config_path or kube_config."
-            )
-        document, persist = merger.config, merger.save_changes
-    contexts = [context["name"] for context in document["contexts"]]
-    if config.cluster_context and config.cluster_context not in contexts:
-        raise ClusterError(
-            f"Cannot log in with {config.source}: it has no context {config.cluster_context!r}, "
-            f"only {', '.join(contexts)}."
-        )
-    chosen = config.cluster_context or document["current-context"]
-    context = document["contexts"].get_with_name(chosen).value["context"]
-
-    def entry(section: str) -> _Entry:
-        entries = document[f"{section}s"] if document.safe_get(f"{section}s") else None
-        node = entries and entries.get_with_name(context.get(section), safe=True)
-        if not node:
-            return _Entry({})
-        return _Entry(node.value.get(section) or {}, Path(node.path).parent if node.path else Path())
-
-    user = entry("user")
-    return _Context(entry("cluster"), user, context.get("namespace"), _user_authorization(user, persist))
-
-
-def _user_authorization(user: _Entry, persist: Callable[[], None] | None) -> str | None:
-    """From a token, a token file, a password or an auth provider.
-
-    The loader is shown nothing else. It would keep keys in files that the whole process shares, and go on
-    as an anonymous user when an exec plugin fails.
-    """
-    from kubernetes.client import Configuration
-    from kubernetes.config.kube_config import KubeConfigLoader
-
-    document = {
-        "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
-        "clusters": [{"name": "only", "cluster": {}}],
-        "users": [{"name": "only", "user": {k: v for k, v in user.fields.items() if k != "exec"}}],
-    }
-    settings = Configuration()
-    loader = KubeConfigLoader(document, "only", config_base_path=str(user.folder), config_persister=persist)
-    loader.load_and_set(settings)
-    return _authorization(settings)
-
-
-def _authorization(settings: Any) -> str | None:
-    # The key is "authorization" up to version 35 of the client.
-    return cast(str | None, settings.api_key.get("BearerToken") or settings.api_key.get("authorization"))
+def _credentials(config: ClusterConfig, context: kubeconfig.Context) -> Credentials:
+    cluster = context.cluster
+    user = context.user
+    host = cluster.fields["server"].rstrip("/")
+    proxy = _proxy(host, cluster.fields.get("proxy-url"), config.source)
+    authorization = context.authorization
+    certificate = user.read("client-certificate")
+    key = user.read("client-key")
+    expires_at = math.inf
+    if user.fields.get("exec") and not authorization:
+        issued = exec_plugin.run(user.fields["exec"], cluster.fields, user.folder, config.source)
+        expires_at = issued.expires_at
+        if issued.token:
+            authorization = f"Bearer {issued.token}"
+        if issued.certificate:
+            certificate = issued.certificate.encode()
+            key = issued.key.encode()
+    headers = []
+    if authorization:
+        headers.append(("Authorization", authorization.strip()))
+    headers.extend(_impersonation(user.fields))
+    verify = not (config.disable_verify_ssl or cluster.fields.get("insecure-skip-tls-verify"))
+    return Credentials(
+        host=host,
+        namespace=config.namespace or context.namespace or "default",
+        tls=_tls(cluster.read("certificate-authority"), certificate, key, verify=verify),
+        server_name=cluster.fields.get("tls-server-name") or None,
+        proxy=proxy,
+        headers=tuple(headers),
+        has_certificate=bool(certificate),
+        expires_at=expires_at,
+    )
 
 
 def _impersonation(user: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -199,7 +143,7 @@ def _impersonation(user: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _proxy(host: str, configured: str | None, source: str) -> str | None:
-    """Chosen here, since each version of the client reads other variables, and most ignore ``proxy-url``."""
+    """The proxy for this host. Each version of the official client reads other variables, so we choose."""
     from kubernetes.client.rest import should_bypass_proxies
 
     variables = urllib.request.getproxies()
@@ -226,7 +170,8 @@ def _tls(
     # Python 3.13 turned on checks that the certificates of many clusters fail, and that kubectl omits.
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if not verify:
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        tls.check_hostname = False
+        tls.verify_mode = ssl.CERT_NONE
     if certificate:
         # ssl reads a key only from a file.
         with tempfile.NamedTemporaryFile(buffering=0) as chain:

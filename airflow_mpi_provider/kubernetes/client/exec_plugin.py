@@ -1,4 +1,9 @@
-"""Running a kubeconfig's exec plugin, which prints a token or a client certificate."""
+"""Running a kubeconfig's exec plugin, which prints a token or a client certificate.
+
+The official client's ``ExecProvider`` is not used. It has no time limit and does not expose its process, so
+a plugin that hangs would block a thread of the triggerer for ever. It also lets a plugin inherit the task's
+input, and ignores ``interactiveMode`` and ``installHint``.
+"""
 
 import contextlib
 import json
@@ -16,11 +21,14 @@ from airflow_mpi_provider._python import parse_time
 from airflow_mpi_provider.exceptions import ClusterError
 
 TIMEOUT = 30.0
+"""Seconds after which a plugin that is not interactive is killed."""
+_MIN_SECRET_LENGTH = 8
+_MAX_ERROR_LENGTH = 500
 _EXTENSION = "client.authentication.k8s.io/exec"
 
 
 class PluginError(ClusterError):
-    """The plugin ran and gave no credential. Another run may."""
+    """The plugin ran and gave no credential. Running it again may succeed."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +70,8 @@ def run(plugin: dict[str, Any], cluster: dict[str, Any], folder: Path, source: s
             _kill(process.pid)
             raise PluginError(f"{failure} gave no answer within {TIMEOUT:g} s.") from None
     if process.returncode:
-        said = _masked(errors or "", [*variables.values(), *(each.split("=", 1)[-1] for each in arguments)])
+        argument_values = [argument.split("=", 1)[-1] for argument in arguments]
+        said = _masked(errors or "", [*variables.values(), *argument_values])
         raise PluginError(f"{failure} exited with {process.returncode}. {said}".strip())
     try:
         return _parse(output)
@@ -71,6 +80,7 @@ def run(plugin: dict[str, Any], cluster: dict[str, Any], folder: Path, source: s
 
 
 def _request(plugin: dict[str, Any], cluster: dict[str, Any], interactive: bool) -> str:
+    """The value of ``KUBERNETES_EXEC_INFO``."""
     spec: dict[str, Any] = {"interactive": interactive}
     if plugin.get("provideClusterInfo"):
         extensions = {each["name"]: each["extension"] for each in cluster.get("extensions") or ()}
@@ -81,11 +91,13 @@ def _request(plugin: dict[str, Any], cluster: dict[str, Any], interactive: bool)
 
 def _parse(output: str) -> ExecCredential:
     status = json.loads(output)["status"]
-    certificate, expiry = status.get("clientCertificateData") or "", status.get("expirationTimestamp")
-    if not (status.get("token") or certificate):
+    token = status.get("token") or ""
+    certificate = status.get("clientCertificateData") or ""
+    expiry = status.get("expirationTimestamp")
+    if not token and not certificate:
         raise ValueError("no credential")
     return ExecCredential(
-        token=status.get("token") or "",
+        token=token,
         certificate=certificate,
         key=status["clientKeyData"] if certificate else "",
         expires_at=parse_time(expiry).timestamp() if expiry else math.inf,
@@ -95,13 +107,13 @@ def _parse(output: str) -> ExecCredential:
 def _masked(errors: str, given: list[str]) -> str:
     """The end of a plugin's error output, without the longer values it was given: any may be a secret."""
     for value in given:
-        if len(value) >= 8:
+        if len(value) >= _MIN_SECRET_LENGTH:
             errors = errors.replace(value, "***")
-    return " ".join(errors.split())[-500:]
+    return " ".join(errors.split())[-_MAX_ERROR_LENGTH:]
 
 
 def _kill(pid: int) -> None:
-    """A plugin is often a script, so what hangs is its child."""
+    """Kill the plugin and its children. A plugin is often a script, and then it is a child that hangs."""
     plugin = psutil.Process(pid)
     for process in (plugin, *plugin.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
