@@ -40,7 +40,8 @@ class KubernetesBackend:
     def __init__(self, shared: pool.Shared, *, single_job: bool) -> None:
         self.client = shared.client
         self.discovery = JobDiscovery(shared.client)
-        self._watches, self._single_job = shared.watches, single_job
+        self._single_job = single_job
+        self._watches = shared.watches
         self._positions = shared.positions
 
     @classmethod
@@ -54,19 +55,22 @@ class KubernetesBackend:
         :param retry_outages: wait out an outage from the first request on, since a job is known to exist.
         """
         async with pool.shared_client(config) as shared:
-            shared.client.http.cluster_exists |= retry_outages
+            if retry_outages:
+                shared.client.http.cluster_exists = True
             yield cls(shared, single_job=single_job)
 
     def now(self) -> float:
         return self.client.now()
 
     async def namespace(self, given: str | None) -> str:
-        return given or (await self.client.credentials()).namespace
+        if given:
+            return given
+        credentials = await self.client.credentials()
+        return credentials.namespace
 
     async def plan(self, spec: JobSpec, attempt: Attempt, info: Log) -> Plan:
-        target = await select_controller.select_target(
-            self.client, self.discovery, spec, await self.namespace(spec.namespace), info
-        )
+        namespace = await self.namespace(spec.namespace)
+        target = await select_controller.select_target(self.client, self.discovery, spec, namespace, info)
         plan = render(spec, attempt, target)
         await select_controller.check(self.discovery, plan, self.client.config.source)
         return plan
@@ -81,9 +85,8 @@ class KubernetesBackend:
                 async with _python.timeout(_CLEAN_UP_SECONDS):
                     await self._delete_expired(ref, labels[tracking.SERIES])
             except (ClusterError, asyncio.TimeoutError) as error:
-                log.warning(
-                    "Could not delete this task's expired jobs. %s", str(error) or "It took too long."
-                )
+                reason = str(error) or "It took too long."
+                log.warning("Could not delete this task's expired jobs. %s", reason)
         return ref
 
     async def _delete_expired(self, new: JobRef, series: str) -> None:
@@ -100,16 +103,17 @@ class KubernetesBackend:
     async def _entries(self, namespace: str | None, *labels: str) -> list[decode.Entry]:
         """Our jobs that match these label selectors, oldest first; with no namespace, everywhere."""
         selector = ",".join((tracking.KIND, *labels))
-        found = [
-            decode.entry(raw, controller) if decode.is_root(raw) else decode.unknown(raw, controller)
-            for controller in await self.discovery.controllers(namespace)
-            for raw in await self._roots(controller, namespace, selector)
-            # A copy under another name is not ours.
-            if raw["metadata"]["labels"].get(tracking.JOB) == raw["metadata"]["name"]
-        ]
-        return sorted(
-            found, key=lambda pair: (pair[1].created_at, pair[1].record.attempt if pair[1].record else 0)
-        )
+        found = []
+        for controller in await self.discovery.controllers(namespace):
+            for raw in await self._roots(controller, namespace, selector):
+                metadata = raw["metadata"]
+                if metadata["labels"].get(tracking.JOB) != metadata["name"]:
+                    continue  # A copy under another name is not ours.
+                if decode.is_root(raw):
+                    found.append(decode.entry(raw, controller))
+                else:
+                    found.append(decode.unknown(raw, controller))
+        return sorted(found, key=_order_of_creation)
 
     async def _roots(self, controller: Controller, namespace: str | None, selector: str) -> list[Json]:
         try:
@@ -126,16 +130,18 @@ class KubernetesBackend:
     async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
         found = await self._entries(namespace, *labels)
         if labels and found:
-            _readable(found[-1][0])
+            newest, _ = found[-1]
+            _require_readable(newest)
         return [(ref, job) for ref, job in found if isinstance(ref, JobRef)]
 
     async def named(self, name: str, namespace: str) -> list[JobRef]:
-        return [
-            _readable(decode.entry(raw, controller)[0])
-            for controller in await self.discovery.controllers(namespace)
-            if (raw := await self.client.get(root_resource(controller), namespace, name))
-            and (controller.is_custom or decode.is_root(raw))
-        ]
+        refs = []
+        for controller in await self.discovery.controllers(namespace):
+            raw = await self.client.get(root_resource(controller), namespace, name)
+            if raw and (controller.is_custom or decode.is_root(raw)):
+                ref, _ = decode.entry(raw, controller)
+                refs.append(_require_readable(ref))
+        return refs
 
     async def find(self, job_id: str, namespace: str | None) -> list[JobRef]:
         found = await self.select(await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}")
@@ -144,33 +150,33 @@ class KubernetesBackend:
     async def wait_until_stopped(
         self, job_id: str, namespace: str | None, info: Log, lost_nodes: Collection[str] = ()
     ) -> None:
-        namespace, selector = await self.namespace(namespace), f"{tracking.JOB_ID}={job_id}"
-        # Pods without our labels are known by their job's name, which holds the start of its id.
-        unlabelled = [
-            each.name_labels[0]
-            for each in await self.discovery.controllers(namespace)
-            if not each.labels_pods
-        ]
+        namespace = await self.namespace(namespace)
+        selector = f"{tracking.JOB_ID}={job_id}"
         announced = False
         while True:
-            found = await self.client.items(PODS, namespace, labelSelector=selector)
-            for label in unlabelled:
-                theirs = await self.client.items(PODS, namespace, labelSelector=label)
-                found += [
-                    raw for raw in theirs if f"-{job_id[: tracking.ID_DIGITS]}-" in raw["metadata"]["name"]
-                ]
-            busy = [
-                pod.name
-                for pod in map(decode.pod, found)
-                if pod and not pod.finished and not stuck_terminating(pod, self.now(), lost_nodes)
-            ]
-            busy += [job.name for _, job in await self.select(namespace, selector) if job.deleting]
+            busy = []
+            for pod in await self._pods_of_all_attempts(job_id, namespace):
+                if not pod.finished and not stuck_terminating(pod, self.now(), lost_nodes):
+                    busy.append(pod.name)
+            for _, job in await self.select(namespace, selector):
+                if job.deleting:
+                    busy.append(job.name)
             if not busy:
                 return
             if not announced:
                 info(f"Waiting for {busy[0]}, left by an earlier attempt, to end.")
                 announced = True
             await asyncio.sleep(1)
+
+    async def _pods_of_all_attempts(self, job_id: str, namespace: str) -> list[Pod]:
+        found = await self.client.items(PODS, namespace, labelSelector=f"{tracking.JOB_ID}={job_id}")
+        # Pods without our labels are known by their job's name, which holds the start of its id.
+        id_in_name = f"-{job_id[: tracking.ID_DIGITS]}-"
+        for controller in await self.discovery.controllers(namespace):
+            if not controller.labels_pods:
+                theirs = await self.client.items(PODS, namespace, labelSelector=controller.name_labels[0])
+                found += [raw for raw in theirs if id_in_name in raw["metadata"]["name"]]
+        return [pod for pod in map(decode.pod, found) if pod]
 
     async def read(self, ref: JobRef, *, events: bool = False) -> Snapshot:
         return await observation.read(self.client, ref, events=events)
@@ -181,13 +187,17 @@ class KubernetesBackend:
         return observation.observe(self.client, self._watches, ref, changed, single_job=self._single_job)
 
     async def log(self, ref: JobRef, pod: Pod, query: LogQuery) -> AsyncGenerator[bytes, None]:
-        container, since, tail, follow = query
-        options = {"sinceTime": since, "tailLines": tail and str(tail), "follow": follow and "true"}
-        params = {"container": container or pod.main.name, "timestamps": "true"}
-        params |= {name: value for name, value in options.items() if isinstance(value, str)}
-        path, action = POD_LOGS.path(ref.namespace, pod.name), describe("get", POD_LOGS, ref.namespace)
+        params = {"container": query.container or pod.main.name, "timestamps": "true"}
+        if query.since is not None:
+            params["sinceTime"] = query.since
+        if query.tail:
+            params["tailLines"] = str(query.tail)
+        if query.follow:
+            params["follow"] = "true"
+        path = POD_LOGS.path(ref.namespace, pod.name)
+        action = describe("get", POD_LOGS, ref.namespace)
         try:
-            async with self.client.http.stream(path, action, params, lasting=follow) as response:
+            async with self.client.http.stream(path, action, params, lasting=query.follow) as response:
                 yield b""
                 async for chunk in response.content.iter_chunked(_LOG_CHUNK):
                     yield chunk
@@ -205,12 +215,15 @@ class KubernetesBackend:
             await self._patch(ref, {"metadata": {"annotations": annotations}})
 
     def note_position(self, ref: JobRef, reader: str, cursors: Mapping[str, Cursor] | None) -> bool:
-        if not self._single_job:
-            self._positions.note(self.client, ref, reader, cursors)
-        return not self._single_job
+        if self._single_job:
+            return False
+        self._positions.note(self.client, ref, reader, cursors)
+        return True
 
     def noted_position(self, ref: JobRef, reader: str) -> dict[str, Cursor]:
-        watch = None if self._single_job else self._watches.get(observation.job_query(ref, single_job=False))
+        if self._single_job:
+            return {}
+        watch = self._watches.get(observation.job_query(ref, single_job=False))
         return noted(watch.shared.values(), ref, reader) if watch else {}
 
     async def record(self, outcome: Outcome, keep: float) -> Outcome:
@@ -240,7 +253,8 @@ class KubernetesBackend:
 
     async def _halt_in_place(self, snapshot: Snapshot) -> bool:
         """Returns False if only its deletion can halt the job."""
-        ref, root = snapshot.ref, snapshot.root
+        ref = snapshot.ref
+        root = snapshot.root
         if root is None:
             return True
         # A deadline, unlike a suspension, finishes a Job: its TTL can run, and no queue resumes it.
@@ -251,10 +265,13 @@ class KubernetesBackend:
                 await self.client.patch(JOBS, ref.namespace, job.name, job.uid, deadline)
         if root.finished or jobs:
             return True
-        suspend = None if root.queue else snapshot.controller.suspend_patch  # A queue would undo it.
-        if suspend:
-            await self._patch(ref, suspend)
-        return bool(suspend)
+        if root.queue:
+            return False  # The queue would undo a suspension.
+        suspend = snapshot.controller.suspend_patch
+        if not suspend:
+            return False
+        await self._patch(ref, suspend)
+        return True
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         namespace = snapshot.ref.namespace
@@ -268,12 +285,15 @@ class KubernetesBackend:
         await self.remove(snapshot, [pod])
 
     async def expire(self, ref: JobRef, keep: float) -> None:
-        if (ttl := controller_of(ref).ttl_patch(int(keep))) and await self._removable_root(ref):
+        ttl = controller_of(ref).ttl_patch(int(keep))
+        if ttl and await self._removable_root(ref):
             await self._patch(ref, ttl)
 
     async def delete(self, ref: JobRef) -> None:
-        if (root := await self._removable_root(ref)) is None:
+        root = await self._removable_root(ref)
+        if root is None:
             return
+        # Which pods are on dead nodes has to be read before the deletion.
         queued = await self.read(ref) if root.uses_quota else None
         await self.client.delete(root_resource(controller_of(ref)), ref.namespace, ref.name, ref.uid)
         if queued:
@@ -282,8 +302,8 @@ class KubernetesBackend:
     async def _removable_root(self, ref: JobRef) -> JobObject | None:
         """The root object, if it still exists.
 
-        :raises ClusterError: for a job of 0.1.0. That owns all that stood beside its manifest, so a volume
-            claim could go with it. It is halted, so that it holds no GPUs.
+        :raises ClusterError: for a job of 0.1.0. Such a job owns the other objects of its manifest, so a
+            volume claim could be deleted with it. It is halted instead, so that it holds no GPUs.
         """
         resource = root_resource(controller_of(ref))
         raw = await self.client.get(resource, ref.namespace, ref.name)
@@ -308,7 +328,14 @@ async def connected(
         return await work(backend)
 
 
-def _readable(ref: JobRef | UnknownJob) -> JobRef:
+def _order_of_creation(entry: decode.Entry) -> tuple[float, int]:
+    """Two attempts can be created in the same second, so their numbers break a tie."""
+    _, root = entry
+    attempt = root.record.attempt if root.record else 0
+    return root.created_at, attempt
+
+
+def _require_readable(ref: JobRef | UnknownJob) -> JobRef:
     if isinstance(ref, UnknownJob):
         raise ref.error()
     return ref

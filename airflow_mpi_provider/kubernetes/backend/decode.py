@@ -27,8 +27,6 @@ from airflow_mpi_provider.kubernetes.states.snapshot import (
     exceeds_own_limit,
 )
 
-# The reasons with which a kubelet refuses a pod, and with which it ends one that is not at fault. It may set
-# no DisruptionTarget condition.
 _REFUSALS = (
     "OutOf",
     "UnexpectedAdmissionError",
@@ -36,7 +34,10 @@ _REFUSALS = (
     "SMTAlignmentError",
     "NodeAffinity",
 )
+"""How the reasons start with which a kubelet refuses a pod."""
 _TERMINATIONS = ("Evicted", "Preempting", "Terminated", "Shutdown", "Node")
+"""How the reasons start with which a kubelet ends a pod that is not at fault. It does not always set a
+DisruptionTarget condition as well."""
 _START_ERRORS = ("StartError", "ContainerCannotRun", "RunContainerError", "CreateContainerError")
 _LOST_DEVICE = re.compile(
     rf"{patterns.HARDWARE}|nvml error|device error: |unresolvable CDI devices"
@@ -46,6 +47,7 @@ _LOST_DEVICE = re.compile(
 _VOLCANO_EVICTION = "Evict"
 """The reason with which Volcano makes a pod unready before it deletes it."""
 _MAX_MESSAGE = 1000
+_MAX_RESTART_DIGITS = 9
 
 Entry = tuple[JobRef | UnknownJob, JobObject]
 
@@ -56,11 +58,13 @@ def _moment(timestamp: str) -> float:
 
 
 def _time(timestamp: str | None) -> float | None:
+    if not timestamp:
+        return None
     # A container that never started is stamped with the epoch.
-    return (_moment(timestamp) or None) if timestamp else None
+    return _moment(timestamp) or None
 
 
-def _conditions(raw: Json, default_time: float) -> tuple[Condition, ...]:
+def _conditions(status: Json, default_time: float) -> tuple[Condition, ...]:
     return tuple(
         Condition(
             condition["type"],
@@ -69,19 +73,21 @@ def _conditions(raw: Json, default_time: float) -> tuple[Condition, ...]:
             condition.get("reason", ""),
             condition.get("message", "")[:_MAX_MESSAGE],
         )
-        for condition in (raw.get("status") or {}).get("conditions") or ()
+        for condition in status.get("conditions") or ()
     )
 
 
 def job_ref(raw: Json, controller: Controller) -> JobRef:
     metadata = raw["metadata"]
+    if isinstance(controller, CustomController):
+        kind = controller.framework
+    else:
+        kind = metadata["labels"][tracking.KIND]
     return JobRef(
         name=metadata["name"],
         namespace=metadata["namespace"],
         uid=metadata["uid"],
-        kind=controller.framework
-        if isinstance(controller, CustomController)
-        else metadata["labels"][tracking.KIND],
+        kind=kind,
         backend=controller.backend,
         api_version=controller.api_version,
         ours=is_root(raw),
@@ -95,13 +101,22 @@ def is_root(raw: Json) -> bool:
     return named and tracking.RECORD in metadata.get("annotations", {})
 
 
+def is_owned_by(raw: Json, uid: str) -> bool:
+    return any(owner["uid"] == uid for owner in raw["metadata"].get("ownerReferences", ()))
+
+
 def job(raw: Json) -> JobObject:
-    metadata, spec = raw["metadata"], raw.get("spec") or {}
+    metadata = raw["metadata"]
+    spec = raw.get("spec") or {}
+    status = raw.get("status") or {}
+    pod_spec = spec.get("template", {}).get("spec", {})
+    run_policy = spec.get("runPolicy") or {}
     annotations = metadata.get("annotations", {}) if is_root(raw) else {}
     created_at = _moment(metadata["creationTimestamp"])
     record = annotations.get(tracking.RECORD)
-    conditions = _conditions(raw, created_at)
-    if not conditions and (started_at := _time((raw.get("status") or {}).get("startTime"))):
+    conditions = _conditions(status, created_at)
+    started_at = None if conditions else _time(status.get("startTime"))
+    if started_at:
         # A ChainerJob has no condition until it ends.
         conditions = (Condition("Created", True, started_at),)
     return JobObject(
@@ -110,16 +125,16 @@ def job(raw: Json) -> JobObject:
         created_at=created_at,
         record=tracking.Record.model_validate_json(record) if record is not None else None,
         conditions=conditions,
-        suspended=bool(spec.get("suspend") or (spec.get("runPolicy") or {}).get("suspend")),
+        suspended=bool(spec.get("suspend") or run_policy.get("suspend")),
         incomplete=tracking.INCOMPLETE in annotations,
         deleting="deletionTimestamp" in metadata,
         queue=metadata.get("labels", {}).get(QUEUE, ""),
-        restarts_containers=spec.get("template", {}).get("spec", {}).get("restartPolicy") == "OnFailure",
+        restarts_containers=pod_spec.get("restartPolicy") == "OnFailure",
         progress=annotations.get(tracking.PROGRESS),
         positions=annotations.get(tracking.POSITIONS),
         outcome=annotations.get(tracking.OUTCOME),
-        hostname=spec.get("template", {}).get("spec", {}).get("hostname", ""),
-        failed_indexes=_indexes((raw.get("status") or {}).get("failedIndexes") or ""),
+        hostname=pod_spec.get("hostname", ""),
+        failed_indexes=_indexes(status.get("failedIndexes") or ""),
     )
 
 
@@ -128,14 +143,19 @@ def _indexes(text: str) -> tuple[int, ...]:
     >>> _indexes("1,3-5")
     (1, 3, 4, 5)
     """
-    spans = [span.split("-") for span in text.split(",") if span]
-    return tuple(index for ends in spans for index in range(int(ends[0]), int(ends[-1]) + 1))
+    indexes: list[int] = []
+    for span in filter(None, text.split(",")):
+        first, _, last = span.partition("-")
+        indexes.extend(range(int(first), int(last or first) + 1))
+    return tuple(indexes)
 
 
 def entry(raw: Json, controller: Controller) -> Entry:
     """A root object as a list shows it. One of a later release, or a damaged one, is `unknown`."""
     with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError):
-        ref, root = job_ref(raw, controller), job(raw)
+        ref = job_ref(raw, controller)
+        root = job(raw)
+        # These are read only to find out whether they can be.
         if root.outcome:
             Outcome.model_validate_json(root.outcome).summary()
         elif root.progress:
@@ -146,14 +166,16 @@ def entry(raw: Json, controller: Controller) -> Entry:
 
 
 def unknown(raw: Json, controller: Controller) -> Entry:
-    metadata, resource = raw["metadata"], str(root_resource(controller))
-    name, kind = metadata["name"], metadata.get("labels", {}).get(tracking.KIND, "")
+    metadata = raw["metadata"]
+    name = metadata["name"]
+    kind = metadata.get("labels", {}).get(tracking.KIND, "")
+    resource = str(root_resource(controller))
     root = JobObject(name, metadata["uid"], _moment(metadata["creationTimestamp"]))
     return UnknownJob(name, metadata["namespace"], kind, controller.backend, resource), root
 
 
 def main_container(raw: Json) -> Json:
-    """Of a pod, or of a template for one."""
+    """The main container of a pod or a pod template: the annotated one, a framework's, or the first."""
     containers: dict[str, Json] = {container["name"]: container for container in raw["spec"]["containers"]}
     named = raw["metadata"].get("annotations", {}).get(tracking.MAIN_CONTAINER)
     usual = (framework.container for framework in FRAMEWORKS.values())
@@ -162,29 +184,33 @@ def main_container(raw: Json) -> Json:
 
 def pod(raw: Json) -> Pod | None:
     """None for a pod that only accompanies a job, such as TensorBoard's."""
-    metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status", {})
-    labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
-    role = labels.get(tracking.ROLE) or next(
-        filter(None, (each.role_of(labels) for each in custom_controllers())), None
-    )
+    metadata = raw["metadata"]
+    labels = metadata.get("labels", {})
+    role = _role(labels)
     if not role:
         return None
+    annotations = metadata.get("annotations", {})
+    spec = raw["spec"]
+    status = raw.get("status") or {}
     created_at = _moment(metadata["creationTimestamp"])
-    states = {
-        s["name"]: s for key in ("initContainerStatuses", "containerStatuses") for s in status.get(key, ())
-    }
+    container_statuses = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    states = {each["name"]: each for each in container_statuses}
     main = main_container(raw)
     limits = main.get("resources", {}).get("limits", {})
-    conditions = {condition.type: condition for condition in _conditions(raw, created_at)}
+    conditions = {condition.type: condition for condition in _conditions(status, created_at)}
     scheduled = conditions.get("PodScheduled")
-    index = next((labels[each.index_label] for each in CONTROLLERS if each.index_label in labels), "")
     grace = metadata.get("deletionGracePeriodSeconds", 0)
-    deadline = _time(metadata.get("deletionTimestamp"))
-
+    # The deletion timestamp is the end of the grace period.
+    grace_ends_at = _time(metadata.get("deletionTimestamp"))
+    deleted_at = grace_ends_at - grace if grace_ends_at else None
+    # An init container with a restart policy runs beside the main one.
+    init_containers = (each for each in spec.get("initContainers", ()) if "restartPolicy" not in each)
+    sidecars = (each for each in spec["containers"] if each is not main)
     disruption = _disruption(status, conditions, created_at)
     claims = (volume.get("persistentVolumeClaim") for volume in spec.get("volumes", ()))
 
-    def state(name: str) -> Container:
+    def state(container: Json) -> Container:
+        name = container["name"]
         return _container(name, states.get(name, {}))
 
     return Pod(
@@ -192,15 +218,15 @@ def pod(raw: Json) -> Pod | None:
         uid=metadata["uid"],
         role=role,
         created_at=created_at,
-        main=state(main["name"]),
-        index=int(index) if index.isdigit() else 0,
+        main=state(main),
+        index=_index(labels),
         hostname=spec.get("hostname") or metadata["name"],
         node=spec.get("nodeName", ""),
         phase=status.get("phase", "Pending"),
         reason=status.get("reason", ""),
         message=status.get("message", "")[:_MAX_MESSAGE],
-        init=tuple(state(c["name"]) for c in spec.get("initContainers", ()) if "restartPolicy" not in c),
-        sidecars=tuple(state(c["name"]) for c in spec["containers"] if c is not main),
+        init=tuple(map(state, init_containers)),
+        sidecars=tuple(map(state, sidecars)),
         owner=labels.get("batch.kubernetes.io/job-name", ""),
         avoids=annotations.get(tracking.AVOIDS, ""),
         gated=any(gate["name"].startswith(KUEUE_PREFIX) for gate in spec.get("schedulingGates", ())),
@@ -210,7 +236,7 @@ def pod(raw: Json) -> Pod | None:
         node_lost_at=_node_lost_at(conditions),
         unreported_since=_unreported_since(status, scheduled),
         node_fault="" if disruption else _node_fault(status, states.values()),
-        deleted_at=deadline and deadline - grace,
+        deleted_at=deleted_at,
         grace_seconds=grace,
         restartable=spec.get("restartPolicy") != "Never",
         wrapped=tracking.WRAPPED in annotations,
@@ -221,13 +247,34 @@ def pod(raw: Json) -> Pod | None:
     )
 
 
+def _role(labels: dict[str, str]) -> str | None:
+    """A pod's role, from our label or else from a controller's."""
+    if role := labels.get(tracking.ROLE):
+        return role
+    for controller in custom_controllers():
+        if its_role := controller.role_of(labels):
+            return its_role
+    return None
+
+
+def _index(labels: dict[str, str]) -> int:
+    for controller in CONTROLLERS:
+        if controller.index_label in labels:
+            index = labels[controller.index_label]
+            return int(index) if index.isdigit() else 0
+    return 0
+
+
 def _container(name: str, status: Json) -> Container:
+    # The state is an object with a single key, which names it.
     state: Any
-    state, details = next(iter((status.get("state") or {"waiting": {}}).items()))
+    states = status.get("state") or {"waiting": {}}
+    state, details = next(iter(states.items()))
     earlier = status.get("lastState", {}).get("terminated", {})
-    message, counted, restarts = details.get("message", "").partition("\nrestarts ")
+    message, _, restarts = details.get("message", "").partition("\nrestarts ")
+    is_count = restarts.isdecimal() and len(restarts) <= _MAX_RESTART_DIGITS
     return Container(
-        job_restarts=int(restarts) if counted and restarts.isdecimal() and len(restarts) < 10 else 0,
+        job_restarts=int(restarts) if is_count else 0,
         name=name,
         state=state,
         reason=details.get("reason", ""),
@@ -240,14 +287,16 @@ def _container(name: str, status: Json) -> Container:
 
 
 def _disruption(status: Json, conditions: dict[str, Condition], created_at: float) -> Condition | None:
-    reason, message = status.get("reason", ""), status.get("message", "")
+    reason = status.get("reason", "")
+    message = status.get("message", "")
     if exceeds_own_limit(reason, message):
         return None
     # Kueue has a condition of its own.
     for marked in map(conditions.get, ("TerminationTarget", "DisruptionTarget")):
         if marked and marked.holds:
             return marked
-    if (ready := conditions.get("Ready")) and not ready.holds and ready.reason == _VOLCANO_EVICTION:
+    ready = conditions.get("Ready")
+    if ready and not ready.holds and ready.reason == _VOLCANO_EVICTION:
         return Condition("DisruptionTarget", True, ready.at, ready.reason, ready.message)
     if status.get("phase") == "Failed" and reason.startswith(_TERMINATIONS) and not _is_refused(status):
         at = max((condition.at for condition in conditions.values()), default=created_at)
@@ -256,20 +305,21 @@ def _disruption(status: Json, conditions: dict[str, Condition], created_at: floa
 
 
 def _is_refused(status: Json) -> bool:
-    return status.get("phase") == "Failed" and (
-        status.get("reason", "").startswith(_REFUSALS)
-        or status.get("message", "").startswith("Pod was rejected")
-    )
+    if status.get("phase") != "Failed":
+        return False
+    reason: str = status.get("reason", "")
+    message: str = status.get("message", "")
+    return reason.startswith(_REFUSALS) or message.startswith("Pod was rejected")
 
 
 def _node_fault(status: Json, containers: Iterable[Json]) -> str:
     if _is_refused(status):
         return f"{status.get('reason', '')}: {status.get('message', '')[:_MAX_MESSAGE]}"
     for container in containers:
-        now = container.get("state") or {}
+        current = container.get("state") or {}
         # A container that the kubelet keeps trying to start has the error in its last state.
-        earlier = container.get("lastState", {}) if "waiting" in now else {}
-        for details in (*now.values(), *earlier.values()):
+        earlier = container.get("lastState", {}) if "waiting" in current else {}
+        for details in (*current.values(), *earlier.values()):
             message = details.get("message", "")[:_MAX_MESSAGE]
             if details.get("reason") in _START_ERRORS and _LOST_DEVICE.search(message):
                 return f"{details['reason']}: {message}"
@@ -280,25 +330,34 @@ def _node_lost_at(conditions: dict[str, Condition]) -> float | None:
     """When a node stops answering, its pods are marked unready while their containers still look ready."""
     ready = conditions.get("Ready")
     containers = conditions.get("ContainersReady")
-    if not (ready and containers and containers.holds) or ready.holds:
+    if ready is None or ready.holds:
         return None
-    return None if "Gates" in ready.reason or ready.reason == _VOLCANO_EVICTION else ready.at
+    if containers is None or not containers.holds:
+        return None
+    # A readiness gate and Volcano also make a pod unready while its containers are ready.
+    if "Gates" in ready.reason or ready.reason == _VOLCANO_EVICTION:
+        return None
+    return ready.at
 
 
 def _unreported_since(status: Json, scheduled: Condition | None) -> float | None:
-    reported = status.get("phase", "Pending") != "Pending" or {"startTime", "containerStatuses"} & set(status)
-    return scheduled.at if scheduled and scheduled.holds and not reported else None
+    """When the pod was scheduled, if its status holds nothing that a kubelet writes."""
+    if scheduled is None or not scheduled.holds:
+        return None
+    if status.get("phase", "Pending") != "Pending" or "startTime" in status or "containerStatuses" in status:
+        return None
+    return scheduled.at
 
 
 def event(raw: Json) -> Event:
     subject = raw["involvedObject"]
-    stamps = (raw.get("lastTimestamp"), raw.get("eventTime"), raw["metadata"]["creationTimestamp"])
+    timestamp = raw.get("lastTimestamp") or raw.get("eventTime") or raw["metadata"]["creationTimestamp"]
     return Event(
         kind=subject.get("kind", ""),
         name=subject.get("name", ""),
         reason=raw.get("reason", ""),
         message=raw.get("message", "")[:_MAX_MESSAGE],
-        at=_moment(next(filter(None, stamps))),
+        at=_moment(timestamp),
     )
 
 

@@ -24,6 +24,7 @@ from airflow_mpi_provider.kubernetes.states.snapshot import Event, JobObject, Po
 GIVE_UP_SECONDS = 60.0
 """Seconds after which a watch that never worked is given up, if it lacks a permission or a way to log in."""
 _REPORT_AFTER_SECONDS = 2.0
+"""Seconds for which a watch must have been failing before that is reported."""
 # A pod's conditions tell why it is not scheduled, and those events are by far the most numerous.
 _WARNINGS = "type=Warning,reason!=FailedScheduling"
 
@@ -36,23 +37,24 @@ def _labelled(label: str) -> Callable[[Json], str | None]:
 
 
 def job_query(ref: JobRef, single_job: bool) -> Query[JobObject]:
-    controller, positions = controller_of(ref), attrgetter("positions")
+    controller = controller_of(ref)
+    positions = attrgetter("positions")
     if controller.root_is_lead_job:
         labels = f"{tracking.JOB}={ref.name}" if single_job else tracking.JOB
         return Query(JOBS, ref.namespace, labels, "", _labelled(tracking.JOB), decode.job, positions)
-    # All jobs of the kind: changes to the others show that a controller is busy rather than absent.
+    # All jobs of the kind are watched. Changes to the others show that a controller is busy and not absent.
     resource = root_resource(controller)
     return Query(resource, ref.namespace, "", "", lambda raw: raw["metadata"]["name"], decode.job, positions)
 
 
-def _pods(ref: JobRef, single_job: bool) -> Query[Pod]:
+def _pod_query(ref: JobRef, single_job: bool) -> Query[Pod]:
     controller = controller_of(ref)
     label = tracking.JOB if ref.ours and controller.labels_pods else controller.name_labels[0]
     labels = f"{label}={ref.name}" if single_job else label
     return Query(PODS, ref.namespace, labels, "", _labelled(label), decode.pod)
 
 
-def _events(ref: JobRef) -> Query[Event]:
+def _event_query(ref: JobRef) -> Query[Event]:
     return Query(EVENTS, ref.namespace, "", _WARNINGS, decode.event_owner, decode.event)
 
 
@@ -70,31 +72,41 @@ def _assemble(
 
 
 async def read(client: Client, ref: JobRef, *, events: bool) -> Snapshot:
-    async def pods() -> list[Pod]:
-        found = await client.items(PODS, ref.namespace, **_pods(ref, single_job=True).params)
-        return [pod for raw in found if (pod := decode.pod(raw))]
-
-    async def warnings() -> list[Event]:
-        if events:
-            owner = tracking.stem(ref.name)
-            with ignore_not_found(403):
-                found = await client.items(EVENTS, ref.namespace, fieldSelector=_WARNINGS)
-                return [decode.event(raw) for raw in found if decode.event_owner(raw) == owner]
-        return []
-
-    # Pods first: whatever deleted one is then already visible on the job.
-    seen_pods, seen_events = await asyncio.gather(pods(), warnings())
+    # The pods are read before the jobs, so that whatever has deleted a pod already shows on its job.
+    if events:
+        pods, warnings = await asyncio.gather(_read_pods(client, ref), _read_warnings(client, ref))
+    else:
+        pods = await _read_pods(client, ref)
+        warnings = []
     jobs = await read_jobs(client, ref)
-    snapshot = _assemble(ref, map(decode.job, jobs), seen_pods, seen_events)
+    snapshot = _assemble(ref, map(decode.job, jobs), pods, warnings)
     if owner := failed_owner(snapshot):
-        raw = next(raw for raw in jobs if raw["metadata"]["uid"] == owner.job.uid)
-        template = (
-            snapshot.controller.pod_template(raw, owner.role) if owner.role else raw["spec"]["template"]
-        )
+        container = _main_container_name(snapshot, owner, jobs)
         with ignore_not_found(403):
-            history = await _pod_events(client, ref, owner, decode.main_container(template)["name"])
+            history = await _pod_events(client, ref, owner, container)
             return replace(snapshot, lost_pod=lost_pod(snapshot, owner, history))
     return snapshot
+
+
+async def _read_pods(client: Client, ref: JobRef) -> list[Pod]:
+    found = await client.items(PODS, ref.namespace, **_pod_query(ref, single_job=True).params)
+    return [pod for pod in map(decode.pod, found) if pod]
+
+
+async def _read_warnings(client: Client, ref: JobRef) -> list[Event]:
+    """There are none if we may not read events."""
+    owner = tracking.stem(ref.name)
+    with ignore_not_found(403):
+        found = await client.items(EVENTS, ref.namespace, fieldSelector=_WARNINGS)
+        return [decode.event(raw) for raw in found if decode.event_owner(raw) == owner]
+    return []
+
+
+def _main_container_name(snapshot: Snapshot, owner: FailedOwner, jobs: list[Json]) -> str:
+    """The pod is gone, so the name comes from its owner's template."""
+    raw = next(raw for raw in jobs if raw["metadata"]["uid"] == owner.job.uid)
+    template = snapshot.controller.pod_template(raw, owner.role) if owner.role else raw["spec"]["template"]
+    return str(decode.main_container(template)["name"])
 
 
 async def _pod_events(client: Client, ref: JobRef, owner: FailedOwner, container: str) -> list[Event]:
@@ -113,23 +125,30 @@ async def read_jobs(client: Client, ref: JobRef) -> list[Json]:
     if controller.root_is_lead_job:
         return await client.items(JOBS, ref.namespace, **job_query(ref, single_job=True).params)
     root = await client.get(root_resource(controller), ref.namespace, ref.name)
-    launcher = None
-    if root and ref.ours and controller.lead_job_suffix:
+    if root is None:
+        return []
+    if ref.ours and controller.lead_job_suffix:
         launcher = await client.get(JOBS, ref.namespace, ref.name + controller.lead_job_suffix)
-    owned = launcher and any(o["uid"] == ref.uid for o in launcher["metadata"].get("ownerReferences", ()))
-    return [raw for raw in (root, launcher if owned else None) if raw]
+        if launcher and decode.is_owned_by(launcher, ref.uid):
+            return [root, launcher]
+    return [root]
 
 
 class Observation:
     def __init__(self, ref: JobRef, jobs: Watch[JobObject], pods: Watch[Pod], events: Watch[Event]) -> None:
-        self._ref, self._jobs, self._pods, self._events = ref, jobs, pods, events
+        self._ref = ref
+        self._jobs = jobs
+        self._pods = pods
+        self._events = events
 
     def snapshot(self) -> Snapshot | None:
         if not (self._jobs.synced and self._pods.synced):
             return None
         name = self._ref.name
-        parts = (self._jobs.of(name), self._pods.of(name), self._events.of(tracking.stem(name)))
-        return _assemble(self._ref, *parts, self._jobs.status_written_at)
+        jobs = self._jobs.of(name)
+        pods = self._pods.of(name)
+        events = self._events.of(tracking.stem(name))
+        return _assemble(self._ref, jobs, pods, events, self._jobs.status_written_at)
 
     def connection_error(self) -> str | None:
         for watch in (self._jobs, self._pods):
@@ -147,18 +166,18 @@ async def observe(
     client: Client, watches: Watches, ref: JobRef, changed: Callable[[], None], *, single_job: bool
 ) -> AsyncIterator[Observation]:
     """``single_job`` narrows the watches to this job, for a process that has no other."""
-    keys: dict[Watch[Any], str] = {
-        _shared(client, watches, job_query(ref, single_job)): ref.name,
-        _shared(client, watches, _pods(ref, single_job)): ref.name,
-        _shared(client, watches, _events(ref)): tracking.stem(ref.name),
-    }
+    jobs = _shared(client, watches, job_query(ref, single_job))
+    pods = _shared(client, watches, _pod_query(ref, single_job))
+    events = _shared(client, watches, _event_query(ref))
+    keys = {jobs: ref.name, pods: ref.name, events: tracking.stem(ref.name)}
     for watch, key in keys.items():
         watch.listen(key, changed)
     try:
-        yield Observation(ref, *keys)
+        yield Observation(ref, jobs, pods, events)
     finally:
         for watch, key in keys.items():
-            if watch.leave(key, changed):
+            watch_has_ended = watch.leave(key, changed)
+            if watch_has_ended:
                 del watches[watch.query]
 
 

@@ -25,7 +25,9 @@ async def free(client: Client, discovery: Discovery, snapshot: Snapshot, stuck: 
     # The pods go first, since Kueue would make a new Workload for a group that is still whole.
     for pod in stuck:
         await client.delete(PODS, ref.namespace, pod.name, pod.uid, grace_seconds=0)
-    versions = await discovery.versions(KUEUE) if snapshot.record.pod_group else []
+    if not snapshot.record.pod_group:
+        return
+    versions = await discovery.versions(KUEUE)
     if not versions:
         return
     # A group's pods have a finalizer, which Kueue removes when their Workload is deleted.

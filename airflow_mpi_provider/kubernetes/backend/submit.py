@@ -19,35 +19,21 @@ from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
 from airflow_mpi_provider.kubernetes.render.scheduling import QUEUE
 
 _TRIES = 20
-"""At an object that the garbage collector or another run is working on: about a minute."""
+"""How often we try an object that the garbage collector or another run is changing. That takes a minute."""
 
 
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     resource = await discovery.resource_of(plan.root)
-    metadata = plan.root["metadata"]
-    marked = owning_no_data(plan.root)
-    holder = await _create_root(client, resource, _holder(plan.root)) if plan.avoids_default_queue else None
-    root = await _create_root(
-        client, resource, _with_owners(marked, [_controller(holder)]) if holder else marked
-    )
-    if holder:
-        place = metadata["namespace"], metadata["name"], root["metadata"]["uid"]
-        await client.patch(resource, *place, {"metadata": {"ownerReferences": None}})
-        await client.delete(resource, place[0], holder["metadata"]["name"], holder["metadata"]["uid"])
-    ref = decode.job_ref(root, next(each for each in CONTROLLERS if root_resource(each) == resource))
+    if plan.avoids_default_queue:
+        root = await _create_root_outside_default_queue(client, resource, plan)
+    else:
+        root = await _create_root(client, resource, owning_no_data(plan.root))
+    controller = next(each for each in CONTROLLERS if root_resource(each) == resource)
+    ref = decode.job_ref(root, controller)
     if tracking.INCOMPLETE not in root["metadata"]["annotations"]:
         return ref
-    owner = {"apiVersion": ref.api_version, "kind": plan.root["kind"], "name": ref.name, "uid": ref.uid}
     try:
-        for manifest in plan.shared:
-            if manifest in plan.kept:
-                await _create_if_absent(client, await discovery.resource_of(manifest), manifest)
-            else:
-                await _share(client, await discovery.resource_of(manifest), manifest, owner)
-        # A manifest has a Job and a Service for each pod. Kinds keep their order, which pods rely on.
-        for kind, of_kind in groupby(plan.children, itemgetter("kind")):
-            own = _controller(root) if holder and kind == "Job" else owner
-            await _create_children(client, discovery, list(of_kind), own)
+        await _create_dependents(client, discovery, plan, ref, root)
     except (ClusterError, InvalidJobError) as error:
         # After an outage the next try completes the job. After a refusal there is nothing to complete.
         if not (isinstance(error, ApiError) and error.transient):
@@ -58,6 +44,37 @@ async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
         complete["spec"] = {"suspend": False}
     await client.patch(resource, ref.namespace, ref.name, ref.uid, complete)
     return ref
+
+
+async def _create_root_outside_default_queue(client: Client, resource: Resource, plan: Plan) -> Json:
+    """Create the root under a holder, then release it and delete the holder. `_holder` says why."""
+    namespace = plan.root["metadata"]["namespace"]
+    holder = await _create_root(client, resource, _holder(plan.root))
+    held = _with_owners(owning_no_data(plan.root), [_controller_reference(holder)])
+    root = await _create_root(client, resource, held)
+    release = {"metadata": {"ownerReferences": None}}
+    await client.patch(resource, namespace, root["metadata"]["name"], root["metadata"]["uid"], release)
+    await client.delete(resource, namespace, holder["metadata"]["name"], holder["metadata"]["uid"])
+    return root
+
+
+async def _create_dependents(
+    client: Client, discovery: Discovery, plan: Plan, ref: JobRef, root: Json
+) -> None:
+    """Create all objects but the root."""
+    owner = {"apiVersion": ref.api_version, "kind": plan.root["kind"], "name": ref.name, "uid": ref.uid}
+    for manifest in plan.shared:
+        resource = await discovery.resource_of(manifest)
+        if manifest in plan.kept:
+            await _create_if_absent(client, resource, manifest)
+        else:
+            await _share(client, resource, manifest, owner)
+    # A manifest has a Job and a Service for each pod. Kinds keep their order, which pods rely on.
+    for kind, of_kind in groupby(plan.children, itemgetter("kind")):
+        if plan.avoids_default_queue and kind == "Job":
+            await _create_children(client, discovery, list(of_kind), _controller_reference(root))
+        else:
+            await _create_children(client, discovery, list(of_kind), owner)
 
 
 def owning_no_data(root: Manifest) -> Manifest:
@@ -79,7 +96,8 @@ def _holder(root: Manifest) -> Manifest:
     return admission.idle_job(names | {"labels": labels})
 
 
-def _controller(job: Json) -> Json:
+def _controller_reference(job: Json) -> Json:
+    """An owner reference that makes this Job the controller of another object."""
     metadata = job["metadata"]
     return {
         "apiVersion": "batch/v1",
@@ -91,7 +109,7 @@ def _controller(job: Json) -> Json:
 
 
 async def _create_or_get(client: Client, resource: Resource, manifest: Manifest) -> Json | None:
-    """The object of that name, made now or earlier; None if it went just as we looked."""
+    """The object of that name, made now or earlier. It is None if it was deleted between the two requests."""
     metadata = manifest["metadata"]
     try:
         return await client.create(resource, manifest)
@@ -135,7 +153,7 @@ def _with_owners(manifest: Manifest, owners: list[Json]) -> Manifest:
 async def _create_children(
     client: Client, discovery: Discovery, manifests: list[Manifest], owner: Json
 ) -> None:
-    """All at once. An error is raised only when no request is under way any more."""
+    """Create them concurrently. An error is raised only when no request is under way any more."""
     resources = [await discovery.resource_of(manifest) for manifest in manifests]
     creations = (
         _create_child(client, resource, manifest, owner)
@@ -150,20 +168,21 @@ async def _create_child(client: Client, resource: Resource, manifest: Manifest, 
     for tries in range(_TRIES):
         if found := await _create_or_get(client, resource, _with_owners(manifest, [owner])):
             _check_ours(found, manifest)
-            if any(o["uid"] == owner["uid"] for o in found["metadata"].get("ownerReferences", ())):
+            if decode.is_owned_by(found, owner["uid"]):
                 return
-        # It belongs to a deleted job of the same name, and the garbage collector is on its way.
+        # It belongs to a deleted job of the same name, and the garbage collector will remove it.
         await asyncio.sleep(backoff(tries))
     raise _still_terminating(manifest)
 
 
 async def _create_if_absent(client: Client, resource: Resource, manifest: Manifest) -> None:
-    namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+    namespace = manifest["metadata"]["namespace"]
+    name = manifest["metadata"]["name"]
     for tries in range(_TRIES):
         # Looking comes first: a storage quota refuses a claim before the server notices that it exists.
-        found = await client.get(resource, namespace, name) or await _create_or_get(
-            client, resource, manifest
-        )
+        found = await client.get(resource, namespace, name)
+        if found is None:
+            found = await _create_or_get(client, resource, manifest)
         if found and "deletionTimestamp" not in found["metadata"]:
             return
         await asyncio.sleep(backoff(tries))
@@ -172,14 +191,15 @@ async def _create_if_absent(client: Client, resource: Resource, manifest: Manife
 
 async def _share(client: Client, resource: Resource, manifest: Manifest, owner: Json) -> None:
     """Apply an object that several runs use. The cluster removes it with the last of its owners."""
-    namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+    namespace = manifest["metadata"]["namespace"]
+    name = manifest["metadata"]["name"]
     for tries in range(_TRIES):
         found = await _create_or_get(client, resource, _with_owners(manifest, [owner]))
         if found and "deletionTimestamp" not in found["metadata"]:
-            owners = found["metadata"].get("ownerReferences", [])
-            theirs = tracking.SHARED not in found["metadata"].get("labels", {})
-            if theirs or any(o["uid"] == owner["uid"] for o in owners):
+            is_someone_elses = tracking.SHARED not in found["metadata"].get("labels", {})
+            if is_someone_elses or decode.is_owned_by(found, owner["uid"]):
                 return
+            owners = found["metadata"].get("ownerReferences", [])
             change = _with_owners(manifest, [*owners, owner])
             change["metadata"]["resourceVersion"] = found["metadata"]["resourceVersion"]
             try:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from airflow_mpi_provider.job.stored.status import JobRef
 from airflow_mpi_provider.kubernetes.client.client import Client
 from airflow_mpi_provider.kubernetes.client.errors import ignore_not_found
-from airflow_mpi_provider.kubernetes.client.resources import JOBS
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, Json
 from airflow_mpi_provider.kubernetes.controllers import NATIVE
 from airflow_mpi_provider.kubernetes.render import scheduling
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod
@@ -19,34 +19,39 @@ _SET_BY_KUBERNETES = ("controller-uid", "job-name")
 
 
 async def create_successor(client: Client, ref: JobRef, pod: Pod, avoid_nodes: Sequence[str]) -> None:
-    """Its name follows from the pod's, so there is never a second."""
-    if (owner := await client.get(JOBS, ref.namespace, pod.owner)) is None:
+    """Create the successor's Job. Its name follows from the pod's UID, so a pod never gets two."""
+    owner = await client.get(JOBS, ref.namespace, pod.owner)
+    if owner is None:
         return
+    with ignore_not_found(409):
+        await client.create(JOBS, _successor_job(ref, owner, pod, avoid_nodes))
+
+
+def _successor_job(ref: JobRef, owner: Json, pod: Pod, avoid_nodes: Sequence[str]) -> Json:
+    """:param owner: the Job of the pod that is replaced."""
     template = owner["spec"]["template"]
-    template["metadata"]["labels"] = _own(template["metadata"]["labels"]) | {
-        NATIVE.index_label: str(pod.index)
-    }
+    pod_labels = _without_generated(template["metadata"]["labels"])
+    pod_labels[NATIVE.index_label] = str(pod.index)
+    template["metadata"]["labels"] = pod_labels
     template["spec"]["hostname"] = pod.hostname
     scheduling.avoid_nodes(template, avoid_nodes)
+
+    spec = {"backoffLimit": 0, "template": template}
+    for inherited in ("podFailurePolicy", "activeDeadlineSeconds"):
+        if inherited in owner["spec"]:
+            spec[inherited] = owner["spec"][inherited]
+
+    # With this suffix, the name has at most the 63 characters of a label's value.
+    suffix = "-r" + hashlib.sha256(pod.uid.encode()).hexdigest()[:5]
+    root = {"apiVersion": ref.api_version, "kind": NATIVE.kind, "name": ref.name, "uid": ref.uid}
     metadata = {
-        "name": f"{pod.hostname:.56}-r{hashlib.sha256(pod.uid.encode()).hexdigest()[:5]}",
+        "name": pod.hostname[:56] + suffix,
         "namespace": ref.namespace,
-        "labels": _own(owner["metadata"]["labels"]),
-        "ownerReferences": [
-            {"apiVersion": ref.api_version, "kind": NATIVE.kind, "name": ref.name, "uid": ref.uid}
-        ],
+        "labels": _without_generated(owner["metadata"]["labels"]),
+        "ownerReferences": [root],
     }
-    kept = {
-        key: owner["spec"][key]
-        for key in ("podFailurePolicy", "activeDeadlineSeconds")
-        if key in owner["spec"]
-    }
-    spec = kept | {"backoffLimit": 0, "template": template}
-    with ignore_not_found(409):
-        await client.create(
-            JOBS, {"apiVersion": ref.api_version, "kind": NATIVE.kind, "metadata": metadata, "spec": spec}
-        )
+    return {"apiVersion": ref.api_version, "kind": NATIVE.kind, "metadata": metadata, "spec": spec}
 
 
-def _own(labels: dict[str, str]) -> dict[str, str]:
+def _without_generated(labels: dict[str, str]) -> dict[str, str]:
     return {key: value for key, value in labels.items() if key.rpartition("/")[2] not in _SET_BY_KUBERNETES}

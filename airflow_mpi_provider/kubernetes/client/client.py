@@ -1,4 +1,4 @@
-"""Requests for Kubernetes objects, repeated while their failure may pass.
+"""Requests for Kubernetes objects, which are repeated after a transient failure.
 
 Objects are plain dicts. The generated client's models take longer to build than all else that we do.
 """
@@ -35,7 +35,7 @@ class Client:
         self.config = config
         self.http = HttpTransport(config)
         self.background = asyncio.Semaphore(_CONCURRENCY // 4)
-        """For requests that can wait, so that they leave room for those that cannot."""
+        """Requests that can wait take this first, so that they leave room for urgent ones."""
         self._slots = asyncio.Semaphore(_CONCURRENCY)
 
     async def close(self) -> None:
@@ -54,13 +54,16 @@ class Client:
         return None
 
     async def pages(self, resource: Resource, namespace: str | None, **params: str) -> AsyncIterator[Page]:
-        path, action = resource.path(namespace), describe("list", resource, namespace)
-        more = {"limit": str(_PAGE)}
-        while more:
-            page = await self.request("GET", path, action, params | more, None, _decode_page)
+        path = resource.path(namespace)
+        action = describe("list", resource, namespace)
+        query = params | {"limit": str(_PAGE)}
+        while True:
+            page = await self.request("GET", path, action, query, decode=_decode_page)
             yield page
             token = page.metadata.get("continue")
-            more = more | {"continue": token} if token else {}
+            if not token:
+                return
+            query = query | {"continue": token}
 
     async def items(self, resource: Resource, namespace: str | None, **params: str) -> list[Json]:
         pages = self.pages(resource, namespace, **params)
@@ -74,7 +77,8 @@ class Client:
 
     async def patch(self, resource: Resource, namespace: str, name: str, uid: str, change: Json) -> None:
         """Merge the change into the object with that UID, if it still exists."""
-        body = change | {"metadata": change.get("metadata", {}) | {"uid": uid}}
+        metadata = change.get("metadata", {}) | {"uid": uid}
+        body = change | {"metadata": metadata}
         try:
             await self.call("PATCH", resource, namespace, name, body=body)
         except ApiError as error:
@@ -115,7 +119,7 @@ class Client:
         body: Json | None = None,
         decode: Callable[[bytes], Any] = msgspec.json.decode,
     ) -> Any:
-        """One request, repeated while its failure may pass."""
+        """One request, which is repeated after a transient failure."""
 
         async def once() -> Any:
             async with self._slots, self.http.open(method, path, action, params, body) as response:

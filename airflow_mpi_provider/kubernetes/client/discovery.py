@@ -36,24 +36,29 @@ class Discovery:
         return self._documents[path]
 
     async def versions(self, group: str) -> list[str]:
-        return [
-            entry["groupVersion"] for entry in (await self._document(f"/apis/{group}")).get("versions", ())
-        ]
+        document = await self._document(f"/apis/{group}")
+        return [entry["groupVersion"] for entry in document.get("versions", ())]
 
     async def plurals(self, api_version: str) -> dict[str, str]:
-        resources = (await self._document(api_path(api_version))).get("resources", ())
+        """The plural of each kind. Subresources, which have a slash in their names, are left out."""
+        document = await self._document(api_path(api_version))
+        resources = document.get("resources", ())
         return {entry["kind"]: entry["name"] for entry in resources if "/" not in entry["name"]}
 
     async def resource_of(self, manifest: Json) -> Resource:
-        api_version, kind = manifest["apiVersion"], manifest["kind"]
-        plural = _BUILT_IN.get((api_version, kind)) or (await self.plurals(api_version)).get(kind)
+        api_version = manifest["apiVersion"]
+        kind = manifest["kind"]
+        plural = _BUILT_IN.get((api_version, kind))
+        if plural is None:
+            served = await self.plurals(api_version)
+            plural = served.get(kind)
         if plural is None:
             raise ClusterError(f"A {kind} ({api_version}) is needed, which this cluster does not serve.")
         return Resource(api_version, plural)
 
     async def missing(self, wanted: Iterable[Permission], namespace: str | None) -> list[Permission]:
         """Those of the permissions that we lack."""
-        # One request lists most of what is granted. Only a question of its own proves a refusal.
+        # One rules review lists most of what is granted. Only an access review proves that something is not.
         doubtful = [permission for permission in wanted if not await self._listed(permission, namespace)]
         return [permission for permission in doubtful if not await self._allowed(permission, namespace)]
 
@@ -63,12 +68,7 @@ class Discovery:
         if namespace not in self._rules:
             review = await self._review("SelfSubjectRulesReview", {"namespace": namespace})
             self._rules[namespace] = review.get("resourceRules") or []
-        verb, resource = permission
-        asked = {"verbs": verb, "apiGroups": resource.group, "resources": resource.plural}
-        return any(
-            not rule.get("resourceNames") and all({"*", asked[key]} & set(rule.get(key, ())) for key in asked)
-            for rule in self._rules[namespace]
-        )
+        return any(_grants(rule, permission) for rule in self._rules[namespace])
 
     async def _allowed(self, permission: Permission, namespace: str | None) -> bool:
         verb, resource = permission
@@ -85,5 +85,19 @@ class Discovery:
 
     async def _review(self, kind: str, spec: Json) -> Json:
         body = {"apiVersion": _REVIEWS, "kind": kind, "spec": spec}
-        status: Json = (await self._client.create(Resource(_REVIEWS, f"{kind.lower()}s"), body))["status"]
+        review = await self._client.create(Resource(_REVIEWS, f"{kind.lower()}s"), body)
+        status: Json = review["status"]
         return status
+
+
+def _grants(rule: Json, permission: Permission) -> bool:
+    """Whether this RBAC rule grants the permission for objects of any name."""
+    if rule.get("resourceNames"):
+        return False
+    verb, resource = permission
+
+    def lists(field: str, value: str) -> bool:
+        listed = rule.get(field, ())
+        return value in listed or "*" in listed
+
+    return lists("verbs", verb) and lists("apiGroups", resource.group) and lists("resources", resource.plural)

@@ -24,8 +24,9 @@ def from_response(status: int, text: str, retry_after: str, action: str, source:
     """:param source: what to call the configuration that we logged in with."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
         text = json.loads(text)["message"]
-    # A server that allows anonymous requests answers 403 to one that has no credentials it knows.
-    status = 401 if status == 403 and 'User "system:anonymous"' in text else status
+    if status == 403 and 'User "system:anonymous"' in text:
+        # A server that allows anonymous requests answers 403 when it does not know the credentials.
+        status = 401
     if status == 401:
         message = f"The cluster does not accept the credentials of {source}. Renew them."
     elif status == 403 and "cannot " in text:

@@ -22,6 +22,7 @@ STREAM_SILENCE = 600.0
 _OPENING_SECONDS = 1.0
 """How long a stream that does not open may keep others from trying."""
 _RENEW_EARLY = 10.0
+"""Seconds before its expiry at which a credential is renewed."""
 _BETWEEN_LOGINS = 1.0
 """Seconds for which even a failed or refused login stands, so that many requests share one plugin run."""
 
@@ -38,12 +39,9 @@ class Login:
     async def credentials(self) -> Credentials:
         if self._valid and time.time() < self._valid.expires_at - _RENEW_EARLY:
             return self._valid
-        if self._login is None or (
-            self._login.done() and time.monotonic() > self._ended_at + _BETWEEN_LOGINS
-        ):
+        if self._login is None or self._is_outdated(self._login):
             self._login = asyncio.create_task(self._log_in())
-            # Its error is for the requests that wait, and they may all have been cancelled.
-            self._login.add_done_callback(lambda login: login.cancelled() or login.exception())
+            self._login.add_done_callback(_retrieve_error)
         try:
             return await asyncio.shield(self._login)
         except PluginError as error:
@@ -53,6 +51,9 @@ class Login:
         if self._valid is credentials:
             self._valid = None
 
+    def _is_outdated(self, login: asyncio.Future[Credentials]) -> bool:
+        return login.done() and time.monotonic() > self._ended_at + _BETWEEN_LOGINS
+
     async def _log_in(self) -> Credentials:
         try:
             self._valid = await asyncio.to_thread(log_in, self._config)
@@ -61,14 +62,21 @@ class Login:
             self._ended_at = time.monotonic()
 
 
+def _retrieve_error(login: asyncio.Future[Credentials]) -> None:
+    """asyncio logs an error that nobody retrieves, and all requests that waited may have been cancelled."""
+    if not login.cancelled():
+        login.exception()
+
+
 class HttpTransport:
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
         self.login = Login(config)
         self.cluster_exists = False
-        """It has answered, or the caller knows of an object there. Then an outage is waited out."""
-        # A lasting stream always needs a new connection, and is in no hurry: its lines wait in the log.
-        self._opening = {False: asyncio.Semaphore(8), True: asyncio.Semaphore(2)}
+        """Whether the cluster has answered, or is known to hold a job. If so, an outage is waited out."""
+        self._opening_short_streams = asyncio.Semaphore(8)
+        # A lasting stream always needs a new connection. It can wait, since its lines stay in the log.
+        self._opening_lasting_streams = asyncio.Semaphore(2)
         self._skew = 0.0
         connector = aiohttp.TCPConnector(limit=0, socket_factory=self._socket)
         self._session = aiohttp.ClientSession(
@@ -87,8 +95,10 @@ class HttpTransport:
         self, path: str, action: str, params: Mapping[str, str], *, lasting: bool
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Like `open`, but few at a time: a thousand TLS handshakes at once would stall the event loop."""
-        slots, silence = self._opening[lasting], STREAM_SILENCE if lasting else None
+        slots = self._opening_lasting_streams if lasting else self._opening_short_streams
+        silence = STREAM_SILENCE if lasting else None
         await slots.acquire()
+        # Cancelling this future releases the slot, and does so only once however often it is cancelled.
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         opened.add_done_callback(lambda _: slots.release())
         overdue = asyncio.get_running_loop().call_later(_OPENING_SECONDS, opened.cancel)
@@ -130,9 +140,7 @@ class HttpTransport:
                 timeout=aiohttp.ClientTimeout(connect=10, sock_read=silence or REQUEST_TIMEOUT),
             ) as response:
                 if response.status >= 400:
-                    text = await response.text(errors="replace")
-                    wait = response.headers.get("Retry-After", "")
-                    refusal = from_response(response.status, text, wait, action, self.config.source)
+                    refusal = await self._refusal(response, action)
                     if refusal.status == 401:
                         self.login.discard(credentials)
                     raise refusal
@@ -143,12 +151,15 @@ class HttpTransport:
             if credentials.has_certificate:
                 # A server that refuses a certificate may simply close the connection.
                 self.login.discard(credentials)
-            # A response error's text includes the request, and so the token.
-            detail = type(error).__name__ if isinstance(error, aiohttp.ClientResponseError) else error
             raise ApiError(
                 f"Cannot reach the cluster at {credentials.host} ({self.config.source}) to {action}: "
-                f"{str(detail) or 'no answer'}"
+                f"{_describe_failure(error)}"
             ) from None
+
+    async def _refusal(self, response: aiohttp.ClientResponse, action: str) -> ApiError:
+        text = await response.text(errors="replace")
+        retry_after = response.headers.get("Retry-After", "")
+        return from_response(response.status, text, retry_after, action, self.config.source)
 
     @contextlib.asynccontextmanager
     async def channels(
@@ -189,3 +200,10 @@ class HttpTransport:
                 if hasattr(socket, option):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         return connection
+
+
+def _describe_failure(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientResponseError):
+        # The text of this error includes the request, and so the token.
+        return type(error).__name__
+    return str(error) or "no answer"

@@ -22,9 +22,14 @@ class Resource:
     def path(self, namespace: str | None, name: str | None = None) -> str:
         """The path of one object, or of all in a namespace or, with None, in the cluster."""
         plural, _, subresource = self.plural.partition("/")
-        scope = ("namespaces", namespace) if namespace else ()
-        parts = filter(None, (*scope, plural, name, subresource))
-        return "/".join((api_path(self.api_version), *(quote(part, safe="") for part in parts)))
+        segments = ["namespaces", namespace] if namespace else []
+        segments.append(plural)
+        if name:
+            segments.append(name)
+        if subresource:
+            segments.append(subresource)
+        quoted = "/".join(quote(segment, safe="") for segment in segments)
+        return f"{api_path(self.api_version)}/{quoted}"
 
 
 def api_path(api_version: str) -> str:
@@ -38,4 +43,6 @@ EVENTS = Resource("v1", "events")
 
 
 def describe(verb: str, resource: Resource, namespace: str | None) -> str:
-    return f"{verb} {resource}" + (f" in namespace {namespace}" if namespace else "")
+    if namespace:
+        return f"{verb} {resource} in namespace {namespace}"
+    return f"{verb} {resource}"

@@ -14,6 +14,7 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 300.0
 """Seconds for which a request is repeated through an outage of a cluster that is known to exist."""
 FIRST_CONTACT_SECONDS = 8.0
+"""Seconds for which a request is repeated to a cluster that has never answered."""
 _FORBIDDEN_RETRIES = 4
 """How often 403 is repeated, over some five seconds: a restarting API server briefly refuses everyone."""
 
@@ -22,29 +23,40 @@ log = logging.getLogger(__name__)
 
 def backoff(failures: int, error: BaseException | None = None) -> float:
     """Seconds to wait after that many failures in a row, spread so that clients do not return as one."""
-    asked = error.retry_after if isinstance(error, ApiError) else 0
-    return asked + min(5.0, 0.2 * 2.0 ** min(failures, 8)) * random.uniform(0.5, 1)
+    retry_after = error.retry_after if isinstance(error, ApiError) else 0
+    exponential = min(5.0, 0.2 * 2.0 ** min(failures, 8))
+    return retry_after + exponential * random.uniform(0.5, 1)
 
 
 async def retried(once: Callable[[], Awaitable[T]], cluster_exists: Callable[[], bool]) -> T:
-    """Call ``once`` until it succeeds, or its failure is not one that passes."""
-    failures, forbidden, warned, first_failed_at = 0, 0, False, 0.0
+    """Call ``once`` until it succeeds, fails for good, or has failed for too long."""
+    failures = 0
+    forbidden = 0
+    first_failed_at = 0.0
+    warned = False
     while True:
         try:
             return await once()
         except ApiError as error:
-            failures, forbidden = failures + 1, forbidden + (error.status == 403)
-            # Counted from the first failure, since on a busy worker the first login alone can take this long.
-            first_failed_at = first_failed_at or time.monotonic()
+            failures += 1
+            if failures == 1:
+                # Time counts from here, since on a busy worker the first login alone can use up the limit.
+                first_failed_at = time.monotonic()
             lasted = time.monotonic() - first_failed_at
-            limit = OUTAGE_SECONDS if cluster_exists() or error.status == 429 else FIRST_CONTACT_SECONDS
-            if (
-                forbidden > _FORBIDDEN_RETRIES
-                if error.status == 403
-                else not error.transient or lasted >= limit
-            ):
+            if error.status == 403:
+                forbidden += 1
+                if forbidden > _FORBIDDEN_RETRIES:
+                    raise
+            elif not error.transient or lasted >= _time_limit(error, cluster_exists()):
                 raise
             if not warned and lasted > FIRST_CONTACT_SECONDS:
                 warned = True
                 log.warning("%s Trying again for up to %d minutes.", error, OUTAGE_SECONDS // 60)
             await asyncio.sleep(backoff(failures, error))
+
+
+def _time_limit(error: ApiError, cluster_exists: bool) -> float:
+    # A cluster that answers "too many requests" exists.
+    if cluster_exists or error.status == 429:
+        return OUTAGE_SECONDS
+    return FIRST_CONTACT_SECONDS

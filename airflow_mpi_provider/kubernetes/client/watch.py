@@ -22,8 +22,11 @@ WATCH_SECONDS = 45
 """The server is asked to end each watch after this long, so a connection that stays silent is a dead one."""
 
 _NOTIFY_AT_ONCE = 1
-"""Keys whose listeners are called in one pass of the event loop, which a triggerer's triggers share."""
+"""How many keys have their listeners called in one pass of the event loop, which all triggers share."""
 _DECODE_AT_ONCE = 50
+"""How many objects of a list are decoded in one pass of the event loop."""
+_VERSION_EXPIRED = 410
+"""The status with which the server says that it no longer has the changes since a resource version."""
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +68,16 @@ class Watch(Generic[T]):
         """When the conditions of any of the objects last changed."""
         self.shared: dict[str, str] = {}
         """`Query.shared` by UID, so that no listener has to go through all objects."""
-        self._client, self.query = client, query
+        self.query = query
+        self._client = client
         self._objects: dict[str, dict[str, T]] = {}
-        # What was last seen of deleted objects, for as long as someone listens: an evicted pod is soon gone.
+        """The objects by their key, and then by their UID."""
         self._vanished: dict[str, dict[str, T]] = {}
+        """What was last seen of deleted objects, such as an evicted pod, while their key has listeners."""
         self._listeners: dict[str, list[Callable[[], None]]] = {}
         self._due: OrderedDict[str, None] = OrderedDict()
-        # An empty context, or Airflow would file the watch's log lines under the first trigger to need it.
+        """The keys whose listeners have yet to be called."""
+        # The task gets an empty context. Otherwise Airflow would put its log lines into the first trigger's.
         self._task = contextvars.Context().run(asyncio.create_task, self._run())
 
     def listen(self, key: str, changed: Callable[[], None]) -> None:
@@ -91,24 +97,34 @@ class Watch(Generic[T]):
         return (*self._objects.get(key, {}).values(), *self._vanished.get(key, {}).values())
 
     async def _run(self) -> None:
-        version, failures = None, 0
+        version: str | None = None
+        failures = 0
         while True:
             began = time.monotonic()
             try:
-                version = version or await self._list()
+                if not version:
+                    version = await self._list()
                 version = await self._follow(version)
-                # Something that closes every watch at once must not get a request each time.
-                failures = 0 if time.monotonic() - began > 1 else failures + 1
             except Exception as error:
-                failures = failures + 1 if time.monotonic() - began < WATCH_SECONDS else 1
-                if not isinstance(error, ApiError) or error.status == 410:
+                if time.monotonic() - began >= WATCH_SECONDS:
+                    failures = 0
+                failures += 1
+                if not isinstance(error, ApiError):
                     version = None
-                if not (isinstance(error, ApiError) and error.status == 410):
                     self._set_error(error if isinstance(error, ClusterError) else ClusterError(repr(error)))
+                elif error.status == _VERSION_EXPIRED:
+                    version = None
+                else:
+                    self._set_error(error)
+            else:
+                # A proxy that closes every watch at once must not get requests without a pause.
+                ended_at_once = time.monotonic() - began <= 1
+                failures = failures + 1 if ended_at_once else 0
             if failures:
                 await asyncio.sleep(backoff(failures, self.error))
 
     async def _list(self) -> str:
+        """Read all objects, and return their resource version."""
         query = self.query
         listed: dict[str, dict[str, T]] = {}
         async for page in self._client.pages(query.resource, query.namespace, **query.params):
@@ -116,18 +132,26 @@ class Watch(Generic[T]):
                 if number % _DECODE_AT_ONCE == 0:
                     await asyncio.sleep(0)
                 raw = msgspec.json.decode(item)
-                if keyed := self._decode(raw):
-                    listed.setdefault(keyed[0], {})[raw["metadata"]["uid"]] = keyed[1]
+                if decoded := self._decode(raw):
+                    key, value = decoded
+                    listed.setdefault(key, {})[raw["metadata"]["uid"]] = value
             version: str = page.metadata["resourceVersion"]
+        self._replace_all(listed)
+        return version
+
+    def _replace_all(self, listed: dict[str, dict[str, T]]) -> None:
         for key in self._listeners:
             for uid, value in self._objects.get(key, {}).items():
                 if uid not in listed.get(key, {}):
                     self._remember_deleted(key, uid, value)
-        self._objects, self.synced = listed, True
-        values = (item for objects in listed.values() for item in objects.items())
-        self.shared = {uid: text for uid, value in values if (text := query.shared(value))}
+        self._objects = listed
+        self.shared = {}
+        for objects in listed.values():
+            for uid, value in objects.items():
+                if text := self.query.shared(value):
+                    self.shared[uid] = text
+        self.synced = True
         self._notify(self._listeners)
-        return version
 
     async def _follow(self, version: str) -> str:
         """Apply changes until the server ends the watch, and return the version reached."""
@@ -140,14 +164,15 @@ class Watch(Generic[T]):
         }
         action = describe("watch", query.resource, query.namespace)
         path = query.resource.path(query.namespace)
-        rest, reached = b"", version
+        partial_line = b""
+        reached = version
         try:
             async with self._client.http.open(
                 "GET", path, action, params, silence=WATCH_SECONDS * 1.2
             ) as response:
                 self._set_error(None)
                 async for chunk in response.content.iter_any():
-                    *lines, rest = (rest + chunk).split(b"\n")
+                    *lines, partial_line = (partial_line + chunk).split(b"\n")
                     for line in lines:
                         reached = self._apply(msgspec.json.decode(line))
                     await asyncio.sleep(0)
@@ -161,24 +186,33 @@ class Watch(Generic[T]):
         raw = change["object"]
         if change["type"] == "ERROR":
             raise ApiError(f"The watch of {self.query.resource} ended: {raw.get('message')}", raw["code"])
-        if change["type"] != "BOOKMARK" and (keyed := self._decode(raw)):
-            (key, value), uid = keyed, raw["metadata"]["uid"]
-            objects = self._objects.setdefault(key, {})
-            self.shared.pop(uid, None)
+        if change["type"] != "BOOKMARK" and (decoded := self._decode(raw)):
+            key, value = decoded
+            uid = raw["metadata"]["uid"]
             if change["type"] == "DELETED":
-                objects.pop(uid, None)
-                self._remember_deleted(key, uid, value)
-                if not objects:
-                    del self._objects[key]
+                self._remove(key, uid, value)
             else:
-                conditions = getattr(value, "conditions", ())
-                if conditions != getattr(objects.get(uid), "conditions", ()):
-                    self.status_written_at = self._client.now()
-                objects[uid] = value
-                if text := self.query.shared(value):
-                    self.shared[uid] = text
+                self._store(key, uid, value)
             self._notify([key])
         return cast(str, raw["metadata"]["resourceVersion"])
+
+    def _store(self, key: str, uid: str, value: T) -> None:
+        objects = self._objects.setdefault(key, {})
+        earlier = objects.get(uid)
+        if getattr(value, "conditions", ()) != getattr(earlier, "conditions", ()):
+            self.status_written_at = self._client.now()
+        objects[uid] = value
+        self.shared.pop(uid, None)
+        if text := self.query.shared(value):
+            self.shared[uid] = text
+
+    def _remove(self, key: str, uid: str, value: T) -> None:
+        objects = self._objects.get(key, {})
+        objects.pop(uid, None)
+        if not objects:
+            self._objects.pop(key, None)
+        self.shared.pop(uid, None)
+        self._remember_deleted(key, uid, value)
 
     def _decode(self, raw: Json) -> tuple[str, T] | None:
         try:
@@ -190,7 +224,8 @@ class Watch(Generic[T]):
             return None
         if not key or value is None:
             return None
-        return key, value.updated_from(self._objects.get(key, {}).get(raw["metadata"]["uid"]))
+        earlier = self._objects.get(key, {}).get(raw["metadata"]["uid"])
+        return key, value.updated_from(earlier)
 
     def _remember_deleted(self, key: str, uid: str, value: T) -> None:
         if key in self._listeners:
@@ -211,8 +246,9 @@ class Watch(Generic[T]):
             asyncio.get_running_loop().call_soon(self._call_listeners)
 
     def _call_listeners(self) -> None:
-        for _ in range(min(_NOTIFY_AT_ONCE, len(self._due))):
-            for changed in self._listeners.get(self._due.popitem(last=False)[0], ()):
+        for _turn in range(min(_NOTIFY_AT_ONCE, len(self._due))):
+            key, _ = self._due.popitem(last=False)
+            for changed in self._listeners.get(key, ()):
                 changed()
         if self._due:
             asyncio.get_running_loop().call_soon(self._call_listeners)
