@@ -65,9 +65,10 @@ class Backend(Protocol):
         """Keep the progress on the job, where `JobObject.progress` shows it."""
 
     def note_position(self, ref: JobRef, reader: str, cursors: Mapping[str, Cursor] | None) -> bool:
-        """Keep how far the job's logs have been shown, in one write with other jobs'. None ends that.
+        """Keep how far the job's logs have been shown, in one write for many jobs.
 
-        Returns False where there are no other jobs, and `save` is as cheap.
+        With None for the cursors, the job is left out of later writes. Returns False if this process has
+        no other jobs, in which case nothing is kept and `save` is as cheap.
         """
 
     def noted_position(self, ref: JobRef, reader: str) -> dict[str, Cursor]:
@@ -99,16 +100,16 @@ class Cluster(Backend, Protocol):
     """A back end whose jobs outlive the process that made them, so that others can find them."""
 
     async def namespace(self, given: str | None) -> str:
-        """The given one, or else the connection's."""
+        """The given namespace, or else that of the connection."""
 
     async def all_jobs(self, namespace: str | None) -> list[tuple[JobRef | UnknownJob, JobObject]]:
         """Our jobs, oldest first; with no namespace, everywhere."""
 
     async def select(self, namespace: str | None, *labels: str) -> list[tuple[JobRef, JobObject]]:
-        """Those that match these label selectors and can be read.
+        """Our jobs that match these label selectors and that this release can read.
 
-        :raises ClusterError: if the newest with these labels cannot. Missing it could mean training twice.
+        :raises ClusterError: if the newest match cannot be read. Ignoring it could mean training twice.
         """
 
     async def named(self, name: str, namespace: str) -> list[JobRef]:
-        """The jobs of that name: ours, or anyone's of a custom resource."""
+        """The jobs of that name. Someone else's job is included only if it is a custom resource."""

@@ -9,11 +9,13 @@ from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.job.stored.status import JobRef, Outcome
 from airflow_mpi_provider.job.stored.tracking import CleanPodPolicy
 from airflow_mpi_provider.kubernetes.states import cleanup
-from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
+from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot
 from airflow_mpi_provider.runner.backend import Backend
 
 _FINISHING_SECONDS = 10.0
+"""How long to wait for a job's objects to finish by themselves before the job is halted."""
 _DELETION_SECONDS = 60.0
+"""How long to wait for deleted pods to go."""
 _KEEP_FOR_RESTART = 86400.0
 """A disrupted job holds the count of restarts until its successor exists, however short ``keep`` is."""
 
@@ -25,7 +27,7 @@ async def finalize(
 ) -> Outcome:
     """Return the outcome that stands, which is an earlier one if the job has one.
 
-    :param policy: replaces the job's own. Someone else's job is changed only with this.
+    :param policy: replaces the job's own policy. Someone else's job is changed only if this is given.
     :param no_wait: ask for pods to be removed, but do not wait until they are.
     """
     ref = outcome.job
@@ -34,6 +36,7 @@ async def finalize(
     snapshot = await backend.read(ref)
     if snapshot.root is None or snapshot.root.deleting:
         return outcome
+    deletion_seconds = 0 if no_wait else _DELETION_SECONDS
     keep = snapshot.record.limits.keep
     if outcome.will_restart:
         keep = max(keep, _KEEP_FOR_RESTART)
@@ -41,11 +44,11 @@ async def finalize(
         outcome = snapshot.outcome or await backend.record(outcome, keep)
         if cleanup.must_delete(outcome, snapshot):
             await backend.delete(ref)
-            await _wait_until_deleted(backend, snapshot, 0 if no_wait else _DELETION_SECONDS)
+            await _wait_until_deleted(backend, snapshot, deletion_seconds)
             return outcome
     policy = cleanup.effective_policy(policy or snapshot.record.clean_pod_policy, outcome)
     if policy != "None":
-        await _clean(backend, snapshot, policy, outcome.avoid_nodes, no_wait=no_wait)
+        await _clean(backend, snapshot, policy, outcome.avoid_nodes, deletion_seconds)
     if ref.ours:
         try:
             await backend.expire(ref, keep)
@@ -55,16 +58,18 @@ async def finalize(
 
 
 async def stop(backend: Backend, ref: JobRef, *, stop_kept_pods: bool = False) -> None:
-    """Delete a job that has no outcome. One that has stays as the record, and is cleaned.
+    """Delete a job that has no outcome. A job with an outcome is kept as its record, and is cleaned.
 
     :param stop_kept_pods: stop even the pods that the policy ``None`` has left running.
     """
     snapshot = await backend.read(ref)
-    if outcome := snapshot.outcome:
-        kept = snapshot.record.clean_pod_policy == "None"
-        await finalize(backend, outcome, policy="Running" if kept and stop_kept_pods else None, no_wait=True)
-    else:
+    if snapshot.outcome is None:
         await backend.delete(ref)
+        return
+    policy: CleanPodPolicy | None = None
+    if stop_kept_pods and snapshot.record.clean_pod_policy == "None":
+        policy = "Running"
+    await finalize(backend, snapshot.outcome, policy=policy, no_wait=True)
 
 
 async def stop_all(
@@ -77,7 +82,8 @@ async def stop_all(
 
 async def _snapshots(backend: Backend, snapshot: Snapshot, seconds: float) -> AsyncIterator[Snapshot]:
     """This snapshot, then new ones until the time is up."""
-    until, pause = time.monotonic() + seconds, 0.2
+    until = time.monotonic() + seconds
+    pause = 0.2
     yield snapshot
     while time.monotonic() < until:
         await asyncio.sleep(pause)
@@ -86,31 +92,36 @@ async def _snapshots(backend: Backend, snapshot: Snapshot, seconds: float) -> As
 
 
 async def _clean(
-    backend: Backend,
-    snapshot: Snapshot,
-    policy: CleanPodPolicy,
-    lost_nodes: Collection[str],
-    *,
-    no_wait: bool,
+    backend: Backend, snapshot: Snapshot, policy: CleanPodPolicy, lost_nodes: Collection[str], seconds: float
 ) -> None:
-    # Even in a hurry: a pod's phase lags behind its exit, and it would be removed as a running one.
-    async for snapshot in _snapshots(backend, snapshot, _FINISHING_SECONDS):  # noqa: B020
-        if not cleanup.is_finishing(snapshot):
-            break
+    """Halt the job, remove the pods that the policy does not keep, and wait that long for them to go."""
+    # This wait is never skipped. A pod's phase lags behind its exit, so it would be removed as running.
+    snapshot = await _wait_while_finishing(backend, snapshot)
     await backend.halt(snapshot)
-    freed: list[Pod] = []
-    async for current in _snapshots(backend, snapshot, 0 if no_wait else _DELETION_SECONDS):
-        if not freed and (freed := cleanup.on_dead_nodes(current, backend.now(), lost_nodes)):
-            await backend.free_quota(current, freed)
+    quota_is_freed = False
+    async for current in _snapshots(backend, snapshot, seconds):
+        if not quota_is_freed and (stuck := cleanup.on_dead_nodes(current, backend.now(), lost_nodes)):
+            await backend.free_quota(current, stuck)
+            quota_is_freed = True
         pods = [
             pod
             for pod in cleanup.pods_to_delete(current, policy)
             if not cleanup.stuck_terminating(pod, backend.now(), lost_nodes)
         ]
-        # Until its controller has taken in the end, it would replace what we remove.
-        if not pods and (cleanup.creates_no_pods(current) or not (snapshot.pods or current.pods)):
+        never_had_pods = not snapshot.pods and not current.pods
+        # Until its controller has noticed the end, it would replace the pods that we remove.
+        if not pods and (cleanup.creates_no_pods(current) or never_had_pods):
             return
         await backend.remove(current, [pod for pod in pods if pod.deleted_at is None])
+
+
+async def _wait_while_finishing(backend: Backend, snapshot: Snapshot) -> Snapshot:
+    """Return the last snapshot that was read."""
+    latest = snapshot
+    async for latest in _snapshots(backend, snapshot, _FINISHING_SECONDS):
+        if not cleanup.is_finishing(latest):
+            break
+    return latest
 
 
 async def _wait_until_deleted(backend: Backend, snapshot: Snapshot, seconds: float) -> None:

@@ -8,7 +8,7 @@ from airflow_mpi_provider.job.backend_values import Log
 from airflow_mpi_provider.job.stored.status import Outcome, Status
 from airflow_mpi_provider.runner.backend import Backend
 
-_SLOWEST = 30.0
+_LONGEST_PAUSE = 30.0
 
 
 def _nothing(_: str) -> None:
@@ -36,24 +36,37 @@ class Reporter:
 
 
 class Throttle:
-    """The pause grows with the job's age, so a short job looks live and a long one costs little."""
+    """Limits how often a changing value is written.
 
-    __slots__ = ("_began", "_done", "_done_at", "_quickest", "due_in")
+    The pause grows with the job's age, so that a short job is shown promptly and a long one costs little.
+    """
+
+    __slots__ = ("_began_at", "_shortest_pause", "_written", "_written_at", "due_in")
 
     def __init__(self, quickest: float) -> None:
-        self._quickest = quickest
-        self._began = self._done_at = time.monotonic()
-        self._done: object = None
+        """:param quickest: the shortest pause, in seconds."""
+        self._shortest_pause = quickest
+        self._began_at = time.monotonic()
+        self._written: object = None
+        self._written_at = self._began_at
         self.due_in: float | None = None
         """Seconds until a change that is being held back is due."""
 
     def is_due(self, value: object) -> bool:
-        pause = min(_SLOWEST, max(self._quickest, (self._done_at - self._began) / 4))
-        self.due_in = max(0, self._done_at + pause - time.monotonic()) if self.differs(value) else None
+        """Whether this value should be written now. This also sets `due_in`."""
+        if not self.differs(value):
+            self.due_in = None
+            return False
+        age = self._written_at - self._began_at
+        pause = min(_LONGEST_PAUSE, max(self._shortest_pause, age / 4))
+        self.due_in = max(0, self._written_at + pause - time.monotonic())
         return self.due_in == 0
 
     def differs(self, value: object) -> bool:
-        return value != self._done
+        return value != self._written
 
     def done(self, value: object) -> None:
-        self._done, self._done_at, self.due_in = value, time.monotonic(), None
+        """Note that this value has been written."""
+        self._written = value
+        self._written_at = time.monotonic()
+        self.due_in = None

@@ -28,8 +28,9 @@ async def run(
     """Start, supervise and finalize the job, and restart it after each disruption while restarts are left.
 
     :param after: the outcome of an attempt that another process has waited for.
-    :param wait: otherwise return once an attempt has started, with a status that is no `Outcome`.
-    :param ended: hears of each attempt's end before its clean-up begins.
+    :param wait: if False, return once an attempt has started, with a status that is not an `Outcome`.
+    :param started: called when an attempt has been created or adopted.
+    :param ended: called when an attempt has ended, before its clean-up begins.
     """
     outcome = after
     while outcome is None or outcome.will_restart:

@@ -21,6 +21,8 @@ from airflow_mpi_provider.runner.supervise import supervise
 
 _CLEAN_UP_SECONDS = 20.0
 """How long deleting earlier attempts may keep the live one from being watched."""
+_MIN_STOP_SECONDS = 60.0
+"""How long an earlier attempt may take to stop, however short ``time_limits.start`` is."""
 
 
 async def start(
@@ -51,33 +53,46 @@ async def start(
             info(f"The parameters have changed since job {snapshot.ref.name} was made; replacing it.")
         after = outcome
 
-    names = [ref.name for ref in earlier] + ([after.job.name] if after else [])
-    attempt = _successor(attempt, names, after)
+    ref, plan = await _create(backend, spec, _successor(attempt, earlier, after), earlier, reporter)
+    if after and after.will_restart:
+        await _carry_over_progress(backend, ref, after)
+    await _remove_superseded(backend, earlier, reporter)
+    return ref, plan
+
+
+async def _create(
+    backend: Backend, spec: JobSpec, attempt: Attempt, earlier: list[JobRef], reporter: Reporter
+) -> tuple[JobRef, JobPlan]:
+    """Plan the attempt, stop the earlier ones, and create it. An invalid job therefore stops nothing."""
+    info = reporter.info
     plan = await backend.plan(spec, attempt, info)
     info(describe(spec))
     for warning in spec.warnings:
         reporter.warn(warning)
-    for ref in earlier:
-        await stop(backend, ref, stop_kept_pods=True)
+    for earlier_ref in earlier:
+        await stop(backend, earlier_ref, stop_kept_pods=True)
     async with _within_start_limit(spec):
         await backend.wait_until_stopped(attempt.job_id, spec.namespace, info, attempt.avoid_nodes)
     ref = await backend.create(plan)
-    info(f"Created job {ref.name}" + ("." if ref.is_local else f" in namespace {ref.namespace}."))
+    if ref.is_local:
+        info(f"Created job {ref.name}.")
+    else:
+        info(f"Created job {ref.name} in namespace {ref.namespace}.")
     if attempt.avoid_nodes:
         info(f"It is kept off {', '.join(attempt.avoid_nodes)}, where it has met a fault.")
-    if tensorboard := plan.record.tensorboard:
-        info(tensorboard)
-    if after and after.will_restart:
-        # The timeline and the metrics go on. Losing them is better than losing sight of the new job.
-        with contextlib.suppress(ClusterError):
-            await backend.save(
-                ref,
-                Progress(
-                    status=after, banked_seconds=after.run_seconds, banked_idle_seconds=after.idle_seconds
-                ),
-            )
-    await _remove_superseded(backend, earlier, reporter)
+    if plan.record.tensorboard:
+        info(plan.record.tensorboard)
     return ref, plan
+
+
+async def _carry_over_progress(backend: Backend, ref: JobRef, after: Outcome) -> None:
+    """Let the new attempt continue the timeline and the metrics of the one that it follows."""
+    progress = Progress(
+        status=after, banked_seconds=after.run_seconds, banked_idle_seconds=after.idle_seconds
+    )
+    # An error here must not keep the new job from being watched.
+    with contextlib.suppress(ClusterError):
+        await backend.save(ref, progress)
 
 
 async def stop_replaced(
@@ -91,28 +106,34 @@ async def stop_replaced(
 
 async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Reporter) -> Outcome | None:
     """The outcome of a job that failed while nobody watched, with its logs read and its pods cleaned."""
-    incomplete = snapshot.root and snapshot.root.incomplete
+    if snapshot.root and snapshot.root.incomplete:
+        return None
     verdict = assess(snapshot, backend.now())
-    if incomplete or not verdict.state.terminal or verdict.state is State.SUCCEEDED:
+    if not verdict.state.terminal or verdict.state is State.SUCCEEDED:
         return None
     reporter.info(f"Job {snapshot.ref.name} ended while no task was watching it.")
-    return await finalize(backend, await supervise(backend, snapshot.ref, reporter))
+    outcome = await supervise(backend, snapshot.ref, reporter)
+    return await finalize(backend, outcome)
 
 
 async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan | None:
-    """None if the job is half created, and has Jobs beside which the plan's would run the same pods."""
+    """Return the plan of an existing attempt, and create whatever part of it is missing.
+
+    Returns None if the attempt is half created and has a Job that the plan lacks. Completing it would then
+    run the same pods twice.
+    """
     record = snapshot.record
-    its_own = {
-        "number": record.attempt,
-        "restarts": record.restarts,
-        "run_seconds": record.run_seconds,
-        "avoid_nodes": record.avoid_nodes,
-    }
-    plan = await backend.plan(
-        spec.model_copy(update={"backend": snapshot.ref.backend}),
-        attempt.model_copy(update=its_own),
-        Reporter().info,
+    existing_attempt = attempt.model_copy(
+        update={
+            "number": record.attempt,
+            "restarts": record.restarts,
+            "run_seconds": record.run_seconds,
+            "avoid_nodes": record.avoid_nodes,
+        }
     )
+    existing_spec = spec.model_copy(update={"backend": snapshot.ref.backend})
+    silent = Reporter()
+    plan = await backend.plan(existing_spec, existing_attempt, silent.info)
     if snapshot.root and snapshot.root.incomplete:
         planned = {each["metadata"]["name"] for each in plan.shown()}
         existing = {job.name for job in (snapshot.root, *snapshot.children)}
@@ -122,24 +143,33 @@ async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Sn
     return plan
 
 
-def _successor(attempt: Attempt, names: list[str], after: Outcome | None) -> Attempt:
-    change: dict[str, object] = {
-        "number": max((int(stem(name).rpartition("-")[2]) + 1 for name in names), default=0)
-    }
-    if after and after.will_restart:
-        counted = after.cause is not Cause.SUSPENSION
-        change |= {
-            "restarts": after.restarts + counted,
-            "run_seconds": after.run_seconds,
-            "avoid_nodes": after.avoid_nodes,
-        }
-    return attempt.model_copy(update=change)
+def _successor(attempt: Attempt, earlier: list[JobRef], after: Outcome | None) -> Attempt:
+    """The attempt that comes after the earlier ones. A restart inherits the counts of the one it follows."""
+    numbers = [_attempt_number(ref) for ref in earlier]
+    if after:
+        numbers.append(_attempt_number(after.job))
+    attempt = attempt.model_copy(update={"number": max(numbers, default=-1) + 1})
+    if after is None or not after.will_restart:
+        return attempt
+    restarts = after.restarts
+    if after.cause is not Cause.SUSPENSION:
+        restarts += 1
+    return attempt.model_copy(
+        update={"restarts": restarts, "run_seconds": after.run_seconds, "avoid_nodes": after.avoid_nodes}
+    )
+
+
+def _attempt_number(ref: JobRef) -> int:
+    return int(stem(ref.name).rpartition("-")[2])
 
 
 @contextlib.asynccontextmanager
 async def _within_start_limit(spec: JobSpec) -> AsyncIterator[None]:
+    seconds = spec.limits.start
+    if seconds:
+        seconds = max(seconds, _MIN_STOP_SECONDS)
     try:
-        async with _python.timeout(spec.limits.start and max(spec.limits.start, 60)):
+        async with _python.timeout(seconds):
             yield
     except asyncio.TimeoutError:
         raise JobTimeoutError(
@@ -149,7 +179,7 @@ async def _within_start_limit(spec: JobSpec) -> AsyncIterator[None]:
 
 
 async def _remove_superseded(backend: Backend, refs: list[JobRef], reporter: Reporter) -> None:
-    """A failed attempt stays as the record of its failure; a disrupted one lives on in its successor."""
+    """Delete earlier attempts, except those that failed, which are kept as the record of their failure."""
     try:
         async with _python.timeout(_CLEAN_UP_SECONDS):
             for ref in refs:
@@ -157,4 +187,5 @@ async def _remove_superseded(backend: Backend, refs: list[JobRef], reporter: Rep
                 if outcome is None or outcome.will_restart:
                     await backend.delete(ref)
     except (ClusterError, asyncio.TimeoutError) as error:
-        reporter.warn(f"Could not delete an earlier attempt of this job. {str(error) or 'It took too long.'}")
+        reason = str(error) or "It took too long."
+        reporter.warn(f"Could not delete an earlier attempt of this job. {reason}")
