@@ -1,4 +1,4 @@
-"""From Airflow's ``kubernetes`` connection to the way to a cluster."""
+"""Turns Airflow's ``kubernetes`` connection into a `ClusterConfig`."""
 
 import json
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 
 DEFAULT_CONNECTION = "kubernetes_default"
-_WAYS_IN = ("in_cluster", "kube_config_path", "kube_config")
-_FLAGS = ("in_cluster", "disable_verify_ssl", "disable_tcp_keepalive")
+_EXCLUSIVE_FIELDS = ("in_cluster", "kube_config_path", "kube_config")
+"""A connection may set only one of these."""
 
 
 def cluster_config(conn_id: str | None) -> ClusterConfig:
@@ -45,13 +45,29 @@ def _missing(conn_id: str) -> ClusterConfig:
 
 
 def _config(conn_id: str, extras: Mapping[str, Any]) -> ClusterConfig:
-    def field(name: str) -> Any:
-        value = extras.get(name, extras.get(f"extra__kubernetes__{name}"))
-        if name in _FLAGS:
-            return str(value).strip().lower() in ("true", "1", "yes")
-        return json.dumps(value) if isinstance(value, dict) else value or None
+    def given(name: str) -> Any:
+        return extras.get(name, extras.get(f"extra__kubernetes__{name}"))
 
-    fields = {name: field(name) for name in (*_WAYS_IN, *_FLAGS, "cluster_context", "namespace")}
-    if len(ways := [name for name in _WAYS_IN if fields[name]]) > 1:
-        raise ClusterError(f"Connection {conn_id!r} sets both {' and '.join(ways)}. Keep one of them.")
-    return ClusterConfig(**fields, source=f"connection {conn_id!r}")
+    def flag(name: str) -> bool:
+        return str(given(name)).strip().lower() in ("true", "1", "yes")
+
+    def text(name: str) -> str | None:
+        value = given(name)
+        if isinstance(value, dict):
+            return json.dumps(value)
+        return value or None
+
+    config = ClusterConfig(
+        in_cluster=flag("in_cluster"),
+        kube_config_path=text("kube_config_path"),
+        kube_config=text("kube_config"),
+        cluster_context=text("cluster_context"),
+        namespace=text("namespace"),
+        disable_verify_ssl=flag("disable_verify_ssl"),
+        disable_tcp_keepalive=flag("disable_tcp_keepalive"),
+        source=f"connection {conn_id!r}",
+    )
+    chosen = [name for name in _EXCLUSIVE_FIELDS if getattr(config, name)]
+    if len(chosen) > 1:
+        raise ClusterError(f"Connection {conn_id!r} sets both {' and '.join(chosen)}. Keep one of them.")
+    return config

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow.utils.state import State
 from sqlalchemy import func, or_, select
@@ -16,9 +16,16 @@ from airflow_mpi_provider.job.stored.tracking import Region, TaskKey
 _WATCHED = or_(TaskInstance.state.is_(None), TaskInstance.state.not_in(State.finished))
 _ENTRIES = TASKS.xcoms(STATUS, _WATCHED.label("watched"), TaskInstance.end_date)
 
-Row = tuple[TaskKey, bool, Status | None, float | None]
-"""A task, whether it has yet to end, its job's status if this release can read it, and when the task
-ended."""
+
+class Row(NamedTuple):
+    """A task instance that has a job."""
+
+    task: TaskKey
+    watched: bool
+    """Whether the task has yet to end."""
+    status: Status | None
+    """The job's status, if this release can read it."""
+    task_ended_at: float | None
 
 
 def instance(session: Session, task: TaskKey, region: Region | None) -> TaskKey | None:
@@ -44,7 +51,7 @@ def parameters(session: Session, task: TaskKey) -> dict[str, str]:
 
 
 def earlier_tries(session: Session, task: TaskKey) -> list[EarlierTry]:
-    """Those that the task has listed, and those that it has forgotten at a clear if Airflow keeps them."""
+    """The tries that the task has listed, and those from before a clear if Airflow keeps their XComs."""
     tries = {each.number: each for each in (*_kept_tries(session, task), *_listed_tries(session, task))}
     return [tries[number] for number in sorted(tries)[-MAX_TRIES:]]
 
@@ -103,7 +110,8 @@ def _first(session: Session, query: Any, task: TaskKey) -> Any:
 
 
 def _entry(row: Any) -> Row:
-    return TASKS.key(row), bool(row.watched), _status(row), row.end_date and row.end_date.timestamp()
+    ended_at = row.end_date.timestamp() if row.end_date else None
+    return Row(TASKS.key(row), bool(row.watched), _status(row), ended_at)
 
 
 def _status(row: Any) -> Status | None:

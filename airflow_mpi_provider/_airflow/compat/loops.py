@@ -24,7 +24,7 @@ class EndedInstance:
 
 
 def pass_of(ti: Any) -> LoopPass | None:
-    """The pass in which a worker's task instance runs. A triggerer's does not know."""
+    """The pass in which a task instance runs. Only a worker's task instance knows that, not a triggerer's."""
     loop = getattr(ti, "loop", None)
     if loop is None:
         return None
@@ -43,7 +43,7 @@ def gate_of(dag: Any, task_id: str) -> str | None:
 
 
 def ended_instances(dag_id: str, run_id: str) -> list[EndedInstance]:
-    """Those of a run that have a region. Passes that a clear has replaced are not among them."""
+    """A run's ended task instances that have a region, without the passes that a clear has replaced."""
     with needed_for("task loops"):
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 

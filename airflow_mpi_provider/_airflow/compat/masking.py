@@ -32,22 +32,30 @@ def read_masked(source: str) -> str:
     if kind == "variable":
         value = Variable.get(name)
     else:
-        name, _, field = name.rpartition(":")
-        connection = BaseHook.get_connection(name)
-        extra = connection.extra_dejson
-        if field.startswith("extra."):
-            value = extra.get(field.removeprefix("extra."))
-        else:
-            value = connection.get_uri() if field == "uri" else getattr(connection, field)
-        if value is None:
-            raise InvalidJobError(f"env_vars: the connection {name} has no {field}.")
+        conn_id, _, field = name.rpartition(":")
+        value = _connection_field(conn_id, field)
     text = value if isinstance(value, str) else json.dumps(value)
     _mask(text)
     return text
 
 
+def _connection_field(conn_id: str, field: str) -> Any:
+    connection = BaseHook.get_connection(conn_id)
+    # Reading the extras makes Airflow mask the secrets among them, whichever field is asked for.
+    extra = connection.extra_dejson
+    if field.startswith("extra."):
+        value = extra.get(field.removeprefix("extra."))
+    elif field == "uri":
+        value = connection.get_uri()
+    else:
+        value = getattr(connection, field)
+    if value is None:
+        raise InvalidJobError(f"env_vars: the connection {conn_id} has no {field}.")
+    return value
+
+
 def _mask(value: Any, name: str | None = None) -> None:
-    """:param name: a Variable's, which is masked only if its name or a key in it marks a secret."""
+    """:param name: a Variable's name. The value is then masked only if that or a key marks a secret."""
     with needed_for("masking secrets"):
         if TYPE_CHECKING or VERSION >= (3, 1):
             from airflow.sdk.log import mask_secret
@@ -89,21 +97,30 @@ def mask_sources(sources: Iterable[str]) -> None:
 
 
 class _Recording:
+    """Stands in for ``conn``, ``var.value`` or ``var.json`` in a template.
+
+    Its attributes have mangled names, so that they hide no connection or Variable.
+    """
+
     def __init__(self, accessor: Any, kind: str, sources: set[str]) -> None:
-        self.__accessor, self.__kind, self.__sources = accessor, kind, sources
+        self.__accessor = accessor
+        self.__kind = kind
+        self.__sources = sources
 
     def __getattr__(self, name: str) -> Any:
         return self.__noted(name, getattr(self.__accessor, name))
 
     def get(self, name: str, *default: Any, **options: Any) -> Any:
         value = self.__accessor.get(name, *default, **options)
-        return value if value in (*default, *options.values()) else self.__noted(name, value)
+        is_default = value in (*default, *options.values())
+        return value if is_default else self.__noted(name, value)
 
     def __noted(self, name: str, value: Any) -> Any:
+        is_connection = hasattr(value, "conn_id")
         if self.__kind != "connection":
             _mask(value, name)
-        elif hasattr(value, "conn_id"):
+        elif is_connection:
             _mask_connection(value)
-        if hasattr(value, "conn_id") or redact(str(value)) != str(value):
+        if is_connection or is_secret(str(value)):
             self.__sources.add(f"{self.__kind}:{name}")
         return value

@@ -21,8 +21,10 @@ def send_metrics(task: TaskKey, outcome: Outcome) -> None:
         "kind": outcome.job.kind,
         "state": outcome.state.value,
     }
-    waits = (State.QUEUED, State.STARTING)
-    queued = sum(later.at - step.at for step, later in pairwise(outcome.timeline) if step.state in waits)
+    queued = 0.0
+    for step, next_step in pairwise(outcome.timeline):
+        if step.state in (State.QUEUED, State.STARTING):
+            queued += next_step.at - step.at
     Stats.timing("mpi.queue_time", timedelta(seconds=queued), tags=tags)
     Stats.timing("mpi.run_time", timedelta(seconds=outcome.run_seconds), tags=tags)
     Stats.incr("mpi.restarts", outcome.restarts, tags=tags)

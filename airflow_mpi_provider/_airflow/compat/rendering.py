@@ -16,7 +16,7 @@ else:
     _Base = object
 
 _SECRET_FIELDS = ("files", "manifest")
-"""A manifest may have a Secret beside it."""
+"""The fields whose values must stay out of the log. A manifest may have a Secret beside it."""
 
 
 class RenderedFields(_Base):
@@ -54,7 +54,7 @@ class RenderedFields(_Base):
     def _render_secret_field(
         self, name: str, context: "Context", jinja_env: "jinja2.Environment", seen_oids: set[int]
     ) -> None:
-        """As Airflow does, except that it logs the whole value of a field that it cannot render."""
+        """Render a field as Airflow does, but without logging its value when that fails."""
         value = getattr(self, name)
         try:
             if callable(value):

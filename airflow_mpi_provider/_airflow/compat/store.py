@@ -18,7 +18,9 @@ CLEAR_NEEDS_VARIABLE = VERSION != (3, 3)
 
 
 def read_state(context: Context) -> str | None:
-    value = context["task_state_store"].get(KEY) if HAS_STATE_STORE else None
+    if not HAS_STATE_STORE:
+        return None
+    value = context["task_state_store"].get(KEY)
     return str(value) if value else None
 
 
@@ -50,7 +52,7 @@ def delete_variable(task: TaskKey) -> None:
 
 
 def delete_variable_if_finished(task: TaskKey) -> None:
-    """For a process other than the task's own, which must not take it from a later try."""
+    """Delete the Variable unless a later try may need it. Other processes than the task's own use this."""
     if task_state(task) in FINISHED:
         delete_variable(task)
 

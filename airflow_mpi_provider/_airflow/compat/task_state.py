@@ -8,28 +8,30 @@ from airflow_mpi_provider.job.stored.tracking import LoopPass, TaskKey
 
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 _RUNS_PER_REQUEST = 40
-"""Their ids are part of the request's URL."""
-_WILL_RETRY: dict[str | None, tuple[bool | None, bool]] = {
-    # The task's state: the answer for a killed worker, and for a cancelled trigger. None: it does not say.
-    "deferred": (True, True),
-    "up_for_retry": (True, True),
-    # A worker that was given up for dead may hear of it only when the retry is under way, whereas a deferred
-    # task gets here by a clear.
-    "scheduled": (True, False),
-    "queued": (True, False),
-    "running": (None, False),
-    "unknown": (None, True),
-}
+"""How many runs one request asks about. Their ids are part of its URL."""
 
 
 def will_retry(state: str | None, *, in_trigger: bool = False, otherwise: bool = False) -> bool:
-    """Whether a later try, or another trigger, will look for the job of a task that was told to stop."""
-    answer = _WILL_RETRY.get(state, (False, False))[in_trigger]
-    return otherwise if answer is None else answer
+    """Whether a later try, or another trigger, will look for the job of a task that was told to stop.
+
+    :param in_trigger: whether a cancelled trigger asks, and not a killed worker.
+    :param otherwise: the answer for a worker, if the state does not tell.
+    """
+    if state in ("deferred", "up_for_retry"):
+        return True
+    if state in ("scheduled", "queued"):
+        # A worker that Airflow has taken for dead may be killed only when the retry is under way.
+        # A deferred task gets into these states by a clear.
+        return not in_trigger
+    if state == "running":
+        return False if in_trigger else otherwise
+    if state == "unknown":
+        return True if in_trigger else otherwise
+    return False
 
 
 def task_key(ti: Any) -> TaskKey:
-    """Of a task instance, for which workers and triggerers have different classes in each version."""
+    """The key of a task instance, whose class differs between workers, triggerers and versions."""
     index = -1 if ti.map_index is None else ti.map_index
     return TaskKey(
         dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index, loop_pass=loops.pass_of(ti)
@@ -38,7 +40,7 @@ def task_key(ti: Any) -> TaskKey:
 
 def task_state(task: TaskKey) -> str | None:
     """The task instance's state now: "removed" if it is gone, "unknown" if Airflow does not tell."""
-    questions = _questions()
+    api = _task_api()
     try:
         if task.loop_pass:
             ended = loops.ended_instances(task.dag_id, task.run_id)
@@ -47,14 +49,14 @@ def task_state(task: TaskKey) -> str | None:
             if _may_have_later_pass(task.loop_pass, ended):
                 return "unknown"
         index = task.map_index if task.map_index >= 0 else None
-        states = questions.get_task_states(task.dag_id, index, [task.task_id], run_ids=[task.run_id])
+        states = api.get_task_states(task.dag_id, index, [task.task_id], run_ids=[task.run_id])
     except Exception:
         return "unknown"
     return cast(str | None, states.get(task.run_id, {}).get(_reported_name(task), "removed"))
 
 
 def ended_for_good(tasks: Sequence[TaskKey]) -> list[TaskKey]:
-    """Those of one task's instances that only a clear can start again. None of a deleted run is among them.
+    """Those of one task's instances that only a clear can start again, without those of deleted runs.
 
     :raises Exception: if Airflow does not answer.
     """
@@ -64,12 +66,12 @@ def ended_for_good(tasks: Sequence[TaskKey]) -> list[TaskKey]:
 
 
 def _reported_as_ended(tasks: Sequence[TaskKey]) -> list[TaskKey]:
-    """For a task in a loop, Airflow reports the latest pass."""
+    """The instances that Airflow reports as ended. For a task in a loop it reports the latest pass."""
     run_ids = sorted({task.run_id for task in tasks})
     states: dict[str, dict[str, str | None]] = {}
     for start in range(0, len(run_ids), _RUNS_PER_REQUEST):
-        some = run_ids[start : start + _RUNS_PER_REQUEST]
-        states |= _questions().get_task_states(tasks[0].dag_id, task_ids=[tasks[0].task_id], run_ids=some)
+        batch = run_ids[start : start + _RUNS_PER_REQUEST]
+        states |= _task_api().get_task_states(tasks[0].dag_id, task_ids=[tasks[0].task_id], run_ids=batch)
     return [task for task in tasks if states.get(task.run_id, {}).get(_reported_name(task)) in FINISHED]
 
 
@@ -78,7 +80,7 @@ def _ended_in_loops(tasks: Sequence[TaskKey]) -> list[TaskKey]:
     for dag_id, run_id in sorted({(task.dag_id, task.run_id) for task in tasks}):
         of_run = [task for task in tasks if task.run_id == run_id]
         # A pass that a clear has replaced has no state. Once its run has ended, it is known to be over.
-        if _questions().get_dr_count(dag_id, run_ids=[run_id], states=["success", "failed"]):
+        if _task_api().get_dr_count(dag_id, run_ids=[run_id], states=["success", "failed"]):
             found += of_run
         else:
             ended = loops.ended_instances(dag_id, run_id)
@@ -109,7 +111,7 @@ def _reported_name(task: TaskKey) -> str:
     return task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
 
 
-def _questions() -> Any:
+def _task_api() -> Any:
     """The class whose static methods ask Airflow about tasks and runs."""
     with needed_for("telling what has become of a task"):
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance

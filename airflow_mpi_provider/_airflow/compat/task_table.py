@@ -27,7 +27,7 @@ __all__ = ["TASKS", "TaskInstance", "XComModel"]
 
 
 class TaskTable:
-    """Before Airflow 3.4."""
+    """The tables before Airflow 3.4."""
 
     def __init__(self) -> None:
         self.map_index: Any = TaskInstance.map_index
@@ -65,7 +65,7 @@ class TaskTable:
 
 
 class RegionalTaskTable(TaskTable):
-    """From Airflow 3.4."""
+    """The tables from Airflow 3.4 on."""
 
     def __init__(self) -> None:
         with needed_for("the job pages"):
@@ -97,11 +97,12 @@ class RegionalTaskTable(TaskTable):
     def key(self, row: Any) -> TaskKey:
         if row.iteration is None:
             return super().key(row)
-        loop_pass = LoopPass(
-            iteration=row.iteration,
-            region_id=str(row.parent_region_id if row.is_mapped else row.region_id),
-            expansion_id=str(row.region_id) if row.is_mapped else None,
-        )
+        if row.is_mapped:
+            loop_pass = LoopPass(
+                iteration=row.iteration, region_id=str(row.parent_region_id), expansion_id=str(row.region_id)
+            )
+        else:
+            loop_pass = LoopPass(iteration=row.iteration, region_id=str(row.region_id))
         return super().key(row).model_copy(update={"loop_pass": loop_pass})
 
     def matching(self, task: TaskKey, region: Region | None) -> "ColumnElement[bool]":

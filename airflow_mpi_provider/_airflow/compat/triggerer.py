@@ -14,13 +14,13 @@ from asgiref.sync import sync_to_async
 
 T = TypeVar("T")
 _SHIELDED: set[asyncio.Task[Any]] = set()
-"""The loop holds its tasks only weakly."""
-_LOG_PATIENCE = 15
-"""Seconds. Other triggers may keep the log socket from ever being empty."""
+"""The shielded tasks that still run. The event loop holds only weak references to its tasks."""
+_FLUSH_TIMEOUT = 15
+"""Seconds after which `flush_log` gives up. Other triggers may keep the log socket from ever being empty."""
 
 
 class KillableTrigger(BaseTrigger):
-    """A trigger whose ``on_kill`` is called in every version, and may be called for no kill."""
+    """A trigger whose ``on_kill`` is called in every version. It may also be called without a kill."""
 
     if not hasattr(BaseTrigger, "on_kill"):
 
@@ -53,9 +53,14 @@ async def flush_log() -> None:
     It reads 4 KiB of records at a time, and hears on another socket that a trigger has ended. Then it closes
     the task's log, and the records that it has yet to read go to its own.
     """
-    deadline, nothing = time.monotonic() + _LOG_PATIENCE, bytes(4)
-    # Only Linux tells how much of a socket's output is unread, and the logger is Airflow's to change.
+    deadline = time.monotonic() + _FLUSH_TIMEOUT
+    # Only Linux tells how much of a socket's output is unread, and a later Airflow may have another logger.
     with contextlib.suppress(OSError, AttributeError):
         channel = structlog.get_config()["logger_factory"]()._file
-        while fcntl.ioctl(channel, termios.TIOCOUTQ, nothing) != nothing and time.monotonic() < deadline:
+        while _has_unread_output(channel) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
+
+
+def _has_unread_output(channel: Any) -> bool:
+    zero = bytes(4)
+    return fcntl.ioctl(channel, termios.TIOCOUTQ, zero) != zero

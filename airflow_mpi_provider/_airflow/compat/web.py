@@ -20,7 +20,9 @@ def may_read(user: BaseUser, dag_id: str) -> bool:
     # An auth manager takes an empty id to mean "any DAG at all".
     if not dag_id:
         return False
-    details = DagDetails(id=dag_id, team_name=_team_name(dag_id)) if _team_name else DagDetails(id=dag_id)
+    details = DagDetails(id=dag_id)
+    if _team_name:
+        details = DagDetails(id=dag_id, team_name=_team_name(dag_id))
     return all(
         get_auth_manager().is_authorized_dag(method="GET", access_entity=entity, details=details, user=user)
         for entity in (None, DagAccessEntity.XCOM)

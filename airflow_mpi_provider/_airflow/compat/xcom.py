@@ -21,6 +21,7 @@ TRIES = "mpi_tries"
 MAX_TRIES = 10
 """How many earlier tries the page shows."""
 _MAX_PARAMETERS = 100
+_MAX_PARAMETER_LENGTH = 300
 _MAX_MANIFEST = 48 * 1024
 
 
@@ -31,7 +32,7 @@ def push(context: Context, key: str, value: Any) -> None:
 
 
 def push_for_page(task: TaskKey, key: str, value: Any) -> None:
-    """Into the database, where the page reads it. A custom XCom backend may make an object of every value."""
+    """Write to the database, where the page reads. A custom XCom backend might store the value elsewhere."""
     # In a task loop, Airflow gives the value to the pass of the task or trigger that sends it.
     BaseXCom.set(key, value, **task.model_dump(exclude={"loop_pass"}))
 
@@ -51,19 +52,24 @@ def manifest_value(text: str, spec: JobSpec) -> dict[str, Any]:
 
 
 def _flattened(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each parameter as its dotted path and its masked text."""
     if not isinstance(value, dict):
         text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-        yield path, redact(text, path)[:300]
+        yield path, redact(text, path)[:_MAX_PARAMETER_LENGTH]
         return
     for key, item in value.items():
-        yield from _flattened(path if key == "value" else f"{path}.{key}".lstrip("."), item)
+        # An environment variable is shown under its name, without ".value".
+        item_path = path if key == "value" else f"{path}.{key}".lstrip(".")
+        yield from _flattened(item_path, item)
 
 
 def _without_our_sources(manifest: dict[str, Any]) -> dict[str, Any]:
     if "agent.zip" not in manifest.get("binaryData", ()):
         return manifest
     data = {name: text for name, text in manifest["data"].items() if text and name not in OUR_SOURCES}
-    return {key: value for key, value in manifest.items() if key != "binaryData"} | {"data": data}
+    shown = manifest | {"data": data}
+    del shown["binaryData"]
+    return shown
 
 
 def _masked(value: Any) -> Any:

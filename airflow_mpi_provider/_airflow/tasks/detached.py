@@ -13,14 +13,15 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend, connected
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
+from airflow_mpi_provider.runner.backend import Cluster
+from airflow_mpi_provider.runner.connect import with_cluster
 
-_SECONDS = 50
-"""The process's whole life. It inherits the task's output, for which Airflow's supervisor waits a minute."""
+_MAX_SECONDS = 50
+"""How long the process may run. It inherits the task's output, for which Airflow waits a minute."""
 
 
-def run_detached(config: ClusterConfig, work: Callable[[KubernetesBackend], Awaitable[None]]) -> bool:
+def run_detached(config: ClusterConfig, work: Callable[[Cluster], Awaitable[None]]) -> bool:
     """Whether the work succeeded. It must be picklable, and must not call Airflow."""
     try:
         process = subprocess.Popen(
@@ -37,8 +38,9 @@ def run_detached(config: ClusterConfig, work: Callable[[KubernetesBackend], Awai
 
 
 if __name__ == "__main__":
-    signal.alarm(_SECONDS)
+    signal.alarm(_MAX_SECONDS)
+    given_config, given_work = pickle.load(sys.stdin.buffer)
     try:
-        asyncio.run(connected(*pickle.load(sys.stdin.buffer)))
+        asyncio.run(with_cluster(given_config, given_work))
     except ClusterError:
         sys.exit(1)

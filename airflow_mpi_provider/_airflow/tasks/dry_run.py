@@ -15,12 +15,16 @@ from airflow_mpi_provider.runner.parsing.parse import parse_task
 
 
 def manifests(operator: BaseOperator, kind: str | None, parameters: dict[str, Any]) -> str:
-    """As on a cluster without Kubeflow, unless the task asks for that or has a manifest."""
-    folder = Path(dag.fileloc).parent if (dag := operator.get_dag()) else Path()
+    """The job's objects as YAML. They are native unless the task asks for Kubeflow or has a manifest."""
+    dag = operator.get_dag()
+    folder = Path(dag.fileloc).parent if dag else Path()
     spec, _ = parse_task(kind, parameters, folder, defaults())
     notes = "".join(f"# {line}\n" for line in (describe(spec), *spec.warnings))
     if spec.is_local:
         return f"{notes}# A local job has no manifests.\n"
-    controller = next(iter(candidates(spec)), None) if spec.backend == "kubeflow" or spec.manifest else None
+    controller = None
+    if spec.backend == "kubeflow" or spec.manifest:
+        controller = next(iter(candidates(spec)), None)
     target, _ = choose_target(spec, spec.namespace or "default", controller)
-    return notes + xcom.manifest_text(render(spec, Attempt(job_id="0" * 32), target))
+    plan = render(spec, Attempt(job_id="0" * 32), target)
+    return notes + xcom.manifest_text(plan)

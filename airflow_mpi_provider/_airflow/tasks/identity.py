@@ -1,4 +1,4 @@
-"""Which job is this task instance's. Kept in Airflow before anything is created."""
+"""Which job belongs to this task instance. It is stored in Airflow before anything is created."""
 
 import logging
 from typing import Any, Literal
@@ -13,6 +13,9 @@ from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
 from airflow_mpi_provider.job.stored.status import EarlierTry, Outcome, Status
 from airflow_mpi_provider.job.stored.tracking import Stored, TaskKey, new_job_id
+
+_MAX_STACKS = 12
+"""How many stacks of an earlier try's report are kept."""
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,7 @@ class Try(Stored):
     started_at: float
     """Before Airflow 3.2.2, a task's ``start_date`` is that of its last resumption."""
     clear_number: int = 0
-    """The DAG run's, which a clear of any of its tasks raises."""
+    """The DAG run's clear number, which goes up when any of its tasks is cleared."""
 
     @classmethod
     def of(cls, context: Context) -> "Try":
@@ -49,7 +52,7 @@ class Try(Stored):
 class Identity(Stored):
     version: Literal[1] = 1
     max_tries: int
-    """A retry leaves this as it is, and a clear sets it anew."""
+    """The task instance's ``max_tries``. A retry leaves it as it is, and a clear sets it again."""
     last_try: Try | None = None
     place: JobLocation
     abandoned: tuple[JobLocation, ...] = ()
@@ -64,7 +67,7 @@ class Identity(Stored):
     """Proof that outlasts the job object, in case the task fails after its job has succeeded."""
 
     tries: tuple[EarlierTry, ...] = ()
-    """For the page, since Airflow clears a task's XComs at each try."""
+    """The earlier tries, for the page. They are kept here because each try clears the task's XComs."""
 
     @classmethod
     def load(cls, context: Context) -> "Identity | None":
@@ -86,29 +89,36 @@ class Identity(Stored):
         options: TaskOptions,
     ) -> "Identity":
         """The identity of this try: the last one's, unless the task was cleared since."""
-        kept = earlier if earlier and not earlier._was_cleared(context) else None
-        job_id = kept.place.job_id if kept else new_job_id()
+        if earlier and not earlier._was_cleared(context):
+            job_id = earlier.place.job_id
+            success = earlier._success_of(spec)
+        else:
+            job_id = new_job_id()
+            success = None
         place = JobLocation(
             job_id=job_id, kubernetes_conn_id=options.kubernetes_conn_id, namespace=spec.namespace
         )
-        left = (*earlier.abandoned, earlier.place) if earlier else ()
+        earlier_places = (*earlier.abandoned, earlier.place) if earlier else ()
+        tries: tuple[EarlierTry, ...] = ()
+        if earlier and earlier.last_try and earlier.last_try.number < context["ti"].try_number:
+            tries = earlier.with_try(None)
         identity = cls(
             max_tries=context["ti"].max_tries,
             last_try=Try.of(context),
             place=place,
-            abandoned=tuple(each for each in left if each != place),
+            abandoned=tuple(each for each in earlier_places if each != place),
             stops_with_task=_stops_with_task(options),
             spec_hash=spec.digest(),
             digest_rule=digest.RULE,
-            success=kept._success_of(spec) if kept else None,
-            tries=earlier.with_try(None)
-            if earlier and earlier.last_try and earlier.last_try.number < context["ti"].try_number
-            else (),
+            success=success,
+            tries=tries,
         )
         return identity.saved(context)
 
     def _success_of(self, spec: JobSpec) -> Outcome | None:
-        return self.success if self.success and is_unchanged(spec, self.spec_hash, self.digest_rule) else None
+        if self.success and is_unchanged(spec, self.spec_hash, self.digest_rule):
+            return self.success
+        return None
 
     def for_restart(self, context: Context, spec: JobSpec, options: TaskOptions) -> "Identity":
         """A restart runs the task as it is now, which may have been edited while it was deferred."""
@@ -126,26 +136,27 @@ class Identity(Stored):
         """The tries so far, with the last one unless it is among them."""
         if self.last_try is None or any(each.number == self.last_try.number for each in self.tries):
             return self.tries
-        if status := status or self.success:
-            report = status.report and status.report.model_copy(
-                update={"output": (), "events": (), "stacks": status.report.stacks[:12]}
-            )
-            status = status.model_copy(
-                update={"history": {}, "pods": (), "result": None, "metrics": {}, "report": report}
-            )
-        return (*self.tries, EarlierTry(number=self.last_try.number, status=status))[-MAX_TRIES:]
+        status = status or self.success
+        shortened = _without_details(status) if status else None
+        last = EarlierTry(number=self.last_try.number, status=shortened)
+        return (*self.tries, last)[-MAX_TRIES:]
 
     def _was_cleared(self, context: Context) -> bool:
         if self.is_copy:
             return True  # Airflow has emptied the state store, or has replaced the task instance.
-        now, last = Try.of(context), self.last_try
+        now = Try.of(context)
+        last = self.last_try
         if last and last.id != now.id and last.number >= now.number:
             return True  # The Variable has outlived a deleted DAG run of the same id.
         if context["ti"].max_tries != self.max_tries:
             return True
-        # A clear sets max_tries to the tries so far plus retries: the same number, if retries was lowered.
-        tried, clears = (last.number, last.clear_number) if last else (now.number - 1, 0)
-        return now.clear_number > clears and self.max_tries - (context["task"].retries or 0) >= tried
+        # A clear sets max_tries to the tries so far plus retries. If retries was lowered, that can be the
+        # same number as before.
+        tries_so_far = last.number if last else now.number - 1
+        last_clear_number = last.clear_number if last else 0
+        run_was_cleared = now.clear_number > last_clear_number
+        retries = context["task"].retries or 0
+        return run_was_cleared and self.max_tries >= tries_so_far + retries
 
     def saved(self, context: Context, **change: Any) -> "Identity":
         identity = self.model_copy(update=change | {"is_copy": False})
@@ -158,12 +169,22 @@ class Identity(Stored):
         return identity
 
     def _copy_to_variable(self, task: TaskKey) -> None:
-        """For the task's other runs, and for the try after a clear. This try can do without it."""
+        """The task's other runs and the try after a clear read the copy. This try does not need it."""
         copy = self.model_copy(update={"is_copy": True, "success": None, "tries": ()})
         try:
             store.write_variable(task, copy.model_dump_json())
         except Exception as error:
             log.warning("A later run of this task may be unable to stop its job. %s", error)
+
+
+def _without_details(status: Status) -> Status:
+    """As much of a status as the page shows of an earlier try."""
+    report = status.report
+    if report:
+        report = report.model_copy(update={"output": (), "events": (), "stacks": report.stacks[:_MAX_STACKS]})
+    return status.model_copy(
+        update={"history": {}, "pods": (), "result": None, "metrics": {}, "report": report}
+    )
 
 
 def _stops_with_task(options: TaskOptions) -> bool:

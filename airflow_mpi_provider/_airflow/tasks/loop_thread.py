@@ -19,6 +19,9 @@ from airflow_mpi_provider.exceptions import TrainingJobError
 
 T = TypeVar("T")
 _SECONDS_TO_REPORT = 90.0
+"""Seconds past ``execution_timeout`` in which a coroutine that knows the deadline may finish its report."""
+_SECONDS_TO_UNWIND = 10.0
+"""Seconds for which the main thread waits for a coroutine that it has cancelled."""
 
 
 class TaskKilledError(TrainingJobError):
@@ -36,7 +39,7 @@ class LoopThread:
         self._main_thread_calls.put(call)
 
     async def ask_main_thread(self, call: Callable[[], T]) -> T:
-        """Have the main thread call this, and wait for its answer. Once cancelled, it is not begun."""
+        """Have the main thread call this, and return its answer. If cancelled early, no call is made."""
         answer: Future[T] = Future()
 
         def serve() -> None:
@@ -50,7 +53,7 @@ class LoopThread:
         return await asyncio.wrap_future(answer)
 
     def kill(self) -> None:
-        """Safe in a signal handler."""
+        """Cancel the coroutine. This is safe to call in a signal handler."""
         self.killed = True
         self._interrupt()
 
@@ -67,7 +70,8 @@ class LoopThread:
         result: Future[T] = Future()
 
         async def main() -> T:
-            loop, task = asyncio.get_running_loop(), asyncio.current_task()
+            loop = asyncio.get_running_loop()
+            task = asyncio.current_task()
             assert task is not None
             self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
             if self.killed:
@@ -79,30 +83,39 @@ class LoopThread:
                 result.set_result(asyncio.run(main()))
             except BaseException as error:
                 result.set_exception(error)
+            # This wakes the main thread.
             self.call_on_main_thread(lambda: None)
 
         thread = threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True)
         thread.start()
         try:
-            try:
-                self._serve_calls(result, None)
-            except airflow_errors.AirflowTaskTimeout:
-                if not (knows_deadline and self._serve_calls(result, time.monotonic() + _SECONDS_TO_REPORT)):
-                    raise
+            self._wait_for(result, knows_deadline=knows_deadline)
         except BaseException:
             self._interrupt()
-            thread.join(10)
+            thread.join(_SECONDS_TO_UNWIND)
             raise
         self.check()
         return result.result()
 
+    def _wait_for(self, result: Future[T], *, knows_deadline: bool) -> None:
+        try:
+            self._serve_calls(result, until=None)
+        except airflow_errors.AirflowTaskTimeout:
+            if not knows_deadline:
+                raise
+            has_ended = self._serve_calls(result, until=time.monotonic() + _SECONDS_TO_REPORT)
+            if not has_ended:
+                raise
+
     def _serve_calls(self, result: Future[T], until: float | None) -> bool:
+        """Make the coroutine's calls until it has ended. Returns False if the time is up before that."""
         while not (result.done() and self._main_thread_calls.empty()):
             if until is not None and time.monotonic() > until:
                 return False
             # A signal that lands on another thread is handled only once this one wakes.
             with contextlib.suppress(Empty):
-                self._main_thread_calls.get(timeout=0.25)()
+                call = self._main_thread_calls.get(timeout=0.25)
+                call()
         return True
 
     def _interrupt(self) -> None:

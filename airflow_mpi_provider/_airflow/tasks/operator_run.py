@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from airflow.sdk import BaseOperator, Context
 
@@ -25,7 +25,8 @@ from airflow_mpi_provider.job.backend_values import JobPlan
 from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.job.stored.status import JobRef, Outcome, State, Status
 from airflow_mpi_provider.job.stored.tracking import Attempt
-from airflow_mpi_provider.runner.backend import Cluster
+from airflow_mpi_provider.runner.backend import Backend, Cluster
+from airflow_mpi_provider.runner.connect import with_local_backend
 from airflow_mpi_provider.runner.finalize import finalize, stop_all
 from airflow_mpi_provider.runner.parsing.parse import parse_task
 from airflow_mpi_provider.runner.run import run
@@ -36,6 +37,15 @@ from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
 _TRIGGER_MARGIN = 120.0
 """Seconds past the deadline after which the scheduler ends a deferral that no triggerer has ended."""
 _TIMEOUTS = (JobTimeoutError, airflow_errors.AirflowTaskTimeout, airflow_errors.TaskDeferralTimeout)
+_MAX_ABANDONED = 5
+"""How many abandoned jobs that could not be stopped are remembered for the next try."""
+
+
+class Parameters(NamedTuple):
+    """An operator's parameters, once they are checked."""
+
+    spec: JobSpec
+    options: TaskOptions
 
 
 class OperatorRun(TaskRun):
@@ -43,6 +53,7 @@ class OperatorRun(TaskRun):
     _job_may_be_live = False
     """Whether a job of this task may be live."""
     _kept_for_retry = False
+    """Whether an error has left the job running, because a retry was expected to adopt it."""
     _pods_may_remain = False
     """Whether the job was left running on purpose, or could not be cleaned."""
 
@@ -55,19 +66,26 @@ class OperatorRun(TaskRun):
     ) -> None:
         """:param given: returns the operator's parameters."""
         super().__init__(operator, context)
-        self._kind, self._given = kind, given
+        self._kind = kind
+        self._given = given
 
     @cached_property
-    def _parameters(self) -> tuple[JobSpec, TaskOptions]:
+    def _parameters(self) -> Parameters:
         folder = Path(self.operator.dag.fileloc).parent
-        return parse_task(self._kind, self._given(self.context), folder, defaults())
+        spec, options = parse_task(self._kind, self._given(self.context), folder, defaults())
+        return Parameters(spec, options)
 
     @property
     def _deadline(self) -> float | None:
         limit = self.operator.execution_timeout
-        now, last = Try.of(self.context), self._identity.last_try if self._identity else None
-        started_at = last.started_at if last and last.id == now.id else now.started_at
-        return started_at + limit.total_seconds() if limit else None
+        if not limit:
+            return None
+        this_try = Try.of(self.context)
+        stored = self._identity.last_try if self._identity else None
+        if stored and stored.id == this_try.id:
+            # The stored start is the one from before any deferral.
+            this_try = stored
+        return this_try.started_at + limit.total_seconds()
 
     def execute(self) -> Status:
         with self.stopping_job_on_error():
@@ -115,12 +133,16 @@ class OperatorRun(TaskRun):
             return
         if self._job_may_be_live and self._kept_for_retry:
             self._stop_for_good(self._identity)
-        if not self._needs_variable(self._identity):
-            stored = Identity.from_variable(self.key)
-            if stored and stored.last_try == self._identity.last_try:
-                # The try after a clear must wait for the pods of the job that this one has just stopped.
-                delete = store.delete_variable_if_finished if self.loop.killed else store.delete_variable
-                delete(self.key)
+        if self._needs_variable(self._identity):
+            return
+        stored = Identity.from_variable(self.key)
+        if stored is None or stored.last_try != self._identity.last_try:
+            return
+        if self.loop.killed:
+            # The try after a clear must wait for the pods of the job that this one has just stopped.
+            store.delete_variable_if_finished(self.key)
+        else:
+            store.delete_variable(self.key)
 
     def _needs_variable(self, identity: Identity) -> bool:
         """Whether the task's next run, or the try after a clear, would learn from it what to stop."""
@@ -130,11 +152,12 @@ class OperatorRun(TaskRun):
 
     def _needed_after_a_clear(self, identity: Identity) -> bool:
         """Whether the try after a clear would have something to stop."""
-        left = self._job_may_be_live or self._pods_may_remain or bool(identity.abandoned)
-        with contextlib.suppress(InvalidJobError):
+        leaves_pods = self._job_may_be_live or self._pods_may_remain or bool(identity.abandoned)
+        try:
             spec, options = self._parameters
-            return options.delete_on_kill and (left or spec.clean_pod_policy == "None")
-        return left
+        except InvalidJobError:
+            return leaves_pods
+        return options.delete_on_kill and (leaves_pods or spec.clean_pod_policy == "None")
 
     def _must_stop(self, error: BaseException) -> bool:
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
@@ -147,20 +170,21 @@ class OperatorRun(TaskRun):
 
     def _stop_for_good(self, identity: Identity) -> None:
         self.log.info("Stopping the job, since no later try will adopt it.")
-        self._job_may_be_live = not self._stop(identity.place, stop_all, self.on_cluster_detached)
+        stopped = self._stop(identity.place, stop_all, self.on_cluster_detached)
+        self._job_may_be_live = not stopped
 
     def deletes_on_kill(self) -> bool:
         with contextlib.suppress(InvalidJobError):
-            return self._parameters[1].delete_on_kill
+            return self._parameters.options.delete_on_kill
         return True
 
     def _stop(
         self, place: JobLocation, stop: Callable[..., Awaitable[None]], on_cluster: Callable[..., None]
     ) -> bool:
+        """Returns False if the job may still run."""
+        work = partial(stop, job_id=place.job_id, namespace=place.namespace)
         try:
-            on_cluster(
-                place.kubernetes_conn_id, partial(stop, job_id=place.job_id, namespace=place.namespace)
-            )
+            on_cluster(place.kubernetes_conn_id, work)
         except ClusterError as error:
             self.log.warning(
                 "A job with id %s may still run; `airflow-mpi ls` shows it. %s", place.job_id, error
@@ -169,22 +193,25 @@ class OperatorRun(TaskRun):
         return True
 
     def _stop_abandoned(self, identity: Identity, spec: JobSpec, options: TaskOptions) -> None:
+        not_stopped = []
         # Local jobs are never left behind, and with delete_on_kill=False the others are meant to be.
-        places = identity.abandoned if options.delete_on_kill and not spec.is_local else ()
-        stop = partial(stop_replaced, spec=spec, info=partial(self.log.info, "%s"))
-        left = tuple(place for place in places if not self._stop(place, stop, self.on_cluster))
-        self._identity = identity.saved(self.context, abandoned=left[-5:])
+        if options.delete_on_kill and not spec.is_local:
+            stop = partial(stop_replaced, spec=spec, info=partial(self.log.info, "%s"))
+            for place in identity.abandoned:
+                if not self._stop(place, stop, self.on_cluster):
+                    not_stopped.append(place)
+        self._identity = identity.saved(self.context, abandoned=tuple(not_stopped[-_MAX_ABANDONED:]))
 
     def _attempt(self) -> Attempt:
         if self._identity is None:
             raise TrainingJobError("Airflow no longer has the id of this task's job.")
         return Attempt(
             job_id=self._identity.place.job_id,
-            supervised=self._parameters[1].wait,
+            supervised=self._parameters.options.wait,
             stops_with_task=self._identity.stops_with_task,
             task=self.key,
             context=context_variables(self.context),
-            from_airflow={source: read_masked(source) for source in self._parameters[0].from_airflow},
+            from_airflow={source: read_masked(source) for source in self._parameters.spec.from_airflow},
             is_secret=is_secret,
         )
 
@@ -192,7 +219,7 @@ class OperatorRun(TaskRun):
         text = xcom.manifest_text(plan)
         for record in ("::group::Manifests", text, "::endgroup::"):
             self.log.info("%s", record)
-        value = xcom.manifest_value(text, self._parameters[0])
+        value = xcom.manifest_value(text, self._parameters.spec)
         self.loop.call_on_main_thread(lambda: self.push_for_page(xcom.MANIFEST, value))
 
     def finish(self, outcome: Outcome) -> Outcome:
@@ -203,47 +230,59 @@ class OperatorRun(TaskRun):
 
     def _run(self, after: Outcome | None = None) -> Status:
         """Start or restart the job, and then wait for it, defer, or leave it."""
-        spec, options = self._parameters
-        defers = options.wait and (options.deferrable or after is not None) and not spec.is_local
-        waits = options.wait and not defers
-        work = partial(
-            run,
-            spec=spec,
-            attempt=self._attempt(),
-            reporter=self.reporter(get_logs=options.get_logs),
-            after=after,
-            wait=waits,
-            deadline=self._deadline,
-            started=self._started,
-            ended=lambda outcome: self.loop.call_on_main_thread(lambda: self._save_success(outcome)),
-        )
-
-        async def locally() -> Status:
-            from airflow_mpi_provider.local.backend import LocalBackend
-
-            async with LocalBackend.open() as backend:
-                return await work(backend)
-
-        async def in_cluster(backend: Cluster) -> Status:
-            if after is None:
-                await Orphans(self.key, self.loop, self.log).stop_all(backend, spec.namespace)
-            return await work(backend)
-
-        known, self._job_may_be_live = self._job_may_be_live, not spec.is_local
-        if spec.is_local:
-            status = self.loop.run(locally(), knows_deadline=True)
-        else:
-            status = self.on_cluster(
-                options.kubernetes_conn_id, in_cluster, retry_outages=known, knows_deadline=waits
-            )
-        if defers:
-            self._defer(status.job)
+        is_local = self._parameters.spec.is_local
+        status = self._run_locally(after) if is_local else self._run_in_cluster(after)
         self._job_may_be_live = False
         if isinstance(status, Outcome):
             return self.finish(status)
         self._pods_may_remain = True
         self.show(status.model_copy(update={"outlives_task": True}))
         return status
+
+    def _run_locally(self, after: Outcome | None) -> Status:
+        """A local job ends with the task's process, so the task cannot defer and leaves nothing to stop."""
+        run_job = self._job_runner(after, wait=self._parameters.options.wait)
+        self._job_may_be_live = False
+        return self.loop.run(with_local_backend(run_job), knows_deadline=True)
+
+    def _run_in_cluster(self, after: Outcome | None) -> Status:
+        spec, options = self._parameters
+        is_restart = after is not None
+        # Only a task that has deferred gets here for a restart, so it defers again.
+        defers = options.wait and (options.deferrable or is_restart)
+        waits = options.wait and not defers
+        run_job = self._job_runner(after, wait=waits)
+
+        async def work(backend: Cluster) -> Status:
+            if not is_restart:
+                await Orphans(self.key, self.loop, self.log).stop_all(backend, spec.namespace)
+            return await run_job(backend)
+
+        job_may_exist = self._job_may_be_live
+        self._job_may_be_live = True
+        status = self.on_cluster(
+            options.kubernetes_conn_id, work, retry_outages=job_may_exist, knows_deadline=waits
+        )
+        if defers:
+            self._defer(status.job)
+        return status
+
+    def _job_runner(self, after: Outcome | None, *, wait: bool) -> Callable[[Backend], Awaitable[Status]]:
+        """`run` with all of its arguments but the back end. They ask Airflow, so they are made here."""
+        return partial(
+            run,
+            spec=self._parameters.spec,
+            attempt=self._attempt(),
+            reporter=self.reporter(get_logs=self._parameters.options.get_logs),
+            after=after,
+            wait=wait,
+            deadline=self._deadline,
+            started=self._started,
+            ended=self._ended,
+        )
+
+    def _ended(self, outcome: Outcome) -> None:
+        self.loop.call_on_main_thread(lambda: self._save_success(outcome))
 
     def _save_success(self, outcome: Outcome) -> None:
         if outcome.state is State.SUCCEEDED and self._identity and self._identity.success is None:
@@ -254,7 +293,7 @@ class OperatorRun(TaskRun):
         """Clean up after an outcome that another process saw."""
         self._save_success(outcome)
         if not outcome.job.is_local:
-            place = self._identity.place if self._identity else self._parameters[1]
+            place = self._identity.place if self._identity else self._parameters.options
             try:
                 outcome = self.on_cluster(
                     place.kubernetes_conn_id, partial(finalize, outcome=outcome), retry_outages=True
@@ -266,8 +305,13 @@ class OperatorRun(TaskRun):
         return self.finish(outcome)
 
     def _defer(self, ref: JobRef) -> NoReturn:
-        options, deadline = self._parameters[1], self._deadline
-        left = max(0, deadline - time.time()) if deadline else math.inf
+        spec, options = self._parameters
+        deadline = self._deadline
+        seconds_left = math.inf
+        timeout = None
+        if deadline:
+            seconds_left = max(0, deadline - time.time())
+            timeout = timedelta(seconds=seconds_left + _TRIGGER_MARGIN)
         trigger = TrainingJobTrigger(
             job=ref.model_dump_json(),
             kubernetes_conn_id=options.kubernetes_conn_id,
@@ -276,8 +320,7 @@ class OperatorRun(TaskRun):
             deadline=deadline,
             reader=self.reader,
             in_loop=self.key.loop_pass is not None,
-            not_before=self.earliest_resumption(left),
-            secret_sources=(*secret_sources(self.operator), *self._parameters[0].from_airflow),
+            not_before=self.earliest_resumption(seconds_left),
+            secret_sources=(*secret_sources(self.operator), *spec.from_airflow),
         )
-        timeout = timedelta(seconds=left + _TRIGGER_MARGIN) if deadline else None
         self.defer_to(trigger, timeout)

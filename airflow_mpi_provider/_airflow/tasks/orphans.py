@@ -25,7 +25,7 @@ from airflow_mpi_provider.runner.backend import Cluster
 if TYPE_CHECKING:
     from airflow.sdk.types import Logger
 
-_SECONDS = 10.0
+_SEARCH_SECONDS = 10.0
 """How long the search may delay the task's own job. The next run goes on with what is left."""
 
 
@@ -37,9 +37,9 @@ class Orphans:
         self._log = log
 
     async def stop_all(self, backend: Cluster, namespace: str | None) -> None:
-        """Never fails, and takes a bounded time."""
+        """Stop the orphans in this namespace. This never raises, and takes a bounded time."""
         try:
-            async with _python.timeout(_SECONDS):
+            async with _python.timeout(_SEARCH_SECONDS):
                 await self._stop_all(backend, namespace)
         except Exception as error:
             reason = "It took too long." if isinstance(error, asyncio.TimeoutError) else str(error)
@@ -53,10 +53,11 @@ class Orphans:
         ended = await self._loop.ask_main_thread(partial(ended_for_good, list(tasks)))
         # The newest come first, so that old jobs which must be left alone cannot use up the time.
         for ref, record in reversed(records.items()):
-            if record.task and record.task in ended:
-                may_stop = partial(_may_stop, record.task, record.job_id)
-                if await self._loop.ask_main_thread(may_stop):
-                    await self._stop(backend, ref, record.task, record.job_id)
+            if record.task is None or record.task not in ended:
+                continue
+            may_stop = await self._loop.ask_main_thread(partial(_may_stop, record.task, record.job_id))
+            if may_stop:
+                await self._stop(backend, ref, record.task, record.job_id)
 
     async def _stop(self, backend: Cluster, ref: JobRef, task: TaskKey, job_id: str) -> None:
         try:

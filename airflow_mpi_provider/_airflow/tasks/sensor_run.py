@@ -35,7 +35,8 @@ class SensorRun(TaskRun):
 
     def __init__(self, operator: BaseSensorOperator, context: Context, kind: str | None, job: object) -> None:
         super().__init__(operator, context)
-        self._kind, self._job = kind, job
+        self._kind = kind
+        self._job = job
 
     @cached_property
     def _options(self) -> SensorOptions:
@@ -43,19 +44,28 @@ class SensorRun(TaskRun):
         try:
             return SensorOptions.model_validate({name: getattr(self.operator, name) for name in names})
         except ValidationError as error:
-            raise InvalidJobError("; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())) from None
+            problems = [f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors()]
+            raise InvalidJobError("; ".join(problems)) from None
 
     @cached_property
     def _address(self) -> Address:
         address = Address.of(self._job, self._kind, dag_id=self.key.dag_id, run_id=self.key.run_id)
-        if address.task and address.iteration is None and (meant := self._pass_meant(address.task)):
-            return address.model_copy(update={"iteration": meant.iteration, "region_id": meant.region_id})
-        return address
+        if address.task is None or address.iteration is not None:
+            return address
+        loop_pass = self._pass_meant(address.task)
+        if loop_pass is None:
+            return address
+        return address.model_copy(update={"iteration": loop_pass.iteration, "region_id": loop_pass.region_id})
 
     def _pass_meant(self, task: TaskKey) -> LoopPass | None:
-        """For a task in a loop of this DAG: the sensor's own pass, or from outside the loop its last."""
+        """The pass whose job the sensor waits for, if the task is in a loop of this DAG.
+
+        A sensor inside the loop means its own pass, and a sensor outside it means the last pass.
+        """
         dag = self.operator.dag
-        gate_id = loops.gate_of(dag, task.task_id) if task.dag_id == dag.dag_id else None
+        if task.dag_id != dag.dag_id:
+            return None
+        gate_id = loops.gate_of(dag, task.task_id)
         if gate_id is None:
             return None
         if task.run_id == self.key.run_id and gate_id == loops.gate_of(dag, self.key.task_id):
@@ -79,16 +89,25 @@ class SensorRun(TaskRun):
     def _look(self) -> dict[str, Any] | None:
         job = parse_literal(self._job)
         if isinstance(job, dict) and job.get("state") == "Succeeded" and "finished_at" in job:
-            # The task that returned this has seen the job through, and its object may be gone.
-            check_kind(job, self._kind)
-            if self._options.clean_pod_policy and job.get("backend") != "local":
-                with contextlib.suppress(JobFailedError):
-                    if outcome := self._outcome(Reporter()):
-                        self._finalize(outcome)
-            self.push_results(job)
-            return job
+            return self._accept_success(job)
         outcome = self._outcome(self.reporter(get_logs=self._options.get_logs))
-        return self.finish(self._finalize(outcome)).summary() if outcome else None
+        if outcome is None:
+            return None
+        return self._conclude(outcome)
+
+    def _accept_success(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """The task that returned this summary has waited for the job's success. The job may be gone."""
+        check_kind(summary, self._kind)
+        if self._options.clean_pod_policy and summary.get("backend") != "local":
+            with contextlib.suppress(JobFailedError):
+                if outcome := self._outcome(Reporter()):
+                    self._finalize(outcome)
+        self.push_results(summary)
+        return summary
+
+    def _conclude(self, outcome: Outcome) -> dict[str, Any]:
+        outcome = self._finalize(outcome)
+        return self.finish(outcome).summary()
 
     def _outcome(self, reporter: Reporter) -> Outcome | None:
         work = partial(follow, address=self._address, reporter=reporter, once=True)
@@ -96,7 +115,8 @@ class SensorRun(TaskRun):
 
     def defer(self) -> NoReturn:
         options = self._options
-        limit = min(filter(None, (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)))
+        limits = (timedelta(seconds=self.operator.timeout), self.operator.execution_timeout)
+        limit = min(each for each in limits if each)
         trigger = JobSensorTrigger(
             job=self._address.model_dump_json(),
             kubernetes_conn_id=options.kubernetes_conn_id,
@@ -110,10 +130,10 @@ class SensorRun(TaskRun):
 
     def resume(self, event: Any) -> dict[str, Any]:
         with self.stopping_job_on_kill():
-            return self.finish(self._finalize(read_event(event))).summary()
+            return self._conclude(read_event(event))
 
     def kill(self) -> None:
-        """For the signal handler, which may have interrupted a call to Airflow and so must make none."""
+        """Called by a signal handler. That may have interrupted a call to Airflow, so this makes none."""
         self.loop.kill()
         if self._between_pokes:
             self._between_pokes = False
@@ -140,13 +160,14 @@ class SensorRun(TaskRun):
                 self.on_cluster_detached(self._options.kubernetes_conn_id, work)
 
     def _finalize(self, outcome: Outcome) -> Outcome:
-        conn_id, policy = self._options.kubernetes_conn_id, self._options.clean_pod_policy
+        conn_id = self._options.kubernetes_conn_id
+        policy = self._options.clean_pod_policy
         if store.CLEAR_NEEDS_VARIABLE:
             # A task with wait=False keeps its Variable for as long as a clear would have something to stop.
-            record = self.on_cluster(
-                conn_id, lambda backend: backend.read(outcome.job), retry_outages=True
-            ).record
-            if record.task and (policy or record.clean_pod_policy) != "None":
+            snapshot = self.on_cluster(conn_id, lambda backend: backend.read(outcome.job), retry_outages=True)
+            record = snapshot.record
+            stops_pods = (policy or record.clean_pod_policy) != "None"
+            if record.task and stops_pods:
                 store.delete_variable_if_finished(record.task)
         work = partial(finalize, outcome=outcome, policy=policy)
         return self.on_cluster(conn_id, work, retry_outages=True)

@@ -20,7 +20,8 @@ from airflow_mpi_provider._airflow.compat.task_state import task_key, task_state
 from airflow_mpi_provider._airflow.tasks.detached import run_detached
 from airflow_mpi_provider._airflow.tasks.loop_thread import LoopThread
 from airflow_mpi_provider.job.stored.status import Outcome, Status
-from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend, connected
+from airflow_mpi_provider.runner.backend import Cluster
+from airflow_mpi_provider.runner.connect import with_cluster
 from airflow_mpi_provider.runner.reporter import Reporter
 
 T = TypeVar("T")
@@ -39,27 +40,30 @@ def no_retry_if_invalid() -> Iterator[None]:
 
 
 class TaskRun:
-    _try_ended = _linked = False
-
     def __init__(self, operator: BaseOperator, context: Context) -> None:
-        self.operator, self.context, self.ti = operator, context, context["ti"]
+        self.operator = operator
+        self.context = context
+        self.ti = context["ti"]
         self.log = operator.log
         self.loop = LoopThread()
         self._config = cache(cluster_config)
         self._min_deferral = min_deferral()
         self.key = task_key(self.ti)
         self.reader = f"{self.key.instance}-{self.ti.try_number}"
-        """Each try has a log of its own, which gets all that the cluster still has."""
+        """Names this try's log. Each try has a log of its own, which gets all that the cluster still has."""
+        self._try_ended = False
+        self._links_pushed = False
         for ending in ("success", "failure", "skipped", "retry"):
-            name, ours = f"on_{ending}_callback", partial(self._on_callback, ending == "retry")
-            setattr(operator, name, [ours, *getattr(operator, name)])
+            attribute = f"on_{ending}_callback"
+            our_callback = partial(self._on_callback, ending == "retry")
+            setattr(operator, attribute, [our_callback, *getattr(operator, attribute)])
 
     def _on_callback(self, retrying: bool, _: Context) -> None:
         self._try_ended = True
         self.after_try(retrying)
 
     def after_try(self, retrying: bool) -> None:
-        """Called once Airflow has decided how the try ends, which a ``retry_policy`` has a say in."""
+        """Called once Airflow has decided how the try ends, which may depend on a ``retry_policy``."""
 
     def reporter(self, *, get_logs: bool) -> Reporter:
         async def publish(status: Status) -> None:
@@ -71,17 +75,19 @@ class TaskRun:
         return bool(getattr(self.operator, "delete_on_kill", False))
 
     def show(self, status: Status) -> None:
-        if not self._linked:
-            self._linked = True
-            for link in (
-                each for each in self.operator.operator_extra_links if isinstance(each, JobPageLink)
-            ):
-                # Airflow does this only when a task ends.
-                self.push_for_page(link.xcom_key, link.get_link(self.operator, ti_key=self.ti))
-        status = status.model_copy(
-            update={"outlives_task": status.outlives_task or not self.deletes_on_kill()}
-        )
+        """Put this status on the job's page."""
+        if not self._links_pushed:
+            self._links_pushed = True
+            self._push_links()
+        if not self.deletes_on_kill():
+            status = status.model_copy(update={"outlives_task": True})
         self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))
+
+    def _push_links(self) -> None:
+        """Airflow pushes a task's links only when the task ends, and the page is of use before that."""
+        for link in self.operator.operator_extra_links:
+            if isinstance(link, JobPageLink):
+                self.push_for_page(link.xcom_key, link.get_link(self.operator, ti_key=self.ti))
 
     def push_for_page(self, key: str, value: Any) -> None:
         if self.loop.killed:
@@ -94,22 +100,23 @@ class TaskRun:
     def on_cluster(
         self,
         conn_id: str | None,
-        work: Callable[[KubernetesBackend], Awaitable[T]],
+        work: Callable[[Cluster], Awaitable[T]],
         *,
         retry_outages: bool = False,
         knows_deadline: bool = False,
     ) -> T:
-        return self.loop.run(
-            connected(self._config(conn_id), work, retry_outages=retry_outages), knows_deadline=knows_deadline
-        )
+        config = self._config(conn_id)
+        coroutine = with_cluster(config, work, retry_outages=retry_outages)
+        return self.loop.run(coroutine, knows_deadline=knows_deadline)
 
-    def on_cluster_detached(
-        self, conn_id: str | None, work: Callable[[KubernetesBackend], Awaitable[None]]
-    ) -> None:
+    def on_cluster_detached(self, conn_id: str | None, work: Callable[[Cluster], Awaitable[None]]) -> None:
         """Like `on_cluster`, for what must be done though Airflow will soon end this process."""
         config = self._config(conn_id)
-        if not ((self.loop.killed or self._try_ended) and run_detached(config, work)):
-            LoopThread().run(connected(config, work))
+        process_ends_soon = self.loop.killed or self._try_ended
+        if process_ends_soon and run_detached(config, work):
+            return
+        # The task's own loop thread cancels all work once the task has been killed.
+        LoopThread().run(with_cluster(config, work))
 
     def earliest_resumption(self, seconds_left: float) -> float:
         """The Unix time before which a trigger must not fire, well within the time that the task has left.
@@ -131,7 +138,9 @@ class TaskRun:
         """
         if retrying is None:
             retrying = self.ti.try_number <= self.ti.max_tries
-        return will_retry(task_state(self.key), otherwise=retrying) if self.loop.killed else retrying
+        if not self.loop.killed:
+            return retrying
+        return will_retry(task_state(self.key), otherwise=retrying)
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Push the results of a success.
