@@ -12,11 +12,12 @@ VERSION = 1
 
 
 def outcome_event(outcome: Outcome) -> dict[str, Any]:
-    # As text, so that Airflow's serializer reads no meaning into what the job printed.
+    # The outcome is sent as text, so that Airflow's serializer does not interpret what the job printed.
     return {"version": VERSION, "outcome": outcome.model_dump_json()}
 
 
 def error_event(error: exceptions.TrainingJobError) -> dict[str, Any]:
+    # The event names the nearest of our public classes, since the task can raise only those.
     name = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == exceptions.__name__)
     return {"version": VERSION, "error": name, "message": str(error)}
 
@@ -29,7 +30,8 @@ def read_event(event: Any) -> Outcome:
     if isinstance(event, dict) and event.get("version") == VERSION:
         if "error" in event:
             known = {cls.__name__: cls for cls in exceptions.TrainingJobError.__subclasses__()}
-            raise known.get(event["error"], exceptions.TrainingJobError)(str(event.get("message")))
+            error_class = known.get(event["error"], exceptions.TrainingJobError)
+            raise error_class(str(event.get("message")))
         with contextlib.suppress(ValidationError):
             return Outcome.model_validate_json(event.get("outcome", ""))
     raise exceptions.TrainingJobError(f"The trigger's event does not say how the job ended: {event!r:.300}")

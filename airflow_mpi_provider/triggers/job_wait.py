@@ -4,32 +4,30 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow_mpi_provider._airflow.compat import store, xcom
 from airflow_mpi_provider._airflow.compat.connection import cluster_config
 from airflow_mpi_provider._airflow.compat.masking import mask_sources
 from airflow_mpi_provider._airflow.compat.names import remote_logging
-from airflow_mpi_provider._airflow.compat.task_log import task_reporter
+from airflow_mpi_provider._airflow.compat.task_log import TaskLog, log_with_time, task_reporter
 from airflow_mpi_provider._airflow.compat.task_state import task_state, will_retry
 from airflow_mpi_provider._airflow.compat.triggerer import call_airflow, flush_log, shielded
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
 from airflow_mpi_provider.job.stored.status import JobRef, Outcome, State, Status
 from airflow_mpi_provider.job.stored.tracking import TaskKey
-from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
+from airflow_mpi_provider.runner.backend import Cluster
+from airflow_mpi_provider.runner.connect import shared_cluster
 from airflow_mpi_provider.runner.finalize import finalize, stop
 from airflow_mpi_provider.runner.follow import Address, follow
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
 from airflow_mpi_provider.triggers.events import VERSION, error_event, outcome_event
-from airflow_mpi_provider.triggers.output_copy import OutputCopy
-
-if TYPE_CHECKING:
-    from airflow.sdk.types import Logger
+from airflow_mpi_provider.triggers.log_copy import CopyingLog, LogCopy, LogRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,29 +47,22 @@ class TriggerArguments:
 
 
 class JobWait:
+    """Waits for an operator's job."""
+
     _may_defer_again = True
 
-    def __init__(self, arguments: TriggerArguments, task: TaskKey | None, log: "Logger") -> None:
+    def __init__(self, arguments: TriggerArguments, task: TaskKey | None, log: TaskLog) -> None:
         """:param task: None under ``dag.test()``."""
-        self._given, self._task, self._log = arguments, task, log
+        self._given = arguments
+        self._task = task
+        self._log = log
         self._config: ClusterConfig | None = None
-        self._copy: OutputCopy | None = None
+        self._log_copy: LogCopy | None = None
         self._fired = False
 
     async def event(self) -> dict[str, Any]:
         try:
-            if self._given.version != VERSION:
-                raise TrainingJobError(
-                    f"The trigger was stored as version {self._given.version}, and this release reads "
-                    f"version {VERSION}. Upgrade airflow-mpi-provider in the triggerer."
-                )
-            reporter = await self._reporter()
-            self._config = await call_airflow(partial(cluster_config, self._given.kubernetes_conn_id))
-            async with KubernetesBackend.open(self._config, single_job=False, retry_outages=True) as backend:
-                outcome = await self._wait(backend, reporter)
-            if self._copy and outcome.will_restart:
-                self._copy.keep()
-            event = outcome_event(outcome)
+            event = outcome_event(await self._outcome())
         except TrainingJobError as error:
             event = error_event(error)
         except Exception:
@@ -84,10 +75,51 @@ class JobWait:
         self._fired = True
         return event
 
+    async def _outcome(self) -> Outcome:
+        if self._given.version != VERSION:
+            raise TrainingJobError(
+                f"The trigger was stored as version {self._given.version}, and this release reads "
+                f"version {VERSION}. Upgrade airflow-mpi-provider in the triggerer."
+            )
+        await self._resume_log()
+        reporter = await self._reporter()
+        async with shared_cluster(await self._cluster_config()) as backend:
+            outcome = await self._wait(backend, reporter)
+        if self._log_copy and outcome.will_restart:
+            self._log_copy.keep()
+        return outcome
+
+    async def _cluster_config(self) -> ClusterConfig:
+        if self._config is None:
+            self._config = await call_airflow(partial(cluster_config, self._given.kubernetes_conn_id))
+        return self._config
+
     async def _wait_for_min_deferral(self) -> None:
-        if (early := (self._given.not_before or 0) - time.time()) > 0:
-            self._log.info("The task resumes in %.0f s, because of [mpi] min_deferral.", early)
-            await asyncio.sleep(early)
+        if self._given.not_before is None:
+            return
+        seconds_left = self._given.not_before - time.time()
+        if seconds_left > 0:
+            self._log.info("The task resumes in %.0f s, because of [mpi] min_deferral.", seconds_left)
+            await asyncio.sleep(seconds_left)
+
+    async def _resume_log(self) -> None:
+        """Log again what this try's earlier triggers have logged, and copy what this one logs.
+
+        The earlier triggers ran in this process, so Airflow still masks the secrets that they knew.
+        """
+        reader = self._given.reader
+        if self._task is None or not reader or not self._may_defer_again:
+            return
+        if remote_logging():
+            # Airflow has uploaded what each earlier trigger logged.
+            return
+        log = self._log
+
+        def replay(record: LogRecord) -> None:
+            log_with_time(log, record.level, record.at, record.text)
+
+        self._log_copy = await LogCopy.resume(reader, replay)
+        self._log = CopyingLog(log, self._log_copy)
 
     async def _reporter(self) -> Reporter:
         given = self._given
@@ -105,22 +137,14 @@ class JobWait:
         if remote_logging():
             # A log is uploaded only when its trigger ends, so a successor cannot continue it.
             return replace(reporter, reader=secrets.token_hex(8))
-        if not (self._task and given.reader and (log_lines := reporter.output) and self._may_defer_again):
-            return reporter
-        self._copy = copy = await OutputCopy.resume(given.reader, log_lines)
+        return reporter
 
-        def copied(write: Callable[[list[str]], None], lines: list[str]) -> None:
-            write(lines)
-            copy.add(lines)
-
-        traceback = partial(copied, reporter.traceback or log_lines)
-        return replace(reporter, output=partial(copied, log_lines), traceback=traceback)
-
-    async def _wait(self, backend: KubernetesBackend, reporter: Reporter) -> Outcome:
+    async def _wait(self, backend: Cluster, reporter: Reporter) -> Outcome:
         ref = JobRef.model_validate_json(self._given.job)
         outcome = await supervise(backend, ref, reporter, deadline=self._given.deadline)
         if outcome.state is not State.SUCCEEDED:
-            # Its pods may be live, and the task may have long to wait for a worker. That tries again.
+            # The job's pods may still run, and the task may wait long for a worker. So they are cleaned
+            # here. If that fails, the task tries again.
             with contextlib.suppress(ClusterError):
                 return await finalize(backend, outcome, no_wait=True)
         return outcome
@@ -129,24 +153,29 @@ class JobWait:
         return JobRef.model_validate_json(self._given.job)
 
     async def _publish(self, status: Status) -> None:
-        if self._task:
-            value = status.model_dump(mode="json") | {"outlives_task": not self._given.delete_on_kill}
-            try:
-                await call_airflow(partial(xcom.push_for_page, self._task, xcom.STATUS, value))
-            except Exception as error:
-                self._log.warning("The job's page is not being updated: %s", error)
+        if self._task is None:
+            return
+        value = status.model_dump(mode="json")
+        value["outlives_task"] = not self._given.delete_on_kill
+        try:
+            await call_airflow(partial(xcom.push_for_page, self._task, xcom.STATUS, value))
+        except Exception as error:
+            self._log.warning("The job's page is not being updated: %s", error)
 
     async def abandon(self) -> None:
-        ref = self._known_job() if self._given.version == VERSION else None
-        if self._fired or ref is None or self._task is None:
+        """Stop the job of a cancelled trigger, unless a later try or another trigger will wait for it."""
+        if self._fired or self._task is None or self._given.version != VERSION:
+            return
+        ref = self._known_job()
+        if ref is None:
             return
         # Airflow cancels on_kill after a second, and again on every pass of the loop.
         await shielded(self._stop_if_abandoned(ref, self._task))
 
     async def _stop_if_abandoned(self, ref: JobRef, task: TaskKey) -> None:
         if self._given.in_loop:
-            # A trigger can learn only the state of the latest pass, which need not be its own. It can do
-            # without: an Airflow that has loops calls on_kill only once the task is no longer deferred.
+            # A trigger can learn only the state of the latest pass, which need not be its own. But it does
+            # not need the state: an Airflow with loops calls on_kill only once the task is not deferred.
             await self._stop(ref)
             return
         # A triggerer that shuts down, or has stalled and lost the trigger to another, may call on_kill too.
@@ -162,10 +191,7 @@ class JobWait:
             self._log.info("Job %s keeps running, since delete_on_kill is off.", ref.name)
             return True
         try:
-            config = self._config or await call_airflow(
-                partial(cluster_config, self._given.kubernetes_conn_id)
-            )
-            async with KubernetesBackend.open(config, single_job=False, retry_outages=True) as backend:
+            async with shared_cluster(await self._cluster_config()) as backend:
                 await stop(backend, ref)
         except ClusterError as error:
             self._log.warning("Job %s may still run; `airflow-mpi ls` shows it. %s", ref.name, error)
@@ -174,13 +200,14 @@ class JobWait:
 
 
 class SensorWait(JobWait):
+    """Waits for a sensor's job, through all of its restarts."""
+
     _may_defer_again = False
     _found: JobRef | None = None
 
-    async def _wait(self, backend: KubernetesBackend, reporter: Reporter) -> Outcome:
-        outcome = await follow(
-            backend, Address.model_validate_json(self._given.job), reporter, found=self._remember
-        )
+    async def _wait(self, backend: Cluster, reporter: Reporter) -> Outcome:
+        address = Address.model_validate_json(self._given.job)
+        outcome = await follow(backend, address, reporter, found=self._remember)
         assert outcome is not None
         return outcome
 

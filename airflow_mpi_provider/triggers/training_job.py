@@ -68,9 +68,14 @@ class TrainingJobTrigger(KillableTrigger):
         **later: Any,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.job, self.kubernetes_conn_id, self.version = job, kubernetes_conn_id, version
-        self.get_logs, self.delete_on_kill = get_logs, delete_on_kill
-        self.deadline, self.reader, self.not_before = deadline, reader, not_before
+        self.job = job
+        self.kubernetes_conn_id = kubernetes_conn_id
+        self.get_logs = get_logs
+        self.delete_on_kill = delete_on_kill
+        self.deadline = deadline
+        self.reader = reader
+        self.not_before = not_before
+        self.version = version
         self.secret_sources = secret_sources
         self.in_loop = in_loop
 
@@ -96,7 +101,9 @@ class TrainingJobTrigger(KillableTrigger):
 
         arguments = TriggerArguments(**TrainingJobTrigger.serialize(self)[1])
         task = task_key(self.task_instance) if self.task_instance else None
-        return (SensorWait if isinstance(self, JobSensorTrigger) else JobWait)(arguments, task, self.log)
+        if isinstance(self, JobSensorTrigger):
+            return SensorWait(arguments, task, self.log)
+        return JobWait(arguments, task, self.log)
 
 
 class JobSensorTrigger(TrainingJobTrigger):
