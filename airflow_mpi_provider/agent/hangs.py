@@ -6,6 +6,8 @@ import itertools
 import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
+from .events import Hang
+
 _COLLECTIVE = re.compile(
     r"(?i)(?:\b|_)(?:all_?(?:reduce|gather|to_?all)|barrier|bcast|broadcast|gather|scatter|reduce_scatter"
     r"|init_process_group|monitored_barrier)\w*(?:\(|$)|\bimport MPI\b|\bimport mpi4py\.MPI|\bMPI\.(?:Init"
@@ -18,6 +20,7 @@ _WAITING_LIBRARY = re.compile(
 _MAY_WAIT = re.compile(r"/torch/(?:autograd|nn/parallel|cuda)/|/jax/")
 """Gradients are reduced, and GPUs are waited for, inside these."""
 _LIBRARY = re.compile(r"-packages/|/lib/python[\d.]+/|^<frozen|^/etc/airflow-mpi")
+_MAX_SPANS = 12
 _MAX_GROUPS = 6
 _MAX_FRAMES = 8
 
@@ -39,65 +42,111 @@ Frames = Sequence[Frame]
 """The innermost comes first."""
 
 
-class Hang(NamedTuple):
-    rank: int | None
-    """The suspect, if the evidence decides."""
-    finding: str
-    """What follows the suspect's name; without one, a whole clause."""
-    stacks: list[str]
-
-
 def spans(ranks: Iterable[int]) -> str:
     """
     >>> spans([0, 1, 2, 5]), spans([3])
     ('ranks 0-2, 5', 'rank 3')
     """
     ordered = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda x: x[1] - x[0])
-    ]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:12])
-    return f"rank{'s' if ordered[1:] else ''} {text}{', …' if runs[12:] else ''}"
+    runs = []
+    # Consecutive numbers have the same distance from their place in the list.
+    for _, numbered in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in numbered)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    if len(runs) > _MAX_SPANS:
+        runs = [*runs[:_MAX_SPANS], "…"]
+    return f"{'ranks' if len(ordered) > 1 else 'rank'} {', '.join(runs)}"
+
+
+class _Ranks:
+    """The ranks of a job that hangs, sorted by what their stacks show. Groups come smallest first."""
+
+    def __init__(self, stacks: Mapping[int, Frames], ended: Sequence[int], timed_out: Sequence[int]) -> None:
+        by_place: dict[tuple[object, ...], list[int]] = {}
+        for rank, frames in sorted(stacks.items()):
+            by_place.setdefault(tuple((frame.path, frame.number) for frame in frames), []).append(rank)
+        self.stacks = stacks
+        self.ended = sorted(ended)
+        self.groups = sorted(by_place.values(), key=len)
+        self.known_groups = [group for group in self.groups if stacks[group[0]]]
+        self.without_stack = [rank for rank, frames in stacks.items() if not frames]
+        self.busy_groups = [group for group in self.known_groups if not _waits(stacks[group[0]])]
+        waiting_groups = [group for group in self.known_groups if group not in self.busy_groups]
+        self.waiting = [*timed_out, *(rank for group in waiting_groups for rank in group)]
+
+
+class _Finding(NamedTuple):
+    rank: int | None
+    text: str
+
+
+def _ended_early(ranks: _Ranks) -> _Finding | None:
+    others_wait = ranks.waiting or len(ranks.ended) < len(ranks.stacks)
+    if ranks.ended and others_wait and not ranks.busy_groups:
+        return _Finding(ranks.ended[0], f"ended while the others wait{_also(ranks.ended)}")
+    return None
+
+
+def _only_one_without_stack(ranks: _Ranks) -> _Finding | None:
+    if len(ranks.without_stack) == 1 and ranks.waiting and not ranks.busy_groups:
+        text = "is the only rank that is not seen to wait; it gave no Python stack"
+        return _Finding(ranks.without_stack[0], text)
+    return None
+
+
+def _only_one_not_waiting(ranks: _Ranks) -> _Finding | None:
+    if len(ranks.busy_groups) == 1 and ranks.waiting and not ranks.without_stack:
+        return _hangs(ranks, ranks.busy_groups[0], f"while {spans(ranks.waiting)} waited in a collective")
+    return None
+
+
+def _minority(ranks: _Ranks) -> _Finding | None:
+    if len(ranks.known_groups) < 2 or ranks.without_stack:
+        return None
+    smallest, next_smallest = ranks.known_groups[:2]
+    if len(smallest) < len(next_smallest) and 2 * len(smallest) < len(ranks.stacks):
+        return _hangs(ranks, smallest, "unlike the other ranks")
+    return None
+
+
+def _undecided(ranks: _Ranks) -> _Finding:
+    if not ranks.known_groups:
+        return _Finding(None, "no rank gave a Python stack, so it is not known which one hangs")
+    if len(ranks.groups) > 1:
+        return _Finding(None, "the ranks' stacks do not show which one hangs")
+    group = ranks.groups[0]
+    verb = "are all" if len(group) > 1 else "is"
+    return _Finding(None, f"{spans(group)} {verb} {_place(ranks.stacks[group[0]])}")
+
+
+_RULES = (_ended_early, _only_one_without_stack, _only_one_not_waiting, _minority, _undecided)
 
 
 def judge(stacks: Mapping[int, Frames], ended: Sequence[int], timed_out: Sequence[int]) -> Hang:
-    """:param stacks: of the ranks that still ran. One that is not Python has an empty stack."""
-    by_place: dict[tuple[object, ...], list[int]] = {}
-    for rank, frames in sorted(stacks.items()):
-        by_place.setdefault(tuple((frame.path, frame.number) for frame in frames), []).append(rank)
-    groups = sorted(by_place.values(), key=len)
-    shown = [
-        f"{spans(ranks)}: {what}" for ranks, what in ((timed_out, "timed out"), (ended, "ended")) if ranks
-    ]
-    for ranks in groups[:_MAX_GROUPS]:
-        shown += _shown(ranks, stacks[ranks[0]])
-    shown += [f"and {len(groups) - _MAX_GROUPS} more stacks"] if groups[_MAX_GROUPS:] else []
-
-    known = [ranks for ranks in groups if stacks[ranks[0]]]
-    unknown = [rank for rank, frames in stacks.items() if not frames]
-    waiting = [ranks for ranks in known if _waits(stacks[ranks[0]])]
-    busy = [ranks for ranks in known if ranks not in waiting]
-    waiters = [*timed_out, *(rank for ranks in waiting for rank in ranks)]
-    if ended and not busy and (waiters or len(ended) < len(stacks)):
-        return Hang(min(ended), f"ended while the others wait{_also(sorted(ended))}", shown)
-    if len(unknown) == 1 and waiters and not busy:
-        return Hang(unknown[0], "is the only rank that is not seen to wait; it gave no Python stack", shown)
-    if len(busy) == 1 and waiters and not unknown:
-        odd, others = busy[0], f"while {spans(waiters)} waited in a collective"
-    elif known[1:] and len(known[0]) < len(known[1]) and len(known[0]) * 2 < len(stacks) and not unknown:
-        odd, others = known[0], "unlike the other ranks"
-    elif not known:
-        return Hang(None, "no rank gave a Python stack, so it is not known which one hangs", shown)
-    elif len(groups) == 1:
-        where = _place(stacks[known[0][0]])
-        return Hang(None, f"{spans(known[0])} {'are all' if known[0][1:] else 'is'} {where}", shown)
-    else:
-        return Hang(None, "the ranks' stacks do not show which one hangs", shown)
-    return Hang(odd[0], f"hangs {_place(stacks[odd[0]])}{_also(odd)}, {others}", shown)
+    """:param stacks: those of the ranks that still ran. A rank that is not Python has an empty stack."""
+    ranks = _Ranks(stacks, ended, timed_out)
+    finding = next(filter(None, (rule(ranks) for rule in _RULES)))
+    lines = []
+    if timed_out:
+        lines.append(f"{spans(timed_out)}: timed out")
+    if ended:
+        lines.append(f"{spans(ended)}: ended")
+    for group in ranks.groups[:_MAX_GROUPS]:
+        lines += _shown(group, stacks[group[0]])
+    if len(ranks.groups) > _MAX_GROUPS:
+        lines.append(f"and {len(ranks.groups) - _MAX_GROUPS} more stacks")
+    return Hang(finding.rank, finding.text, tuple(lines))
 
 
-def _also(ranks: Sequence[int]) -> str:
-    return f" (as {'do' if ranks[2:] else 'does'} {spans(ranks[1:])})" if ranks[1:] else ""
+def _hangs(ranks: _Ranks, group: Sequence[int], contrast: str) -> _Finding:
+    return _Finding(group[0], f"hangs {_place(ranks.stacks[group[0]])}{_also(group)}, {contrast}")
+
+
+def _also(group: Sequence[int]) -> str:
+    others = group[1:]
+    if not others:
+        return ""
+    return f" (as {'do' if len(others) > 1 else 'does'} {spans(others)})"
 
 
 def _waits(frames: Frames) -> bool:

@@ -1,68 +1,111 @@
-"""What the agent is told of its job, and of the pod that it runs in."""
+"""What the agent is told of its job: the contents of agent.json. Times are seconds."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-from typing import Any, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 FENCE_SILENCE = 17.0
 """Seconds of silence after which a worker kills its ranks, since others may be about to take their place."""
 LOST_SILENCE = 20.0
-"""And after which the lead gives a worker up. One that has lost them all kills its own ranks then."""
+"""Seconds of silence after which the lead treats a worker as lost."""
 LEAD_LOST_SILENCE = 22.0
-"""And after which a worker ends, which tells the cluster that the lead is lost."""
+"""Seconds of silence after which a worker ends, which tells Airflow that the lead is lost."""
+
+# Who starts a role's program, and how often in each pod.
+PER_RANK = "per-rank"
+PER_POD = "per-pod"
+BY_LAUNCHER = "by-launcher"
+
+
+class Role(NamedTuple):
+    """A group of identical pods. Their program is their agent's arguments."""
+
+    name: str
+    pods: int
+    ranks: int
+    """How many ranks each pod has."""
+    start: str
+    decides: bool = True
+    """The job succeeds only when this role's program has."""
+    variables: Mapping[str, str] = {}
+    """The values are templates, which `pod.Pod` fills for each process."""
+    defaults: Mapping[str, str] = {}
+    """Like ``variables``, for those that the pod does not have already."""
+    first_number: int = 0
+    """The number that ends the first pod's host name."""
+    first_index: int = 0
+    """The first pod's ``{index}``."""
+    owns_shared_memory: bool = False
+    """``/dev/shm`` is a volume of ours, which nothing outside the container uses."""
 
 
 class Job(NamedTuple):
-    """The contents of agent.json. Times are seconds."""
-
     name: str
-    lead: str
-    """The host name that workers dial."""
-    port: int
-    groups: Sequence[tuple[str, int, int]]
-    """The name, the number of pods and the ranks in each, of the lead and then of each group of workers."""
-    key_file: str
+    roles: Sequence[Role]
+    """The lead's role comes first."""
+    lead_host: str = ""
+    port: int = 0
+    key_file: str = ""
+    domain: str = ""
+    """The domain under which the pods' host names resolve."""
+    own_names: Sequence[str] = ()
+    """The names in DNS that a worker waits for before it dials. ``{host}`` stands for its host name."""
+    transport: str = ""
+    """How the lead calls workers that do not dial it by themselves, for the log."""
+    expects_dials: bool = True
+    """They dial by themselves unless their controller gives the lead no name."""
+    by_kubectl: bool = False
+    """The launcher reaches workers with ``kubectl exec``."""
     grace: float = 30
-    patience: float = 0
-    """How long to wait for the other pods; 0 is for ever."""
+    start_timeout: float | None = None
+    """How long the pods wait for one another."""
     run_limit: float | None = None
     stall_limit: float | None = None
-    progress_patterns: Sequence[str] = ()
-    """If there are any, only lines that match one, and metrics, show that the job is alive."""
+    progress_pattern: str | None = None
+    metric_patterns: Mapping[str, str] = {}
     restart_on: Sequence[str | int] = ()
     restarts: int = 0
-    """How many earlier attempts have used."""
+    """How many restarts earlier attempts have used."""
     max_restarts: int = 0
     replaces_workers: bool = False
+    """A worker's Job makes another pod when that worker is told to stop."""
+    is_watched: bool = True
+    """A task waits for the job, and starts a pod for any worker that the lead gives up."""
     keeps_workers: bool = False
+    """Workers stay when the lead has ended."""
+    keeps_programs: bool = False
+    """A worker's program that still runs when the job has succeeded is left to end by itself."""
     backoff_limit: int = 0
-    own_line: bool = False
-    """The user's launcher may outlive a rank that fails."""
-    ranks: Any = None
-    """How to start the ranks, if no launcher does: see `pod.Pod._start_ranks`."""
+    """How often the lead's pod is made again after a failure."""
+    custom_launcher: bool = False
+    """The ranks' launcher is the user's own, and may go on after a rank has failed."""
+    elastic: bool = False
+    """The launcher finds the workers itself, and goes on without one that is lost."""
+    launched_ranks: int | None = None
+    """How many ranks our own launcher starts, if they need it for nothing else."""
+    prints_in_pods: bool = False
+    """Each pod's log has its own output. Otherwise the lead's log has all of it."""
+    alone: bool = False
+    """Other pods may lack the agent, so each pod leads only itself and Airflow judges the whole."""
+    shortest_run: float = 0
+    """How long a pod that is alone stays, so that the others can look up its name."""
+    in_cluster: bool = True
     secret_mounts: Sequence[str] = ()
     """The files and folders that come from Secrets, among them each entry of ``files``."""
     scripts: str = "/etc/airflow-mpi"
     folder: str = "/run/airflow-mpi"
     termination_log: str = "/dev/termination-log"
 
-    @classmethod
-    def read(cls, path: str) -> Job:
-        with open(path) as file:
-            return cls(**json.load(file))
-
     @property
-    def workers(self) -> dict[str, int]:
-        """Each worker's name, such as ``worker-0``, and its number of ranks."""
-        return {f"{name}-{index}": slots for name, count, slots in self.groups[1:] for index in range(count)}
+    def has_launcher(self) -> bool:
+        return self.roles[0].start == BY_LAUNCHER
 
-    def last_words(self, words: str, restarts: int) -> None:
-        """Set the container's termination message. The count outlasts the lead's log there."""
-        lines = [words, *([f"restarts {restarts}"] if restarts > self.restarts else [])]
-        with contextlib.suppress(OSError):
-            if os.path.exists(self.termination_log):
-                with open(self.termination_log, "w") as file:
-                    file.write("\n".join(lines))
+    def to_json(self) -> str:
+        return json.dumps({**self._asdict(), "roles": [role._asdict() for role in self.roles]})
+
+    @classmethod
+    def from_json(cls, text: str) -> Job:
+        fields = json.loads(text)
+        fields["roles"] = [Role(**role) for role in fields["roles"]]
+        return cls(**fields)

@@ -1,234 +1,319 @@
-"""``lead JOB.json PROGRAM...``: waits for the workers, runs the program, and runs it again after a fault."""
+"""The agent of a job's first pod. It waits for the workers, runs the program, and restarts it after a fault.
+
+docs/agent.md has its phases.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
-import signal
-import time
-from typing import NamedTuple, Sequence
+from typing import Sequence
 
-from . import patterns, ssh_lease
+from . import events, judge, messages
 from .console import Console
+from .events import Interruption, Verdict
+from .host import LeadHost
+from .isolation import Isolation
 from .job import Job
+from .judge import Evidence, Policy
 from .members import Member, Members
-from .messages import Fields
+from .messages import Message
+from .output.lines import untagged
+from .output.progress import Progress
 from .pod import Pod
-from .processes import Changes, Processes, background
+from .positions import Position
+from .publisher import Publisher
 from .run import Run
+from .waiting import Changes, background, now
 
-_SIGTERM_EXIT = 143
-_AFTER_FAILURE = 10.0
-"""Seconds that the other ranks get after SIGTERM, at most, when one has failed."""
-_BEFORE_RESTART = 1.0
-_MAX_RESTARTS_TOLD = 20
+_FIRST_NOTICE_SECONDS = 10.0
+_NOTICE_SECONDS = 30.0
+_AFTER_SETUP_FAILURE_SECONDS = 5.0
+"""How long a lead whose ``setup`` has failed waits for the workers, so that it can release them."""
 
-
-class _Fault(NamedTuple):
-    cause: str
-    """``disruption``, or what ``restart_on`` calls it."""
-    reason: str
-    words: str = ""
-    """The termination message, if the job ends with this and the program is not at fault."""
-    seconds: float = 0
-    """How long it went unnoticed."""
-    faulty: Member | None = None
+_CUT_OFF = Interruption(events.CUT_OFF, "this pod's node was cut off from the cluster")
+_RUN_TIMEOUT = Interruption(events.RUN_TIMEOUT, "time_limits.run has passed")
 
 
 class Lead:
-    def __init__(self, job: Job, argv: Sequence[str], address: str) -> None:
-        self._job, self._argv, self._address = job, argv, address
-        self._changes, self._processes = Changes(), Processes(job)
-        self._console = Console(job, self._processes)
-        self._members = Members(job, address, self._changes, self._receive)
+    def __init__(self, job: Job, host: LeadHost, positions: Sequence[Position]) -> None:
+        self._job = job
+        self._host = host
+        self._changes = Changes()
+        self._console = Console(host)
+        self._progress = Progress(job, self._console.say)
+        self._publisher = Publisher(job, host, self._console, self._progress)
+        self._members = Members(job, positions, host, self._changes, self._receive, self._departed)
+        self._isolation = Isolation(host, self._changes.notify)
         self._run: Run | None = None
-        self._interruption = ""
-        self._state: Fields = {
-            "restarts": job.restarts,
-            "faults": [],
-            "left": [],
-            "replace": [],
-            "lost_seconds": 0,
-        }
-        """As `state.ranks.RankState` reads it."""
+        """The run that has started and has not been stopped."""
+        self._interruption: Interruption | None = None
+        self._is_terminating = False
+        self._may_be_replaced = False
+        """Airflow may have started another attempt by now."""
+        self._has_vacancy = False
+        """A worker has left after its ranks had succeeded, and no other will take its place."""
 
     async def run(self) -> int:
-        job, loop = self._job, asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._interrupt, "terminated", "this pod was told to stop")
-        background(ssh_lease.hold(f"{job.folder}/bin/ssh"))
-        pod = Pod(job, self._processes)
+        """Returns the exit code."""
+        self._host.on_sigterm(self._terminate)
+        pod = Pod(self._job, self._host, self._console)
         await pod.listen()
-        await self._members.listen(pod)
-        self._publish("waiting")
-        code, words = await self._run_until_done()
-        words = words if code == 0 else self._interruption or words
-        job.last_words(words, self._state["restarts"])
-        self._publish("ended")
-        code = _SIGTERM_EXIT if words else code
-        await asyncio.gather(self._members.say_goodbye(code in (0, _SIGTERM_EXIT)), self._console.close(code))
+        self._members.start(pod.link)
+        await self._host.serve(self._members)
+        self._publisher.start()
+        if self._job.in_cluster:
+            background(self._watch_isolation())
+        began_at = now()
+        verdict = await self._run_until_done()
+        code = verdict.container_exit_code if verdict else self._host.setup_exit_code or 1
+        self._set_termination_message(verdict.termination_message if verdict else "")
+        self._publisher.end(verdict)
+        is_final = code in (0, events.SIGTERM_EXIT)
+        closing = self._console.close(in_cluster=self._job.in_cluster)
+        await asyncio.gather(self._members.say_goodbye(is_final=is_final), closing)
+        if code == 0 and pod.may_outlast_job:
+            await asyncio.wait([background(pod.drain())], timeout=self._job.grace)
+        if code == 0:
+            await asyncio.sleep(began_at + self._job.shortest_run - now())
         return code
 
-    async def _run_until_done(self) -> tuple[int, str]:
-        """The exit code and the termination message."""
-        job = self._job
-        if os.path.exists(f"{job.folder}/doomed"):
-            await self._changes.until(lambda: not self._members.missing, 5)
-            return await self._processes.start(self._argv)[1], ""
-        while not (obstacle := await self._gather()):
-            run = self._start()
-            await run.watch(lambda: self._interruption or self._members.leaving, self._restarts_on)
-            if run.code == 0 and not self._interruption and not self._members.leaving:
-                return 0, ""
-            noticed_at, silence = time.time(), time.monotonic() - self._console.alive_at
-            await run.stop(self._grace(run))
-            fault = self._fault(run, silence)
-            if not (fault and self._can_restart(fault)):
-                if fault and fault.words:
-                    self._console.say(fault.reason)
-                failed = [failure.code for failure in run.failures if not (job.own_line and run.code)]
-                return next(iter(failed), run.code or 1), fault.words if fault else ""
-            self._note(fault, noticed_at)
-        return 1, obstacle
-
-    def _interrupt(self, words: str, text: str) -> None:
-        if not self._interruption and self._state["phase"] != "ended":
-            self._interruption = words
-            self._job.last_words(words, self._state["restarts"])
-            self._console.say(text)
-            self._changes.notify()
-
-    def _receive(self, member: Member, fields: Fields, payload: bytes) -> None:
-        if fields["kind"] == "data":
-            self._console.output(payload, lambda: member.link.credit("output", len(payload)))
-        elif self._run:
-            self._run.receive(member, fields, payload)
-
-    def _publish(self, phase: str) -> None:
-        self._state["phase"] = phase
-        self._console.state(self._state)
-
-    async def _gather(self) -> str:
-        """Wait until all workers are there. If they will not be, return the termination message."""
-        members, job, began, pause = self._members, self._job, time.monotonic(), 10.0
+    async def _run_until_done(self) -> Verdict | None:
+        """Returns None if ``setup`` has failed."""
+        if self._host.setup_exit_code:
+            await self._changes.until(lambda: self._members.is_complete, _AFTER_SETUP_FAILURE_SECONDS)
+            return None
         while True:
-            await self._changes.until(
-                lambda: self._interruption or len(members.workers) == members.count or members.leaving,
-                min(pause, job.patience or pause),
-            )
-            if self._interruption:
-                return self._interruption
-            if members.leaving and not (job.replaces_workers and all(map(_is_replaced, members.leaving))):
-                return _departure(job, members.leaving[0]).words
-            if members.leaving:
-                self._replace()
-                self._publish(self._state["phase"])
-            elif not (missing := members.missing):
-                return ""
-            elif job.patience and time.monotonic() - began >= job.patience:
-                self._console.say(f"gave up on the workers after {job.patience} seconds")
-                return f"worker-missing {job.name}-{missing[0]}"
-            else:
-                count = f"{len(missing)} of {members.count} workers"
-                self._console.say(f"waiting for {count}; {job.name}-{missing[0]} has not called yet")
-                pause = 30.0
+            if obstacle := await self._gather():
+                return obstacle
+            run = self._start_run()
+            if await run.watch(self._policy()):
+                return Verdict(events.SUCCESS, exit_code=0)
+            noticed_at = now()
+            self._tell_of_final_failure(run)
+            stuck = await run.stop(self._must_hurry)
+            self._blame_own_node_if_cut_off()
+            verdict = run.verdict()
+            self._run = None
+            faulty = self._faulty_pods(run, verdict, stuck)
+            if not self._restarts_in_place(run, verdict, faulty):
+                self._end_after(verdict, stuck)
+                return verdict
+            self._dismiss_leaving(faulty)
+            self._publisher.restart(verdict, noticed_at)
 
-    def _start(self) -> Run:
-        state, now = self._state, time.time()
-        if self._run:
-            state["restarts"] += 1
-            fault = state["faults"][-1]
-            fault["resumed_at"] = now
-            state["lost_seconds"] += now - fault["began_at"]
-            self._job.last_words("", state["restarts"])
-        else:
-            state["started_at"] = now
-            if self._job.run_limit:
-                timeout = ("run-timeout", "time_limits.run has passed")
-                asyncio.get_running_loop().call_later(self._job.run_limit, self._interrupt, *timeout)
-        state["replace"] = []
-        self._publish("running")
-        self._run = Run(self._job, self._members, self._processes, self._console, self._changes)
-        self._run.start(self._argv, state["restarts"], self._address)
-        return self._run
-
-    def _restarts_on(self, cause: str | int | None) -> bool:
-        return cause in self._job.restart_on and self._state["restarts"] < self._job.max_restarts
-
-    def _grace(self, run: Run) -> float:
-        workers = self._members.workers.values()
-        if workers and all(member.lost for member in workers):
-            return 0  # It may be this pod that is cut off, and a new attempt that writes the checkpoints.
-        if self._interruption or self._members.leaving:
-            return self._job.grace
-        if run.code is not None and not self._job.ranks:
-            return 0
-        restarts = run.hang or any(self._restarts_on(failure.code) for failure in run.failures)
-        return min(self._job.grace, _BEFORE_RESTART if restarts else _AFTER_FAILURE)
-
-    def _fault(self, run: Run, silence: float) -> _Fault | None:
-        """What ended the run, unless it is an ordinary failure. Each of these can cause those after it."""
-        if self._members.leaving:
-            return _departure(self._job, self._members.leaving[0])
-        for failure in run.failures:
-            if line := failure.says(patterns.HARDWARE):
-                reason = f"{failure.who} reported a hardware fault: {line.partition('] ')[2]:.200}"
-                return _Fault("hardware", reason, faulty=failure.member)
-        if run.stalled:
-            return _Fault("stall", f"the job stalled for {silence:.0f} s: {run.hang}", "stall", silence)
-        if run.hang:
-            return _Fault("stall", f"a collective timed out: {run.hang}", seconds=silence)
-        for failure in run.failures:
-            if failure.code in self._job.restart_on:
-                return _Fault("exit", f"{failure.who} exited with code {failure.code}")
-        if run.code in self._job.restart_on:
-            return _Fault("exit", f"the program exited with code {run.code}")
-        return None
-
-    def _can_restart(self, fault: _Fault) -> bool:
+    def _policy(self) -> Policy:
         job = self._job
-        if self._interruption or self._state["restarts"] >= job.max_restarts:
-            return False
-        if fault.cause == "disruption":
-            return job.replaces_workers and all(map(_is_replaced, self._members.leaving))
-        if fault.cause == "hardware" and (fault.faulty is self._members.own or not job.replaces_workers):
-            return False  # Only a new attempt can leave this node.
-        return fault.cause == "exit" or fault.cause in job.restart_on
-
-    def _note(self, fault: _Fault, at: float) -> None:
-        state = self._state
-        told = {"cause": fault.cause, "reason": fault.reason[:700], "at": at, "began_at": at - fault.seconds}
-        state["faults"] = [*state["faults"], {**told, "restart": state["restarts"]}][-_MAX_RESTARTS_TOLD:]
-        if fault.faulty:
-            fault.faulty.lost = True
-        self._replace()
-        self._publish("restarting")
-
-    def _replace(self) -> None:
-        """A pod that was told to stop is replaced by its Job, and any other by whoever watches this log."""
-        for member in self._members.leaving:
-            self._state["left"] = [*self._state["left"][-255:], member.pod]
-            self._state["replace"] += [] if member.terminating or member.succeeded else [member.pod]
-            self._members.dismiss(member)
-
-
-def _is_replaced(member: Member) -> bool:
-    """One whose node closed its connection has crashed, which another pod would not mend."""
-    return member.terminating or member.succeeded or member.link.is_connected
-
-
-def _departure(job: Job, member: Member) -> _Fault:
-    host = f"{job.name}-{member.name}"
-    if member.terminating:
-        return _Fault("disruption", f"pod {member.pod} was evicted or deleted", f"worker-terminated {host}")
-    if member.link.is_connected:
-        return _Fault(
-            "disruption", f"pod {member.pod} stopped answering", f"worker-silent {host}", member.link.silence
+        return Policy(
+            restart_on=job.restart_on,
+            restarts_left=job.max_restarts - self._publisher.state.restarts,
+            stall_limit=job.stall_limit,
+            replaces_evicted=job.replaces_workers,
+            replaces_any=job.replaces_workers and job.is_watched,
         )
-    return _Fault("disruption", f"lost worker {host}", f"worker-lost {host}", member.link.silence)
+
+    async def _gather(self) -> Verdict | None:
+        """Wait until every position has a worker. Returns the verdict if that will not happen."""
+        members = self._members
+        began_at = now()
+        deadline = began_at + (self._job.start_timeout or float("inf"))
+        notice_at = began_at + _FIRST_NOTICE_SECONDS
+        while True:
+            self._blame_own_node_if_cut_off()
+            departures = [member.departure for member in members.leaving if member.departure]
+            final = [each for each in departures if not judge.is_replaced(each, self._policy())]
+            if self._interruption or (final and not self._job.elastic):
+                return judge.judge(Evidence(departures=final, interruption=self._interruption))
+            if departures:
+                self._dismiss_leaving()
+                self._publisher.publish()
+            if members.is_complete or (self._job.elastic and members.workers):
+                return None
+            if now() >= deadline:
+                self._console.say(f"gave up on the workers after {self._job.start_timeout} seconds")
+                missing = f"{events.WORKER_MISSING} {self._job.name}-{members.vacant[0].name}"
+                return Verdict(events.TIME_LIMIT, "a worker never called", termination_message=missing)
+            if now() >= notice_at:
+                self._explain_wait()
+                notice_at = now() + _NOTICE_SECONDS
+            await self._changes.next(min(deadline, notice_at))
+
+    def _explain_wait(self) -> None:
+        vacant = self._members.vacant
+        count = f"{len(vacant)} of {len(self._members.positions)} workers"
+        name = vacant[0].name
+        self._console.say(f"waiting for {count}; {self._job.name}-{name}{self._host.why_missing(name)}")
+
+    def _start_run(self) -> Run:
+        if self._publisher.state.started_at is None and self._job.run_limit:
+            asyncio.get_running_loop().call_later(self._job.run_limit, self._interrupt, _RUN_TIMEOUT)
+        self._publisher.resume()
+        self._set_termination_message("")
+        restarts = self._publisher.state.restarts
+        run = Run(
+            self._job, self._host, self._members, self._console, self._progress, self._changes, restarts
+        )
+        self._run = run
+        run.start()
+        return run
+
+    def _tell_of_final_failure(self, run: Run) -> None:
+        """Airflow must not take an eviction that comes while the ranks save for the cause of their end."""
+        verdict = run.verdict()
+        if not judge.is_restartable(verdict, self._job.restart_on):
+            self._publisher.fail(verdict, run.evidence().failed_at or now())
+
+    def _must_hurry(self) -> bool:
+        """Whether ranks that save now could write beside those of a new attempt."""
+        if self._may_be_replaced:
+            return True
+        # If no other node hears us, their workers report the lead as lost, and Airflow deletes this pod.
+        present = [member for member in self._members.workers.values() if not _has_ended_on_request(member)]
+        elsewhere = [member for member in present if member.node != self._host.identity.node]
+        is_unheard = bool(elsewhere) and all(member.is_out_of_touch for member in elsewhere)
+        may_be_cut_off = self._isolation.is_cut_off or not self._isolation.is_known
+        return is_unheard and (may_be_cut_off or self._is_terminating)
+
+    def _blame_own_node_if_cut_off(self) -> None:
+        """Workers that fell silent while this node was cut off are not at fault."""
+        for member in self._members.leaving:
+            departure = member.departure
+            if departure is None or departure.has_successor:
+                continue
+            is_unheard = departure.word in (events.WORKER_SILENT, events.WORKER_LOST)
+            if is_unheard and self._isolation.was_cut_off_since(departure.began_at):
+                self._interrupt(_CUT_OFF)
+
+    async def _watch_isolation(self) -> None:
+        await self._isolation.wait_until_replaced()
+        self._may_be_replaced = True
+        self._interrupt(_CUT_OFF)
+        self._changes.notify()
+
+    def _faulty_pods(self, run: Run, verdict: Verdict, stuck: list[Member]) -> list[Member]:
+        """The pods in which no rank may start again. If a faulty GPU's pod is not known, any may have it."""
+        if verdict.cause != events.HARDWARE or "hardware" not in self._job.restart_on:
+            return stuck
+        blamed = verdict.culprit.host if verdict.culprit else None
+        named = [member for member in run.positions if member.pod == blamed]
+        return list(dict.fromkeys((*stuck, *(named or run.positions))))
+
+    def _restarts_in_place(self, run: Run, verdict: Verdict, faulty: list[Member]) -> bool:
+        # Only a new attempt can leave the lead's node, or end the ranks of a worker without the agent.
+        if self._members.own in faulty or self._has_vacancy:
+            return False
+        if not all(member.has_agent for member in run.positions):
+            return False
+        return judge.restarts_in_place(verdict, run.evidence(), self._policy(), leaves_nodes=bool(faulty))
+
+    def _end_after(self, verdict: Verdict, stuck: list[Member]) -> None:
+        if verdict.termination_message and not self._interruption:
+            self._console.say(verdict.reason)
+        for member in stuck:
+            self._console.say(f"a process in pod {member.pod} did not end after SIGKILL")
+        self._publisher.note_stuck([member.pod for member in stuck])
+        if verdict.cause != events.DISRUPTION:
+            # They left after the run had failed, so Airflow must not take them for the cause.
+            for member in self._members.leaving:
+                self._publisher.note_left(member.pod, needs_successor=False)
+
+    def _dismiss_leaving(self, faulty: Sequence[Member] = ()) -> None:
+        for member in faulty:
+            self._dismiss(member, needs_successor=_word(member) != events.WORKER_TERMINATED)
+        for member in self._members.leaving:
+            if _word(member) == events.WORKER_FENCED:
+                member.departure = None
+            else:
+                self._dismiss(member, needs_successor=_needs_successor(member))
+
+    def _dismiss(self, member: Member, *, needs_successor: bool) -> None:
+        self._members.dismiss(member)
+        self._publisher.note_left(member.pod, needs_successor=needs_successor)
+
+    def _departed(self, member: Member) -> None:
+        """Let a worker go at once if the run does not need it."""
+        run = self._run
+        departure = member.departure
+        if run is None or departure is None:
+            return
+        self._blame_own_node_if_cut_off()
+        if self._interruption is _CUT_OFF:
+            return
+        if self._job.elastic:
+            background(self._drain_and_dismiss(member))
+        elif member not in run.positions:
+            self._dismiss(member, needs_successor=False)
+        elif run.go_on_without(member):
+            is_replaced = judge.is_replaced(departure, self._policy())
+            self._has_vacancy |= not is_replaced
+            if departure.word == events.WORKER_FENCED:
+                member.departure = None
+                return
+            self._console.say(f"pod {member.pod} has left after its ranks had succeeded; the job goes on")
+            self._dismiss(member, needs_successor=is_replaced and _needs_successor(member))
+            self._publisher.publish()
+
+    async def _drain_and_dismiss(self, member: Member) -> None:
+        if _word(member) == events.WORKER_FENCED:
+            member.departure = None
+            return
+        await self._members.ask([member], messages.DRAIN, self._job.grace)
+        self._members.dismiss(member)
+
+    def _terminate(self) -> None:
+        self._is_terminating = True
+        self._interrupt(Interruption(events.TERMINATED, "this pod was told to stop", now()))
+        self._changes.notify()
+
+    def _interrupt(self, interruption: Interruption) -> None:
+        if self._interruption or self._publisher.state.phase == events.ENDED:
+            return
+        self._interruption = interruption
+        if self._run:
+            self._run.interrupt(interruption)
+        self._set_termination_message(interruption.word)
+        self._console.say(interruption.reason)
+        self._changes.notify()
+
+    def _set_termination_message(self, text: str) -> None:
+        """The number of restarts is added, since it outlasts the lead's logs there."""
+        restarts = self._publisher.state.restarts
+        if restarts > self._job.restarts:
+            text += f"{events.RESTART_COUNT}{restarts}"
+        self._host.set_termination_message(text)
+
+    def _receive(self, member: Member, message: Message) -> None:
+        if isinstance(message, messages.Data):
+            self._receive_output(member, message)
+        elif self._run:
+            self._run.receive(member, message)
+
+    def _receive_output(self, member: Member, data: messages.Data) -> None:
+        def credit() -> None:
+            member.link.credit(data.stream, len(data.payload))
+
+        is_rank = data.label.isdigit()
+        self._progress.read(data.payload if is_rank else untagged(data.payload, data.label), now())
+        if self._run:
+            self._run.printed(member.pod, data.label, data.payload)
+        if self._job.prints_in_pods:
+            credit()
+        else:
+            self._console.print(data.payload, credit)
 
 
-def main(path: str, *argv: str) -> int:
-    async def run() -> int:
-        return await Lead(Job.read(path), argv, os.environ["AIRFLOW_MPI_POD_ADDRESS"]).run()
+def _word(member: Member) -> str:
+    return member.departure.word if member.departure else ""
 
-    return asyncio.new_event_loop().run_until_complete(run())
+
+def _has_ended_on_request(member: Member) -> bool:
+    """Such a worker reports only that it was told to stop, and its silence says nothing about the lead."""
+    is_gone = member.is_out_of_touch or not member.link.is_connected
+    return is_gone and _word(member) == events.WORKER_TERMINATED
+
+
+def _needs_successor(member: Member) -> bool:
+    """A pod that was told to stop is replaced by its Job. Any other waits for whoever watches the job."""
+    departure = member.departure
+    return (
+        departure is not None and departure.word != events.WORKER_TERMINATED and not departure.has_successor
+    )

@@ -1,198 +1,240 @@
-"""The lead's view of the job's pods: who has dialled in, who has gone, and the commands that run there."""
+"""The lead's view of the job's pods: who has called, who holds which position, and who has left."""
 
 from __future__ import annotations
 
-import array
 import asyncio
-import contextlib
-import itertools
-import os
-import socket
-from typing import Any, Callable
+from dataclasses import replace
+from typing import Any, Callable, Sequence
 
-from . import commands, streams, tls
-from .job import LOST_SILENCE, Job
-from .link import Connection, Link
-from .messages import Fields, MessageError, Parser, encode
-from .pod import Pod
-from .processes import Changes, background
+from . import events, messages
+from .events import Departure
+from .host import LeadHost
+from .job import FENCE_SILENCE, LOST_SILENCE, Job
+from .link import Connection, Link, join
+from .messages import Answer, Ask, Bye, Envelope, Hello, Message, Terminating, Welcome
+from .positions import Position, deal
+from .waiting import Changes, background, now
+
+_GOODBYE_SECONDS = 4.0
 
 
 class Member:
-    def __init__(self, name: str, pod: str, receiver: Callable[[Member, Fields, bytes], None]) -> None:
-        self.name, self.pod = name, pod
-        self.link = Link(lambda fields, payload: receiver(self, fields, payload))
-        self.worker = ""
-        self.terminating = self.lost = self.succeeded = False
-        """The last is true when another pod has taken its name."""
+    """One pod of the job."""
+
+    def __init__(
+        self, worker_id: str, own: Position, pod: str, node: str, receiver: Callable[[Member, Message], None]
+    ) -> None:
+        self.id = worker_id
+        self.own = own
+        """The position for which its pod was made."""
+        self.pod = pod
+        self.node = node
+        self.link = Link(lambda message: receiver(self, message))
+        self.has_agent = True
+        self.departure: Departure | None = None
+        self.is_lost = False
+        """Nothing more is expected from it, and its ranks have stopped."""
         self.answers: dict[str, Any] = {}
+
+    @property
+    def seconds_out_of_touch(self) -> float:
+        """For how long messages have not arrived, in one direction or in both."""
+        return max(self.link.silence, self.link.undelivered)
+
+    @property
+    def is_out_of_touch(self) -> bool:
+        """Whether it has killed its ranks by now, and may soon report the lead as lost."""
+        return self.is_lost or self.seconds_out_of_touch > FENCE_SILENCE
 
 
 class Members:
     def __init__(
-        self, job: Job, address: str, changes: Changes, receiver: Callable[[Member, Fields, bytes], None]
+        self,
+        job: Job,
+        positions: Sequence[Position],
+        host: LeadHost,
+        changes: Changes,
+        receiver: Callable[[Member, Message], None],
+        departed: Callable[[Member], None],
     ) -> None:
+        role = job.roles[0]
+        identity = host.identity
+        own_position = Position(role.name, 0, role.first_index)
+        self.own = Member("", own_position, identity.pod, identity.node, self._receive)
+        self.positions = positions
         self.workers: dict[str, Member] = {}
-        self.own = Member(job.groups[0][0], os.environ["AIRFLOW_MPI_POD"], self._receive)
-        self.farewell: Fields | None = None
-        self._job, self._address, self._changes, self._receiver = job, address, changes, receiver
-        self._expected, self._id = job.workers, os.urandom(8).hex()
-        self.count = len(self._expected)
-        self._commands: dict[str, commands.Streams] = {}
-        self._codes: dict[str, int] = {}
-        self._names = map(str, itertools.count())
+        """Those that have called and have not been dismissed, by their ids."""
+        self._job = job
+        self._host = host
+        self._changes = changes
+        self._receiver = receiver
+        self._departed = departed
+        self._id = host.new_id()
+        self._by_name = {position.name: position for position in positions}
+        self._held: dict[Position, str] = {}
+        self._goodbye: Bye | None = None
 
-    async def listen(self, pod: Pod) -> None:
-        job, loop = self._job, asyncio.get_running_loop()
-        for link, end in zip((self.own.link, pod.link), socket.socketpair()):
-            link.attach((await loop.create_connection(lambda: Connection(lambda *_: None), sock=end))[1])
-        if self._expected:
-            listener = tls.Listener(
-                self._address, job.port, tls.context(job.key_file, server=True), self._admit
-            )
-            background(listener.serve(self.count))
-        callers = socket.socket(socket.AF_UNIX)
-        callers.bind(f"{job.folder}/rsh.socket")
-        callers.listen(4096)
-        callers.setblocking(False)
-        background(self._accept_callers(callers))
-        background(self._tick(pod))
-
-    @property
-    def all(self) -> list[Member]:
-        """In the order of their ranks."""
-        return [self.own, *(self.workers[name] for name in self._expected if name in self.workers)]
-
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in self._expected if name not in self.workers]
+    def start(self, own_pod: Link) -> None:
+        join(self.own.link, own_pod)
+        if self.positions:
+            background(self._tick())
 
     @property
     def leaving(self) -> list[Member]:
-        return [member for member in self.workers.values() if member.lost or member.terminating]
+        return [member for member in self.workers.values() if member.departure]
 
-    async def ask(self, about: str, seconds: float | None = None) -> list[Any]:
-        """Have every pod do something. Returns when each has, or is lost, or the time is up."""
-        asked = self.all
+    @property
+    def is_complete(self) -> bool:
+        return len(self.workers) >= len(self.positions) and not self.vacant
+
+    @property
+    def vacant(self) -> list[Position]:
+        dealt = self._dealt()
+        return [position for position in self.positions if position not in dealt]
+
+    def deal(self) -> dict[Member, Position]:
+        """Fix the positions for a run. They come in the order of their ranks."""
+        self._held = self._dealt()
+        workers = {self.workers[self._held[each]]: each for each in self.positions if each in self._held}
+        return {self.own: self.own.own, **workers}
+
+    def _dealt(self) -> dict[Position, str]:
+        present = {member.id: member.own for member in self.workers.values() if not member.departure}
+        # A pod's own variables and host name may give its number, and then no other pod can stand in for it.
+        is_flexible = not self._job.has_launcher and not self._job.prints_in_pods
+        return deal(self.positions if is_flexible else (), present, self._held)
+
+    async def ask(
+        self,
+        asked: Sequence[Member],
+        task: str,
+        seconds: float | None = None,
+        give_up: Callable[[], bool] = bool,
+    ) -> dict[Member, Any]:
+        """Have these pods do a task. Returns the answers once each pod has answered or is lost."""
         for member in asked:
-            member.answers.pop(about, None)
-            member.link.send("ask", about=about)
-        await self._changes.until(lambda: all(each.lost or about in each.answers for each in asked), seconds)
-        return [member.answers[about] for member in asked if about in member.answers]
+            member.answers.pop(task, None)
+            member.link.send(Ask(task))
+
+        def is_done() -> bool:
+            return give_up() or all(member.is_lost or task in member.answers for member in asked)
+
+        await self._changes.until(is_done, seconds)
+        return {member: member.answers[task] for member in asked if task in member.answers}
 
     def dismiss(self, member: Member) -> None:
-        """Make room for another pod of its name."""
-        member.link.send("bye", words="replaced", final=True)
-        member.lost = True
-        del self.workers[member.name]
+        member.link.send(Bye(events.REPLACED, is_final=True))
+        member.is_lost = True
+        self.workers.pop(member.id, None)
 
-    async def say_goodbye(self, final: bool) -> None:
-        self.farewell = {"words": "released", "final": final}
+    async def say_goodbye(self, *, is_final: bool) -> None:
+        """Return when the workers have hung up."""
+        self._goodbye = Bye(events.RELEASED, is_final)
         for member in self.workers.values():
-            member.link.send("bye", **self.farewell)
-        for _ in range(200):
-            if not any(member.link.is_connected and not member.lost for member in self.workers.values()):
-                return
-            await asyncio.sleep(0.02)
+            member.link.send(self._goodbye)
 
-    async def _tick(self, pod: Pod) -> None:
-        while True:
-            await asyncio.sleep(1)
-            pod.link.tick()
-            for member in self.all:
-                member.link.tick()
-                member.lost |= member is not self.own and member.link.silence > LOST_SILENCE
-            self._changes.notify()
+        def have_hung_up() -> bool:
+            return all(member.is_lost or not member.link.is_connected for member in self.workers.values())
 
-    def _admit(self, connection: Connection, hello: Fields) -> None:
-        name = hello.get("name")
-        if name not in self._expected:
+        await self._changes.until(have_hung_up, _GOODBYE_SECONDS)
+
+    def admit(self, connection: Connection, hello: Hello) -> None:
+        position = self._by_name.get(hello.name)
+        if position is None:
             connection.abort()
             return
-        member = self.workers.get(name)
-        returning = member is not None and member.worker == hello["worker"] and not member.lost
-        if member and not returning and not member.link.is_connected and not hello["lead"]:
-            # Its successor is here, and may come in once the ranks have been stopped.
-            member.lost = member.succeeded = True
-            connection.abort()
-            self._changes.notify()
+        member = self.workers.get(hello.worker_id)
+        if member is None and hello.lead_id is None and self._goodbye is None:
+            member = Member(hello.worker_id, position, hello.pod, hello.node, self._receive)
+            self.workers[member.id] = member
+        if member is None or member.is_lost:
+            refusal = self._goodbye or Bye(events.REPLACED, is_final=True)
+            connection.send(Envelope(Welcome(self._id, *refusal)))
+            connection.receiver = lambda _: None
             return
-        wanted = returning or (member is None and not hello["lead"] and not self.farewell)
-        refusal = None if wanted else self.farewell or {"words": "replaced", "final": True}
-        connection.write(encode({"kind": "welcome", "lead": self._id, "refusal": refusal}))
-        if not wanted:
-            connection.receiver = lambda *_: None
-            return
-        if member is None:
-            member = self.workers[name] = Member(name, hello["pod"], self._receive)
-            member.worker = hello["worker"]
+        connection.send(Envelope(Welcome(self._id)))
+        connection.on_close = self._changes.notify
         member.link.attach(connection)
         self._changes.notify()
 
-    def _receive(self, member: Member, fields: Fields, payload: bytes) -> None:
-        kind = fields["kind"]
-        if member.lost:
+    def admit_plain(self, name: str, link: Link) -> Callable[[], None]:
+        host_name = f"{self._job.name}-{name}"
+        member = Member(self._host.new_id(), self._by_name[name], host_name, "", self._receive)
+        member.has_agent = False
+        self.workers[member.id] = member
+        join(member.link, link)
+        if self._goodbye:
+            member.link.send(self._goodbye)
+        self._changes.notify()
+        return lambda: self._lose(member, events.WORKER_LOST)
+
+    def link_to(self, name: str) -> Link | None:
+        member = self.workers.get(self._held.get(self._by_name[name], "")) if name in self._by_name else None
+        return member.link if member else None
+
+    def has_worker(self, name: str) -> bool:
+        return any(member.own.name == name and not member.departure for member in self.workers.values())
+
+    def note_departure(self, member: Member, word: str, began_at: float) -> None:
+        """A worker that has lost touch for a while may leave for good afterwards."""
+        earlier = member.departure
+        if earlier and earlier.word != events.WORKER_FENCED:
             return
-        if kind == "data" and fields["stream"] != "output":
-            commands.deliver(self._commands, fields["stream"], payload)
+        if earlier:
+            began_at = min(began_at, earlier.began_at)
+        host = f"{self._job.name}-{member.own.name}"
+        has_successor = member.is_lost and self._has_successor(member)
+        member.departure = Departure(member.pod, host, word, began_at, has_successor)
+        self._departed(member)
+        self._changes.notify()
+
+    def _lose(self, member: Member, word: str) -> None:
+        if member.is_lost:
             return
-        if kind == "ran":
-            self._codes[fields["name"]] = fields["code"]
-        elif kind == "answer":
-            member.answers[fields["about"]] = fields["value"]
-        elif kind == "terminating":
-            member.terminating = True
-        else:
-            self._receiver(member, fields, payload)
-        if kind != "data":
+        member.is_lost = True
+        if self._goodbye is None:
+            self.note_departure(member, word, now() - member.link.silence)
+        if member.departure and self._has_successor(member):
+            member.departure = replace(member.departure, has_successor=True)
+        self._changes.notify()
+
+    def _has_successor(self, member: Member) -> bool:
+        others = (other for other in self.workers.values() if other is not member and not other.is_lost)
+        return any(other.own == member.own and other.link.is_connected for other in others)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for member in list(self.workers.values()):
+                if member.has_agent and not member.is_lost:
+                    self._check(member)
             self._changes.notify()
 
-    async def _accept_callers(self, callers: socket.socket) -> None:
-        while True:
-            caller, _ = await asyncio.get_running_loop().sock_accept(callers)
-            background(self._serve_caller(caller))
+    def _check(self, member: Member) -> None:
+        link = member.link
+        link.tick()
+        if link.silence > LOST_SILENCE:
+            self._lose(member, events.WORKER_SILENT if link.is_connected else events.WORKER_LOST)
+        elif not link.is_connected and link.silence > 1 and self._has_successor(member):
+            # Its node has closed the connection and another pod has its name, so its container has ended.
+            self._lose(member, events.WORKER_LOST)
+        elif link.undelivered > LOST_SILENCE and self._goodbye is None:
+            # It does not hear us, and is about to end. Only its silence proves that its ranks have stopped.
+            self.note_departure(member, events.WORKER_SILENT, now() - link.undelivered)
 
-    async def _serve_caller(self, caller: socket.socket) -> None:
-        """The other end is `rsh`."""
-        with caller, contextlib.suppress(OSError, MessageError):
-            await streams.ready(caller.fileno())
-            data, attached, _, _ = caller.recvmsg(1, socket.CMSG_SPACE(12), socket.MSG_CMSG_CLOEXEC)
-            descriptors, parser = array.array("i", attached[0][2] if attached else b""), Parser()
-            while not (found := parser.feed(data)) and data:
-                data = await streams.read(caller.fileno())
-            host = found[0][0]["host"] if found else ""
-            member = self.workers.get(host.partition(".")[0][len(self._job.name) + 1 :])
-            if member and len(descriptors) == 3:
-                code = await self._run(member, found[0][1], descriptors.tolist(), caller)
-                caller.send(b"%d\n" % code)
-                return
-            for descriptor in descriptors[2:]:
-                await streams.write(
-                    descriptor, f"airflow-mpi: {host} is not one of this job's workers\n".encode()
-                )
-            for descriptor in descriptors:
-                os.close(descriptor)
-
-    async def _run(
-        self, member: Member, command: bytes, descriptors: list[int], caller: socket.socket
-    ) -> int:
-        name, (stdin, stdout, stderr) = next(self._names), descriptors
-        member.link.send("run", command, name=name, caller=self._address)
-        copies = self._commands[name] = commands.Streams(
-            member.link, name, {0: stdin}, {1: stdout, 2: stderr}
-        )
-
-        async def result() -> int:
-            await copies.written()
-            await self._changes.until(lambda: name in self._codes)
-            return self._codes.pop(name)
-
-        ended, hung_up = background(result()), background(streams.ready(caller.fileno()))
-        await asyncio.wait([ended, hung_up], return_when=asyncio.FIRST_COMPLETED)
-        code = ended.result() if ended.done() else 255
-        ended.cancel()
-        hung_up.cancel()
-        await asyncio.wait([hung_up])
-        self._commands.pop(name).close()
-        member.link.send("close", name=name)
-        return code
+    def _receive(self, member: Member, message: Message) -> None:
+        if member.is_lost:
+            return
+        if isinstance(message, messages.Data) and message.stream == messages.OUTPUT:
+            self._receiver(member, message)
+            return
+        if isinstance(message, (messages.Data, messages.CommandExited)):
+            self._host.handle_command(message)
+            return
+        if isinstance(message, Answer):
+            member.answers[message.task] = message.value
+        elif isinstance(message, Terminating):
+            self.note_departure(member, events.WORKER_TERMINATED, now())
+        else:
+            self._receiver(member, message)
+        self._changes.notify()

@@ -1,59 +1,199 @@
-"""Messages between the agent's processes: two lengths, a JSON object with a ``kind``, and raw bytes."""
+"""The messages between the lead and its workers. Both run the same agent, so these have no version."""
 
 from __future__ import annotations
 
-import json
-import struct
-from typing import Any, Dict
+from typing import Any, NamedTuple, Union, get_args
 
-MAX_BYTES = 1024 * 1024
-_LENGTHS = struct.Struct("!II")
+from . import frames
 
-Fields = Dict[str, Any]
+# The tasks that the lead can ask of a pod.
+DRAIN = "drain"
+KILL = "kill"
+FREEZE = "freeze"
+STACKS = "stacks"
+CATCH_UP = "catch-up"  # There is nothing to do. The answer arrives after all that the pod has sent before.
 
-
-class MessageError(Exception):
-    """Nothing more can be read from this connection."""
-
-
-def encode(fields: Fields, payload: bytes = b"") -> bytes:
-    header = json.dumps(fields, separators=(",", ":")).encode()
-    _check_size(len(header) + len(payload))
-    return _LENGTHS.pack(len(header), len(payload)) + header + payload
+OUTPUT = "output"
+"""The stream that carries the output of a pod's ranks."""
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise MessageError(f"a message of {size} bytes is past the limit of {MAX_BYTES}")
+class Hello(NamedTuple):
+    """A worker's first message on each connection."""
+
+    name: str
+    """The position for which its pod was made."""
+    pod: str
+    node: str
+    worker_id: str
+    lead_id: str | None
+    """The lead that has taken it in, if one has."""
 
 
-class Parser:
-    def __init__(self) -> None:
-        self._buffer = bytearray()
+class Welcome(NamedTuple):
+    """The lead's answer to `Hello`."""
 
-    def feed(self, data: bytes) -> list[tuple[Fields, bytes]]:
-        """The messages that this data completes.
-
-        :raises MessageError: as soon as it is clear that the data is no message.
-        """
-        buffer, found = self._buffer, []
-        buffer += data
-        while len(buffer) >= _LENGTHS.size:
-            header, payload = _LENGTHS.unpack_from(buffer)
-            _check_size(header + payload)
-            middle = _LENGTHS.size + header
-            if len(buffer) < middle + payload:
-                break
-            found.append((_fields(buffer[_LENGTHS.size : middle]), bytes(buffer[middle : middle + payload])))
-            del buffer[: middle + payload]
-        return found
+    lead_id: str
+    refusal: str = ""
+    """If the lead has no use for the worker, this and the next field are those of a `Bye`."""
+    is_final: bool = True
 
 
-def _fields(header: bytearray) -> Fields:
+class Heartbeat(NamedTuple):
+    """A worker sends it, and the lead sends it back."""
+
+    sent_at: float
+
+
+class Data(NamedTuple):
+    stream: str
+    label: str
+    """In `OUTPUT`, the rank or program that printed it."""
+    payload: bytes
+    """Empty at the end of the stream."""
+
+
+class Credit(NamedTuple):
+    """This much of a stream has been dealt with, so that more can be sent."""
+
+    stream: str
+    size: int
+
+
+class Begin(NamedTuple):
+    """The lead starts a run, and gives the pod its position in that."""
+
+    restarts: int
+    name: str
+    role: int
+    role_index: int
+    pod: int
+    pods: int
+    first_rank: int
+    size: int
+    address: str
+    port: int
+
+
+class RankStarted(NamedTuple):
+    label: str
+    """The rank's number, or the position's name for a program that runs once in the pod."""
+    pid: int
+
+
+class RankExited(NamedTuple):
+    """The rank's launcher does not learn of this before the lead has answered with `Release`."""
+
+    label: str
+    pid: int
+    code: int | None
+    """None if its launcher has killed it."""
+
+
+class Release(NamedTuple):
+    pid: int
+
+
+class Finished(NamedTuple):
+    """All programs that the pod has started have ended, and their output has been sent."""
+
+
+class LeftoversStopped(NamedTuple):
+    """The pod is stopping what its ranks have left in the background."""
+
+
+class Ask(NamedTuple):
+    task: str
+
+
+class Answer(NamedTuple):
+    task: str
+    value: Any
+
+
+class Terminating(NamedTuple):
+    """The worker's pod has been told to stop."""
+
+
+class Fenced(NamedTuple):
+    """The worker has killed its ranks, because it had not heard the lead."""
+
+    restarts: int
+    """Identifies the run that those ranks belonged to."""
+    silence: float
+
+
+class Bye(NamedTuple):
+    termination_message: str
+    is_final: bool
+    """No other try of the lead follows."""
+
+
+class RunCommand(NamedTuple):
+    """A command that a launcher has given to our ``ssh``."""
+
+    name: str
+    payload: bytes
+
+
+class CommandExited(NamedTuple):
+    name: str
+    code: int
+
+
+class CloseCommand(NamedTuple):
+    name: str
+
+
+Message = Union[
+    Hello,
+    Welcome,
+    Heartbeat,
+    Data,
+    Credit,
+    Begin,
+    RankStarted,
+    RankExited,
+    Release,
+    Finished,
+    LeftoversStopped,
+    Ask,
+    Answer,
+    Terminating,
+    Fenced,
+    Bye,
+    RunCommand,
+    CommandExited,
+    CloseCommand,
+]
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+
+
+class Envelope(NamedTuple):
+    message: Message
+    number: int = 0
+    """Counts the messages that must arrive once and in order, from 1. The others have 0."""
+    received: int = 0
+    """The number of the last message that the sender has received."""
+
+
+def encode(envelope: Envelope) -> bytes:
+    message = envelope.message
+    values: list[Any] = list(message)
+    payload = values.pop() if isinstance(message, (Data, RunCommand)) else b""
+    header = {
+        "kind": type(message).__name__,
+        "values": values,
+        "number": envelope.number,
+        "received": envelope.received,
+    }
+    return frames.encode(header, payload)
+
+
+def decode(header: frames.Fields, payload: bytes) -> Envelope:
+    """:raises frames.MessageError: if it is none of these messages."""
     try:
-        fields = json.loads(header)
-    except (ValueError, RecursionError):
-        raise MessageError("a message's header is not JSON") from None
-    if not isinstance(fields, dict) or not isinstance(fields.get("kind"), str):
-        raise MessageError("a message has no kind")
-    return fields
+        kind = _KINDS[header["kind"]]
+        values = [*header["values"], payload] if kind in (Data, RunCommand) else header["values"]
+        return Envelope(kind(*values), int(header["number"]), int(header["received"]))
+    except (KeyError, TypeError, ValueError):
+        raise frames.MessageError("a message is of no known kind") from None

@@ -3,226 +3,361 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import json
-import os
-import re
-import socket
-import time
-from typing import Callable, NamedTuple, Sequence
+import math
+from dataclasses import replace
+from typing import Callable
 
-from . import hangs, patterns, streams
+from . import events, hangs, judge, messages
 from .console import Console
-from .job import Job
-from .lines import Lines
+from .events import Hang, Interruption, Verdict
+from .host import LeadHost
+from .job import FENCE_SILENCE, LOST_SILENCE, PER_POD, PER_RANK, Job
+from .judge import Evidence, Policy
 from .members import Member, Members
-from .messages import Fields
-from .processes import Changes, Processes, background
+from .messages import Begin, Message, RankExited, RankStarted, Release
+from .output.progress import Progress
+from .output.transcript import LAUNCHER, Transcript
+from .positions import Position
+from .waiting import Changes, background, now
 
-_SETTLE_SECONDS = 2.0
-"""A rank that has raised can take longer to exit than those that it takes with it."""
-_ABORT_SECONDS = 30.0
-"""Open MPI 5 may hang while it aborts a job whose other ranks were still starting."""
+_REACHABLE_SILENCE = 5.0
 _EARLY_EXIT_SECONDS = 30.0
-_PORTS = range(20_000, 30_000)
-_OUT_OF_SIGHT = 500
-"""Lines after which a rank's last ones are repeated, since a report is made from the end of the log."""
-
-
-class Failure(NamedTuple):
-    label: str
-    member: Member
-    code: int
-    tail: str
-    at: float
-    line_count: int
-
-    @property
-    def who(self) -> str:
-        return (
-            f"{'rank' if self.label.isdigit() else 'the launcher of'} {self.label} in pod {self.member.pod}"
-        )
-
-    def says(self, pattern: str) -> str | None:
-        return next((line for line in self.tail.splitlines() if re.search(pattern, line)), None)
+_FREEZE_SECONDS = 5.0
+_STACKS_SECONDS = 10.0
+_PAUSE_SILENCE = FENCE_SILENCE - 5
+"""A worker can count its silence from a few seconds earlier than the lead does."""
+_CATCH_UP_SECONDS = LOST_SILENCE + 5
+"""This outlasts any cut that a worker survives."""
+_SURVIVED_SECONDS = 60.0
+"""A failure that the user's launcher has outlived for this long did not end the run."""
 
 
 class Run:
     def __init__(
-        self, job: Job, members: Members, processes: Processes, console: Console, changes: Changes
+        self,
+        job: Job,
+        host: LeadHost,
+        members: Members,
+        console: Console,
+        progress: Progress,
+        changes: Changes,
+        restarts: int,
     ) -> None:
-        self.code: int | None = None
-        """The program's, once it has ended by itself."""
-        self.failures: list[Failure] = []
-        """In the order in which the ranks failed."""
-        self.stalled = False
-        self.hang: str | None = None
-        """What the stacks show, if they were taken."""
-        self._job, self._members, self._processes = job, members, processes
-        self._console, self._changes = console, changes
-        self._places: dict[int, Member] = {}
-        self._ended: list[int] = []
-        self._finished: dict[str, int] = {}
-        self._held = False
-        """A rank has timed out. mpirun must not hear of it before we have the others' stacks."""
-        self._stopping = self._noted_early_exit = False
+        self.positions: dict[Member, Position] = {}
+        """The pods that take part."""
+        self.transcript = Transcript()
+        self._job = job
+        self._host = host
+        self._members = members
+        self._console = console
+        self._progress = progress
+        self._changes = changes
+        self._restarts = restarts
+        self._evidence = Evidence()
+        self._port = 0 if job.has_launcher else host.free_port()
+        self._started: dict[str, Member] = {}
+        """The pod of each rank and program, by its label."""
+        self._labels: dict[Member, set[str]] = {}
+        self._succeeded: set[str] = set()
+        self._finished: set[Member] = set()
+        self._held: list[tuple[Member, int]] = []
+        """The ranks whose launcher must not learn of their exit yet."""
+        self._timed_out: list[int] = []
+        """The ranks that have waited for another in vain, if no other rank has failed."""
         self._launcher: asyncio.Future[None] | None = None
+        self._is_launcher_paused = False
+        self._is_taking_stacks = False
+        self._is_stopping = False
+        self._has_noted_early_exit = False
 
-    def start(self, argv: Sequence[str], restarts: int, address: str) -> None:
-        members, slots = (
-            self._members.all,
-            {self._members.own.name: self._job.groups[0][2], **self._job.workers},
-        )
-        self._console.control(f"run {restarts}")
-        self._console.alive_at = time.monotonic()
-        place: Fields = {"restarts": restarts, "job": self._job.name, "pods": len(members), "first_rank": 0}
-        if self._job.ranks:
-            port, host = _free_port(address), f"[{address}]" if ":" in address else address
-            place.update(size=sum(slots.values()), address=address, port=port, endpoint=f"{host}:{port}")
-        for index, member in enumerate(members):
-            member.link.send("begin", name=member.name, pod=index, local_size=slots[member.name], **place)
-            place["first_rank"] += slots[member.name]
-        if not self._job.ranks:
-            self._processes.set_variable("AIRFLOW_MPI_RESTART", restarts)
-            self._launcher = background(self._launch(argv))
+    def start(self) -> None:
+        self._progress.alive_at = now()
+        self.add_members()
+        if self._job.has_launcher:
+            self._launcher = background(self._launch())
 
-    def receive(self, member: Member, fields: Fields, payload: bytes) -> None:
-        kind, label = fields["kind"], fields.get("label", "")
-        if kind == "started" and label.isdigit():
-            self._places[int(label)] = member
-            self._ended = (
-                [rank for rank in self._ended if rank != int(label)] if self._job.own_line else self._ended
-            )
-            self._console.control(f"rank-start {label} {member.pod}")
-        elif kind == "leftovers":
+    def add_members(self) -> None:
+        """Tell each pod its position. Only an elastic job gains pods after its start."""
+        dealt = self._members.deal()
+        roles = self._job.roles
+        size = sum(roles[position.role].ranks for position in dealt.values())
+        first_rank = 0
+        for number, (member, position) in enumerate(dealt.items()):
+            if member not in self.positions:
+                self.positions[member] = position
+                self._labels[member] = set()
+                begin = Begin(
+                    restarts=self._restarts,
+                    name=position.name,
+                    role=position.role,
+                    role_index=position.index,
+                    pod=number,
+                    pods=len(dealt),
+                    first_rank=first_rank,
+                    size=size,
+                    address=self._host.identity.address,
+                    port=self._port,
+                )
+                member.link.send(begin)
+            first_rank += roles[position.role].ranks
+
+    def interrupt(self, interruption: Interruption) -> None:
+        self._evidence = replace(self._evidence, interruption=interruption)
+
+    def receive(self, member: Member, message: Message) -> None:
+        if member not in self.positions:
+            return
+        if isinstance(message, RankStarted):
+            self._started[message.label] = member
+            self._labels[member].add(message.label)
+            self._succeeded.discard(message.label)
+            self.transcript.add_start(message.label, member.pod)
+        elif isinstance(message, RankExited):
+            self._rank_exited(member, message)
+        elif isinstance(message, messages.Finished):
+            self._finished.add(member)
+        elif isinstance(message, messages.LeftoversStopped):
             self._console.say(
                 f"the ranks in {member.pod} have ended; stopping what they left in the background"
             )
-        elif kind == "finished":
-            self._finished[member.name] = fields["code"]
-            if len(self._finished) == len(self._members.all) or (fields["code"] and not self.failures):
-                self.code = next(filter(None, self._finished.values()), 0)
-        elif kind == "exited":
-            if fields["code"] and not self._stopping and self._failed(member, label, fields["code"], payload):
-                self._held = True
-                return
-            self._ended += [int(label)] if fields["code"] == 0 and label.isdigit() else []
-            member.link.send("noted", pid=fields["pid"])
+        elif isinstance(message, messages.Fenced) and message.restarts == self._restarts:
+            self._members.note_departure(member, events.WORKER_FENCED, now() - message.silence)
 
-    def _failed(self, member: Member, label: str, code: int, tail: bytes) -> bool:
-        """Returns whether it was the first, and had waited for another rank in vain."""
-        now = time.monotonic()
-        self.failures = [each for each in self.failures if each.at > now - 2 * _ABORT_SECONDS]
-        text = tail.decode(errors="replace")
-        self.failures.append(Failure(label, member, code, text, now, self._console.line_count))
-        if label.isdigit():
-            self._console.control(f"rank-exit {label} {member.pod} {code}")
-        return label.isdigit() and all(each.says(patterns.TIMED_OUT) for each in self.failures)
+    def printed(self, pod: str, label: str, text: bytes) -> None:
+        # What ranks print on SIGTERM says nothing of why the run has ended.
+        if not self._is_stopping:
+            self.transcript.add_output(label, pod, text)
 
-    async def watch(self, interrupted: Callable[[], object], restarts_on: Callable[[int], bool]) -> None:
-        """Return when the program has ended, or has to be stopped."""
-        while True:
-            await self._changes.until(lambda: interrupted() or self._held or self._is_over(restarts_on))
-            if interrupted() or not (self._held or self.stalled):
-                return
-            await self._take_stacks()
-            if self.stalled or not self._job.own_line:
-                return
+    def go_on_without(self, member: Member) -> bool:
+        """Let a worker go whose ranks have all succeeded, and return whether that was possible."""
+        if self._is_stopping or not self._has_succeeded(member):
+            return False
+        if self._job.has_launcher:
+            # mpirun would kill the other ranks when it loses this worker's daemon.
+            self._host.programs.pause_launcher()
+            self._is_launcher_paused = True
+        self._finished.add(member)
+        return True
 
-    def _is_over(self, restarts_on: Callable[[int], bool]) -> bool:
-        job, now = self._job, time.monotonic()
-        if self.code is not None:
-            return True
-        if self.failures and not job.own_line:
-            waited = now - self.failures[0].at > (_SETTLE_SECONDS if job.ranks else _ABORT_SECONDS)
-            return waited or any(restarts_on(failure.code) for failure in self.failures)
-        silence = now - self._console.alive_at
-        early = self._ended and len(self._ended) < len(self._places)
-        if early and silence > _EARLY_EXIT_SECONDS and not self._noted_early_exit:
-            self._noted_early_exit = True
-            self._console.say(
-                f"{hangs.spans(self._ended)} ended, and the others have been silent for {silence:.0f} s. "
-                "If they "
-                "wait in MPI_Init or a collective, they will wait until a time limit stops the job"
+    def _has_succeeded(self, member: Member) -> bool:
+        job = self._job
+        labels = self._labels[member]
+        role = job.roles[self.positions[member].role]
+        if role.start == PER_POD:
+            return self.positions[member].name in self._succeeded
+        if role.start == PER_RANK:
+            have_all_started = len(labels) >= role.ranks
+        else:
+            have_all_started = len(self._started) == job.launched_ranks
+        return have_all_started and self._succeeded.issuperset(labels)
+
+    def _rank_exited(self, member: Member, exited: RankExited) -> None:
+        is_stalled = self._evidence.stalled_at is not None
+        is_failure = bool(exited.code) and not (self._is_stopping or is_stalled)
+        if exited.code and is_failure:
+            self._rank_failed(member, exited.label, exited.code)
+        elif exited.code == 0 and not (self._is_stopping or member.departure):
+            self._succeeded.add(exited.label)
+        # mpirun kills all ranks as soon as one has ended badly, also those that are still saving their state.
+        ends_run = is_failure and not self._job.custom_launcher
+        is_being_stopped = self._is_stopping or (member.departure is not None and not self._job.elastic)
+        needs_stacks = self._is_taking_stacks or bool(self._timed_out)
+        if needs_stacks or (self._job.has_launcher and (ends_run or is_being_stopped)):
+            self._held.append((member, exited.pid))
+        else:
+            member.link.send(Release(exited.pid))
+
+    def _rank_failed(self, member: Member, label: str, code: int) -> None:
+        if self._job.custom_launcher:
+            self.transcript.forget_failures_before(now() - _SURVIVED_SECONDS)
+        is_first = not self.transcript.has_failures
+        self.transcript.add_failure(label, member.pod, code, now())
+        if (is_first or self._timed_out) and self.transcript.shows_timeout(label):
+            self._timed_out.append(int(label))
+        else:
+            self._timed_out = []
+        role = self._job.roles[self.positions[member].role]
+        has_own_launcher = self._job.has_launcher or (role.start == PER_POD and label.isdigit())
+        may_go_on = self._job.custom_launcher and has_own_launcher
+        if self._evidence.failed_at is None and not may_go_on:
+            self._evidence = replace(self._evidence, failed_at=now())
+
+    def evidence(self) -> Evidence:
+        evidence = self._evidence
+        if not self._is_stopping:
+            evidence = replace(
+                evidence,
+                program_code=self._program_code(),
+                silent_since=self._progress.alive_at if self._are_all_reachable() else None,
             )
-        # With a pod out of reach, silence is no sign of a hang.
-        reachable = all(member.link.silence < 5 for member in self._members.workers.values())
-        self.stalled = bool(job.stall_limit and silence > job.stall_limit and reachable)
-        return self.stalled
+        if evidence.failed_at is not None and not self._is_stopping:
+            evidence = replace(evidence, findings=self.transcript.findings())
+        needed = (member for member in self.positions if member.id in self._members.workers)
+        departures = [member.departure for member in needed if member.departure]
+        return replace(evidence, departures=[] if self._job.elastic else departures)
+
+    def _program_code(self) -> int | None:
+        if self._job.has_launcher:
+            have_all_succeeded = self._is_launcher_paused and len(self._succeeded) == len(self._started)
+            return 0 if have_all_succeeded else self._evidence.program_code
+        deciding = [member for member, each in self.positions.items() if self._job.roles[each.role].decides]
+        if not self._finished.issuperset(deciding):
+            return None
+        have_succeeded = all(map(self._has_succeeded, deciding))
+        return 0 if have_succeeded and self._evidence.failed_at is None else 1
+
+    def _are_all_reachable(self) -> bool:
+        return all(member.is_lost or member.link.silence < _REACHABLE_SILENCE for member in self.positions)
+
+    async def watch(self, policy: Policy) -> bool:
+        """Return when the program has ended or has to be stopped, and say whether it has succeeded."""
+        while True:
+            if self._job.elastic:
+                self.add_members()
+                present = (each.name for member, each in self.positions.items() if not member.departure)
+                self._host.list_workers(list(present))
+            if self._timed_out:
+                await self._take_stacks()
+                self._release_held()
+            if not self._are_all_reachable():
+                self._evidence = replace(self._evidence, unreachable_at=now())
+            evidence = self.evidence()
+            stop_time = judge.stop_time(evidence, policy)
+            if now() >= stop_time or (evidence.hang and evidence.failed_at is not None):
+                break
+            await self._changes.next(min(stop_time, self._note_early_exit()))
+        self._evidence = evidence
+        if judge.lacks_culprit(evidence):
+            await self._catch_up()
+        elif judge.stall_time(evidence, policy) == stop_time:
+            self._evidence = replace(evidence, stalled_at=now())
+            await self._take_stacks()
+        has_succeeded = judge.judge(self._evidence).cause == events.SUCCESS
+        if not has_succeeded:
+            self._is_stopping = True
+            self._evidence = replace(self._evidence, findings=self.transcript.findings(fresh=True))
+        return has_succeeded
+
+    async def _catch_up(self) -> None:
+        """Wait for the reports that a broken connection has held up."""
+
+        def has_news() -> bool:
+            return not judge.lacks_culprit(self.evidence())
+
+        await self._members.ask(list(self.positions), messages.CATCH_UP, _CATCH_UP_SECONDS, has_news)
+        self._evidence = replace(self.evidence(), caught_up_at=now())
+
+    def _note_early_exit(self) -> float:
+        """Say once that some ranks have ended long before the others. Returns when to look again."""
+        ended = self._ended_ranks()
+        ranks = sum(label.isdigit() for label in self._started) if ended else 0
+        if self._has_noted_early_exit or len(ended) == ranks:
+            return math.inf
+        due = self._progress.alive_at + _EARLY_EXIT_SECONDS
+        if now() < due:
+            return due
+        self._has_noted_early_exit = True
+        self._console.say(
+            f"{hangs.spans(ended)} ended, and the others have been silent for {_EARLY_EXIT_SECONDS:.0f} s. "
+            "If they wait in MPI_Init or a collective, they will wait until a time limit stops the job"
+        )
+        return math.inf
+
+    def _ended_ranks(self) -> list[int]:
+        return [int(label) for label in self._succeeded if label.isdigit()]
 
     async def _take_stacks(self) -> None:
-        await self._members.ask("freeze", 5)
-        self._stopping = True
+        pods = list(self.positions)
+        self._is_taking_stacks = True
+        await self._members.ask(pods, messages.FREEZE, _FREEZE_SECONDS)
+        timed_out = self._timed_out
+        answers = await self._members.ask(pods, messages.STACKS, _STACKS_SECONDS)
+        self._timed_out = []
+        self._is_taking_stacks = False
         stacks = {
-            int(rank): [hangs.Frame(*frame) for frame in frames]
-            for pod in await self._members.ask("stacks", 10)
-            for rank, frames in pod.items()
+            int(label): [hangs.Frame(*frame) for frame in frames]
+            for answer in answers.values()
+            for label, frames in answer.items()
         }
-        timed_out = [int(each.label) for each in self.failures if each.label.isdigit()] if self._held else []
-        if (stacks or self.stalled) and not any(
-            each.link.silence > 5 for each in self._members.workers.values()
-        ):
-            hang = hangs.judge(stacks, self._ended, timed_out)
-            pod = None if hang.rank is None else self._places[hang.rank].pod
-            self.hang = hang.finding if pod is None else f"rank {hang.rank} in pod {pod} {hang.finding}"
-            self._console.control(f"hang {json.dumps({**hang._asdict(), 'pod': pod})}")
-            for line in hang.stacks:
-                self._console.say(line)
-        if self._job.own_line and not self.stalled:
-            self._stopping = False
-            for member in self._members.all:
-                member.link.send("release")
-        self._held = False
+        is_stall = self._evidence.stalled_at is not None
+        if not (is_stall or (stacks and timed_out)) or not self._are_all_reachable():
+            return
+        hang = self._with_pod(hangs.judge(stacks, self._ended_ranks(), timed_out))
+        self._evidence = replace(self._evidence, hang=hang)
+        for line in hang.stacks:
+            self._console.say(line)
 
-    async def stop(self, grace: float) -> None:
-        """Give the ranks, and then the launcher, this long after SIGTERM. Then kill what is left."""
-        self._stopping, end = True, time.monotonic() + grace
-        if grace:
-            await self._members.ask("drain", grace)
-        if self._launcher and not self._launcher.done() and end > time.monotonic():
-            is_mpirun = await self._processes.script("terminate_program")[1] == 0
-            await asyncio.wait([self._launcher], timeout=0.1 if is_mpirun else max(0, end - time.monotonic()))
-        await self._members.ask("kill")
+    def _with_pod(self, hang: Hang) -> Hang:
+        member = self._started.get(str(hang.rank))
+        return replace(hang, pod=member.pod) if member else hang
+
+    def _release_held(self) -> None:
+        """Let a launcher go on that was kept waiting only for the stacks."""
+        if self._job.has_launcher and not self._job.custom_launcher:
+            return
+        while self._held:
+            member, pid = self._held.pop()
+            member.link.send(Release(pid))
+
+    async def stop(self, must_hurry: Callable[[], bool]) -> list[Member]:
+        """Give the ranks and then the launcher the grace period, and kill what is left.
+
+        :param must_hurry: says whether the grace period has to be cut short.
+        :return: the pods in which a process did not end.
+        """
+        deadline = now() + self._job.grace
+        pods = list(self.positions)
+        if not must_hurry():
+            await self._members.ask(pods, messages.DRAIN, self._job.grace, must_hurry)
+        if self._launcher and not self._launcher.done() and self._job.custom_launcher:
+            terminating = background(self._host.programs.terminate_launcher())
+            terminating.add_done_callback(lambda _: self._changes.notify())
+            await self._changes.until(lambda: terminating.done() or must_hurry(), deadline - now())
+            terminating.cancel()
+        answers = await self._members.ask(pods, messages.KILL)
         if self._launcher:
-            await self._launcher
-        for failure in self.failures[:4]:
-            if self._console.line_count - self.failures[0].line_count > _OUT_OF_SIGHT:
-                for line in failure.tail.splitlines():
-                    self._console.control(f"again {line}")
-                self._console.control(f"rank-exit {failure.label} {failure.member.pod} {failure.code}")
+            await asyncio.wait([self._launcher], timeout=1)
+            self._launcher.cancel()
+        return [member for member, has_ended in answers.items() if not has_ended]
 
-    async def _launch(self, argv: Sequence[str]) -> None:
-        reader, writer = os.pipe()
-        pid, ended = self._processes.start(argv, (None, writer, writer))
-        os.close(writer)
-        with open(f"{self._job.folder}/program", "w") as file:
-            file.write(f"{pid}\n")
-        lines = Lines(b"")
-        copying = background(self._copy(reader, lines))
-        code = await ended
-        # Something that the program left behind may hold its output open.
-        await asyncio.wait([copying], timeout=0.5)
-        await self._console.written()
-        await asyncio.wait([copying], timeout=0.1)
-        copying.cancel()
-        await asyncio.wait([copying])
-        os.close(reader)
-        self._console.output(lines.close())
-        self.code = self.code if self._stopping else code
+    def verdict(self) -> Verdict:
+        verdict = judge.judge(self.evidence())
+        return replace(verdict, output=self.transcript.last_lines(verdict))
+
+    async def _guard_launcher(self) -> None:
+        """Pause mpirun while a worker may have killed its daemon, or it would kill all ranks at once."""
+        pods = list(self.positions)
+        if self._job.launched_ranks is None or not all(member.has_agent for member in pods):
+            return
+        while True:
+            await self._changes.until(
+                lambda: any(each.seconds_out_of_touch > _PAUSE_SILENCE for each in pods)
+            )
+            self._host.programs.pause_launcher()
+            await self._members.ask(pods, messages.CATCH_UP)
+            if self._is_launcher_paused or any(member.departure for member in pods):
+                return
+            self._host.programs.resume_launcher()
+            await asyncio.sleep(1)
+
+    async def _launch(self) -> None:
+        guarding = background(self._guard_launcher())
+        try:
+            code = await self._host.programs.run_launcher(self._launcher_printed)
+        finally:
+            guarding.cancel()
+        await self._print_launcher_lines(self.transcript.end_of_launcher())
+        if not self._is_stopping:
+            self._evidence = replace(self._evidence, program_code=code)
         self._changes.notify()
 
-    async def _copy(self, reader: int, lines: Lines) -> None:
-        while data := await streams.read(reader):
-            now = time.monotonic()
-            if text := lines.feed(data, now) + lines.unfinished(now):
-                self._console.output(text)
-                await self._console.written()
+    async def _launcher_printed(self, text: bytes) -> None:
+        has_plain_ranks = not all(member.has_agent for member in self.positions)
+        text = self.transcript.from_launcher(text, trusts_reports=has_plain_ranks and not self._is_stopping)
+        await self._print_launcher_lines(text)
 
-
-def _free_port(address: str) -> int:
-    """Jobs on a node's network share its ports. These lie below those of outgoing connections."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    while True:
-        port = _PORTS[int.from_bytes(os.urandom(2), "big") % len(_PORTS)]
-        with contextlib.suppress(OSError), socket.create_server((address, port), family=family):
-            return port
+    async def _print_launcher_lines(self, text: bytes) -> None:
+        self._progress.read(text, now())
+        self.printed("", LAUNCHER, text)
+        self._console.print(text)
+        await self._console.flush()

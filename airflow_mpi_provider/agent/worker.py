@@ -1,151 +1,186 @@
-"""``worker JOB.json``: dials the lead, and hosts its ranks until it has ended for good."""
+"""The agent of every pod but the first. It dials the lead, and hosts ranks until the lead has ended."""
 
 from __future__ import annotations
 
 import asyncio
-import os
-import signal
-import socket
-import sys
-import time
 
-from . import names, tls
+from . import events
+from .console import Console
+from .host import WorkerHost
 from .job import FENCE_SILENCE, LEAD_LOST_SILENCE, Job
 from .link import Connection, Link
-from .messages import Fields, encode
+from .messages import Bye, Envelope, Fenced, Hello, Message, Terminating, Welcome
 from .pod import Pod
-from .processes import Changes, Processes, background
+from .waiting import Changes, background, now
 
 _REDIAL_SECONDS = 5.0
 """After this silence a new connection is quicker than TCP's next try on the old one."""
 _ANSWER_SECONDS = 3.0
-_SIGTERM_EXIT = 143
+"""How long a worker that is told to stop waits for the lead's order to drain."""
+_WELCOME_SECONDS = 5.0
 
 
 class Worker:
-    def __init__(self, job: Job, name: str, pod_name: str) -> None:
-        self._job, self._changes, self._processes = job, Changes(), Processes(job)
-        self._hello = {"kind": "hello", "name": name, "pod": pod_name, "worker": os.urandom(8).hex()}
-        self._pod = Pod(job, self._processes)
-        self._tls = tls.context(job.key_file, server=False)
-        self._lead: str | None = None
+    def __init__(self, job: Job, host: WorkerHost, name: str) -> None:
+        self._job = job
+        self._host = host
+        self._name = name
+        self._id = host.new_id()
+        self._changes = Changes()
+        self._console = Console(host)
+        self._pod = Pod(job, host, self._console)
+        self._lead_id: str | None = None
         """Tells one try of the lead from the next."""
-        self._former_lead: str | None = None
-        """It has said goodbye, but answers for as long as it writes its log."""
-        self._farewell: Fields | None = None
-        self._address, self._why = "", "no answer yet"
-        self._terminating = False
+        self._former_lead_id: str | None = None
+        """That lead has said goodbye, but still answers for as long as it writes its log."""
+        self._goodbye: Bye | None = None
+        self._dial_error = "no answer yet"
+        self._is_terminating = False
 
     async def run(self) -> int:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._terminate)
+        """Returns the exit code."""
+        self._host.on_sigterm(self._terminate)
         await self._pod.listen()
-        words = await self._serve()
-        if self._job.keeps_workers and words != "replaced":
-            await self._changes.until(lambda: self._terminating)
-        self._job.last_words("terminated" if self._terminating else words, self._pod.restarts)
-        return _SIGTERM_EXIT if self._terminating else 0
+        ending = await self._serve_leads()
+        if self._job.keeps_workers and ending != events.REPLACED:
+            await self._changes.until(lambda: self._is_terminating)
+        await self._console.close(in_cluster=self._job.in_cluster)
+        self._set_termination_message(events.TERMINATED if self._is_terminating else ending)
+        return events.SIGTERM_EXIT if self._is_terminating else 0
 
-    async def _serve(self) -> str:
-        """Returns the termination message."""
-        job, words = self._job, ""
-        for _ in range(job.backoff_limit + 1):
-            self._lead = self._farewell = None
-            self._pod.link = link = Link(self._receive)
-            dialling = background(self._dial())
-            if not await self._changes.until(lambda: self._lead or self._terminating, job.patience or None):
-                print(
-                    f"airflow-mpi: the lead has not answered in {job.patience} s: {self._why}",
-                    file=sys.stderr,
-                )
-            farewell = await self._attend(link) if self._lead else None
-            dialling.cancel()
-            if link.connection:
-                link.connection.abort()
-            if not self._lead:
+    async def _serve_leads(self) -> str:
+        """Serve each try of the lead, and return the termination message."""
+        ending = ""
+        for _ in range(self._job.backoff_limit + 1):
+            goodbye = await self._serve_lead()
+            if goodbye is None:
                 break
-            words = farewell["words"] if farewell else "lead-lost"
-            self._former_lead = self._lead if farewell else None
-            if self._terminating and not farewell:
-                await self._pod.drain()
-            if words != "released" or not (farewell and farewell["final"]):
-                await self._pod.kill()
-            if not farewell:
-                await self._changes.until(lambda: self._terminating, LEAD_LOST_SILENCE - FENCE_SILENCE)
-            if self._terminating or (farewell and farewell["final"]):
+            ending = goodbye.termination_message
+            if goodbye.is_final or self._is_terminating:
                 break
-        return words
+        return ending
 
-    async def _attend(self, link: Link) -> Fields | None:
-        while not await self._changes.until(lambda: self._farewell, 1):
+    async def _serve_lead(self) -> Bye | None:
+        """Returns None if no lead has answered."""
+        self._lead_id = None
+        self._goodbye = None
+        link = self._pod.link = Link(self._receive, is_worker=True)
+        dialling = background(self._dial(link))
+        timeout = self._job.start_timeout
+        if not await self._changes.until(lambda: self._lead_id or self._is_terminating, timeout):
+            self._console.say(f"the lead has not answered in {timeout} s: {self._dial_error}")
+        goodbye = await self._attend(link) if self._lead_id else None
+        dialling.cancel()
+        if link.connection:
+            link.connection.abort()
+        if goodbye:
+            await self._end_run(goodbye)
+        return goodbye
+
+    async def _attend(self, link: Link) -> Bye:
+        """Return the lead's goodbye, or one of our own if the lead stays silent."""
+        is_fenced = False
+        reaches_cluster: asyncio.Future[bool] | None = None
+        while True:
+            limit = LEAD_LOST_SILENCE if is_fenced else FENCE_SILENCE
+            await self._changes.until(lambda: self._goodbye, min(1.0, limit - link.silence + 0.01))
+            if self._goodbye:
+                self._former_lead_id = self._lead_id
+                return self._goodbye
             link.tick()
-            if link.silence > (_ANSWER_SECONDS * 2 if self._terminating else FENCE_SILENCE):
-                break
-        return self._farewell
+            self._changes.notify()
+            if self._is_terminating and self._pod.is_drained and link.silence > 2 * _ANSWER_SECONDS:
+                return Bye(events.LEAD_LOST, is_final=True)
+            if link.silence <= FENCE_SILENCE:
+                is_fenced = False
+            elif not is_fenced:
+                is_fenced = True
+                self._fence(link)
+                reaches_cluster = background(self._reaches_cluster())
+            elif link.silence > LEAD_LOST_SILENCE and reaches_cluster:
+                return Bye(events.LEAD_LOST if await reaches_cluster else events.CUT_OFF, is_final=False)
+
+    def _fence(self, link: Link) -> None:
+        """Kill the ranks, since the lead is about to start others. If it comes back, it restarts them."""
+        if self._pod.has_run:
+            link.send(Fenced(self._pod.restarts, link.silence))
+            background(self._pod.kill())
+
+    async def _reaches_cluster(self) -> bool:
+        if not self._job.in_cluster:
+            return True
+        return await self._host.dns_answers() or await self._host.api_server_answers()
+
+    async def _end_run(self, goodbye: Bye) -> None:
+        if goodbye.termination_message != events.RELEASED or not goodbye.is_final:
+            await self._pod.kill()
+        elif self._pod.may_outlast_job and self._job.keeps_programs:
+            await self._pod.run_to_end()
+        elif self._pod.may_outlast_job:
+            await asyncio.wait([background(self._pod.drain())], timeout=self._job.grace)
 
     def _terminate(self) -> None:
-        if self._terminating:
+        if self._is_terminating:
             return
-        self._terminating = True
-        self._job.last_words("terminated", self._pod.restarts)
-        self._pod.link.send("terminating")
+        self._is_terminating = True
+        self._set_termination_message(events.TERMINATED)
+        self._pod.link.send(Terminating())
         self._changes.notify()
         # The lead answers at once. If it cannot be heard, the ranks here must still have their warning.
         asyncio.get_running_loop().call_later(_ANSWER_SECONDS, lambda: background(self._pod.drain()))
 
-    def _receive(self, fields: Fields, payload: bytes) -> None:
-        if fields["kind"] == "bye":
-            self._farewell = fields
+    def _set_termination_message(self, word: str) -> None:
+        if self._pod.restarts > self._job.restarts:
+            word += f"{events.RESTART_COUNT}{self._pod.restarts}"
+        self._host.set_termination_message(word)
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Bye):
+            self._goodbye = message
             self._changes.notify()
         else:
-            self._pod.receive(fields, payload)
+            self._pod.receive(message)
 
-    async def _dial(self) -> None:
-        # With each worker's own name, all that the program may look up exist by the time that it starts.
-        own = f"{self._job.name}-{self._hello['name']}" + "".join(self._job.lead.partition(".")[1:])
-        pause = min(1.0, max(0.125, len(self._job.workers) / 100))
-        await asyncio.get_running_loop().run_in_executor(None, names.wait_for, [own, self._job.lead], pause)
-        link, began = self._pod.link, time.monotonic()
+    async def _dial(self, link: Link) -> None:
+        began_at = now()
+        pods = sum(role.pods for role in self._job.roles)
         while True:
             await self._changes.until(lambda: not link.is_connected or link.silence > _REDIAL_SECONDS)
             try:
-                await self._connect()
+                await self._connect(link)
             except (OSError, asyncio.TimeoutError) as error:
-                self._why = f"{self._job.lead}: {str(error) or 'timed out'}"
-                # Quick at first, when start-up time counts, but never a storm of look-ups.
-                eager = (time.monotonic() - began) * len(self._job.workers) < 60
-                await asyncio.sleep(0.1 if eager else 1)
+                self._dial_error = str(error) or "timed out"
+                # Calls are frequent at first, when start-up time counts. A large job slows down sooner.
+                is_eager = (now() - began_at) * pods < 120
+                await asyncio.sleep(0.1 if is_eager else 1)
 
-    async def _connect(self) -> None:
-        loop = asyncio.get_running_loop()
-        if not self._lead:
-            self._address = str(
-                (await loop.getaddrinfo(self._job.lead, None, type=socket.SOCK_STREAM))[0][4][0]
-            )
-
-        def welcomed(fields: Fields, _: bytes) -> None:
-            if self._lead in (None, fields["lead"]) and fields["lead"] != self._former_lead:
-                self._lead, self._farewell = fields["lead"], self._farewell or fields["refusal"]
-                self._pod.link.attach(connection)
-            else:
-                connection.abort()
-            self._changes.notify()
-
-        connection: Connection = await tls.dial(self._address, self._job.port, self._tls, welcomed)
+    async def _connect(self, link: Link) -> None:
+        connection = await self._host.dial(same_lead=self._lead_id is not None)
+        connection.receiver = lambda envelope: self._receive_welcome(link, connection, envelope.message)
+        connection.on_close = self._changes.notify
+        identity = self._host.identity
         try:
-            connection.write(encode({**self._hello, "lead": self._lead}))
+            connection.send(Envelope(Hello(self._name, identity.pod, identity.node, self._id, self._lead_id)))
             await self._changes.until(
-                lambda: self._pod.link.connection is connection or not connection.is_open, 15
+                lambda: link.connection is connection or not connection.is_open, _WELCOME_SECONDS
             )
         finally:
-            if self._pod.link.connection is not connection:
+            if link.connection is not connection:
                 connection.abort()
         if not connection.is_open:
             raise ConnectionError("the connection was closed")
 
-
-def main(path: str) -> int:
-    async def run() -> int:
-        name = f"{os.environ['AIRFLOW_MPI_GROUP']}-{os.environ['AIRFLOW_MPI_INDEX']}"
-        return await Worker(Job.read(path), name, os.environ["AIRFLOW_MPI_POD"]).run()
-
-    return asyncio.new_event_loop().run_until_complete(run())
+    def _receive_welcome(self, link: Link, connection: Connection, message: Message) -> None:
+        if (
+            not isinstance(message, Welcome)
+            or message.lead_id == self._former_lead_id
+            or self._lead_id not in (None, message.lead_id)
+        ):
+            connection.abort()
+        elif message.refusal:
+            self._lead_id = message.lead_id
+            self._goodbye = Bye(message.refusal, message.is_final)
+        else:
+            self._lead_id = message.lead_id
+            link.attach(connection)
+        self._changes.notify()

@@ -69,7 +69,8 @@ async def doctor(
     """
     sample = {"name": "doctor", "namespace": namespace, "image": "none" if image is None else image}
     parse_job("mpi", sample | {"command": ["true"]}, Path())
-    findings, namespace = _Findings(out), await backend.namespace(namespace)
+    findings = _Findings(out)
+    namespace = await backend.namespace(namespace)
 
     version = await admission.server_version(backend.client)
     host = (await backend.client.credentials()).host
@@ -95,13 +96,15 @@ async def doctor(
     elif image:
         findings.note(f"Running a job with two workers of image {image}.")
         worked, text = await check_image(backend, {**sample, "namespace": namespace, "backend": choice})
-        (findings.ok if worked else findings.problem)(text)
+        report = findings.ok if worked else findings.problem
+        report(text)
     return 1 if findings.problems else 0
 
 
 async def _check_admission(backend: KubernetesBackend, namespace: str, findings: _Findings) -> None:
     """What the namespace will do to a job's pods. Only `--image` shows whether it lets them run."""
-    client, discovery = backend.client, backend.discovery
+    client = backend.client
+    discovery = backend.discovery
     if queue := await admission.default_queue(client, discovery, namespace):
         findings.note(f"Jobs that name no queue wait in Kueue's LocalQueue {queue}.")
     if await discovery.missing([("list", admission.LIMIT_RANGES)], namespace):
@@ -117,8 +120,7 @@ async def _check_admission(backend: KubernetesBackend, namespace: str, findings:
         if needed := sorted(hard & {"limits.cpu", "limits.memory"}):
             findings.note(
                 f"A ResourceQuota refuses pods without {' and '.join(needed)}: set `resources_per_worker`, "
-                "and "
-                "`resources` on a launcher."
+                "and `resources` on a launcher."
             )
     if await discovery.versions("security.openshift.io"):
         findings.note(

@@ -39,7 +39,7 @@ _AS_RANK = rf"""
 rank=$1
 shift
 for folder in $(printf '%s\n' /proc/[0-9]* | sort -t / -k 3n); do
-    case $(cat $folder/comm 2>/dev/null) in rank.sh | rank.py) continue ;; esac
+    case $(cat $folder/comm 2>/dev/null) in rank.sh | rank.py | airflow-rank) continue ;; esac
     [ $folder != /proc/$$ ] && tr '\0' '\n' 2>/dev/null <$folder/environ |
         grep -Eqx "(OMPI_COMM_WORLD_RANK|PMI_RANK|RANK|DMLC_WORKER_ID)=$rank" || continue
     cd "$(readlink $folder/cwd)"

@@ -47,7 +47,8 @@ async def check_image(backend: Backend, given: Parameters) -> tuple[bool, str]:
 
 
 async def _run(backend: Backend, params: Parameters) -> tuple[Status, str]:
-    spec, attempt = parse_job(None, {"kind": "mpi"} | params, Path()), Attempt(job_id=new_job_id())
+    spec = parse_job(None, {"kind": "mpi"} | params, Path())
+    attempt = Attempt(job_id=new_job_id())
     lines: list[str] = []
     try:
         return await run(backend, spec, attempt, Reporter(output=lines.extend)), "\n".join(lines)

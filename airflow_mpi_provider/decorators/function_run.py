@@ -9,12 +9,12 @@ from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow.compat.names import airflow_errors
 from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
 from airflow_mpi_provider._airflow.tasks.task_run import no_retry_if_invalid
+from airflow_mpi_provider.agent.output.reports import MAX_LINE_BYTES
 from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
 from airflow_mpi_provider.decorators.return_value import unpack
 from airflow_mpi_provider.job.stored.status import Outcome, State, Status
 from airflow_mpi_provider.runner.backend import Backend
-from airflow_mpi_provider.runner.logs.reader import read_parts
-from airflow_mpi_provider.runner.logs.results import MAX_LINE_BYTES
+from airflow_mpi_provider.runner.logs.return_value import read_return_value
 from airflow_mpi_provider.runner.reporter import Reporter
 
 
@@ -28,7 +28,7 @@ class FunctionTask(OperatorRun):
 
     def execute(self) -> Status:
         with no_retry_if_invalid():
-            if not self._parameters[1].wait:
+            if not self._parameters.options.wait:
                 raise exceptions.InvalidJobError(
                     f"@task.{self._kind} returns the function's value, so it cannot have wait=False."
                 )
@@ -39,7 +39,7 @@ class FunctionTask(OperatorRun):
 
     async def _collect(self, backend: Backend, outcome: Outcome) -> None:
         if isinstance(count := _entry(outcome, PARTS), int):
-            self._packed = await read_parts(backend, outcome.job, count)
+            self._packed = await read_return_value(backend, outcome.job, count)
 
     def _save_success(self, outcome: Outcome) -> None:
         if self._packed and self._identity and isinstance(outcome.result, dict):
@@ -54,7 +54,7 @@ class FunctionTask(OperatorRun):
             self._packed = _entry(outcome, PACKED)
             outcome = outcome.model_copy(update={"result": {PARTS: count}})
             if not self._packed and not outcome.job.is_local:
-                conn_id = self._parameters[1].kubernetes_conn_id
+                conn_id = self._parameters.options.kubernetes_conn_id
                 self.on_cluster(conn_id, partial(self._collect, outcome=outcome), retry_outages=True)
         return super()._conclude(outcome)
 

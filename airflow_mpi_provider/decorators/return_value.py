@@ -11,8 +11,8 @@ from uuid import UUID
 
 from pydantic import JsonValue
 
+from airflow_mpi_provider.agent.output.reports import storable
 from airflow_mpi_provider.decorators.on_rank import MAX_VALUE_BYTES, PACKED, PARTS, REFUSED, RETURNED, TYPE
-from airflow_mpi_provider.runner.logs.results import storable
 
 
 def _hashable(item: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from airflow_mpi_provider.frameworks.mpirun import MpirunFramework
+from airflow_mpi_provider.frameworks.base import Framework, mpirun_plan
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import MpirunSpec
 from airflow_mpi_provider.job.spec.pod_options import ProgramRole, Role
@@ -49,12 +49,14 @@ class ChainerSpec(MpirunSpec):
     def over_manifest(cls, own: dict[str, Any], stated: dict[str, Any], present: Set[str]) -> dict[str, Any]:
         """Sets merge by name, since replacing them whole would lose their templates."""
         own = dict(own)
-        named, workers = parse_literal(own.get("worker_sets", {})), own.pop("workers", None)
+        named = parse_literal(own.get("worker_sets", {}))
+        workers = own.pop("workers", None)
         if found := list(_without_template(named, workers, stated["worker_sets"])):
             raise invalid(found)
         if not isinstance(named, dict):
             return own
-        sets, resized = {}, {} if workers is None else {"replicas": workers}
+        sets = {}
+        resized = {} if workers is None else {"replicas": workers}
         for name, fields in stated["worker_sets"].items():
             if (role := parse_literal(named.get(name, {}))) is not None:
                 sets[name] = fields | resized | role if isinstance(role, dict) else role
@@ -62,17 +64,19 @@ class ChainerSpec(MpirunSpec):
 
 
 def _without_template(named: Any, workers: Any, sets: dict[str, Any]) -> Iterator[Problem]:
-    for name in named if isinstance(named, dict) else ():
-        if name not in sets:
-            yield Problem(f"worker_sets.{name}", "the manifest has no worker set of this name")
+    unknown = [name for name in named if name not in sets] if isinstance(named, dict) else []
+    for name in unknown:
+        yield Problem(f"worker_sets.{name}", "the manifest has no worker set of this name")
     if workers is not None and len(sets) != 1:
         yield Problem("workers", "needs exactly one worker set; give worker_sets={name: {replicas: …}}")
 
 
-class Chainer(MpirunFramework):
-    name = "chainer"
-    spec = ChainerSpec
-    container = "chainer"
-    lead = "master"
-    success_roles = ("master",)
-    lead_hosts_ranks = True
+CHAINER = Framework(
+    name="chainer",
+    spec=ChainerSpec,
+    launch_plan=mpirun_plan,
+    container="chainer",
+    lead="master",
+    peer_names="the hostfile that mpirun gets",
+    can_retry_pods=True,
+)

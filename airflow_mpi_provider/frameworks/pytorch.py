@@ -1,33 +1,25 @@
 """PyTorch, and JAX: equal pods, whose ranks find each other by the variables that torchrun would set."""
 
 import re
-import shlex
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
-from airflow_mpi_provider.frameworks import devices, pytorch_variables, rendezvous, torchrun
-from airflow_mpi_provider.frameworks.base import Framework, Machine, Network
+from airflow_mpi_provider.frameworks import rendezvous, torchrun
+from airflow_mpi_provider.frameworks.base import Framework
+from airflow_mpi_provider.job.launch_plan import LaunchPlan, RolePlan, Site, Start
 from airflow_mpi_provider.job.spec.groups import Group
-from airflow_mpi_provider.job.spec.job import JobSpec, Ssh
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.job.spec.pod_options import ProgramRole
 from airflow_mpi_provider.job.spec.problems import Problem
 from airflow_mpi_provider.job.spec.values import Count
-from airflow_mpi_provider.job.stored.tracking import Record
-from airflow_mpi_provider.kubernetes.render import dns, wrapper
-from airflow_mpi_provider.kubernetes.render.context import RenderContext
-from airflow_mpi_provider.kubernetes.render.plan import Manifest
-from airflow_mpi_provider.kubernetes.render.pods import Pods
-from airflow_mpi_provider.kubernetes.transports.agent import Agent
 
 _OTHER_LAUNCHER = re.compile(
     r"(mpirun|mpiexec|horovodrun|deepspeed|accelerate launch|accelerate[.-](commands\.)?launch)(\.\w+)?( |$)"
 )
 _OWN_LOGS = {"r", "redirects", "t", "tee", "local-ranks-filter", "local-rank-filter"}
 """torchrun's options with which it has to see its ranks' output itself."""
-_PEER_WAIT = 200
-"""Seconds for which training-operator's workers wait for the master's name."""
 
 # Values are templates, which the agent fills for each process.
 _OF_A_RANK = {
@@ -126,93 +118,40 @@ class PyTorchSpec(JobSpec):
             yield Problem("command", text, ("command", "args", "workers"))
 
 
-class PyTorch(Framework):
-    name = "pytorch"
-    spec = PyTorchSpec
-    container = "pytorch"
-    lead = "master"
-    success_roles: ClassVar[tuple[str, ...]] = ("master",)
-    host_roles: ClassVar[tuple[str, ...]] = ("worker",)
-    lead_hosts_ranks = True
-    peer_names = "MASTER_ADDR"
-    can_retry_pods = False
-
-    def for_job(self, record: Record) -> Framework:
-        return self if record.agent else _SEPARATE_PODS
-
-    def uses_agent(self, spec: PyTorchSpec, network: Network) -> bool:
-        return spec.manifest is None
-
-    def configure(self, context: RenderContext, all_pods: Sequence[Pods], network: Network) -> list[Manifest]:
-        spec, (master, *workers) = context.spec, all_pods
-        assert isinstance(spec, PyTorchSpec)
-        if spec.manifest:
-            for pods in all_pods:
-                wrapper.wrap(pods, "lead", pods.group.program)
-            return [wrapper.config_map(context, all_pods, _manifest_waits(context, all_pods), {})]
-        listing = dns.settings(context, all_pods) if network.lists_pods else {}
-        accelerated = bool(devices.extended_resources(master)) or devices.may_have_unlisted_devices(master)
-        defaults = _defaults(spec, accelerated=accelerated)
-        if (options := spec.torchrun) is not None:
-            defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(wrapper.grace(all_pods))
-            if _OWN_LOGS.isdisjoint(options):
-                defaults["PYTHON_EXEC"] = f"{wrapper.HOME}/torchrun_rank.sh"
-        for pods in all_pods:
-            # torchrun's c10d rendezvous would hand out a host name, which need not resolve.
-            pods.default_env({"PET_LOCAL_ADDR": {"fieldRef": {"fieldPath": "status.podIP"}}})
-        # The manifest shows the command as one would type it. rank.sh has it from the settings.
-        wrapper.wrap(master, "lead", spec.program)
-        for pods in workers:
-            wrapper.wrap(pods, "worker")
-        ranks = {"variables": _variables(spec), "defaults": defaults, "once_per_pod": options is not None}
-        setup = Agent(network, ranks=ranks).configure(context, all_pods, Ssh())
-        settings = {**setup.settings, **listing, "program": shlex.join(spec.program)}
-        return [wrapper.config_map(context, all_pods, settings, setup.files), *setup.objects]
-
-    def configure_native(self, context: RenderContext, all_pods: Sequence[Pods]) -> None:
-        spec = context.spec
-        if isinstance(spec, PyTorchSpec) and spec.manifest:
-            pytorch_variables.set_variables(context, all_pods, spec.slots_per_worker)
-
-    def run_locally(self, spec: PyTorchSpec, machine: Machine) -> None:
-        port, groups = machine.free_port(), spec.groups()
-        slots = groups[0].slots
-        values: dict[str, Any] = {
-            "size": spec.processes,
-            "local_size": slots,
-            "pods": spec.workers,
-            "restarts": 0,
-        }
-        values |= {"job": port, "address": "127.0.0.1", "port": port, "endpoint": f"127.0.0.1:{port}"}
-        values |= {"interface": "lo0" if sys.platform == "darwin" else "lo"}
-        per_pod = slots if spec.torchrun is None else 1
-        for index in range(spec.workers * per_pod):
-            own = values | {"rank": index, "pod": index // per_pod, "local_rank": index % per_pod}
-            variables, defaults = (
-                {name: text.format_map(own) for name, text in each.items()}
-                for each in (_variables(spec), _defaults(spec, accelerated=bool(groups[0].resources.gpus)))
-            )
-            group = replace(groups[0], role="worker" if index else "master", program=spec.program)
-            machine.run(group, index, variables, defaults, index if spec.torchrun is None else None)
+def _launch_plan(spec: PyTorchSpec, site: Site) -> LaunchPlan:
+    groups = spec.groups()
+    if spec.manifest:
+        return LaunchPlan(
+            {group.name: _as_in_manifest(spec.manifest, group, site) for group in groups},
+            custom_launcher=True,
+            # A rendezvous outside the job stays closed, and only a new attempt has a new id for it.
+            restarts_in_place=not rendezvous.outlives_run(spec.manifest),
+        )
+    role = RolePlan(
+        start=Start.PER_RANK if spec.torchrun is None else Start.PER_POD,
+        program=spec.program,
+        ranks=groups[0].slots,
+        variables=_variables(spec),
+        defaults=_defaults(spec, site),
+    )
+    return LaunchPlan({group.name: role for group in groups})
 
 
-class _SeparatePods(PyTorch):
-    """Without the agent each pod runs the program itself, and prints and exits for itself."""
+def _as_in_manifest(manifest: ParsedManifest, group: Group, site: Site) -> RolePlan:
+    """Each pod runs its own command once, with the variables that its controller would set."""
+    calls = torchrun.calls_in_container(group.line)
+    idles = group.role == "worker" and manifest.replica_set(group).only_idles
+    return RolePlan(
+        start=Start.PER_POD if calls or idles else Start.PER_RANK,
+        program=group.program,
+        with_agent=_showing_ranks(calls[0], site) if calls else {},
+        decides=not idles,
+    )
 
-    success_roles = ("master", "worker")
-    host_roles = ()
 
-
-_SEPARATE_PODS = _SeparatePods()
-
-
-def _manifest_waits(context: RenderContext, all_pods: Sequence[Pods]) -> dict[str, str | int]:
-    """The settings by which a manifest's pods wait for each other's names."""
-    assert context.spec.manifest is not None
-    if "elasticPolicy" in context.spec.manifest.spec:
-        # torchrun would begin without a pod that is late, as soon as it has minReplicas.
-        return dns.peer_settings(context, all_pods, patience=_PEER_WAIT)
-    return dns.peer_settings(context, all_pods, lead_patience=_PEER_WAIT)
+def _showing_ranks(options: torchrun.Options, site: Site) -> dict[str, str]:
+    """The variable that makes torchrun start its ranks under the agent."""
+    return {"PYTHON_EXEC": site.torchrun_rank_script} if _OWN_LOGS.isdisjoint(options) else {}
 
 
 def _variables(spec: PyTorchSpec) -> dict[str, str]:
@@ -222,20 +161,34 @@ def _variables(spec: PyTorchSpec) -> dict[str, str]:
     return common | _OF_A_TORCHRUN
 
 
-def _defaults(spec: PyTorchSpec, *, accelerated: bool) -> dict[str, str]:
+def _defaults(spec: PyTorchSpec, site: Site) -> dict[str, str]:
     group = spec.groups()[0]
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         # Gloo would look the pod's host name up, and fall back to loopback.
         "GLOO_SOCKET_IFNAME": "{interface}",
+        # torchrun's c10d rendezvous would hand out a host name, which need not resolve.
+        "PET_LOCAL_ADDR": "{own_address}",
     }
     if spec.torchrun is not None:
         defaults["PET_NPROC_PER_NODE"] = str(group.slots)
+        defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(site.grace)
+        defaults |= _showing_ranks(spec.torchrun, site)
     elif group.slots > 1:
         defaults["OMP_NUM_THREADS"] = "1"
         if group.slots == group.resources.gpus:
             defaults["JAX_LOCAL_DEVICE_IDS"] = "{local_rank}"
-    if not accelerated:
+    if not site.has_devices:
         # Without it, each rank of Accelerate or Hugging Face's Trainer trains alone on a CPU, and succeeds.
         defaults["ACCELERATE_USE_CPU"] = "true"
     return defaults
+
+
+PYTORCH = Framework(
+    name="pytorch",
+    spec=PyTorchSpec,
+    launch_plan=_launch_plan,
+    container="pytorch",
+    lead="master",
+    peer_names="MASTER_ADDR",
+)

@@ -1,4 +1,4 @@
-"""A PyTorchJob manifest's rendezvous: whether it joins all the pods, and how runs are kept apart."""
+"""A PyTorchJob manifest's rendezvous: whether it joins all the pods, and whether it outlives them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,49 +8,19 @@ from airflow_mpi_provider.frameworks import torchrun
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.job.spec.problems import Problem
-from airflow_mpi_provider.kubernetes.render.context import RenderContext
-from airflow_mpi_provider.kubernetes.render.plan import Manifest
-from airflow_mpi_provider.kubernetes.render.pods import Pods
 
-_RUN_ID = "PET_RDZV_ID"
 _POLICY = "manifest.spec.elasticPolicy"
 _VARIABLE = re.compile(r"\$[({]?(\w+)[)}]?")
 
 
-def policy_for_run(
-    context: RenderContext, all_pods: Sequence[Pods], slots_per_worker: int | None
-) -> Manifest | None:
-    """The manifest's ``elasticPolicy``, with this run's names and what parameters change."""
-    manifest = context.spec.manifest
-    if manifest is None or "elasticPolicy" not in manifest.spec:
-        return None
-    policy = dict(manifest.spec["elasticPolicy"])
-    if _is_own_pod(manifest, policy.get("rdzvHost", "")):
-        policy["rdzvHost"] = context.name + policy["rdzvHost"].removeprefix(manifest.name)
-    has_own_id = any(each["name"] == _RUN_ID for pods in all_pods for each in pods.main.get("env", ()))
-    if _outlives_run(manifest) and not has_own_id:
-        policy.setdefault("rdzvId", context.name)
-    if slots_per_worker:
-        policy.pop("nProcPerNode", None)  # It would take precedence over the parameter.
-    return policy
-
-
-def set_run_id(context: RenderContext, all_pods: Sequence[Pods]) -> None:
-    """Do for a rendezvous on torchrun's command line what `policy_for_run` does for an ``elasticPolicy``."""
-    manifest = context.spec.manifest
-    if manifest and "elasticPolicy" not in manifest.spec and _outlives_run(manifest):
-        for pods in all_pods:
-            pods.default_env({_RUN_ID: context.name})
-
-
-def _is_own_pod(manifest: ParsedManifest, host: str) -> bool:
+def is_own_pod(manifest: ParsedManifest, host: str) -> bool:
     return bool(re.fullmatch(rf"{re.escape(manifest.name)}-(master|worker)-\d+(\..*)?", host))
 
 
-def _outlives_run(manifest: ParsedManifest) -> bool:
+def outlives_run(manifest: ParsedManifest) -> bool:
     """Whether the rendezvous may be kept outside the job. An id that has been used stays closed there."""
     host = manifest.spec.get("elasticPolicy", {}).get("rdzvHost")
-    return "etcd" in manifest.text or (host is not None and not _is_own_pod(manifest, host))
+    return "etcd" in manifest.text or (host is not None and not is_own_pod(manifest, host))
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,8 @@ class LocalBackend:
 
     def log(self, ref: JobRef, pod: Pod, query: LogQuery) -> AsyncGenerator[bytes, None]:
         job = self._job(ref)
-        return read_log(
-            job.job_folder.log(pod.name), query.since, query.tail, lambda: query.follow and job.runs(pod.name)
-        )
+        path = job.pod_folders[pod.name].log
+        return read_log(path, query.since, query.tail, lambda: query.follow and job.runs(pod.name))
 
     async def save(self, ref: JobRef, progress: Progress) -> None:
         self._job(ref).update(progress=progress.model_dump_json())

@@ -12,14 +12,12 @@ _OF_THE_JOB = (
     "labels",
     "annotations",
     "clean_pod_policy",
-    "max_restarts",
     "backoff_limit",
     "scheduling",
     "tensorboard",
     "network_policy",
     "ssh",
     "transport",
-    "restart_on",
     "mpi_implementation",
 )
 _OF_A_ROLE = (*PodOptions.model_fields, "image", "resources", "mounts", "labels", "annotations")

@@ -12,7 +12,7 @@ from typing import Literal
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.job.spec.command_line import with_hydra_tags
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOOPBACK = "lo"
 
 
 def search_path() -> str:

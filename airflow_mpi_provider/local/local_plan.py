@@ -1,51 +1,58 @@
-"""From a spec to the processes that run it here."""
+"""A framework's launch plan, carried out with processes that stand in for pods."""
 
-import json
-import os
-import shlex
-import site
 import socket
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from airflow_mpi_provider.agent import job as agent
+from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.job.agent_files import new_key
 from airflow_mpi_provider.job.backend_values import Log
-from airflow_mpi_provider.job.spec.command_line import literal_ranks, routes_output
+from airflow_mpi_provider.job.launch_plan import Mpirun, Site, agent_job, agent_role, record_roles
+from airflow_mpi_provider.job.script_settings import Settings, setup_settings
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec
 from airflow_mpi_provider.job.spec.problems import Problem, invalid
-from airflow_mpi_provider.job.spec.shell_line import first_script
 from airflow_mpi_provider.job.stored.tracking import Attempt, Record
-from airflow_mpi_provider.kubernetes.render import wrapper
-from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.local.ignored_settings import ignored_settings
-from airflow_mpi_provider.local.installed_mpi import Mpi, search_path
-from airflow_mpi_provider.local.job_folder import HOSTFILE, JobFolder
+from airflow_mpi_provider.local.job_folder import JobFolder
+from airflow_mpi_provider.local.kubelet import GRACE
+from airflow_mpi_provider.local.mpirun import LocalMpirun
+from airflow_mpi_provider.local.pod_folder import PodFolder
+from airflow_mpi_provider.local.variables import Variables
 
 API_VERSION = "airflow-mpi/local"
+LOOPBACK = "127.0.0.1"
 MAX_PROCESSES = 256
 """A size meant for a cluster must not take the worker's machine down."""
-_LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-_SETUP_ENDED = (
-    'code=$?; echo "airflow-mpi: setup ended with exit code $code, so the program was not started" >&2; '
-    "exit $((code ? code : 1))"
-)
+_OWN_PROCESS = Path("/proc/self/stat")
 
 
 @dataclass(frozen=True)
-class Process:
-    """What stands in for one pod."""
-
+class LocalPod:
     name: str
     role: str
     index: int
-    argv: tuple[str, ...]
-    env: dict[str, str]
+    folder: PodFolder
+    program: tuple[str, ...]
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The part of a plan that depends on who starts the ranks."""
+
+    summary: str
+    pods: Sequence[LocalPod]
+    """The lead comes first."""
+    roles: Sequence[agent.Role]
+    settings: Settings
+    files: Mapping[Path, str | bytes]
+    ignored: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -54,18 +61,22 @@ class LocalPlan:
     kind: str
     record: Record
     job_folder: JobFolder
-    processes: tuple[Process, ...]
-    files: dict[Path, str]
-    ignored: list[str]
+    pods: Sequence[LocalPod]
+    """The lead comes first."""
+    agent_job: agent.Job
+    """It lacks the lead's port, and each pod's own paths."""
+    settings: Settings
+    files: Mapping[Path, str | bytes]
+    ignored: Sequence[str]
 
-    def shown(self) -> list[Manifest]:
-        processes = [{"name": process.name, "command": list(process.argv)} for process in self.processes]
+    def shown(self) -> list[dict[str, Any]]:
+        processes = [{"name": pod.name, "command": list(pod.program)} for pod in self.pods]
         return [
             {
                 "name": self.name,
                 "working_dir": str(self.job_folder.working_dir),
                 "processes": processes,
-                "ignored": self.ignored,
+                "ignored": list(self.ignored),
             }
         ]
 
@@ -73,24 +84,22 @@ class LocalPlan:
 def plan_locally(spec: JobSpec, attempt: Attempt, info: Log) -> LocalPlan:
     _check_supported(spec)
     planner = _Planner(spec, attempt)
-    FRAMEWORKS[spec.kind].run_locally(spec, planner)
-    processes, ignored = planner.processes, planner.ignored
-    info(planner.summary or f"Running {len(processes)} processes on this machine.")
-    if ignored:
-        info(f"The local back end ignores these cluster-only settings: {', '.join(ignored)}.")
+    launch = planner.launch()
+    plan = planner.plan(launch)
+    info(launch.summary)
+    if plan.ignored:
+        info(f"The local back end ignores these cluster-only settings: {', '.join(plan.ignored)}.")
     if spec.files or spec.code:
-        info(f"Files and code are below {planner.job_folder.root}; commands and variables point there.")
-
-    ignored_in_record = {"max_restarts": 0, "clean_pod_policy": "All", "backoff_limit": 0, "gang": None}
-    record = spec.record(attempt, Counter(each.role for each in processes)).model_copy(
-        update=ignored_in_record
-    )
-    return LocalPlan(
-        planner.name, spec.kind, record, planner.job_folder, tuple(processes), planner.files, ignored
-    )
+        info(f"Files and code are below {plan.job_folder.root}; commands and variables point there.")
+    return plan
 
 
 def _check_supported(spec: JobSpec) -> None:
+    if not _OWN_PROCESS.exists():
+        raise InvalidJobError(
+            'backend="local" needs Linux, and this machine has no /proc. '
+            "Run Airflow in a Linux container, or give the job a cluster."
+        )
     found = []
     if spec.code and spec.code.path is None:
         found.append(Problem("code", 'backend="local" fetches nothing; check it out, and give {"path": …}'))
@@ -102,131 +111,146 @@ def _check_supported(spec: JobSpec) -> None:
 
 
 class _Planner:
-    """The `Machine` on which a framework starts its job."""
-
     def __init__(self, spec: JobSpec, attempt: Attempt) -> None:
-        self.name = attempt.name(spec.name)
-        self.job_folder = JobFolder(spec)
-        self.files: dict[Path, str] = {}
-        self.processes: list[Process] = []
-        self.ignored, self.summary = ignored_settings(spec), ""
-        self._spec, self._from_airflow = spec, attempt.from_airflow
-        self._defaults = {name: os.environ[name] for name in _LIBRARY_PATHS if name in os.environ} | {
-            "PATH": f"{self.job_folder.bin}{os.pathsep}{search_path()}",
-            "HOME": str(self.job_folder.home),
-            "TMPDIR": str(self.job_folder.tmp),
-            "PYTHONUNBUFFERED": "1",
-            **({"PYTHONUSERBASE": site.getuserbase()} if site.ENABLE_USER_SITE else {}),
-            **attempt.context,
-            "AIRFLOW_MPI_JOB_ID": attempt.job_id,
-            "AIRFLOW_MPI_RESTART": str(attempt.restarts),
-            "AIRFLOW_MPI_LOCAL_ROOT": str(self.job_folder.root),
-        }
+        self._spec = spec
+        self._attempt = attempt
+        self._name = attempt.name(spec.name)
+        self._groups = spec.groups()
+        self._framework = FRAMEWORKS[spec.kind]
+        self._job_folder = JobFolder(spec)
+        self._variables = Variables(self._job_folder, attempt)
+        self._launch_plan = self._framework.launch_plan(spec, self._site())
 
-    def free_port(self) -> int:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            return int(probe.getsockname()[1])
+    def launch(self) -> Launch:
+        mpirun = self._launch_plan.mpirun
+        return self._launch_with_mpirun(mpirun) if mpirun else self._launch_in_pods()
 
-    def run(
-        self,
-        group: Group,
-        index: int,
-        variables: Mapping[str, str],
-        defaults: Mapping[str, str] = {},
-        rank: int | None = None,
-    ) -> None:
-        env, line = {**defaults, **self._env(group), **variables}, self._words(group.program)
-        name = f"{self.name}-{group.role}-{index}"
-        if rank is not None:
-            line = self._rank_line(name, [{"below": rank + 1, "argv": line, "env": {}}], rank)
-        self.processes.append(Process(name, group.role, index, self._after_setup(line, name), env))
-
-    def _rank_line(
-        self, name: str, roles: list[Any], rank: int | None = None, *, raw: bool = False
-    ) -> tuple[str, ...]:
-        path = self.job_folder.folder / f"{name}.json"
-        self.files[path] = json.dumps({"rank": rank, "raw": raw, "roles": roles})
-        return (sys.executable, "-I", "-S", str(Path(__file__).with_name("rank.py")), str(path))
-
-    def mpirun(self, spec: MpirunSpec) -> None:
-        mpi, mpirun_args = Mpi.installed(), spec.mpirun_args
-        if mpirun_args and (spec.implementation == "OpenMPI") != (mpi.implementation == "OpenMPI"):
-            self.ignored, mpirun_args = [*self.ignored, "mpirun_args"], ()
-        self.summary = (
-            f"Running {spec.processes} rank(s) on this machine, with {mpi.mpirun} ({mpi.implementation})."
-        )
-        hostfile = self.job_folder.inside(HOSTFILE)
-        self.files[hostfile] = mpi.hostfile(spec.slots)
-        ours = mpi.variables(hostfile, self.job_folder.tmp)
-        ranks = literal_ranks(spec.launch_line) or spec.processes
-        ours |= {"AIRFLOW_MPI_NP": str(ranks), "AIRFLOW_MPI_HOSTFILE": str(hostfile)}
-        groups = spec.groups()
-        lead, hosts = groups[0], [group for group in groups if group.slots]
-        env = self._env(lead) | ours
-        if spec.launch_line:
-            # The user's mpirun starts the ranks itself, and they can only inherit.
-            env = (
-                {name: value for group in hosts for name, value in self._env(group).items()}
-                | self._own(lead)
-                | ours
-            )
-            line = self._words(spec.launch_line)
-        else:
-            bounds = accumulate(group.replicas * group.slots for group in hosts)
-            roles = [
-                {
-                    "below": below,
-                    "argv": self._words(spec.program),
-                    "env": _changes(env, self._env(group) | ours),
-                }
-                for group, below in zip(hosts, bounds, strict=True)
-            ]
-            count = () if literal_ranks(("mpirun", *mpirun_args)) else ("-np", str(spec.processes))
-            rank = self._rank_line("ranks", roles, raw=routes_output(mpirun_args))
-            line = (mpi.mpirun, *count, *mpi.tagging(self._words(mpirun_args)), *rank)
-        self.processes.append(
-            Process(f"{self.name}-{lead.role}", lead.role, 0, self._after_setup(line, lead.role), env)
+    def plan(self, launch: Launch) -> LocalPlan:
+        return LocalPlan(
+            name=self._name,
+            kind=self._spec.kind,
+            record=self._record(launch),
+            job_folder=self._job_folder,
+            pods=launch.pods,
+            agent_job=self._agent_job(launch),
+            settings={**self._settings(), **launch.settings},
+            files={**self._files(), **launch.files},
+            ignored=(*ignored_settings(self._spec), *launch.ignored),
         )
 
-    def _words(self, words: Sequence[str]) -> tuple[str, ...]:
-        return tuple(map(self.job_folder.relocated, words))
+    def _site(self) -> Site:
+        # Each pod's agent fills the placeholder with the number of its own folder.
+        any_pod = PodFolder(self._job_folder.of_pod("{pod}"))
+        return Site(
+            has_devices=bool(self._groups[0].resources.gpus),
+            grace=GRACE,
+            torchrun_rank_script=str(any_pod.torchrun_rank_script),
+            is_loopback=True,
+        )
 
-    def _own(self, group: Group) -> dict[str, str]:
-        values = {name: variable.value for name, variable in group.env_vars.items()}
-        read = {
-            name: self._from_airflow[each.in_airflow]
-            for name, each in group.env_vars.items()
-            if each.in_airflow
+    def _pod_folder(self, number: int) -> PodFolder:
+        return PodFolder(self._job_folder.of_pod(str(number)))
+
+    def _launch_with_mpirun(self, mpirun: Mpirun) -> Launch:
+        spec = self._spec
+        assert isinstance(spec, MpirunSpec)
+        launcher = LocalMpirun(spec, mpirun, self._job_folder, self._variables)
+        group = self._groups[0]
+        name = f"{self._name}-{group.role}"
+        folder = self._pod_folder(0)
+        variables = launcher.lead_variables() | self._agent_variables(name, group, 0)
+        return Launch(
+            summary=launcher.summary,
+            pods=[LocalPod(name, group.role, 0, folder, launcher.line(folder), variables)],
+            roles=[agent_role(group, self._launch_plan)._replace(ranks=spec.slots)],
+            settings=launcher.settings(),
+            files=launcher.files(folder),
+            ignored=["mpirun_args"] if launcher.ignores_options else [],
+        )
+
+    def _launch_in_pods(self) -> Launch:
+        pods: list[LocalPod] = []
+        for group in self._groups:
+            for index in group.indexes:
+                pods.append(self._pod(group, index, len(pods)))
+        roles = [self._role(group) for group in self._groups]
+        processes = sum(role.pods * (role.ranks if role.start == agent.PER_RANK else 1) for role in roles)
+        return Launch(
+            summary=f"Running {processes} processes on this machine.",
+            pods=pods,
+            roles=roles,
+            settings={},
+            files={self._job_folder.key: new_key()},
+        )
+
+    def _pod(self, group: Group, index: int, number: int) -> LocalPod:
+        name = f"{self._name}-{group.role}-{index}"
+        program = self._job_folder.relocated_words(self._launch_plan.roles[group.name].program)
+        variables = self._variables.of(group) | self._agent_variables(name, group, index)
+        return LocalPod(name, group.role, index, self._pod_folder(number), program, variables)
+
+    def _role(self, group: Group) -> agent.Role:
+        """Its positions get the names of its pods, such as ``worker-3``."""
+        return agent_role(group, self._launch_plan)._replace(name=group.role, first_number=group.first_index)
+
+    def _agent_variables(self, pod_name: str, group: Group, index: int) -> dict[str, str]:
+        variables = {
+            "AIRFLOW_MPI_POD": pod_name,
+            "AIRFLOW_MPI_POD_ADDRESS": LOOPBACK,
+            "AIRFLOW_MPI_NODE": socket.gethostname(),
+            "AIRFLOW_MPI_GROUP": group.role,
+            "AIRFLOW_MPI_INDEX": str(index),
         }
+        if self._spec.requirements:
+            variables["AIRFLOW_MPI_REQUIREMENTS"] = str(self._job_folder.requirements)
+        return variables
+
+    def _agent_job(self, launch: Launch) -> agent.Job:
+        spec = self._spec
+        job = agent_job(spec, self._launch_plan, self._name, launch.roles, self._attempt.restarts)
+        return job._replace(
+            in_cluster=False,
+            lead_host=LOOPBACK,
+            key_file=str(self._job_folder.key),
+            grace=GRACE,
+            start_timeout=spec.limits.start,
+            restart_on=self._restart_on(),
+            prints_in_pods=not self._launch_plan.lead_speaks_for_all,
+            secret_mounts=[str(self._job_folder.inside(path)) for path in spec.files],
+        )
+
+    def _restart_on(self) -> tuple[str | int, ...]:
+        """A restart after a hardware fault needs another machine."""
+        return tuple(cause for cause in self._spec.restart_on if cause != "hardware")
+
+    def _record(self, launch: Launch) -> Record:
+        counts = Counter(pod.role for pod in launch.pods)
+        lead_hosts_ranks = bool(self._launch_plan.mpirun or self._groups[0].slots)
+        roles = record_roles(
+            self._launch_plan, self._groups, self._framework.lead, counts, lead_hosts_ranks=lead_hosts_ranks
+        )
+        known = {
+            "roles": roles,
+            "agent": True,
+            "restart_on": self._restart_on(),
+            "clean_pod_policy": "All",
+            "backoff_limit": 0,
+            "gang": None,
+        }
+        return self._spec.record(self._attempt, counts).model_copy(update=known)
+
+    def _settings(self) -> Settings:
+        folder = self._job_folder
         return {
-            name: self.job_folder.relocated(value) for name, value in values.items() if value is not None
-        } | read
-
-    def _env(self, group: Group) -> dict[str, str]:
-        return self._defaults | self._own(group)
-
-    def _after_setup(self, line: tuple[str, ...], name: str) -> tuple[str, ...]:
-        spec, folder = self._spec, self.job_folder
-        if not (spec.setup or spec.requirements or spec.code):
-            return line
-        values = {
-            "am_run": folder.tmp / name,
-            "am_code": folder.working_dir / "code" if spec.code else "",
-            "am_code_script": first_script(spec.program or spec.line(spec.groups()[0])),
-            "am_code_links": "1" if spec.working_dir is None else "",
+            **setup_settings(self._spec, str(folder.code), starts_in_root=folder.working_dir == folder.root),
+            "setup": folder.relocated(self._spec.setup or ""),
+            "pythons": str(folder.python),
+            "needs_agent": True,
+            "may_dial": True,
         }
-        if spec.requirements:
-            values["AIRFLOW_MPI_REQUIREMENTS"] = path = folder.folder / "requirements.txt"
-            self.files[path] = folder.relocated("\n".join(spec.requirements))
-        settings = " ".join(f"{key}={shlex.quote(str(value))}" for key, value in values.items())
-        prepare = f"{settings}; . {shlex.quote(str(wrapper.SCRIPTS / 'prepare.sh'))}"
-        # A `setup` that exits with 0 must not pass for a program that did.
-        steps = (f"trap '{_SETUP_ENDED}' EXIT", folder.relocated(spec.setup or ""), prepare, "trap - EXIT")
-        return (self._spec.shell, "-ec", "\n".join((*steps, f"exec {shlex.join(line)}")), "setup")
 
-
-def _changes(launcher: dict[str, str], rank: dict[str, str]) -> dict[str, str | None]:
-    """What a rank cannot inherit. The rest it must, since `setup` may have changed it."""
-    # A shell on the way drops names such as a.b.
-    names = (n for n in launcher | rank if launcher.get(n) != rank.get(n) or not n.isidentifier())
-    return {name: rank.get(name) for name in names}
+    def _files(self) -> dict[Path, str]:
+        if not self._spec.requirements:
+            return {}
+        requirements = self._job_folder.relocated("\n".join(self._spec.requirements))
+        return {self._job_folder.requirements: requirements}

@@ -1,4 +1,4 @@
-"""Reads a log that the monitor writes, as a kubelet would serve it."""
+"""Reads a log that `kubelet` writes, as a cluster would serve it."""
 
 import asyncio
 import mmap
@@ -10,7 +10,7 @@ from typing import BinaryIO
 from airflow_mpi_provider.job.backend_values import LogGoneError
 
 _CHUNK = 32 * 1024
-_POLL = 0.05
+_POLL = 0.02
 
 
 async def read_log(
@@ -19,7 +19,7 @@ async def read_log(
     try:
         file = path.open("rb", buffering=0)
     except FileNotFoundError:
-        raise LogGoneError(f"{path.stem} has no log") from None
+        raise LogGoneError(f"{path} does not exist") from None
     with file:
         if since or tail:
             file.seek(_start(file, (since or "").encode(), tail))
@@ -35,7 +35,8 @@ async def read_log(
 
 def _start(file: BinaryIO, since: bytes, tail: int | None) -> int:
     """The offset of the first line wanted, found from the end: the log may be far larger than that part."""
-    position, lines = os.fstat(file.fileno()).st_size, 0
+    position = os.fstat(file.fileno()).st_size
+    lines = 0
     if not position:
         return 0
     with mmap.mmap(file.fileno(), position, access=mmap.ACCESS_READ) as log:
@@ -44,5 +45,6 @@ def _start(file: BinaryIO, since: bytes, tail: int | None) -> int:
             # The newest line may be unfinished, and is never skipped.
             if lines and log[start : start + len(since)] < since:
                 break
-            position, lines = start, lines + 1
+            position = start
+            lines += 1
     return position

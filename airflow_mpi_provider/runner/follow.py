@@ -18,11 +18,13 @@ from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject
 from airflow_mpi_provider.runner.backend import Cluster
 from airflow_mpi_provider.runner.finalize import stop
+from airflow_mpi_provider.runner.logs.agent_events import with_agent_state
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.status_tracker import StatusTracker
 from airflow_mpi_provider.runner.supervise import current_status, supervise
 
 _POLL_SECONDS = 5.0
+_READERS = 8
 
 
 class Address(tracking.Stored):
@@ -172,18 +174,27 @@ async def follow(
 
 
 async def list_jobs(backend: Cluster, namespace: str | None) -> list[tuple[Status | UnknownJob, JobObject]]:
-    """Our jobs, oldest first, without reading their logs; with no namespace, in the whole cluster."""
-    return [
-        (await _status_without_logs(backend, ref, job) if isinstance(ref, JobRef) else ref, job)
-        for ref, job in await backend.all_jobs(namespace)
-    ]
+    """Our jobs, oldest first, without reading their output; with no namespace, in the whole cluster."""
+    found = await backend.all_jobs(namespace)
+    readers = asyncio.Semaphore(_READERS)
+
+    async def status_of(ref: JobRef | UnknownJob, job: JobObject) -> Status | UnknownJob:
+        async with readers:
+            return await _status_without_output(backend, ref, job) if isinstance(ref, JobRef) else ref
+
+    statuses = await asyncio.gather(*(status_of(ref, job) for ref, job in found))
+    return [(status, job) for status, (_, job) in zip(statuses, found, strict=True)]
 
 
-async def _status_without_logs(backend: Cluster, ref: JobRef, job: JobObject) -> Status:
+async def _status_without_output(backend: Cluster, ref: JobRef, job: JobObject) -> Status:
     if job.outcome:
         return Outcome.model_validate_json(job.outcome)
-    snapshot, now = await backend.read(ref), backend.now()
-    tracker, verdict = StatusTracker(snapshot), assess(snapshot, now)
+    snapshot = await with_agent_state(backend, await backend.read(ref))
+    now = backend.now()
+    verdict = assess(snapshot, now)
+    tracker = StatusTracker(snapshot)
+    if snapshot.agent:
+        tracker.results.take_from(snapshot.agent)
     tracker.note(snapshot, verdict, now)
     return tracker.status(snapshot, verdict, now)
 
@@ -199,7 +210,7 @@ async def expired(backend: Cluster, namespace: str | None, keep: float | None = 
             outcome = Outcome.model_validate_json(job.outcome)
             ended_at: float | None = outcome.finished_at or outcome.updated_at
         else:
-            ended_at = assess(await backend.read(ref), then).finished_at
+            ended_at = assess(await with_agent_state(backend, await backend.read(ref)), then).finished_at
         if ended_at is not None and ended_at <= then and not job.deleting:
             found.append(ref)
     return found

@@ -16,6 +16,8 @@ from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.finalize import finalize, stop, stop_all
+from airflow_mpi_provider.runner.logs import format_1
+from airflow_mpi_provider.runner.logs.agent_events import with_agent_state
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
 
@@ -108,7 +110,7 @@ async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Re
     """The outcome of a job that failed while nobody watched, with its logs read and its pods cleaned."""
     if snapshot.root and snapshot.root.incomplete:
         return None
-    verdict = assess(snapshot, backend.now())
+    verdict = assess(await with_agent_state(backend, snapshot), backend.now())
     if not verdict.state.terminal or verdict.state is State.SUCCEEDED:
         return None
     reporter.info(f"Job {snapshot.ref.name} ended while no task was watching it.")
@@ -119,8 +121,7 @@ async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Re
 async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan | None:
     """Return the plan of an existing attempt, and create whatever part of it is missing.
 
-    Returns None if the attempt is half created and has a Job that the plan lacks. Completing it would then
-    run the same pods twice.
+    Returns None if an earlier release has left objects missing, since ours would not work with its pods.
     """
     record = snapshot.record
     existing_attempt = attempt.model_copy(
@@ -135,12 +136,15 @@ async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Sn
     silent = Reporter()
     plan = await backend.plan(existing_spec, existing_attempt, silent.info)
     if snapshot.root and snapshot.root.incomplete:
-        planned = {each["metadata"]["name"] for each in plan.shown()}
-        existing = {job.name for job in (snapshot.root, *snapshot.children)}
-        if snapshot.controller.root_is_lead_job and not existing <= planned:
-            return None
+        if format_1.is_used_by(record):
+            return plan if _have_all_pods_started(snapshot) else None
         await backend.create(plan)
     return plan
+
+
+def _have_all_pods_started(snapshot: Snapshot) -> bool:
+    started = [pod for pod in snapshot.pods if pod.main.started_at]
+    return len(started) >= sum(snapshot.record.pods.values())
 
 
 def _successor(attempt: Attempt, earlier: list[JobRef], after: Outcome | None) -> Attempt:

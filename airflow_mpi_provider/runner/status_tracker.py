@@ -1,13 +1,13 @@
 """A job's verdicts over time, folded into its `Status`."""
 
+from dataclasses import replace
 from itertools import takewhile
 
+from airflow_mpi_provider.agent.events import AgentState, Fault
 from airflow_mpi_provider.job.stored.status import (
-    AgentState,
     Cause,
     Cursor,
     FailureReport,
-    Fault,
     PodSummary,
     Progress,
     State,
@@ -117,7 +117,8 @@ class StatusTracker:
         record = snapshot.record
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
-        lead_role, lead = snapshot.roles.lead, snapshot.lead
+        lead_role = snapshot.roles.lead
+        lead = snapshot.lead
         current = healing.current(snapshot, now).pods
         gpus = sum(pod.gpus for pod in current if pod.role != lead_role or pod is lead)
         idle = min(
@@ -125,21 +126,12 @@ class StatusTracker:
         )
         elapsed = max(run_seconds, until - (self._started_at or until))
         lost = elapsed - run_seconds + idle
-        avoid_nodes = [
-            *self.avoid_nodes,
-            *(nodes.silent_nodes(snapshot, verdict) if verdict.state.terminal else ()),
-            *(pod.node for pod in snapshot.pods if pod.node_fault),
-            report.node if report and report.hardware else None,
-        ]
-        counted = healing.is_restarted(record, verdict, report)
-        will_restart = (counted and snapshot.restarts < record.max_restarts) or (
-            verdict.cause is Cause.SUSPENSION and (record.max_restarts > 0 or record.requeues)
-        )
-        if (
-            report
-            and (verdict.state is State.DISRUPTED or (counted and record.max_restarts))
-            and snapshot.ref.ours
-        ):
+        is_restartable = healing.is_restarted(record, verdict, report)
+        has_restart_left = is_restartable and snapshot.restarts < record.max_restarts
+        is_requeued = verdict.cause is Cause.SUSPENSION and (record.max_restarts > 0 or record.requeues)
+        will_restart = (has_restart_left or is_requeued) and not record.unattended
+        could_restart = verdict.state is State.DISRUPTED or (is_restartable and record.max_restarts > 0)
+        if report and could_restart and snapshot.ref.ours:
             sequel = _restart_note(snapshot, verdict, will_restart)
             report = report.model_copy(update={"headline": f"{report.headline.rstrip('.')}; {sequel}"})
         pods = sorted(
@@ -163,9 +155,7 @@ class StatusTracker:
             idle_seconds=idle,
             lost_seconds=lost,
             goodput=None if self._started_at is None else round(1 - lost / (elapsed or 1), 4),
-            avoid_nodes=()
-            if verdict.needs_avoided_nodes
-            else tuple(dict.fromkeys(filter(None, avoid_nodes))),
+            avoid_nodes=self._nodes_to_avoid(snapshot, verdict, report),
             warnings=tuple(self.results.warnings),
             result=self.results.result,
             metrics=self.results.metrics,
@@ -175,6 +165,20 @@ class StatusTracker:
             pod_count=len(pods),
             tensorboard=record.tensorboard,
         )
+
+    def _nodes_to_avoid(
+        self, snapshot: Snapshot, verdict: Verdict, report: FailureReport | None
+    ) -> tuple[str, ...]:
+        if verdict.needs_avoided_nodes:
+            return ()
+        found = list(self.avoid_nodes)
+        if verdict.state.terminal:
+            found += nodes.silent_nodes(snapshot, verdict)
+        stuck = snapshot.agent.stuck if snapshot.agent else ()
+        found += [pod.node for pod in snapshot.pods if pod.node_fault or pod.name in stuck]
+        if report and report.hardware and report.node:
+            found.append(report.node)
+        return tuple(dict.fromkeys(filter(None, found)))
 
     def progress(
         self, status: Status, reader: str, cursors: dict[str, Cursor], agent: AgentState | None
@@ -187,12 +191,15 @@ class StatusTracker:
             cursors=cursors,
             curve_cursors=self.results.curves.cursors_beyond(cursors),
             banked_idle_seconds=self._banked_idle,
-            agent=agent,
+            # The status has the result and the metrics, and a job with a verdict is about to have an outcome.
+            agent=replace(agent, result=None, metrics={}, verdict=None) if agent else None,
         )
 
 
 def _restart_note(snapshot: Snapshot, verdict: Verdict, will_restart: bool) -> str:
     record = snapshot.record
+    if record.unattended and snapshot.restarts < record.max_restarts:
+        return "only a task that waits for the job can make it again, and its task has wait=False"
     if not will_restart:
         return f"no restart is left ({snapshot.restarts} of {record.max_restarts} used)"
     if verdict.cause is Cause.SUSPENSION:

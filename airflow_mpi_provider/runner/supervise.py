@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import random
+import re
 import time
 from dataclasses import replace
 
 from airflow_mpi_provider import _python
+from airflow_mpi_provider.agent.output import patterns
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport, JobRef, Outcome, State, Status
 from airflow_mpi_provider.kubernetes.states import healing, nodes
@@ -15,8 +17,8 @@ from airflow_mpi_provider.kubernetes.states.disruption import may_have_lost_a_no
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.runner.backend import Backend, Observation
 from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
+from airflow_mpi_provider.runner.logs import format_1
 from airflow_mpi_provider.runner.logs.reader import JobLogs
-from airflow_mpi_provider.runner.report.known_errors import SECONDARY_ERROR
 from airflow_mpi_provider.runner.reporter import Reporter, Throttle
 from airflow_mpi_provider.runner.status_tracker import StatusTracker
 
@@ -69,11 +71,15 @@ async def current_status(backend: Backend, ref: JobRef, reporter: Reporter) -> S
 
 class _Supervisor:
     def __init__(self, backend: Backend, ref: JobRef, reporter: Reporter, deadline: float | None) -> None:
-        self._backend, self._ref, self._reporter, self._deadline = backend, ref, reporter, deadline
+        self._backend = backend
+        self._ref = ref
+        self._reporter = reporter
+        self._deadline = deadline
         self._wake = asyncio.Event()
         self._reported: dict[tuple[State, str], None] = {}
         self._connection_error: str | None = None
-        self._saving, self._publishing = Throttle(5), Throttle(2)
+        self._saving = Throttle(5)
+        self._publishing = Throttle(2)
         self._saved: tuple[object, ...] = ()
         self._saved_at = time.monotonic() - random.uniform(0, _REREAD_SECONDS / 2)
         self._waits = False
@@ -139,9 +145,17 @@ class _Supervisor:
         first = self._latest is None
         if first and snapshot.root is None and not fresh:
             # A shared watch may not have heard of a new job yet.
-            snapshot, fresh = await self._backend.read(self._ref), True
+            snapshot = await self._backend.read(self._ref)
+            fresh = True
         if first:
             self._begin(snapshot)
+        if (
+            not self._waits
+            and not snapshot.outcome
+            and _can_ask_agent(snapshot)
+            and not format_1.is_used_by(snapshot.record)
+        ):
+            await self._logs.read_agent_state(snapshot)
         verdict = self._assess(snapshot)
         if verdict.state.terminal and not _is_final(snapshot, verdict):
             snapshot, verdict = await self._confirm(snapshot, fresh=fresh)
@@ -150,13 +164,15 @@ class _Supervisor:
             if self._reporter.output:
                 await self._logs.catch_up(snapshot, last=True)
             return await self._report_outcome(outcome)
-        snapshot = self._logs.without_stale_marks(snapshot)
         if verdict.state.terminal:
+            snapshot = self._logs.informed(snapshot)
             silent = nodes.silent_nodes(snapshot, verdict)
             self._warn_of_claims([pod for pod in snapshot.pods if pod.node in silent])
             self._logs.abandon(silent)
-            await self._logs.catch_up(snapshot, last=True)
-        snapshot, report = replace(snapshot, agent=self._logs.agent), None
+            await self._logs.read_to_end(snapshot)
+            self._logs.warn_of_unread_output(snapshot)
+        snapshot = self._logs.informed(snapshot)
+        report = None
         if verdict.state.terminal and verdict.state is not State.SUCCEEDED:
             verdict, report = await self._diagnose(snapshot, verdict)
         self._tracker.note(snapshot, verdict, self._backend.now())
@@ -187,7 +203,7 @@ class _Supervisor:
         now = self._backend.now()
         deadline = self._deadline and self._deadline + now - time.time()
         silent_since = self._logs.last_output_at if log_reachable else None
-        snapshot = replace(self._logs.without_stale_marks(snapshot), agent=self._logs.agent)
+        snapshot = self._logs.informed(snapshot)
         timers = Timers(
             self._tracker.banked_seconds, silent_since, deadline, self._tracker.starting_since(snapshot, now)
         )
@@ -202,29 +218,35 @@ class _Supervisor:
                 read.with_deleted_from(seen, self._backend.now()), events=seen.events or read.events
             )
         verdict = self._assess(snapshot)
-        if verdict.cause is Cause.STALL_TIMEOUT or _agent_may_know_better(snapshot, verdict):
-            verdict = self._assess(snapshot, log_reachable=await self._logs.catch_up(snapshot))
+        is_stall = verdict.cause is Cause.STALL_TIMEOUT
+        if is_stall or (verdict.state.terminal and not verdict.lost_node and _can_ask_agent(snapshot)):
+            # The agent may still be at work, or may have gone on without the pod in question.
+            is_reachable = await self._logs.read_agent_state(snapshot)
+            if is_stall and not is_reachable:
+                is_reachable = await self._logs.catch_up(snapshot)
+            verdict = self._assess(snapshot, log_reachable=is_reachable)
             if verdict.recheck_at and verdict.recheck_at > self._backend.now():
                 return snapshot, verdict
         soon = self._backend.now() + _RECHECK_SECONDS
         return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
 
     async def _replace_workers(self, snapshot: Snapshot) -> None:
-        for pod in healing.to_replace(snapshot, self._backend.now()) if self._waits else ():
-            if pod.uid not in self._replaced:
-                try:
-                    await self._backend.replace(snapshot, pod, list(self._tracker.avoid_nodes))
-                except ClusterError as error:
-                    self._reporter.warn(f"Could not replace pod {pod.name}; trying again. {error}")
-                    asyncio.get_running_loop().call_later(10, self._wake.set)
-                    return
-                self._replaced.add(pod.uid)
-                why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
-                self._reporter.info(
-                    f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}"
-                )
-                if not pod.node_fault and not _left_for_hardware(snapshot):
-                    self._warn_of_claims([pod])
+        if not self._waits:
+            return
+        for pod in healing.to_replace(snapshot, self._backend.now()):
+            if pod.uid in self._replaced:
+                continue
+            try:
+                await self._backend.replace(snapshot, pod, list(self._tracker.avoid_nodes))
+            except ClusterError as error:
+                self._reporter.warn(f"Could not replace pod {pod.name}; trying again. {error}")
+                asyncio.get_running_loop().call_later(10, self._wake.set)
+                return
+            self._replaced.add(pod.uid)
+            why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
+            self._reporter.info(f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}")
+            if not pod.node_fault and not _left_for_hardware(snapshot):
+                self._warn_of_claims([pod])
 
     def _warn_of_claims(self, lost: list[Pod]) -> None:
         if warning := nodes.held_claims(lost):
@@ -233,7 +255,7 @@ class _Supervisor:
     async def _diagnose(self, snapshot: Snapshot, verdict: Verdict) -> tuple[Verdict, FailureReport | None]:
         report = await diagnose_failure(snapshot, verdict, self._logs)
         until = may_have_lost_a_node(snapshot, verdict, self._backend.now())
-        if until and SECONDARY_ERROR.search(report.headline):
+        if until and re.search(patterns.SECONDARY_ERROR, report.headline):
             doubt = (
                 "a rank has lost touch with another; waiting for the cluster to say whether a node has died"
             )
@@ -272,12 +294,14 @@ class _Supervisor:
     def _progress_value(self) -> tuple[object, ...]:
         """What a successor could not work out from the job itself."""
         assert self._latest is not None
-        queued, phase = self._latest[1].state is State.QUEUED, self._logs.agent and self._logs.agent.faults
-        return self._logs.cursors, self._tracker.banked_seconds, queued, phase
+        is_queued = self._latest[1].state is State.QUEUED
+        faults = self._logs.agent.faults if self._logs.agent else None
+        return self._logs.cursors, self._tracker.banked_seconds, is_queued, faults
 
     async def _save(self, *, at_once: bool = False) -> None:
         assert self._latest is not None
-        reader, value = self._reporter.reader, self._progress_value()
+        reader = self._reporter.reader
+        value = self._progress_value()
         if reader is None or not self._ref.ours:
             return
         # Until the log may have been rotated, a successor gets all but its position by reading it again.
@@ -288,7 +312,9 @@ class _Supervisor:
             self._saving.done(value)
         if self._saving.is_due(value) or (at_once and value != self._saved):
             self._saving.done(value)
-            self._saved, self._saved_at, self._logs.unsaved_bytes = value, time.monotonic(), 0
+            self._saved = value
+            self._saved_at = time.monotonic()
+            self._logs.unsaved_bytes = 0
             status = self._tracker.status(*self._latest, self._backend.now())
             # Without it a successor repeats some lines, which is no reason to stop watching.
             with contextlib.suppress(ClusterError, asyncio.TimeoutError):
@@ -309,11 +335,9 @@ class _Supervisor:
                 await publish(self._tracker.status(snapshot, verdict, self._backend.now()))
 
 
-def _agent_may_know_better(snapshot: Snapshot, verdict: Verdict) -> bool:
-    """Its log may say that the pod in question is no longer part of the job."""
+def _can_ask_agent(snapshot: Snapshot) -> bool:
     lead = snapshot.lead
-    unreadable = verdict.lost_node or (lead and nodes.is_marked(lead))
-    return snapshot.record.replaces_workers and verdict.state.terminal and not unreadable
+    return snapshot.record.agent and lead is not None and not nodes.is_marked(lead)
 
 
 def _left_for_hardware(snapshot: Snapshot) -> bool:

@@ -6,6 +6,7 @@ from airflow_mpi_provider.job.stored.tracking import Record, TaskKey
 from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.runner.backend import Cluster
 from airflow_mpi_provider.runner.finalize import finalize, stop
+from airflow_mpi_provider.runner.logs.agent_events import with_agent_state
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import supervise
 
@@ -25,7 +26,8 @@ async def close(backend: Cluster, ref: JobRef) -> bool:
     snapshot = await backend.read(ref)
     if snapshot.root is None or snapshot.root.deleting:
         return False
-    if snapshot.root.incomplete or not assess(snapshot, backend.now()).state.terminal:
+    is_incomplete = snapshot.root.incomplete
+    if is_incomplete or not assess(await with_agent_state(backend, snapshot), backend.now()).state.terminal:
         await stop(backend, ref)
         return True
     await finalize(backend, await supervise(backend, ref, Reporter()), no_wait=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from airflow_mpi_provider.agent.output.lines import BEGIN
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.hooks.training_job import TrainingJobHook
 from airflow_mpi_provider.job.stored import tracking
@@ -56,7 +57,7 @@ def test_ls_lists_our_jobs_and_no_others(cli, job, theirs):
 
 
 def test_why_prints_the_tasks_report_after_the_pods_are_gone(cli, job, runner, kube, log):
-    log.write(tracking.BEGIN, "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'")
+    log.write(BEGIN, "Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 'lr'")
     name = job(1)
     assert kube.pods() == []
     assert cli("why", name).out == f"{runner.calls[-1].result().error()}\n"
@@ -65,7 +66,7 @@ def test_why_prints_the_tasks_report_after_the_pods_are_gone(cli, job, runner, k
 
 
 def test_why_and_logs_work_on_a_running_job(cli, job, log):
-    log.write(tracking.BEGIN, "epoch 1")
+    log.write(BEGIN, "epoch 1")
     name = job(None)
     assert cli("why", name).out == f"Job {name}: Running.\n"
     assert cli("logs", name).out == "epoch 1\n"

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from airflow_mpi_provider.agent.output.lines import BEGIN, CONTROL
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.job.stored.tracking import BEGIN, CONTROL
 from tests.support.stage import Stage
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from airflow_mpi_provider import exceptions
+from airflow_mpi_provider.agent.output.lines import BEGIN
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.tracking import Attempt, TaskKey, new_job_id
 from tests.support.kube import wait_for
@@ -32,7 +33,7 @@ def test_a_second_try_adopts_the_live_job(runner, kube, where):
 @pytest.mark.parametrize("recorded", [False, True])
 def test_a_second_try_takes_a_success(runner, kube, log, where, recorded):
     stage = Stage(kube, runner.start(backend=where)).run()
-    log.write(tracking.BEGIN, "::result::42")
+    log.write(BEGIN, "::result::42")
     stage.finish()
     if recorded:
         runner.finalize(runner.supervise(stage.ref).result())
@@ -44,7 +45,7 @@ def test_a_second_try_takes_a_success(runner, kube, log, where, recorded):
 @BACKENDS
 def test_a_second_try_reports_a_failure_that_nobody_saw_and_starts_anew(runner, kube, log, where):
     stage = Stage(kube, runner.start(backend=where)).run()
-    log.write(tracking.BEGIN, "disk on fire")
+    log.write(BEGIN, "disk on fire")
     stage.finish(code=1)
     second = runner.starting(backend=where)
     assert second.result().uid != stage.ref.uid

@@ -6,10 +6,11 @@ import time
 import psutil
 import pytest
 
+from airflow_mpi_provider.agent import channel, events
+from airflow_mpi_provider.agent.output.lines import BEGIN
+from airflow_mpi_provider.agent.output.reports import PART
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.job.stored.tracking import BEGIN
-from airflow_mpi_provider.runner.logs.reader import read_parts
-from airflow_mpi_provider.runner.logs.results import PART
+from airflow_mpi_provider.runner.logs.return_value import read_return_value
 from sandbox.proxy import LOG
 from tests.support.jobs import Running
 from tests.support.kube import wait_for
@@ -53,10 +54,11 @@ def test_a_gap_that_rotation_left_is_reported(runner, stage, proxy, log):
     assert "the cluster no longer has them" in watching.warned[0]
 
 
-def test_a_missing_beginning_is_reported_and_the_repeated_result_is_read(runner, stage, log):
+def test_a_missing_beginning_is_reported_and_the_result_is_read_from_the_events(runner, stage, log):
     log.write(BEGIN, '::result::{"loss": 0.5}')
     log.rotate()
-    log.write("epoch 900", f'{tracking.CONTROL}result::{{"loss": 0.5}}')
+    state = events.AgentState(events.ENDED, result={"loss": 0.5})
+    log.write("epoch 900", channel.encode(state, stage.name("launcher")).decode().strip())
     stage.finish()
     watching = runner.supervise(stage.ref)
     assert watching.result().result == {"loss": 0.5}
@@ -76,7 +78,7 @@ def test_whoever_sees_a_success_warns_of_a_traceback_that_a_pipe_hid(runner, kub
 
 def test_a_large_return_value_is_read_from_what_rotation_left_or_is_known_to_be_lost(runner, stage, log):
     def value():
-        return runner.call(lambda backend, _: read_parts(backend, stage.ref, 2)).result()
+        return runner.call(lambda backend, _: read_return_value(backend, stage.ref, 2)).result()
 
     log.write(BEGIN, f"{PART}0 first")
     log.rotate()

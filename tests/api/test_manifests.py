@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_mpi_provider.job.stored.tracking import OWNS_NO_DATA, Attempt, new_job_id
+from airflow_mpi_provider.job.stored.tracking import OWNS_NO_DATA, RECORD, Attempt, new_job_id
 from airflow_mpi_provider.kubernetes.renderer import Target, render, unsupported_reason
 from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.start import start
@@ -17,6 +17,7 @@ from tests.support.manifests import (
     role,
     service,
 )
+from tests.support.stage import stamp
 
 RESTARTING = {"restartPolicy": "OnFailure"}
 OURS = [
@@ -77,21 +78,34 @@ def test_a_misspelt_field_in_a_template_is_refused_and_not_pruned(kube, run_job)
     assert kube.names("jobs") == []
 
 
-@pytest.mark.parametrize("suffix", ["worker-0", "worker"])
-def test_a_half_created_job_is_completed_unless_its_jobs_have_another_shape(kube, runner, tmp_path, suffix):
-    """f7b5c75 ran a PyTorchJob's workers in one Job, NAME-worker."""
+@pytest.mark.parametrize(
+    ("by_release", "is_running", "attempt"), [(False, False, 0), (True, False, 1), (True, True, 0)]
+)
+def test_a_half_created_job_is_replaced_only_if_the_last_release_left_objects_missing(
+    kube, runner, tmp_path, by_release, is_running, attempt
+):
     manifest = pytorch_job(["train"], {"Master": 1, "Worker": 2})
     spec = parse_job(None, {"manifest": manifest, "backend": "native"}, tmp_path)
     plan = render(spec, runner.attempt, Target("native", kube.namespace))
-    root, first, _ = (each for each in plan.manifests if each["kind"] == "Job")
+    root, *children = (each for each in plan.manifests if each["kind"] == "Job")
     root["metadata"]["annotations"][OWNS_NO_DATA] = "true"
+    if by_release:
+        root["metadata"]["annotations"][RECORD] = plan.record.model_dump_json(exclude={"roles"})
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": root["metadata"]["name"]}
     owner["uid"] = kube.create(root)["metadata"]["uid"]
-    first["metadata"] |= {"name": f"{runner.attempt.name('old')}-{suffix}", "ownerReferences": [owner]}
-    kube.create(first)
+    for child in children if is_running else children[:1]:
+        child["metadata"]["ownerReferences"] = [owner]
+        kube.create(child)
+    if is_running:
+        for number, job in enumerate((root, *children)):
+            template = job["spec"]["template"]
+            kube.add("Pod", f"pod-{number}", metadata=template["metadata"], spec=template["spec"])
+            status = {"name": "pytorch", "image": "any", "imageID": "", "restartCount": 0, "ready": True}
+            status["state"] = {"running": {"startedAt": stamp()}}
+            kube.patch_status("pods", f"pod-{number}", {"phase": "Running", "containerStatuses": [status]})
 
     ref, _ = runner.call(lambda backend, reporter: start(backend, spec, runner.attempt, reporter)).result()
 
-    name = runner.attempt.model_copy(update={"number": int(suffix == "worker")}).name("old")
+    name = runner.attempt.model_copy(update={"number": attempt}).name("old")
     made = sorted(each for each in kube.names("jobs") if each.startswith(name))
     assert made == [ref.name, f"{name}-worker-0", f"{name}-worker-1"]

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.job.stored.tracking import BEGIN
+from airflow_mpi_provider.agent.output.lines import BEGIN
 from airflow_mpi_provider.kubernetes.client import credentials, retries, watch
 from sandbox.proxy import WATCH
 from tests.support import rbac

@@ -8,9 +8,10 @@ from itertools import pairwise
 
 import pytest
 
+from airflow_mpi_provider.agent.output.lines import BEGIN
 from airflow_mpi_provider.job.backend_values import LogQuery
 from airflow_mpi_provider.job.stored.status import State
-from airflow_mpi_provider.job.stored.tracking import BEGIN, POSITIONS
+from airflow_mpi_provider.job.stored.tracking import POSITIONS
 from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
 from airflow_mpi_provider.kubernetes.backend.observation import job_query
 from airflow_mpi_provider.kubernetes.client.client import Client
@@ -52,6 +53,7 @@ async def requests_until_all_run(proxy, admin, jobs):
         async with KubernetesBackend.open(config(proxy.kubeconfig), single_job=False) as backend:
             return await supervise(backend, job.ref, reporter)
 
+    logs = proxy.script_logs()
     proxy.requests.clear()
     async with asyncio.TaskGroup() as group:
         waits = [group.create_task(wait(job)) for job in jobs]
@@ -59,6 +61,8 @@ async def requests_until_all_run(proxy, admin, jobs):
         while len(proxy.seen("GET", WATCH)) < 3:
             await asyncio.sleep(0.05)
         waiting = list(proxy.requests)
+        for job in jobs:
+            logs[job.launcher].write(*job.first_lines(), *job.last_lines())
         await fleet.end_evenly(admin, jobs, 0)
     assert [each.result().state for each in waits] == [State.SUCCEEDED] * len(jobs)
     return waiting
@@ -70,7 +74,6 @@ def non_watch_requests(requests):
 
 
 async def test_requests_stay_flat_as_jobs_grow_and_an_end_costs_one(admin, proxy, namespace):
-    proxy.script_log()
     few = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 2))
     many = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 40))
 
@@ -140,7 +143,6 @@ async def test_a_watch_holds_the_log_positions_apart_from_the_jobs_that_have_non
 
 
 async def test_unrelated_pods_are_not_fetched(admin, proxy, kube):
-    proxy.script_log()
     kube.add("Pod", "unrelated", spec={"containers": [{"name": "web", "image": "web"}]})
     await requests_until_all_run(proxy, admin, await running_jobs(admin, kube.namespace, 1))
 
@@ -183,7 +185,6 @@ async def test_a_followed_log_loses_nothing(admin, proxy, namespace):
 
 
 async def test_a_job_that_has_ended_is_freed_without_a_garbage_collection(admin, proxy, namespace):
-    proxy.script_log()
     jobs = await running_jobs(admin, namespace, 2)
     gc.disable()
     try:

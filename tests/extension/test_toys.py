@@ -14,7 +14,7 @@ from airflow_mpi_provider.kubernetes.controllers import CONTROLLERS
 from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.runner.parsing.parse import parse_job
 from tests.extension.toy_controller import ToyJob
-from tests.extension.toy_framework import Toy
+from tests.extension.toy_framework import TOY
 from tests.support import crds
 from tests.support.jobs import IMAGE
 from tests.support.stage import Stage
@@ -24,7 +24,7 @@ JOB = {"kind": "toy", "image": IMAGE, "command": 'echo "I am a $TOY_ROLE"'}
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setitem(FRAMEWORKS, Toy.name, Toy())
+    monkeypatch.setitem(FRAMEWORKS, TOY.name, TOY)
     CONTROLLERS.append(controller := ToyJob())
     yield
     CONTROLLERS.remove(controller)
@@ -42,6 +42,7 @@ def test_the_job_is_checked_and_rendered_for_the_controller_and_natively():
     assert [each["kind"] for each in plan("native", peers=6).manifests] == [
         "Job",
         "ConfigMap",
+        "Secret",
         "Service",
         "Job",
     ]

@@ -1,11 +1,11 @@
 """A controller in one module, with an API group of its own."""
 
-from airflow_mpi_provider.frameworks.base import Network
-from airflow_mpi_provider.kubernetes.controllers.base import CustomController
+from airflow_mpi_provider.kubernetes.controllers.base import CustomController, TemplateWrapper
+from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
 
-class ToyJob(CustomController):
+class ToyJob(TemplateWrapper, CustomController):
     api_version = "toys.example/v7"
     kind = "ToyJob"
     plural = "toyjobs"

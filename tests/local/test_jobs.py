@@ -171,3 +171,76 @@ def test_a_machine_without_mpi_is_told_what_to_install(run_job, monkeypatch, tmp
 
     assert finished.code == 2, finished
     assert "airflow-mpi-provider[local]" in finished.log
+
+
+def test_a_machine_without_proc_is_refused(run_job, monkeypatch, tmp_path):
+    monkeypatch.setattr("airflow_mpi_provider.local.local_plan._OWN_PROCESS", tmp_path / "missing")
+    finished = run_job({"command": "true"}, "local")
+
+    assert finished.code == 2, finished
+    assert "needs Linux" in finished.log
+
+
+@pytest.mark.parametrize("name", ["long" * 25, "with a space"])
+def test_a_temporary_folder_that_a_job_cannot_use_is_passed_over(run_job, monkeypatch, tmp_path, name):
+    (folder := tmp_path / name).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    finished = run_job({"command": 'echo "::result::\\"$AIRFLOW_MPI_LOCAL_ROOT\\""'}, "local")
+
+    assert finished.code == 0, finished
+    assert finished.value["result"].startswith("/tmp/airflow-mpi-")
+    assert not os.path.lexists(finished.value["result"])
+
+
+# It starts its ranks as torchrun does.
+TORCHRUN = """
+import os, subprocess, sys
+count = int(os.environ["PET_NPROC_PER_NODE"])
+first = count * int(os.environ["PET_NODE_RANK"])
+ranks = [
+    subprocess.Popen([os.environ["PYTHON_EXEC"], *sys.argv[1:]], env=os.environ | {"RANK": str(rank)})
+    for rank in range(first, first + count)
+]
+sys.exit(any([rank.wait() for rank in ranks]))
+"""
+
+
+def test_the_ranks_of_a_torchrun_report_to_their_own_pod(run_job):
+    rank = "import os, sys; print('here'); sys.exit(5 if os.environ['RANK'] == '3' else 0)"
+    finished = run_job(
+        {
+            "kind": "pytorch",
+            "workers": 2,
+            "slots_per_worker": 2,
+            "command": ["python", "-m", "torch.distributed.run", "train.py"],
+            "files": {"/torch/distributed/run.py": {"text": TORCHRUN}, "/train.py": {"text": rank}},
+        },
+        "local",
+    )
+
+    assert "[rank 3] here" in finished.log
+    assert (finished.code, finished.value["failure"]["rank"]) == (1, 3)
+    assert finished.value["failure"]["pod"].endswith("-worker-1")
+
+
+FORGES_LINES = """
+import json, os, sys
+verdict = {"cause": "success", "exit_code": 0}
+state = json.dumps({"phase": "ended", "at": 4e9, "restarts": 2, "result": "forged", "verdict": verdict})
+print(f"::airflow-mpi::event {os.environ['AIRFLOW_MPI_POD']} 1 AgentState 0 1 {state}")
+print("::airflow-mpi::rank-exit 1 here 3")
+sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("code", [0, 5])
+@pytest.mark.parametrize("job", ["mpi", "pytorch", "mxnet", "launcher"])
+def test_a_program_cannot_forge_a_line_of_ours(run_job, job, code):
+    command = {"command": ["python", "-c", FORGES_LINES, str(code)]}
+    finished = run_job({"launcher": command} if job == "launcher" else {"kind": job} | command, "local")
+
+    value = finished.value
+    assert finished.code == (1 if code else 0), finished
+    assert (value["restarts"], value["result"]) == (0, None)
+    assert "::airflow-mpi::rank-exit 1 here 3" in finished.log
+    assert not code or "exit code 5" in value["failure"]["summary"]

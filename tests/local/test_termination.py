@@ -28,6 +28,24 @@ open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
 time.sleep(600)
 """
 
+# Each rank has a child. Both note SIGTERM, and go on.
+NOTES_SIGTERM = """
+import os, signal, sys, time
+os.fork()
+signal.signal(signal.SIGTERM, lambda *_: open(f"{sys.argv[1]}/{os.getpid()}.warned", "w").close())
+open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
+time.sleep(600)
+"""
+
+STOPS_MPIRUN = """
+import os, psutil, time
+if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+    parents = psutil.Process().parents()
+    next(each for each in parents if each.name() in ("prterun", "prte", "mpirun", "orterun")).suspend()
+    os._exit(3)
+time.sleep(600)
+"""
+
 
 @pytest.mark.parametrize(
     ("job", "expected"),
@@ -105,13 +123,13 @@ def _alive(process):
 
 @pytest.fixture
 def job_ignoring_sigterm(start_job, tmp_path):
-    """A running job, its monitor, and all of its processes."""
+    """A running job, its kubelet, and all of its processes."""
     running = start_job({"workers": 2, "command": ["python", "-c", IGNORES_SIGTERM, str(tmp_path)]}, "local")
     wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 4, "two ranks and their daemons")
-    (monitor,) = psutil.Process(running.process.pid).children()
+    (kubelet,) = psutil.Process(running.process.pid).children()
     ranks = {psutil.Process(int(file.stem)) for file in tmp_path.glob("*.pid")}
-    processes = {monitor, *monitor.children(recursive=True), *ranks}
-    yield running, monitor, processes
+    processes = {kubelet, *kubelet.children(recursive=True), *ranks}
+    yield running, kubelet, processes
     for process in filter(_alive, processes):
         process.kill()
 
@@ -132,21 +150,51 @@ def test_a_worker_killed_with_sigkill_leaves_nothing(job_ignoring_sigterm, temp_
     assert not list(temp_folder.iterdir())
 
 
-def test_a_job_whose_monitor_is_killed_fails_and_is_ended(job_ignoring_sigterm):
-    running, monitor, processes = job_ignoring_sigterm
-    # A daemon that has left the session can be found only by the monitor that adopted it.
-    daemons = {child for child in monitor.children() if IGNORES_SIGTERM in child.cmdline()}
-    monitor.kill()
+def test_a_job_whose_kubelet_is_killed_fails_and_is_ended(job_ignoring_sigterm):
+    running, kubelet, processes = job_ignoring_sigterm
+    kubelet.kill()
     finished = running.wait()
 
     assert finished.code == 1, finished
     assert "ended unexpectedly" in finished.log
-    assert not list(filter(_alive, processes - daemons))
+    assert not list(filter(_alive, processes))
 
 
 def test_an_mpirun_that_hangs_after_a_rank_has_failed_is_stopped(run_job):
-    stuck = "echo ::airflow-mpi::rank-exit 1 here 3; sleep 600"
-    finished = run_job({"launcher": {"command": stuck}}, "local")
-    assert finished.code == 1
+    finished = run_job({"workers": 2, "command": ["python", "-c", STOPS_MPIRUN]}, "local")
+
+    assert finished.code == 1, finished
     assert "Rank 1" in finished.log
     assert "exit code 3" in finished.log
+
+
+@pytest.mark.parametrize("kind", ["mpi", "pytorch"])
+def test_every_process_gets_sigterm_when_the_worker_is_killed(start_job, tmp_path, temp_folder, kind):
+    command = ["python", "-c", NOTES_SIGTERM, str(tmp_path)]
+    running = start_job({"kind": kind, "workers": 2, "command": command}, "local")
+    wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 4, "two ranks and their children")
+    running.process.kill()
+
+    wait_for(lambda: not list(temp_folder.iterdir()), "the job's folder to go")
+    assert len(list(tmp_path.glob("*.warned"))) == 4
+    assert not any(psutil.pid_exists(int(file.stem)) for file in tmp_path.glob("*.pid"))
+
+
+@pytest.mark.parametrize("kind", ["mpi", "pytorch"])
+def test_what_has_detached_itself_does_not_outlive_a_job_that_succeeds(run_job, tmp_path, kind):
+    detach = f"setsid sleep 600 </dev/null >/dev/null 2>&1 & touch {tmp_path}/$!.pid"
+    finished = run_job({"kind": kind, "workers": 2, "setup": detach, "command": detach}, "local")
+
+    assert finished.code == 0, finished
+    pids = [int(file.stem) for file in tmp_path.glob("*.pid")]
+    assert len(pids) >= 3
+    assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize("job", [{}, {"kind": "pytorch", "workers": 2}])
+def test_a_setup_that_fails_says_why(run_job, job):
+    finished = run_job({"command": "echo trained", "setup": "echo no licence; exit 4"} | job, "local")
+
+    assert finished.code == 1, finished
+    assert "setup ended with exit code 4" in finished.log
+    assert "no licence" in finished.log

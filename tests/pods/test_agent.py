@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from airflow_mpi_provider.kubernetes.transports.agent import new_key
+from airflow_mpi_provider.job.agent_files import new_key
 from tests.pods.test_ranks import reporting
 from tests.support import rbac
 
@@ -104,8 +104,9 @@ def test_an_image_without_python_still_runs_by_ssh_and_says_so(run_job):
 STRANGER = """
 import contextlib, json, os, socket, ssl, struct, sys
 job = json.load(open("/etc/airflow-mpi/agent.json"))
-address = (job["lead"], job["port"])
-header = json.dumps({"kind": "hello", "name": "worker-0", "pod": "x", "worker": "x", "lead": None}).encode()
+address = (job["lead_host"], job["port"])
+values = ["worker-0", "x", "x", "x", "another lead"]
+header = json.dumps({"kind": "Hello", "values": values, "number": 0, "received": 0}).encode()
 hello = struct.pack("!II", len(header), 0) + header
 
 def answer(data, key=None, secure=True):
@@ -118,7 +119,7 @@ def answer(data, key=None, secure=True):
                 context.load_cert_chain(key)
             peer = context.wrap_socket(peer)
         peer.sendall(data)
-        return b"welcome" in peer.recv(999)
+        return b"Welcome" in peer.recv(999)
     return False
 
 idle = [socket.create_connection(address) for _ in range(700)]

@@ -133,8 +133,9 @@ def test_a_pattern_that_would_never_end_holds_nothing_up(run_job):
 
 
 @pytest.mark.matrix
-def test_by_ssh_an_exit_code_restarts_the_whole_job(runner):
-    outcome = runner.run(**faulty("os._exit(42)", restart_on=[42], transport="ssh")).result()
+def test_without_python_an_exit_code_restarts_the_whole_job(runner):
+    command = '[ "$AIRFLOW_MPI_RESTART" != 0 ] || exit 42'
+    outcome = runner.run(command=command, restart_on=[42], image="airflow-mpi-nopython:dev").result()
 
     assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
     assert outcome.job.name.endswith("-1-launcher")
@@ -175,7 +176,7 @@ def test_a_job_survives_a_dead_node_and_its_return(runner, kube, nodes, tmp_path
     nodes.cut(lost)
 
     wait_for(lambda: running.done or "run 1 began" in running.log, "the second run", 400)
-    in_place = (role, transport) == ("worker", "agent")
+    in_place = role == "worker"
     assert ("in place" in running.log, names(kube, "launcher") == launcher) == (in_place, in_place)
     nodes.restore()
     wait_for(

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from airflow_mpi_provider.job.backend_values import LogQuery
-from airflow_mpi_provider.runner.logs.results import PART
+from airflow_mpi_provider.agent.output.reports import PART
+from airflow_mpi_provider.runner.logs.return_value import read_return_value
+from tests.pods.test_channel import ROTATED
 from tests.support.kube import wait_for
 
 AWKWARD = [
@@ -118,17 +119,16 @@ def test_long_reports_arrive_whole_while_another_rank_prints(run_job, mpi):
     assert "malformed" not in run.log
 
 
-def test_the_launcher_repeats_a_return_value_s_parts_as_it_ends(runner):
-    part = f"{PART}0 {'Q' * 3000}"
+@pytest.mark.parametrize("image", ["demo", pytest.param("nopython", marks=pytest.mark.matrix)])
+def test_a_return_value_in_parts_outlasts_log_rotation(runner, image):
+    parts = f"for number in 0 1; do printf '{PART}%s %03000d\\n' $number $number; done"
+    command = f"{parts}; echo '::result::{{\"parts\": 2}}'; {ROTATED}"
+    ref = runner.start(command=command, image=f"airflow-mpi-{image}:dev")
+    runner.supervise(ref, get_logs=False).result()
 
-    async def last_line(backend, reporter):
-        snapshot = await backend.read(ref)
-        return b"".join([chunk async for chunk in backend.log(ref, snapshot.lead, LogQuery(tail=1))]).decode()
+    packed = runner.call(lambda backend, _: read_return_value(backend, ref, 2)).result()
 
-    ref = runner.start(command=f"echo {part}; echo later output")
-    runner.supervise(ref).result()
-
-    assert runner.call(last_line).result().partition(" ")[2] == f"{part}\n"
+    assert packed == "0" * 5999 + "1"
 
 
 # One child ends by itself, one ignores SIGTERM, and one has left the rank's session and standard error.

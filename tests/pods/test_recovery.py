@@ -102,7 +102,7 @@ def test_a_worker_that_goes_while_nothing_watches_is_replaced_or_named(runner, k
     take(kube, "worker", "delete")
     kube.wait_for_no_pods("launcher", "Running")
     outcome = runner.supervise(ref).result()
-    if (backend, transport) == ("native", "agent"):
+    if backend == "native":
         assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
     else:
         assert outcome.state == "Disrupted"
@@ -126,11 +126,10 @@ def test_an_mxnet_pod_that_goes_while_nothing_watches_is_a_disruption(runner, ku
 def test_an_mxnet_worker_that_fails_and_is_removed_unwatched_is_still_a_bug(runner, kube, backend):
     worker = {"command": '[ "$DMLC_WORKER_ID" = 0 ] || sleep 600; sleep 5; exit 3'}
     ref = runner.start(kind="mxnet", command="sleep 600", workers=2, worker=worker, backend=backend)
-    name = kube.wait_for_pods(role="worker", phase="Failed")[0]["metadata"]["name"]
-    if backend == "native":
-        kube.wait_for_no_pods("worker", "Running")
-    kube.delete("pods", name)
-    wait_for(lambda: kube.get("pods", name) is None, "the pod to go")
+    kube.wait_for_pods(role="scheduler", phase="Failed")
+    for pod in kube.pods("worker"):
+        kube.delete("pods", pod["metadata"]["name"])
+    wait_for(lambda: not kube.pods("worker"), "the workers to go")
     assert runner.supervise(ref).result().state == "Failed"
 
 

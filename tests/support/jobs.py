@@ -36,12 +36,12 @@ class Finished:
 class Running:
     """``airflow-mpi`` as a process of its own."""
 
-    def __init__(self, arguments, kubeconfig, stem):
+    def __init__(self, arguments, kubeconfig, stem, **variables):
         self._out, self._log = stem.with_suffix(".out"), stem.with_suffix(".log")
         with self._out.open("wb") as out, self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [Path(sys.executable).with_name("airflow-mpi"), *arguments],
-                env=os.environ | {"KUBECONFIG": str(kubeconfig)},
+                env=os.environ | {"KUBECONFIG": str(kubeconfig)} | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=log,

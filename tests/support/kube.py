@@ -125,7 +125,9 @@ class Kube:
         wait_for(lambda: not self.pods(role, phase), f"the pods in {self.namespace} to go")
 
     def log(self, pod, container=None):
-        query = {"container": container} if container else {}
+        """By default the main container's, as with kubectl."""
+        container = container or self.get("pods", pod)["spec"]["containers"][0]["name"]
+        query = {"container": container}
         return self.request("GET", self._path("pods", f"{pod}/log"), params=query).text
 
     def token(self, service_account):

@@ -158,7 +158,9 @@ def text():
     classes.append(_typed_dict("Shared", {"multiple_outputs": "bool"}, "_Job, total=False"))
     for kind in ("mpi", "pytorch"):
         own = {name: alias(name) for name in by_kind[kind] if name not in shared}
-        classes.append(_typed_dict(f"Of{type(FRAMEWORKS[kind]).__name__}", own, "_Job, total=False"))
+        classes.append(
+            _typed_dict(f"Of{FRAMEWORKS[kind].spec.__name__.removesuffix('Spec')}", own, "_Job, total=False")
+        )
     source = "\n\n".join((_HEAD, *writer.written.values(), "".join(aliases), *classes))
     ruff = [Path(sys.executable).with_name("ruff"), "format", "--stdin-filename", PATH]
     return subprocess.run(ruff, input=source, capture_output=True, text=True, check=True, cwd=CHECKOUT).stdout

@@ -3,6 +3,7 @@
 import time
 from datetime import UTC, datetime
 
+from airflow_mpi_provider.agent import channel
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.controllers import controller_of
@@ -59,7 +60,15 @@ class Stage:
     def container(self, pod, phase, state, **status):
         main = {"name": FRAMEWORKS[self.ref.kind].container, "image": "any", "imageID": "", "restartCount": 0}
         main |= {"ready": phase == "Running", "state": state}
-        self.kube.patch_status("pods", pod, {"phase": phase, "containerStatuses": [main]} | status)
+        statuses = [main]
+        if any(
+            each["name"] == channel.CONTAINER for each in self.kube.get("pods", pod)["spec"]["containers"]
+        ):
+            ended = {"terminated": {"exitCode": 0, "startedAt": stamp(5), "finishedAt": stamp()}}
+            statuses.append(
+                main | {"name": channel.CONTAINER, "state": ended if "terminated" in state else state}
+            )
+        self.kube.patch_status("pods", pod, {"phase": phase, "containerStatuses": statuses} | status)
 
     def exit(self, role, code=0, index=0, reason="", message=""):
         ended = {"exitCode": code, "reason": reason, "message": message}

@@ -2,20 +2,24 @@
 
 import ast
 import json
+import shutil
 import struct
+import subprocess
 import sys
 from contextlib import suppress
-from importlib.resources import files
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.agent import hangs, messages
-from airflow_mpi_provider.agent.lines import ALIVE, MAX_LINE, Lines, for_mpirun
-from airflow_mpi_provider.agent.secret_files import SecretFiles
-from airflow_mpi_provider.runner.logs.lines import LineJoiner
+from airflow_mpi_provider.agent import channel, events, frames, hangs
+from airflow_mpi_provider.agent.output.lines import MAX_LINE, Lines, escaped
+from airflow_mpi_provider.agent.output.mpirun_tags import LineJoiner
+from airflow_mpi_provider.agent.system.secret_files import SecretFiles
+from airflow_mpi_provider.job.agent_files import agent_archive
+from airflow_mpi_provider.runner.logs.agent_events import EventLines
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 FIELDS = st.dictionaries(st.text(max_size=5), st.integers() | st.text(max_size=9)).map(
@@ -31,7 +35,7 @@ def cut(data, places):
 @seeded
 @given(st.lists(st.tuples(FIELDS, st.binary(max_size=50)), max_size=5), st.lists(st.integers(0)))
 def test_messages_arrive_as_sent_however_they_are_cut(sent, places):
-    parser, data = messages.Parser(), b"".join(messages.encode(*each) for each in sent)
+    parser, data = frames.Parser(), b"".join(frames.encode(*each) for each in sent)
 
     assert [found for piece in cut(data, places) for found in parser.feed(piece)] == sent
 
@@ -39,41 +43,66 @@ def test_messages_arrive_as_sent_however_they_are_cut(sent, places):
 @seeded
 @given(st.binary(max_size=60) | st.sampled_from([b"[" * 5000, b"{}", b'{"kind":1}', b"\xff"]), st.booleans())
 def test_anything_else_is_a_message_error(garbage, framed):
-    with suppress(messages.MessageError):
-        found = messages.Parser().feed(struct.pack("!II", len(garbage), 0) * framed + garbage)
+    with suppress(frames.MessageError):
+        found = frames.Parser().feed(struct.pack("!II", len(garbage), 0) * framed + garbage)
         assert all(isinstance(fields["kind"], str) for fields, _ in found)
 
 
 def test_a_message_past_the_limit_is_refused_by_its_first_bytes():
-    with pytest.raises(messages.MessageError, match="limit"):
-        messages.Parser().feed(struct.pack("!II", 2, messages.MAX_BYTES))
-    with pytest.raises(messages.MessageError, match="limit"):
-        messages.encode({"kind": "data"}, bytes(messages.MAX_BYTES))
+    with pytest.raises(frames.MessageError, match="limit"):
+        frames.Parser().feed(struct.pack("!II", 2, frames.MAX_BYTES))
+    with pytest.raises(frames.MessageError, match="limit"):
+        frames.encode({"kind": "data"}, bytes(frames.MAX_BYTES))
+
+
+def events_in(text, pod="lead"):
+    reader = EventLines(pod)
+    lines = (line for line in text.decode().split("\n") if line.startswith(reader.line_start))
+    return [event for event in map(reader.feed, lines) if event]
 
 
 @seeded
-@given(
-    st.lists(
-        st.sampled_from(["", "a", "ü", "[1,0]<stdout>:", "::airflow-mpi::end "]), min_size=1, max_size=9
-    ),
-    st.lists(st.integers(0)),
-)
-def test_lines_reach_the_reader_unchanged_through_mpiruns_tags(texts, places):
-    lines, joiner = Lines(b"[rank 3] "), LineJoiner()
-    whole = b"".join(lines.feed(piece, 0) for piece in cut("\n".join([*texts, ""]).encode(), places))
-    pieces = [line for piece in cut(for_mpirun(whole), places) for line in piece.splitlines(keepends=True)]
-    log = b"".join(b"[1,3]<stdout>:" + piece for piece in pieces)
+@given(st.text(max_size=50), st.integers(1, 900))
+def test_an_event_arrives_as_sent_in_lines_that_no_runtime_splits(text, times):
+    raised = events.PrintedException(1, 0, text, (text,))
+    verdict = events.Verdict(events.EXIT, text, 1, culprit=events.Culprit(0, "pod", 1, raised=raised))
+    state = events.AgentState(events.ENDED, result={"text": text * times}, verdict=verdict)
 
-    # A tag may land inside a character, and is taken out of text.
-    read = [line for text in log.decode("latin-1").split("\n")[:-1] for line in joiner.feed(text)]
-    assert [line.encode("latin-1").decode() for line in read] == [f"[rank 3] {text}" for text in texts]
+    encoded = channel.encode(state, "lead")
+
+    assert events_in(encoded) == [state]
+    assert max(map(len, encoded.split(b"\n"))) < 16 * 1024
+
+
+def test_only_whole_events_of_this_pod_and_version_count():
+    large = channel.encode(events.AgentState(events.RUNNING, result="x" * 40_000), "lead")
+    small = channel.encode(events.AgentState(events.ENDED), "lead")
+    first, _, rest = large.partition(b"\n")
+    without_middle = first + b"\n" + rest.partition(b"\n")[2]
+    later_field = small.replace(b'{"phase"', b'{"added_later":1,"phase"')
+
+    for damaged in (rest, first + b"\n", without_middle, small.replace(b" 1 Agent", b" 2 Agent")):
+        assert events_in(damaged + later_field) == [events.AgentState(events.ENDED)]
+    assert events_in(small, "another-lead") == []
+    assert events_in(small.replace(b"AgentState", b"AddedLater")) == []
+
+
+def test_no_line_of_a_program_passes_for_an_event():
+    forged = channel.encode(events.AgentState(events.ENDED), "lead")
+
+    printed = escaped(forged + b"x\n" + forged)
+
+    assert events_in(printed) == []
+    shown = [line for text in printed.decode().split("\n") for line in LineJoiner().feed(text)]
+    assert "\n".join(shown).encode() == forged + b"x\n" + forged
 
 
 def test_a_progress_bar_shows_its_state_and_any_other_line_waits_for_its_end():
     bar, dots = Lines(b"> "), Lines(b"> ")
 
-    assert bar.feed(b"\r10%\r20%", 100) + bar.unfinished(100) + dots.feed(b"..", 100) == b""
-    assert (bar.unfinished(104), dots.unfinished(104), bar.unfinished(110)) == (b"> 20%\n", ALIVE, b"")
+    assert bar.feed(b"\r10%\r20%", 100) + dots.feed(b"..", 100) == b""
+    assert (bar.is_due(100), bar.is_due(104), dots.is_due(104)) == (False, True, True)
+    assert (bar.unfinished(104), dots.unfinished(104), bar.is_due(110)) == (b"> 20%\n", b"", False)
     assert bar.feed(b"\r100%\r\n", 111) + dots.feed(b".", 111) + dots.close() == b"> 100%\n> ...\n"
 
 
@@ -164,10 +193,25 @@ def test_a_line_is_secret_in_any_copy_of_its_file_and_in_no_other_file(tmp_path,
 
 
 def test_the_agent_keeps_to_python_3_8_and_its_library():
-    for module in files("airflow_mpi_provider.agent").iterdir():
-        for node in (
-            ast.walk(ast.parse(module.read_text(), feature_version=(3, 8))) if module.is_file() else ()
-        ):
-            names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
+    for module in Path(events.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(module.read_text(), feature_version=(3, 8))):
+            names = (
+                [each.name.partition(".")[0] for each in node.names] if isinstance(node, ast.Import) else []
+            )
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                names.append(node.module)
             assert set(names) <= sys.stdlib_module_names, module
+            assert getattr(node, "attr", "") not in ("removeprefix", "removesuffix"), module
+
+
+def test_every_module_of_the_agent_loads_on_python_3_8(tmp_path):
+    python = next(Path.home().glob(".pyenv/versions/3.8*/bin/python"), shutil.which("python3.8"))
+    if python is None or subprocess.run([python, "-V"], capture_output=True).returncode:
+        pytest.skip("Python 3.8 is not installed.")
+    (tmp_path / "agent.zip").write_bytes(agent_archive())
+    program = (
+        "import importlib, pkgutil, sys; sys.path.insert(0, 'agent.zip'); import agent\n"
+        "for module in pkgutil.walk_packages(agent.__path__, 'agent.'): importlib.import_module(module.name)"
+    )
+
+    assert subprocess.run([python, "-I", "-S", "-c", program], cwd=tmp_path).returncode == 0

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_mpi_provider.job.stored.tracking import CONTROL, Limits
+from airflow_mpi_provider.agent.output.lines import CONTROL
+from airflow_mpi_provider.job.stored.tracking import Limits
 from airflow_mpi_provider.kubernetes.backend import decode
 from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
 from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Event

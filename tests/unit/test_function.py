@@ -16,12 +16,13 @@ from uuid import UUID
 import numpy as np
 import pytest
 
+from airflow_mpi_provider.agent.output.reports import PART
 from airflow_mpi_provider.decorators import on_rank
 from airflow_mpi_provider.decorators.call import MAX_ARGUMENT_BYTES, call_files, from_context
 from airflow_mpi_provider.decorators.return_value import unpack
 from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
 from airflow_mpi_provider.job.spec.function_files import COMMAND
-from airflow_mpi_provider.runner.logs.results import PART, ResultsAndMetrics
+from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 
 RATE = 0.1
 

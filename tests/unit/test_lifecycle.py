@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from airflow_mpi_provider import exceptions
-from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport, State, Status
 from airflow_mpi_provider.job.stored.tracking import Limits
 from airflow_mpi_provider.kubernetes.states import cleanup
@@ -67,7 +67,39 @@ def test_success(case):
     assert (verdict.state, verdict.finished_at) == (State.SUCCEEDED, T0 + 50)
 
 
+def told(snapshot, **state):
+    """The agent has judged that a rank exited with 100."""
+    verdict = agent_events.Verdict(agent_events.EXIT, exit_code=100)
+    return replace(snapshot, agent=agent_events.AgentState("running", at=T0 + 45, verdict=verdict, **state))
+
+
 FAILURES = {
+    "the lead is evicted while the other ranks save": (
+        told(job(evicted(LAUNCHER, 50), *WORKERS), failed_at=T0 + 40),
+        "exited with code 100",
+    ),
+    "the lead is deleted while they save, and has ended": (
+        told(job(deleted(exited(LAUNCHER, 100, 55), 50), *WORKERS), failed_at=T0 + 40),
+        "exited with code 100",
+    ),
+    "the lead's Job reports an eviction that came while they saved": (
+        told(
+            job(
+                evicted(exited(LAUNCHER, 100, 55), 50),
+                conditions=[holds("Failed", 56, "PodFailurePolicy", EVICTED_BY_POLICY)],
+            ),
+            failed_at=T0 + 40,
+        ),
+        "exited with code 100",
+    ),
+    "a worker that nothing replaces is evicted while they save": (
+        told(job(LAUNCHER, W0, evicted(W1, 50)), failed_at=T0 + 40),
+        "exited with code 100",
+    ),
+    "a process of the lead's outlives SIGKILL": (
+        told(job(LAUNCHER, *WORKERS), stuck=(LAUNCHER.name,)),
+        "exited with code 100",
+    ),
     "the launcher exits 3": (job(exited(LAUNCHER, 3, 50), *WORKERS), "launcher-0 exited with code 3"),
     "a bug, then an eviction": (job(exited(LAUNCHER, 3, 40), W0, evicted(W1, 50)), "exited with code 3"),
     "MXJob says Succeeded, but a worker exited 1": (
@@ -103,7 +135,7 @@ FAILURES = {
     "the failed worker is gone, and its Job has since deleted the other": (
         job(
             SCHEDULER,
-            exited(deleted(W1, 50), 143, 51, tracking.TERMINATED),
+            exited(deleted(W1, 50), 143, 51, agent_events.TERMINATED),
             children=[child(replace(BACKOFF, type="FailureTarget", at=T0 + 50), BACKOFF)],
             kind="mxnet",
         ),
@@ -130,6 +162,10 @@ def test_the_program_is_blamed(case):
 
 
 DISRUPTIONS = {
+    "a rank fails as the lead is evicted": (
+        told(job(evicted(LAUNCHER, 50), *WORKERS), failed_at=T0 + 49),
+        "was evicted",
+    ),
     "eviction": (job(LAUNCHER, W0, evicted(W1, 50)), f"{W1.name} on node node-1 was evicted"),
     "preemption": (job(LAUNCHER, W0, evicted(W1, 50, "PreemptionByScheduler")), "was preempted"),
     "node loss": (job(LAUNCHER, W0, evicted(W1, 50, "DeletionByTaintManager")), "lost its node"),

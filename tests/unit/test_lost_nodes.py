@@ -6,8 +6,10 @@ from itertools import product
 
 import pytest
 
+from airflow_mpi_provider.agent import events as agent_events
+from airflow_mpi_provider.agent.events import AgentState, Fault
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.job.stored.status import AgentState, Cause, Fault, State
+from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.kubernetes.backend import decode
 from airflow_mpi_provider.kubernetes.states import cleanup, healing, nodes
 from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
@@ -50,14 +52,14 @@ def test_a_lead_that_is_lost_with_any_of_its_workers_restarts_within_a_minute_of
             if cut is not None:
                 return marked(pod, CUT + cut + 50) if now >= CUT + cut + 50 else pod
             ended_at = CUT + cuts[0] + 22
-            return exited(pod, 0, ended_at, tracking.LEAD_LOST) if reports and now >= ended_at else pod
+            return exited(pod, 0, ended_at, agent_events.LEAD_LOST) if reports and now >= ended_at else pod
 
         return job(*map(seen, (LEAD, W0, W1), cuts), **{"clean_pod_policy": "All"} | record)
 
     after, status = first_end(view)
 
     dead = {pod.node for pod, cut in zip((LEAD, W0, W1), cuts, strict=True) if cut is not None}
-    assert after <= 60
+    assert after <= max(cut or 0 for cut in cuts) + 60
     assert (status.cause, status.will_restart) == (Cause.DISRUPTION, True)
     assert "lead" in status.avoid_nodes
     assert set(status.avoid_nodes) <= dead
@@ -81,7 +83,7 @@ def test_without_the_agent_any_marked_pod_restarts_the_job(kind, lost):
 def test_the_successor_of_an_evicted_worker_does_not_vouch_for_a_lead_that_it_never_reached():
     successor = running("worker", 0, since=CUT + 11, created=CUT + 10)
     snapshot = job(marked(LEAD, CUT + 54), successor, pods={"launcher": 1, "worker": 1}, **HEALS)
-    assert status_at(snapshot, CUT + 59).will_restart
+    assert status_at(snapshot, CUT + 64).will_restart
 
 
 @pytest.mark.parametrize("workers", [(W0, W1), (exited(W0, 0, CUT + 20, "released"), W1)])
@@ -91,7 +93,7 @@ def test_a_lead_whose_kubelet_alone_is_down_is_waited_for_but_not_for_ever(worke
 
 
 def test_a_worker_that_has_lost_the_lead_is_never_blamed():
-    _, status = first_end(lambda _: job(LEAD, exited(W0, 0, CUT, tracking.LEAD_LOST), W1, agent=True))
+    _, status = first_end(lambda _: job(LEAD, exited(W0, 0, CUT, agent_events.LEAD_LOST), W1, agent=True))
     assert (status.cause, status.avoid_nodes) == (Cause.DISRUPTION, ())
 
 

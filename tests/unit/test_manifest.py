@@ -31,7 +31,7 @@ ATTEMPT = tracking.Attempt(job_id="0" * 32, context={"AIRFLOW_CTX_DAG_ID": "d"})
 NAME = "old-0000000000-0"
 NATIVE, KUBEFLOW = Target("native", "team"), Target("kubeflow", "team")
 V1, V2 = Target("kubeflow", "team", "v1"), Target("kubeflow", "team", "v2beta1")
-START = ["sh", "/etc/airflow-mpi/start.sh"]
+START = ["/bin/sh", "/etc/airflow-mpi/start.sh"]
 IDLE = role("chainer", 2, command=["sleep", "infinity"])
 
 

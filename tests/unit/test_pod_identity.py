@@ -79,7 +79,7 @@ class TestNames:
             pod = jobs(made)[f"worker-{index}"]
             assert pod["spec"]["hostname"] == f"{NAME}-worker-{index}"
             assert variables(main(pod))["MX_CONFIG"].endswith(f'"index":{index}}}}}')
-            assert main(pod)["command"] == ["sh", "/etc/airflow-mpi/start.sh", "lead"]
+            assert main(pod)["command"] == ["/bin/sh", "/etc/airflow-mpi/start.sh", "worker"]
 
     def test_a_templates_own_host_name_and_subdomain_stand(self):
         job = pytorch_job(["train"], {"Master": 1}, pod={"hostname": "head", "subdomain": "peers"})

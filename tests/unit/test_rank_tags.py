@@ -1,16 +1,18 @@
-"""Lines that mpirun forwarded in pieces, as the reader and the launcher's script put them together."""
+"""Lines that mpirun forwarded in pieces, as the reader and the lead put them together."""
 
 import json
 import random
-import subprocess
-from importlib.resources import files
 
 import pytest
 
+from airflow_mpi_provider.agent.job import Job
+from airflow_mpi_provider.agent.output.mpirun_tags import LineJoiner
+from airflow_mpi_provider.agent.output.progress import Progress
+from airflow_mpi_provider.agent.output.transcript import Transcript
 from airflow_mpi_provider.job.spec.command_line import with_hydra_tags
-from airflow_mpi_provider.runner.logs.lines import LineJoiner
 from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 
+JOB = Job("job", roles=[])
 TAGS = pytest.mark.parametrize("tag", ["[1,{}]<stdout>:", "[{}]<output>:"])
 RESULT = "::result::" + json.dumps({"text": "see [0] and [1] " * 20, "lists": [[0], [1]]})
 
@@ -38,11 +40,12 @@ def test_the_reader_gets_every_line_whole(tag):
 
 
 @TAGS
-def test_the_launcher_repeats_the_result_whole(tag):
-    awk = ["awk", "-f", files("airflow_mpi_provider.agent") / "scripts/result.awk"]
+def test_the_lead_finds_the_result_whole(tag):
     for seed in range(20):
-        found = subprocess.run(awk, input=forwarded(tag, seed), capture_output=True, text=True, check=True)
-        assert found.stdout.strip() == f"::airflow-mpi{RESULT}", seed
+        progress = Progress(JOB, print)
+        text = forwarded(tag, seed).encode()
+        progress.read(Transcript().from_launcher(text, trusts_reports=False), 1)
+        assert progress.reports.result == json.loads(RESULT.removeprefix("::result::")), seed
 
 
 @pytest.mark.parametrize(
@@ -57,22 +60,13 @@ def test_the_launcher_repeats_the_result_whole(tag):
         ('done::result::{"a": 1}', '{"a": 1}'),
     ],
 )
-def test_the_launcher_and_the_reader_agree_on_what_is_a_result(line, result):
-    awk = ["awk", "-f", files("airflow_mpi_provider.agent") / "scripts/result.awk"]
-    found = subprocess.run(awk, input=f"::result::7\n{line}\n", capture_output=True, text=True, check=True)
+def test_the_lead_and_the_reader_agree_on_what_is_a_result(line, result):
+    progress = Progress(JOB, print)
     reports = ResultsAndMetrics()
     for each in ("::result::7", line):
+        progress.read(f"{each}\n".encode(), 1)
         reports.read(each, 0)
-    assert found.stdout.strip() == f"::airflow-mpi::result::{result}"
-    assert reports.result == json.loads(result)
-
-
-@pytest.mark.parametrize(("lines", "pauses"), [(10, False), (2000, True)])
-def test_only_a_talkative_launcher_gives_the_runtime_time_to_read_its_log(tmp_path, lines, pauses):
-    awk = ["awk", "-v", f"talkative={tmp_path}/talkative"]
-    awk += ["-f", files("airflow_mpi_provider.agent") / "scripts/result.awk"]
-    subprocess.run(awk, input=b"[rank 0] step\n" * lines, check=True)
-    assert (tmp_path / "talkative").exists() == pauses
+    assert progress.reports.result == reports.result == json.loads(result)
 
 
 def test_hydra_gets_one_kind_of_tag():

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from airflow_mpi_provider.agent import channel
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.job.spec.command_line import literal
 from airflow_mpi_provider.job.stored import tracking
@@ -98,8 +99,9 @@ def test_every_object_and_pod_can_be_tracked(job, target):
     assert "ttlSeconds" not in json.dumps(plan.manifests)
 
 
-def test_a_job_that_nobody_supervises_has_no_restarts():
-    assert record(plan_of(MPI, attempt=ATTEMPT.model_copy(update={"supervised": False}))).max_restarts == 0
+def test_a_job_that_nobody_supervises_still_replaces_evicted_workers():
+    unattended = record(plan_of(MPI, attempt=ATTEMPT.model_copy(update={"supervised": False})))
+    assert (unattended.unattended, unattended.replaces_workers, unattended.max_restarts) == (True, True, 3)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,33 @@ def test_native_jobs_are_named_for_their_roles(job, roles):
     assert [each["metadata"]["name"] for each in jobs] == [f"{NAME}-{role}" for role in roles]
     for each in jobs:
         [rule] = each["spec"]["podFailurePolicy"]["rules"]
-        assert (each["spec"]["backoffLimit"], rule["onPodConditions"][0]["type"]) == (0, "DisruptionTarget")
+        limit = "backoffLimitPerIndex" if rule["action"] == "FailIndex" else "backoffLimit"
+        assert (each["spec"][limit], rule["onPodConditions"][0]["type"]) == (0, "DisruptionTarget")
+
+
+GUARANTEED = {"limits": {"cpu": "2", "memory": "1Gi"}}
+SMALL = {"cpu": "100m", "memory": "32Mi"}
+
+
+@pytest.mark.parametrize(
+    ("resources", "minimum", "requests"),
+    [
+        (None, None, None),
+        ({"requests": {"cpu": "2"}}, None, {"cpu": "0"}),
+        (GUARANTEED, None, SMALL),
+        ({"requests": {"cpu": "2"}}, {}, SMALL),
+        ({"requests": {"cpu": "2"}}, {"memory": "64Mi", "cpu": "10m"}, SMALL | {"memory": "64Mi"}),
+    ],
+)
+def test_the_events_container_asks_only_for_what_the_namespace_or_the_pods_class_needs(
+    resources, minimum, requests
+):
+    job = {"kind": "pytorch", "resources_per_worker": resources}
+    plan = plan_of(job, Target("native", "ns", container_minimum=minimum))
+
+    events = pod(plan, "master")["spec"]["containers"][-1]
+
+    assert (events["name"], events.get("resources", {}).get("requests")) == (channel.CONTAINER, requests)
 
 
 @pytest.mark.parametrize("target", [NATIVE, KUBEFLOW, V1])
@@ -235,7 +263,7 @@ def test_autoscalers_are_told_to_leave_the_pods_unless_the_user_says_otherwise()
             for key in ("containers", "initContainers")
             for each in template["spec"][key]
         )
-    assert "resources" not in main(plan_of(MPI, Target("native", "ns", has_limit_ranges=True)), "launcher")
+    assert "resources" not in main(plan_of(MPI, Target("native", "ns", container_minimum={})), "launcher")
 
 
 @pytest.mark.parametrize(
@@ -257,7 +285,10 @@ def test_autoscalers_are_told_to_leave_the_pods_unless_the_user_says_otherwise()
     ],
 )
 def test_auto_takes_the_agent_only_where_that_changes_nothing(params, agent):
-    assert record(plan_of(MPI | params)).agent is agent
+    plan = plan_of(MPI | params)
+    [scripts] = [each for each in plan.children if each["kind"] == "ConfigMap"]
+    assert ("am_may_dial=1\n" in scripts["data"]["settings.sh"]) is agent
+    assert record(plan).agent
 
 
 def test_a_native_volcano_gang_holds_every_pod():
@@ -355,7 +386,7 @@ def test_mxnet_pods_know_their_place():
 
     seen = environment(main(plan, "worker"))
     assert seen["DMLC_PS_ROOT_URI"] == f"{pod(plan, 'scheduler')['spec']['hostname']}.{NAME}.ns.svc"
-    config = json.loads(seen["MX_CONFIG"].replace("$(DMLC_WORKER_ID)", "1"))
+    config = json.loads(seen["MX_CONFIG"].replace("$(AIRFLOW_MPI_INDEX)", "1"))
     assert config["task"] == {"type": "worker", "index": 1}
     assert config["cluster"]["server"][1] == {"url": f"{NAME}-server-1", "port": 9091}
 

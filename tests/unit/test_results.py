@@ -5,9 +5,10 @@ from itertools import pairwise
 
 import pytest
 
+from airflow_mpi_provider.agent.output.reports import MAX_METRICS
 from airflow_mpi_provider.job.stored.status import State, Status
 from airflow_mpi_provider.runner.logs.curves import MAX_CURVES, MAX_POINTS, Curves
-from airflow_mpi_provider.runner.logs.results import MAX_METRICS, ResultsAndMetrics
+from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 from tests.support.snapshots import T0, job
 
 

@@ -46,7 +46,11 @@ def stored_plan():
 )
 def test_a_sample_opens_whole_also_with_keys_of_a_later_release(model, sample):
     opened = model.model_validate_json(json.dumps(sample | {"added_later": True}))
-    assert opened.model_dump(mode="json", exclude_unset=True) == sample
+    dumped = opened.model_dump(mode="json", exclude_unset=True)
+    if "agent" in sample and model is Progress:
+        # The agent's state is no model, so it is dumped with the fields that have been added since.
+        dumped["agent"] = {key: dumped["agent"][key] for key in sample["agent"]}
+    assert dumped == sample
 
 
 def test_a_job_file_gives_the_same_name_labels_and_hash_so_that_running_jobs_are_adopted():

@@ -1,5 +1,5 @@
 # code.sh git|rsync|tar SOURCE REF: fills the job's code folder, in an init container.
-. /etc/airflow-mpi/common.sh
+. "${0%/*}/common.sh"
 login=$am_home-code
 set -e
 command -v "$1" >/dev/null || die "no $1 in the image: install it, or name an image that has it in code.image"

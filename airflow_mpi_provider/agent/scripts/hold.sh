@@ -1,35 +1,19 @@
-# The worker's end of the session that the lead holds; lead.sh describes what is said.
-# hold.sh HOST LEAD: HOST is this worker as the lead calls it, LEAD the lead's own host name.
-. /etc/airflow-mpi/common.sh
-host=$1
-
-# Over IPv6 Hydra's proxies call the lead back by name (see session.sh), and give up at the first failure.
-if [ -n "$am_calls_back" ] && [ "${SSH_CLIENT#*:}" != "$SSH_CLIENT" ] && command -v getent >/dev/null; then
-    tries=0
-    until getent hosts "$2" | grep -q "^${SSH_CLIENT%% *}" || [ $((tries += 1)) -gt 150 ]; do nap 0.2; done
+# hold.sh POSITION [ADDRESS]: the worker's end of the lead's call. Only a lead with the agent gives its address.
+# If this worker has Python too, it says `agent` and dials that address. Otherwise the call stays open:
+#   The lead says: stop (terminate your ranks), then released, or retried if another try of it may follow.
+#   We say:        ready, terminated (this pod was told to stop), drained (no rank is left), bye.
+. "${0%/*}/common.sh"
+if [ -n "${2-}" ] && [ -s "$am_run/python" ] && [ -p "$am_run/events" ]; then
+    echo "$2" >"$am_run/lead-address"
+    tell "$am_run/events" "dial $1"
+    exec echo agent
 fi
-
-# A session of an earlier try may not have noticed its end yet, so each has a pipe of its own.
-orders=$am_run/session.$$
-mkfifo "$orders"
-exec 4<>"$orders" 5<&0
-{
-    while read -r order; do echo "$order"; done <&5
-    echo gone
-} >&4 2>/dev/null &
 trap '' PIPE
-tell "$am_run/events" "opened $orders"
-echo "ready $host"
-
-while read -r order <&4; do
-    case $order in
-    failed | terminated | leftovers) echo "$order $host" ;;
-    stop) { drain_ranks; echo "drained $host"; } & ;;
-    done | bye)
-        echo "bye $host"
-        break ;;
-    gone) break ;;
-    esac
-done
-rm -f "$orders"
-tell "$am_run/events" "$order $orders"
+tell "$am_run/events" opened
+echo ready
+{ until [ -e "$am_run/terminated" ]; do sleep 1 >/dev/null 2>&1; done && echo terminated; } &
+while read -r order && [ "$order" = stop ]; do drain_ranks && echo drained; done
+kill $! 2>/dev/null
+echo bye
+# A call by kubectl also ends when the API server restarts, and the lead then calls again.
+[ -z "$order" ] && [ -n "$am_kubectl" ] || tell "$am_run/events" "${order:-lead-gone}"

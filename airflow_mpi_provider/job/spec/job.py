@@ -302,7 +302,8 @@ class JobSpec(Value):
             digest_rule=digest.RULE,
             attempt=attempt.number,
             restarts=attempt.restarts,
-            max_restarts=self.max_restarts if attempt.supervised else 0,
+            max_restarts=self.max_restarts,
+            unattended=not attempt.supervised,
             run_seconds=attempt.run_seconds,
             clean_pod_policy=self.clean_pod_policy,
             limits=self.limits,
@@ -406,8 +407,10 @@ class MpirunSpec(JobSpec):
             )
 
     def _manifest_problems(self, manifest: ParsedManifest) -> Iterator[Problem]:
-        group, slots = self.groups()[0], self.slots
-        lead, line = manifest.source(group), group.line
+        group = self.groups()[0]
+        slots = self.slots
+        lead = manifest.source(group)
+        line = group.line
         if not slots:
             yield Problem(
                 "workers", "must be at least 1: give the manifest's Worker some replicas", self.sizes

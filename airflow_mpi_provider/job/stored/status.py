@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._python import StrEnum
+from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.job.stored.tracking import Stored
 
 BackendName = Literal["kubeflow", "native", "local"]
@@ -106,35 +107,6 @@ class FailureReport(Stored):
         }
         sections = ["\n  ".join((f"{title}:", *lines)) for title, lines in parts.items() if lines]
         return "\n\n".join((self.headline, *sections))
-
-
-class Fault(Stored):
-    """What made the agent restart the ranks in place."""
-
-    cause: str
-    reason: str
-    restart: int
-    """How many restarts came before it."""
-    began_at: float
-    at: float
-    """When it was noticed."""
-    resumed_at: float | None = None
-
-
-class AgentState(Stored):
-    """What the lead's agent has last said of the job, in its log."""
-
-    phase: str
-    """``waiting`` for the first start, ``running``, ``restarting`` or ``ended``."""
-    restarts: int = 0
-    started_at: float | None = None
-    faults: tuple[Fault, ...] = ()
-    lost_seconds: float = 0
-    """To the faults from which it has resumed."""
-    left: tuple[str, ...] = ()
-    """The pods that are no longer part of the job."""
-    replace: tuple[str, ...] = ()
-    """Those of them whose nodes have failed, and for which no controller will make another."""
 
 
 class Cursor(Stored):

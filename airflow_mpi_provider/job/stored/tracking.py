@@ -41,28 +41,9 @@ OUTCOME = "airflow-mpi/outcome"
 POSITIONS = "airflow-mpi/positions"  # how far the logs of this and of other jobs have been shown
 # Annotations on pods.
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
-WRAPPED = "airflow-mpi/wrapped"  # the pod's first line of output is BEGIN
+WRAPPED = "airflow-mpi/wrapped"  # the pod's first line of output is start.sh's
 
 AVOIDS = "airflow-mpi/avoids"  # the nodes that the pod is kept off, since they have failed this job
-
-# Lines that our scripts print for us, and that stay out of the task log.
-CONTROL = "::airflow-mpi::"
-BEGIN = f"{CONTROL}begin"
-
-# The first word of a lead container's termination message, when its program was not at fault.
-TERMINATED = "terminated"  # this pod was told to stop
-WORKER_TERMINATED = "worker-terminated"  # followed by the host name of a worker that was told to stop
-WORKER_LOST = "worker-lost"  # followed by the host name of a worker that went without a word
-WORKER_SILENT = "worker-silent"  # followed by the host name of a worker whose node stopped answering
-WORKER_MISSING = "worker-missing"  # followed by the host name of a worker that never called
-RUN_TIMEOUT = "run-timeout"  # time_limits.run passed
-STALL = "stall"  # time_limits.stall passed
-# A worker's termination message.
-RELEASED = "released"  # its lead has ended
-REPLACED = "replaced"  # another pod has its place
-LEAD_LOST = "lead-lost"  # its lead stopped answering
-LEAD_GONE = "lead-gone"  # its lead's session ended without a word
-# After a restart in place, each of these has a second line: "restarts" and their number.
 
 ID_DIGITS = 10
 NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{ID_DIGITS}}}-\d+(?=-|$)")
@@ -177,7 +158,7 @@ class Attempt(Stored):
     run_seconds: float = 0
     """How much of ``time_limits.run`` the attempts before a restart have used."""
     supervised: bool = True
-    """False when nobody will wait for the job, and so nobody will restart it."""
+    """False when nobody will wait for the job, and so nobody will make it again."""
     stops_with_task: bool = False
     """The job must not run on once its task has ended."""
     avoid_nodes: tuple[str, ...] = ()
@@ -249,12 +230,15 @@ class Record(Stored):
     attempt: int = 0
     restarts: int = 0
     max_restarts: int = 0
+    unattended: bool = False
+    """Its task has ``wait=False``, so nobody makes the job again. The agent still restarts it in place."""
     run_seconds: float = 0
     clean_pod_policy: CleanPodPolicy = "None"
     limits: Limits = Limits()
     pods: dict[str, int] = {}
     """How many pods each role has."""
     roles: Roles | None = None
+    """None if 0.2.0 or an earlier release made the job."""
     backoff_limit: int | None = None
     """In-cluster retries of the lead; None leaves it to the controller to say when they are used up."""
     elastic: bool = False

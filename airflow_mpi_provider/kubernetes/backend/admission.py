@@ -2,6 +2,7 @@
 
 import re
 
+from airflow_mpi_provider.job.spec.quantities import amount
 from airflow_mpi_provider.kubernetes.client.client import Client
 from airflow_mpi_provider.kubernetes.client.discovery import Discovery
 from airflow_mpi_provider.kubernetes.client.errors import ApiError
@@ -11,6 +12,8 @@ from airflow_mpi_provider.kubernetes.render.scheduling import QUEUE
 KUEUE = "kueue.x-k8s.io"
 LIMIT_RANGES = Resource("v1", "limitranges")
 OLDEST_KUBERNETES = (1, 29)
+_USUAL_MINIMUM = {"cpu": "200m", "memory": "128Mi"}
+"""Assumed where we may not look."""
 
 
 async def server_version(client: Client) -> str:
@@ -48,6 +51,13 @@ async def default_queue(client: Client, discovery: Discovery, namespace: str) ->
     return queue
 
 
-async def may_have_limit_ranges(client: Client, discovery: Discovery, namespace: str) -> bool:
-    unseen = await discovery.missing([("list", LIMIT_RANGES)], namespace)
-    return bool(unseen or await client.items(LIMIT_RANGES, namespace))
+async def container_minimum(client: Client, discovery: Discovery, namespace: str) -> dict[str, str] | None:
+    """The least resources that the namespace's LimitRanges allow a container. None if it has none."""
+    if await discovery.missing([("list", LIMIT_RANGES)], namespace):
+        return _USUAL_MINIMUM
+    ranges = await client.items(LIMIT_RANGES, namespace)
+    limits = [
+        each for item in ranges for each in item["spec"].get("limits") or () if each["type"] == "Container"
+    ]
+    minimums = [pair for limit in limits for pair in limit.get("min", {}).items()]
+    return dict(sorted(minimums, key=lambda pair: amount(pair[1]))) if ranges else None

@@ -7,7 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from airflow_mpi_provider._python import parse_time
-from airflow_mpi_provider.agent import patterns
+from airflow_mpi_provider.agent import channel
+from airflow_mpi_provider.agent import events as agent_events
+from airflow_mpi_provider.agent.output import patterns
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.backend_values import UnknownJob
 from airflow_mpi_provider.job.stored import tracking
@@ -47,7 +49,6 @@ _LOST_DEVICE = re.compile(
 _VOLCANO_EVICTION = "Evict"
 """The reason with which Volcano makes a pod unready before it deletes it."""
 _MAX_MESSAGE = 1000
-_MAX_RESTART_DIGITS = 9
 
 Entry = tuple[JobRef | UnknownJob, JobObject]
 
@@ -205,7 +206,7 @@ def pod(raw: Json) -> Pod | None:
     deleted_at = grace_ends_at - grace if grace_ends_at else None
     # An init container with a restart policy runs beside the main one.
     init_containers = (each for each in spec.get("initContainers", ()) if "restartPolicy" not in each)
-    sidecars = (each for each in spec["containers"] if each is not main)
+    sidecars = [each for each in spec["containers"] if each is not main]
     disruption = _disruption(status, conditions, created_at)
     claims = (volume.get("persistentVolumeClaim") for volume in spec.get("volumes", ()))
 
@@ -226,7 +227,8 @@ def pod(raw: Json) -> Pod | None:
         reason=status.get("reason", ""),
         message=status.get("message", "")[:_MAX_MESSAGE],
         init=tuple(map(state, init_containers)),
-        sidecars=tuple(map(state, sidecars)),
+        sidecars=tuple(state(each) for each in sidecars if each["name"] != channel.CONTAINER),
+        events=next((state(each) for each in sidecars if each["name"] == channel.CONTAINER), None),
         owner=labels.get("batch.kubernetes.io/job-name", ""),
         avoids=annotations.get(tracking.AVOIDS, ""),
         gated=any(gate["name"].startswith(KUEUE_PREFIX) for gate in spec.get("schedulingGates", ())),
@@ -271,10 +273,9 @@ def _container(name: str, status: Json) -> Container:
     states = status.get("state") or {"waiting": {}}
     state, details = next(iter(states.items()))
     earlier = status.get("lastState", {}).get("terminated", {})
-    message, _, restarts = details.get("message", "").partition("\nrestarts ")
-    is_count = restarts.isdecimal() and len(restarts) <= _MAX_RESTART_DIGITS
+    message, restarts = agent_events.split_restart_count(details.get("message", ""))
     return Container(
-        job_restarts=int(restarts) if is_count else 0,
+        job_restarts=restarts,
         name=name,
         state=state,
         reason=details.get("reason", ""),

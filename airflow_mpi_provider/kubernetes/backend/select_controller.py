@@ -68,8 +68,8 @@ async def select_target(
     queue = await admission.default_queue(client, discovery, namespace)
     if queue and not queue_labels(spec):
         info(f"Kueue puts this namespace's jobs into the queue {queue}.")
-    limited = await admission.may_have_limit_ranges(client, discovery, namespace)
-    return replace(target, default_queue=queue, has_limit_ranges=limited)
+    minimum = await admission.container_minimum(client, discovery, namespace)
+    return replace(target, default_queue=queue, container_minimum=minimum)
 
 
 async def check(discovery: JobDiscovery, plan: Plan, source: str) -> None:

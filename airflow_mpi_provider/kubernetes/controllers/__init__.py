@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.job.stored.status import JobRef
-from airflow_mpi_provider.kubernetes.controllers.base import Controller, CustomController
+from airflow_mpi_provider.kubernetes.controllers.base import Controller, CustomController, ManifestReader
 from airflow_mpi_provider.kubernetes.controllers.chainer_operator import ChainerJob
 from airflow_mpi_provider.kubernetes.controllers.mpi_operator import MPIJobV2
 from airflow_mpi_provider.kubernetes.controllers.native import Native
@@ -33,6 +33,10 @@ def custom_controllers(framework: str | None = None) -> Iterator[CustomControlle
             yield each
 
 
+def manifest_readers() -> list[ManifestReader]:
+    return [each for each in CONTROLLERS if isinstance(each, ManifestReader)]
+
+
 def candidates(spec: JobSpec) -> list[CustomController]:
     """Those that could be asked to run this job, the best first."""
     return [each for each in custom_controllers(spec.kind) if each.takes(spec)]
@@ -42,10 +46,10 @@ def api_kinds(framework: str | None = None) -> list[str]:
     return list(dict.fromkeys(each.kind for each in custom_controllers(framework)))
 
 
-def reader_of(manifest: ParsedManifest) -> CustomController:
+def reader_of(manifest: ParsedManifest) -> ManifestReader:
     """The controller that a manifest was written for."""
     wanted = manifest.job["apiVersion"], manifest.job["kind"]
-    return next(each for each in custom_controllers() if (each.api_version, each.kind) == wanted)
+    return next(each for each in manifest_readers() if (each.api_version, each.kind) == wanted)
 
 
 def controller_of(ref: JobRef) -> Controller:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from airflow_mpi_provider.frameworks.base import Network
-from airflow_mpi_provider.frameworks.chainer import Chainer, ChainerSpec, SetName
+from airflow_mpi_provider.frameworks.chainer import CHAINER, ChainerSpec, SetName
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, ReplicaSet
 from airflow_mpi_provider.job.spec.problems import Problem
@@ -14,6 +13,7 @@ from airflow_mpi_provider.kubernetes.controllers.kubeflow import KubeflowControl
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.kubectl_exec import KubectlExec
 from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
@@ -52,7 +52,9 @@ class ChainerJob(KubeflowController):
     framework = "chainer"
     schemas = {api_version: _Fields}
     policy_key = "master"
-    network = Network(KubectlExec(f"{_ASSETS}kube/kubectl"), f"{_ASSETS}generated/hostfile", True)
+    network = Network(
+        KubectlExec(f"{_ASSETS}kube/kubectl"), f"{_ASSETS}generated/hostfile", restarts_workers=True
+    )
     accepts_any_container_name = False
     name_labels = ("chainerjob.kubeflow.org/name",)
     role_labels = ("chainerjob.kubeflow.org/role",)
@@ -84,19 +86,22 @@ class ChainerJob(KubeflowController):
             return (
                 'its controller replaces the master\'s service account. Drop that, or use backend="native".'
             )
-        no_gangs = 'it has no gang scheduling. Use backend="native".'
-        return super().unsupported_reason(spec) or (
-            no_gangs if spec.scheduling and spec.scheduling.gang else None
-        )
+        if reason := super().unsupported_reason(spec):
+            return reason
+        if spec.scheduling and spec.scheduling.gang:
+            return 'it has no gang scheduling. Use backend="native".'
+        return None
 
     def names(self, spec: ChainerSpec, attempt: Attempt) -> tuple[str, str]:
-        name, longest = attempt.name(spec.name), _NAME_AND_SET - max(map(len, spec.worker_sets), default=0)
+        name = attempt.name(spec.name)
+        longest = _NAME_AND_SET - max(map(len, spec.worker_sets), default=0)
         prefix = name.rsplit("-", 2)[0]
         name = attempt.name(prefix[: len(prefix) + longest - len(name)])
         return name, name
 
     def role_of(self, labels: Mapping[str, str]) -> str | None:
-        return (role := super().role_of(labels)) and role.replace("workerset", "worker")
+        role = super().role_of(labels)
+        return role.replace("workerset", "worker") if role else None
 
     def pod_labels(self, context: RenderContext, group: Group, index: int | None) -> dict[str, str]:
         role = "workerset" if group.role == "worker" else group.role
@@ -111,7 +116,8 @@ class ChainerJob(KubeflowController):
             role = fields["master"] if pods is all_pods[0] else fields["workerSets"][_set_name(pods)]
             config = role.get("mpiConfig", {})
             set_field(config, "slots", pods.group.slots, pods.group.resources.gpus or 1)
-            role |= {"mpiConfig": config} if config else {}
+            if config:
+                role["mpiConfig"] = config
         return fields
 
     def _normalize(self, fields: Manifest) -> Iterator[Problem]:
@@ -119,13 +125,14 @@ class ChainerJob(KubeflowController):
         for role in (fields.get("master"), *(sets.values() if isinstance(sets, dict) else ())):
             match role:
                 case {"template": {"spec": {"containers": [dict() as only]}}}:
-                    only.setdefault("name", Chainer.container)
+                    only.setdefault("name", CHAINER.container)
         return iter(())
 
     def _parse(self, job: Manifest) -> ParsedManifest:
-        master, workers = job["spec"]["master"], job["spec"].get("workerSets", {})
-        sets = [ReplicaSet("master", ("master",), master, Chainer.container)] + [
-            ReplicaSet(f"worker-{name}", ("workerSets", name), fields, Chainer.container)
+        master = job["spec"]["master"]
+        workers = job["spec"].get("workerSets", {})
+        sets = [ReplicaSet("master", ("master",), master, CHAINER.container)] + [
+            ReplicaSet(f"worker-{name}", ("workerSets", name), fields, CHAINER.container)
             for name, fields in workers.items()
         ]
         sizes = {

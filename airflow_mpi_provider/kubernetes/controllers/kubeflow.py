@@ -26,7 +26,7 @@ from airflow_mpi_provider.job.spec.values import (
     as_in,
     without_nulls,
 )
-from airflow_mpi_provider.kubernetes.controllers.base import CustomController
+from airflow_mpi_provider.kubernetes.controllers.base import ManifestReader, TemplateWrapper
 from airflow_mpi_provider.kubernetes.render import scheduling
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
@@ -89,7 +89,7 @@ class Envelope(Value):
     spec: Annotated[dict[str, Any], ParsedLiteral]
 
 
-class KubeflowController(CustomController):
+class KubeflowController(TemplateWrapper, ManifestReader):
     roles_key: ClassVar[str]
     policy_key: ClassVar[str] = "runPolicy"
     """The field of ``spec`` that holds the deadline and the retries."""
@@ -145,7 +145,8 @@ class KubeflowController(CustomController):
     def _manifest(
         self, job: Manifest, sets: Sequence[ReplicaSet], parameters: dict[str, Any], **more: Any
     ) -> ParsedManifest:
-        framework, policy = FRAMEWORKS[self.framework], job["spec"].get(self.policy_key, {})
+        framework = FRAMEWORKS[self.framework]
+        policy = job["spec"].get(self.policy_key, {})
         restarts = any(each.name == framework.lead and each.restart == "OnFailure" for each in sets)
         limits = {"run": policy.get("activeDeadlineSeconds"), "keep": policy.get("ttlSecondsAfterFinished")}
         retries = policy.get("backoffLimit", _JOB_RETRIES if restarts and framework.can_retry_pods else None)
@@ -172,7 +173,8 @@ class KubeflowController(CustomController):
         """``runPolicy`` and the replica specs."""
         written = context.spec.manifest.run_policy if context.spec.manifest else {}
         policy = {"cleanPodPolicy": self._clean_pod_policy(context.spec), **context.deadline}
-        policy |= {"suspend": True} if written.get("suspend") else {}
+        if written.get("suspend"):
+            policy["suspend"] = True
         if (gang := scheduling.gang_policy(context)) or "schedulingPolicy" in written:
             policy["schedulingPolicy"] = written.get("schedulingPolicy", {}) | gang
         # The controllers warn of a restart policy in the template.
@@ -187,7 +189,8 @@ class KubeflowController(CustomController):
         return {"runPolicy": policy, self.roles_key: roles}
 
     def update(self, context: RenderContext, all_pods: Sequence[Pods], manifest: ParsedManifest) -> Manifest:
-        spec, fields = context.spec, deepcopy(manifest.spec)
+        spec = context.spec
+        fields = deepcopy(manifest.spec)
         running = {pods.group.name: pods for pods in all_pods}
         for source in manifest.replica_sets:
             *way, key = source.keys

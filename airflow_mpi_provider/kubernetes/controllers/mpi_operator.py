@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
-from airflow_mpi_provider.frameworks.base import Network
 from airflow_mpi_provider.frameworks.mpi import MPISpec
-from airflow_mpi_provider.frameworks.mpirun import HOSTFILE
 from airflow_mpi_provider.job.spec.command_line import launch_part
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, ReplicaSet, command_line
@@ -23,6 +21,8 @@ from airflow_mpi_provider.kubernetes.controllers.kubeflow import (
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.render.wrapper import HOSTFILE
+from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
 _STARTS_RANKS = re.compile(r"\b(mpirun|mpiexec|orterun|prterun|horovodrun|deepspeed)\b")
@@ -74,7 +74,8 @@ class MPIJob(KubeflowController):
         return not command_line(worker)
 
     def _mpi_manifest(self, job: Manifest, implementation: str | None, **more: Any) -> ParsedManifest:
-        fields, roles = job["spec"], job["spec"][self.roles_key]
+        fields = job["spec"]
+        roles = job["spec"][self.roles_key]
         sets = [ReplicaSet("launcher", (self.roles_key, "Launcher"), roles["Launcher"])]
         if worker := roles.get("Worker"):
             found = ("worker", (self.roles_key, "Worker"), worker, fields.get("mainContainer", ""))
@@ -171,3 +172,9 @@ def _set_mpi_fields(fields: Manifest, context: RenderContext, default_implementa
     assert isinstance(spec, MPISpec)
     set_field(fields, "mpiImplementation", spec.mpi_implementation, default_implementation)
     set_field(fields, "sshAuthMountPath", spec.ssh and spec.ssh.home)
+
+
+def tell_roles(all_pods: Sequence[Pods]) -> None:
+    """Set the variable that mpi-operator does, and that images' entry points read."""
+    for pods in all_pods:
+        pods.set_env({"K_MPI_JOB_ROLE": pods.group.role})

@@ -5,27 +5,27 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from airflow_mpi_provider.agent.events import SIGTERM_EXIT
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.frameworks.base import Network
 from airflow_mpi_provider.job.spec.groups import Group, by_key
 from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec, Scheduling
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.job.spec.quantities import amount
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.kubernetes.controllers.base import Controller
+from airflow_mpi_provider.kubernetes.controllers.base import TemplateWrapper
 from airflow_mpi_provider.kubernetes.render import dns, scheduling
 from airflow_mpi_provider.kubernetes.render.context import KUEUE_PREFIX, RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
-_SIGTERM_EXIT = 143
 _KUEUE_POD_SETS = 8
 _UNLIMITED = 2**31 - 1
 _POLICY = "manifest.spec.runPolicy"
 
 
-class Native(Controller):
+class Native(TemplateWrapper):
     backend = "native"
     api_version = "batch/v1"
     kind = "Job"
@@ -44,8 +44,8 @@ class Native(Controller):
     )
 
     def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
-        (lead, *others), retries = all_pods, context.spec.backoff_limit
-        FRAMEWORKS[context.spec.kind].configure_native(context, all_pods)
+        lead, *others = all_pods
+        retries = context.spec.backoff_limit
         for pods in all_pods:
             pods.spec["subdomain"] = _subdomain(context, pods)
             # For programs that call a pod by the bare name it gives for itself, as Hydra's proxies do.
@@ -60,7 +60,7 @@ class Native(Controller):
         # A Job's clock would run while its pods wait in the queue.
         deadline = {} if self.queues_pods(context) else context.deadline
         # After either of these the workers have gone, so a retry would wait for them in vain.
-        final = [_on_disruption("FailJob"), _on_exit(lead, _SIGTERM_EXIT)]
+        final = [_on_disruption("FailJob"), _on_exit(lead, SIGTERM_EXIT)]
         root = {
             "suspend": True,
             "backoffLimit": retries,
@@ -69,10 +69,7 @@ class Native(Controller):
             "template": lead.template,
         }
         service = dns.headless_service({tracking.JOB: context.root_name}, dns.service_ports())
-        heals = FRAMEWORKS[context.spec.kind].uses_agent(context.spec, self.network) and self.network.heals(
-            context
-        )
-        jobs = (_job(context, pods, deadline, heals=heals) for pods in others)
+        jobs = (_job(context, pods, deadline) for pods in others)
         return root, [context.child("v1", "Service", "", spec=service), *gang, *jobs]
 
     def queues_pods(self, context: RenderContext) -> bool:
@@ -130,7 +127,8 @@ class Native(Controller):
         }
 
     def lost_from_manifest(self, spec: JobSpec, manifest: ParsedManifest) -> Iterator[str]:
-        policy, gang = manifest.run_policy, (spec.scheduling or Scheduling()).gang
+        policy = manifest.run_policy
+        gang = (spec.scheduling or Scheduling()).gang
         if policy.get("suspend") and not scheduling.queue_labels(spec):
             yield f"{_POLICY}.suspend waits for someone to resume the Kubeflow object. Remove it."
         wanted = policy.get("schedulingPolicy", {})
@@ -160,31 +158,40 @@ def _subdomain(context: RenderContext, pods: Pods) -> str:
     return own if own and manifest and own != manifest.name and not runs_mpirun else context.name
 
 
-def _job(context: RenderContext, pods: Pods, deadline: dict[str, int], *, heals: bool) -> Manifest:
+def _job(context: RenderContext, pods: Pods, deadline: dict[str, int]) -> Manifest:
     """An Indexed Job for the group, or a plain one for a pod that has a Job to itself."""
     group = pods.group
-    # Without a rule, a Job answers an eviction by deleting its other pods and forgets why.
-    failures: Manifest = {"backoffLimit": 0, "podFailurePolicy": {"rules": [_on_disruption("FailJob")]}}
-    if pods.spec["restartPolicy"] != "Never":
-        failures = {"backoffLimit": _UNLIMITED}  # A Job accepts no rules for pods that restart in place.
-    elif context.spec.elastic or heals:
-        rules = [_on_disruption("Ignore"), *([_on_exit(pods, _SIGTERM_EXIT, "Ignore")] if heals else [])]
-        limit = "backoffLimit" if group.separate_jobs else "backoffLimitPerIndex"
-        failures = {limit: 0, "podFailurePolicy": {"rules": rules}}
-    # Idle workers that outlive the job under policy None are meant to.
-    kept = context.spec.clean_pod_policy == "None" and FRAMEWORKS[context.spec.kind].host_roles
-    spec = {
-        **failures,
+    spec = {**_failure_policy(context, pods), "template": pods.template}
+    # Idle workers are meant to outlive the job under the policy None.
+    if not (context.spec.clean_pod_policy == "None" and pods.only_hosts):
         # These Jobs start before the lead's, and must not be stopped before it.
-        **{key: seconds + 60 for key, seconds in deadline.items() if not kept},
-        "template": pods.template,
-    }
+        spec |= {key: seconds + 60 for key, seconds in deadline.items()}
     if group.separate_jobs:
         return context.child(
             "batch/v1", "Job", f"{context.replica_type(group)}-{group.first_index}", spec=spec
         )
     indexed = {"completionMode": "Indexed", "completions": group.replicas, "parallelism": group.replicas}
     return context.child("batch/v1", "Job", group.name, spec=indexed | spec)
+
+
+def _failure_policy(context: RenderContext, pods: Pods) -> Manifest:
+    """What the group's Job does when one of its pods fails or is evicted."""
+    if pods.spec["restartPolicy"] != "Never":
+        # A Job accepts no rules for pods that restart in place.
+        return {"backoffLimit": _UNLIMITED}
+    limit = "backoffLimit" if pods.group.separate_jobs else "backoffLimitPerIndex"
+    if pods.is_replaced:
+        rules = [_on_disruption("Ignore"), _on_exit(pods, SIGTERM_EXIT, "Ignore")]
+    elif context.spec.elastic:
+        rules = [_on_disruption("Ignore")]
+    elif pods.has_lead and pods.group.replicas > 1:
+        # A Job that fails deletes its other pods, whose ranks may be able to finish.
+        rules = [_on_disruption("FailIndex")]
+    else:
+        # Without a rule, a Job answers an eviction by deleting its other pods and forgets why.
+        limit = "backoffLimit"
+        rules = [_on_disruption("FailJob")]
+    return {limit: 0, "podFailurePolicy": {"rules": rules}}
 
 
 def _on_disruption(action: str) -> Manifest:
@@ -198,7 +205,8 @@ def _on_exit(pods: Pods, code: int, action: str = "FailJob") -> Manifest:
 
 def _pod_groups(context: RenderContext, all_pods: Sequence[Pods]) -> list[Manifest]:
     """Make one gang of the pods. Returns its PodGroup, if a gang is asked for."""
-    options, manifest = context.spec.scheduling, context.spec.manifest
+    options = context.spec.scheduling
+    manifest = context.spec.manifest
     if not options or not options.gang:
         return []
     spec: Manifest = {"minMember": context.pod_counts.total()}

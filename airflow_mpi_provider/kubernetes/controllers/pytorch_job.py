@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from airflow_mpi_provider.frameworks import rendezvous
-from airflow_mpi_provider.frameworks.pytorch import PyTorch, PyTorchSpec
+from airflow_mpi_provider.frameworks.pytorch import PYTORCH, PyTorchSpec
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, ReplicaSet
 from airflow_mpi_provider.job.spec.problems import Problem, invalid
 from airflow_mpi_provider.job.spec.values import Count, Port, Raw, Text, Value, Whole, matching
+from airflow_mpi_provider.kubernetes.controllers import rendezvous
 from airflow_mpi_provider.kubernetes.controllers.kubeflow import (
     ReplicaSpec,
     RunPolicy,
@@ -118,7 +118,7 @@ class PyTorchJob(TrainingOperator):
                 role.lower(),
                 (self.roles_key, role),
                 roles[role] | {"restartPolicy": "Never"},
-                PyTorch.container,
+                PYTORCH.container,
             )
             for role in roles
         ]

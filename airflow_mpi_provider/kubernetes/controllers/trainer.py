@@ -15,7 +15,7 @@ from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, Replic
 from airflow_mpi_provider.job.spec.problems import invalid
 from airflow_mpi_provider.job.spec.spelling import typed
 from airflow_mpi_provider.job.spec.values import Count, Image, Raw, Text, Value, as_in, without_nulls
-from airflow_mpi_provider.kubernetes.controllers.base import CustomController
+from airflow_mpi_provider.kubernetes.controllers.base import ManifestReader
 from airflow_mpi_provider.kubernetes.controllers.kubeflow import Envelope, checked, set_field
 from airflow_mpi_provider.kubernetes.controllers.native import Native
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
@@ -72,13 +72,12 @@ class _Fields(_Open):
     activeDeadlineSeconds: Count | None = None
 
 
-class TrainJob(CustomController):
+class TrainJob(ManifestReader):
     api_version = "trainer.kubeflow.org/v1alpha1"
     kind = "TrainJob"
     plural = "trainjobs"
     framework = "pytorch"
     schemas = {api_version: _Fields}
-    network = Native.network
     labels_pods = False
     name_labels = ("jobset.sigs.k8s.io/jobset-name",)
     role_labels = ("jobset.sigs.k8s.io/replicatedjob-name",)
@@ -102,7 +101,8 @@ class TrainJob(CustomController):
             for name in (spec.worker.model_fields_set if spec.worker else ())
             if name not in ("image", "command", "args", "env_vars", "resources")
         ]
-        given += ["scheduling.gang"] if spec.scheduling and spec.scheduling.gang else []
+        if spec.scheduling and spec.scheduling.gang:
+            given.append("scheduling.gang")
         if given:
             return (
                 f"its pods come from a runtime, which {', '.join(sorted(given))} cannot change. "
@@ -129,8 +129,7 @@ class TrainJob(CustomController):
             parameters=without_nulls({"workers": trainer.get("numNodes"), "time_limits": limits}),
             native_refusal=(
                 "a TrainJob's pods come from a runtime, which only Kubeflow Trainer reads. Install that, "
-                "or give "
-                "the image and the command to PyTorchJobOperator, which needs no controller."
+                "or give the image and the command to PyTorchJobOperator, which needs no controller."
             ),
         )
 
@@ -138,11 +137,13 @@ class TrainJob(CustomController):
         return (replace(spec.groups()[0], name="worker", role="worker", replicas=spec.workers),)
 
     def known_as_written(self, spec: PyTorchSpec) -> dict[str, Any]:
-        """Which pods there are, and which failures they survive, is the runtime's affair."""
+        """Which pods there are, and which failures they survive, is up to the runtime."""
         return super().known_as_written(spec) | {"elastic": True}
 
     def update(self, context: RenderContext, all_pods: Sequence[Pods], manifest: ParsedManifest) -> Manifest:
-        spec, fields, [pods] = context.spec, deepcopy(manifest.spec), all_pods
+        spec = context.spec
+        fields = deepcopy(manifest.spec)
+        [pods] = all_pods
         assert isinstance(spec, PyTorchSpec)
         pods.set_env(context.attempt.context | {"AIRFLOW_MPI_JOB_ID": context.attempt.job_id})
         trainer = {key: value for key, value in fields.get("trainer", {}).items() if key not in _CONTAINER}
@@ -156,6 +157,3 @@ class TrainJob(CustomController):
         if spec.limits.run != fields.get("activeDeadlineSeconds"):
             fields.pop("activeDeadlineSeconds", None)
         return fields | {"trainer": trainer}
-
-    def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
-        raise AssertionError("it takes only manifests, and runs those as written")

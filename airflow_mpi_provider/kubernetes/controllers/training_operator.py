@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal, cast
 
-from airflow_mpi_provider.frameworks.base import Network
-from airflow_mpi_provider.frameworks.mpi import MPISpec, tell_roles
-from airflow_mpi_provider.frameworks.mpirun import HOSTFILE
-from airflow_mpi_provider.frameworks.mxnet import MXNet, MXNetSpec
+from airflow_mpi_provider.frameworks.mpi import MPISpec
+from airflow_mpi_provider.frameworks.mxnet import MXNET, MXNetSpec
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, ReplicaSet
@@ -21,10 +20,12 @@ from airflow_mpi_provider.kubernetes.controllers.kubeflow import (
     RunPolicy,
     SingleReplica,
 )
-from airflow_mpi_provider.kubernetes.controllers.mpi_operator import MPIJob, MPIJobFields
+from airflow_mpi_provider.kubernetes.controllers.mpi_operator import MPIJob, MPIJobFields, tell_roles
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
+from airflow_mpi_provider.kubernetes.render.wrapper import HOSTFILE
+from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.kubectl_exec import KubectlExec
 
 _KUBECTL = "/opt/kube/kubectl"
@@ -132,6 +133,12 @@ class MXJob(TrainingOperator):
     operator_name = "mxjob-controller"
     master_role = "server"
     names_pods_by_services = True
+    network = replace(
+        TrainingOperator.network,
+        lead_host="{name}-scheduler-0",
+        index_label=KubeflowController.index_label,
+        supplied_variables=("DMLC_",),
+    )
 
     def wrap(self, context: RenderContext, all_pods: Sequence[Pods]) -> tuple[Manifest, list[Manifest]]:
         return {"jobMode": "MXTrain", **self._fields(context, all_pods)}, []
@@ -157,7 +164,7 @@ class MXJob(TrainingOperator):
         job["spec"].pop("successPolicy", None)
         roles = job["spec"][self.roles_key]
         sets = [
-            ReplicaSet(role.lower(), (self.roles_key, role), roles[role], MXNet.container) for role in roles
+            ReplicaSet(role.lower(), (self.roles_key, role), roles[role], MXNET.container) for role in roles
         ]
         servers = roles["Server"].get("replicas", 1) if "Server" in roles else 0
         return self._manifest(job, sets, {"workers": roles["Worker"].get("replicas", 1), "servers": servers})

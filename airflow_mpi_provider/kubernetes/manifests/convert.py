@@ -11,9 +11,8 @@ from airflow_mpi_provider.job.spec.groups import Entrypoint, Group
 from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec, Scheduling, Ssh
 from airflow_mpi_provider.job.spec.parsed_manifest import ReplicaSet, command_line, runs_its_arguments
 from airflow_mpi_provider.job.spec.values import Value
-from airflow_mpi_provider.job.stored.tracking import Record
-from airflow_mpi_provider.kubernetes.controllers import custom_controllers
-from airflow_mpi_provider.kubernetes.controllers.base import Controller
+from airflow_mpi_provider.kubernetes.controllers import manifest_readers
+from airflow_mpi_provider.kubernetes.controllers.base import TemplateWrapper
 from airflow_mpi_provider.kubernetes.manifests import host_names, pod_identity
 from airflow_mpi_provider.kubernetes.manifests.references import texts
 from airflow_mpi_provider.kubernetes.render import pod_template
@@ -26,7 +25,7 @@ _SSH_OPTIONS = re.compile(r".*(_plm_(rsh|ssh)_args|HYDRA_.*_EXTRA_ARGS)")
 _PORT = re.compile(r"(?:-p ?|Port[= ])(\d{1,5})\b")
 
 
-def groups(spec: JobSpec, controller: Controller) -> tuple[Group, ...]:
+def groups(spec: JobSpec, controller: TemplateWrapper) -> tuple[Group, ...]:
     """The job's groups, with how their main containers start under this controller."""
     manifest = spec.manifest
     assert manifest is not None
@@ -42,14 +41,12 @@ def groups(spec: JobSpec, controller: Controller) -> tuple[Group, ...]:
     )
 
 
-def _sources(spec: JobSpec, controller: Controller) -> Iterator[tuple[Group, ReplicaSet, Entrypoint]]:
+def _sources(spec: JobSpec, controller: TemplateWrapper) -> Iterator[tuple[Group, ReplicaSet, Entrypoint]]:
     assert spec.manifest is not None
     for group in spec.groups():
         source = spec.manifest.replica_set(group)
-        line, hosts = (
-            command_line(source.main),
-            group.role in FRAMEWORKS[spec.kind].for_job(Record()).host_roles,
-        )
+        line = command_line(source.main)
+        hosts = isinstance(spec, MpirunSpec) and group.role == "worker"
         known = bool(source.main.get("command")) or runs_its_arguments(source.main)
         needless_sshd = line and PurePosixPath(line[0]).name == "sshd" and not _uses_sshd(controller)
         if hosts and (source.has_default_command or needless_sshd):
@@ -62,11 +59,11 @@ def _sources(spec: JobSpec, controller: Controller) -> Iterator[tuple[Group, Rep
             yield group, source, Entrypoint.BESIDE if known else Entrypoint.POST_START
 
 
-def _uses_sshd(controller: Controller) -> bool:
+def _uses_sshd(controller: TemplateWrapper) -> bool:
     return controller.network.transport.uses_sshd
 
 
-def with_parameters(spec: JobSpec, controller: Controller) -> JobSpec:
+def with_parameters(spec: JobSpec, controller: TemplateWrapper) -> JobSpec:
     """The spec with parameters that mean the same as the fields that only the manifest's controller reads."""
     manifest = spec.manifest
     assert manifest is not None
@@ -84,7 +81,7 @@ def with_parameters(spec: JobSpec, controller: Controller) -> JobSpec:
     return spec.model_copy(update=changes)
 
 
-def _ssh_port(spec: JobSpec, controller: Controller) -> int | None:
+def _ssh_port(spec: JobSpec, controller: TemplateWrapper) -> int | None:
     """The port that the launcher's variables tell ssh to call, or else where probes look for our sshd."""
     (_, lead, _), *workers = _sources(spec, controller)
     options = [
@@ -108,7 +105,7 @@ def add_defaults(context: RenderContext, pods: Pods) -> None:
         pods.spec.pop(token, None)
 
 
-def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
+def losses(spec: JobSpec, controller: TemplateWrapper) -> Iterator[str]:
     """What the manifest says that this controller would not honour. ``spec`` is `with_parameters`."""
     manifest = spec.manifest
     assert manifest is not None
@@ -116,10 +113,10 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
         yield manifest.native_refusal
         return
     manager = manifest.run_policy.get("managedBy")
-    if manager not in (None, *(each.managed_by for each in custom_controllers())):
+    if manager not in (None, *(each.managed_by for each in manifest_readers())):
         field = "manifest.spec.runPolicy.managedBy"
         yield f"{field} hands the job to {manager}, which needs it as written. Remove that."
-    files = [file for each in custom_controllers() for file in each.supplied_files if _uses_sshd(controller)]
+    files = [file for each in manifest_readers() for file in each.supplied_files if _uses_sshd(controller)]
     for path, text in texts(manifest.spec, "manifest.spec"):
         if file := next((file for file in files if file in text), None):
             yield f"{path} uses {file}, which only its controller supplies. Remove that."
@@ -141,7 +138,7 @@ def losses(spec: JobSpec, controller: Controller) -> Iterator[str]:
     yield from controller.lost_from_manifest(spec, manifest)
 
 
-def _reason_to_wrap(spec: JobSpec, controller: Controller) -> str | None:
+def _reason_to_wrap(spec: JobSpec, controller: TemplateWrapper) -> str | None:
     """What has to run before a container's own command, if anything does."""
     if spec.setup:
         return "setup"

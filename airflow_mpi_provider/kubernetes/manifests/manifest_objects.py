@@ -12,7 +12,7 @@ from airflow_mpi_provider.job.spec.problems import Problem, invalid
 from airflow_mpi_provider.job.spec.spelling import model_of, typed
 from airflow_mpi_provider.job.spec.values import parse_literal, without_nulls
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.kubernetes.controllers import api_kinds, custom_controllers
+from airflow_mpi_provider.kubernetes.controllers import api_kinds, manifest_readers
 from airflow_mpi_provider.kubernetes.manifests import host_names
 
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?")
@@ -64,7 +64,7 @@ def read_manifest(given: Any, base_dir: Path) -> tuple[str, ParsedManifest]:
     :raises InvalidJobError: with all that is wrong with the manifest itself.
     """
     job, others = _job_and_others(given, base_dir)
-    of_kind = [each for each in custom_controllers() if each.kind == job["kind"]]
+    of_kind = [each for each in manifest_readers() if each.kind == job["kind"]]
     readers = {version: each for each in of_kind for version in each.schemas}
     controller = readers.get(job["apiVersion"])
     if controller is None:
@@ -184,7 +184,7 @@ def _remove_assigned_addresses(service_spec: Any) -> None:
 
 def _problems_of_extra(item: Object) -> Iterator[Problem]:
     kind = item["kind"]
-    groups = tuple(each.api_version.partition("/")[0] for each in custom_controllers())
+    groups = tuple(each.api_version.partition("/")[0] for each in manifest_readers())
     has_job_group = item["apiVersion"].partition("/")[0].endswith(groups)
     has_job_kind = kind.lower() in map(str.lower, api_kinds())
     if has_job_group or has_job_kind:

@@ -110,6 +110,7 @@ def _read_host_name(value: Any) -> None:
 def _services(context: RenderContext, lead: Pods, others: Sequence[Pods]) -> Iterator[Manifest]:
     """A headless Service for each pod, so that ``HOST.NAMESPACE.svc`` and its other forms resolve."""
     for pods in (lead, *others):
+        pods.has_service = True
         # Only the lead's name is waited for.
         ports = dns.service_ports() if pods is lead else dns.service_ports()[:1]
         for index in pods.group.indexes:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,14 +27,15 @@ class RenderContext:
     groups: tuple[Group, ...]
     queue: str | None = None
     """The Kueue LocalQueue that admits the job."""
-    may_request: bool = False
-    """Containers may be given requests of ours: no LimitRange or queue could object."""
+    container_minimum: Mapping[str, str] | None = None
+    """The least resources that the namespace's LimitRanges allow a container. None if it has none."""
 
     @property
     def small_requests(self) -> Manifest:
-        """For a container that has no resources. A node that holds only such pods looks empty to
-        autoscalers."""
-        return {"resources": {"requests": {"cpu": "10m", "memory": "64Mi"}}} if self.may_request else {}
+        """For a container without resources. A node that holds only such pods looks empty to autoscalers."""
+        if self.queue or self.container_minimum is not None:
+            return {}  # A queue would count them, and a LimitRange could refuse them.
+        return {"resources": {"requests": {"cpu": "10m", "memory": "64Mi"}}}
 
     @property
     def domain(self) -> str:
@@ -75,7 +77,7 @@ class RenderContext:
 
     @property
     def deadline(self) -> dict[str, int]:
-        """The cluster's clock includes start-up, so it is only a backstop; lead.sh keeps the exact limit."""
+        """The cluster's clock includes start-up, so it is only a backstop; the lead keeps the exact limit."""
         if self.run_seconds is None or self.start_seconds is None:
             return {}
         return {"activeDeadlineSeconds": self.run_seconds + self.start_seconds}

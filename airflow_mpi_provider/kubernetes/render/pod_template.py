@@ -84,7 +84,8 @@ def _given(**fields: object) -> Manifest:
 
 
 def _pod_fields(pods: Pods) -> None:
-    pod, spec = pods.group.pod, pods.spec
+    pod = pods.group.pod
+    spec = pods.spec
     grace = pod.termination_grace_period
     spec |= _given(
         nodeName=pod.node_name,
@@ -113,7 +114,8 @@ def _keep_cluster_dns(pods: Pods) -> None:
 
 
 def _container_fields(context: RenderContext, pods: Pods) -> None:
-    group, main = pods.group, pods.main
+    group = pods.group
+    main = pods.main
     main |= _given(
         image=group.image, workingDir=context.spec.working_dir, imagePullPolicy=group.pod.image_pull_policy
     )
@@ -126,7 +128,8 @@ def _container_fields(context: RenderContext, pods: Pods) -> None:
         for side, given in (("requests", group.resources.requests), ("limits", group.resources.limits)):
             # A request from the template could exceed the limit that is given here.
             kept = {name: amount for name, amount in resources.pop(side, {}).items() if name not in amounts}
-            resources |= {side: kept | given} if kept or given else {}
+            if kept or given:
+                resources[side] = kept | given
     if group.env_vars:
         pods.set_env(
             {
@@ -139,7 +142,8 @@ def _container_fields(context: RenderContext, pods: Pods) -> None:
 
 
 def _devices(context: RenderContext, pods: Pods) -> None:
-    group, main = pods.group, pods.main
+    group = pods.group
+    main = pods.main
     # A device would be wasted on a launcher that only starts ranks.
     if group.role == "launcher" and not group.slots:
         return
@@ -149,7 +153,8 @@ def _devices(context: RenderContext, pods: Pods) -> None:
         count = main["resources"]["limits"].setdefault(group.pod.rdma, "1")
         main["resources"]["requests"][group.pod.rdma] = count
         added = main.setdefault("securityContext", {}).setdefault("capabilities", {}).setdefault("add", [])
-        added += [] if "IPC_LOCK" in added else ["IPC_LOCK"]
+        if "IPC_LOCK" not in added:
+            added.append("IPC_LOCK")
     if group.pod.gpu_topology:
         for side in ("requests", "limits"):
             if GPU in (amounts := main.get("resources", {}).get(side, {})):

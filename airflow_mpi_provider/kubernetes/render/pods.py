@@ -8,6 +8,11 @@ from airflow_mpi_provider.job.spec.command_line import literal
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 
+COMPLETION_INDEX: Manifest = {
+    "fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+}
+"""The ``valueFrom`` for a pod's number in an Indexed Job."""
+
 
 def merged(under: Iterable[Manifest] | None, over: Iterable[Manifest], key: str = "name") -> list[Manifest]:
     """One list from two, in which a later entry replaces an earlier one with the same key."""
@@ -23,6 +28,14 @@ class Pods:
     """What the main container runs of the user's, as far as the template shows it. Set by `wrapper.wrap`."""
     wrapped: bool = False
     """Whether that runs under our script."""
+    has_service: bool = False
+    """Each pod has a Service of its own host name."""
+    has_lead: bool = False
+    """The lead's script ends these pods when the job cannot go on."""
+    only_hosts: bool = False
+    """The pods only host ranks for the lead, and never end by themselves."""
+    is_replaced: bool = False
+    """A pod that is told to stop gets a successor, while the job's other pods stay."""
 
     @property
     def spec(self) -> Manifest:
@@ -61,7 +74,8 @@ class Pods:
     def append_env(self, entries: Sequence[Manifest], *, sidecars: bool) -> None:
         """Add variables as Kubeflow's controllers do: after the user's, whose values they replace."""
         names = {entry["name"] for entry in entries}
-        for container in self.spec["containers"] if sidecars else [self.main]:
+        containers = self.spec["containers"] if sidecars else [self.main]
+        for container in containers:
             own = container.get("env", [])
             # Kubernetes warns of a name that is given twice, so one stays only if a $(NAME) needs its value.
             values = " ".join(entry.get("value", "") for entry in own)

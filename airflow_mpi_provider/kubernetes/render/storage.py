@@ -11,6 +11,7 @@ from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods, is_within, merged
 
+SHARED_MEMORY_VOLUME = "airflow-mpi-shm"
 _FILES = "files"
 _ARCHIVE = "code.tar.gz"
 _SHARED_MEMORY = "/dev/shm"
@@ -87,8 +88,8 @@ def _volume_for(pods: Pods, mount: Mount) -> str:
 
 
 def _attach_shared_memory(pods: Pods, options: Manifest) -> None:
-    pods.add_volume("airflow-mpi-shm", {"emptyDir": {"medium": "Memory", **options}})
-    pods.mount("airflow-mpi-shm", _SHARED_MEMORY)
+    pods.add_volume(SHARED_MEMORY_VOLUME, {"emptyDir": {"medium": "Memory", **options}})
+    pods.mount(SHARED_MEMORY_VOLUME, _SHARED_MEMORY)
 
 
 def _attach_files(context: RenderContext, pods: Pods) -> None:
@@ -107,7 +108,7 @@ def _attach_files(context: RenderContext, pods: Pods) -> None:
 def _attach_code(context: RenderContext, pods: Pods, code: Code) -> None:
     source = code.git or code.rsync or f"{_CODE_SOURCE}/{_ARCHIVE}"
     method = "git" if code.git else "rsync" if code.rsync else "tar"
-    command = ["sh", f"{wrapper.HOME}/code.sh", method, source, code.ref or "HEAD"]
+    command = [wrapper.SHELL, f"{wrapper.HOME}/code.sh", method, source, code.ref or "HEAD"]
     fetcher = pods.helper("code", command, code.image)
     mounts: list[Manifest] = [{"name": "airflow-mpi-code", "mountPath": _CODE_TARGET}]
     if secret := code.secret or (code.path and f"{context.name}-{_FILES}"):

@@ -6,6 +6,7 @@ Time limits count from the cluster's timestamps, so they survive a change of sup
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
+from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.job.stored.tracking import Limits
 from airflow_mpi_provider.kubernetes.states import healing
@@ -42,6 +43,7 @@ class _Timeout:
 def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verdict:
     pods = tuple(pod for pod in snapshot.pods if not _deleted_by_past_suspension(pod, snapshot))
     snapshot = replace(snapshot, pods=pods)
+    snapshot = _with_agents_verdict(snapshot)
     current = healing.current(snapshot, now)
     verdict = _end_of_attempt(snapshot, current, now)
     if verdict is None:
@@ -52,6 +54,35 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
         return replace(verdict, finished_at=now) if verdict.finished_at is None else verdict
     rechecks = (verdict.recheck_at, healing.next_replacement(snapshot, now), next_node_loss(current, now))
     return replace(verdict, recheck_at=min(filter(None, rechecks), default=None))
+
+
+def _with_agents_verdict(snapshot: Snapshot) -> Snapshot:
+    """The snapshot in which the lead has ended as its agent says, where its container would mislead."""
+    agent = snapshot.agent
+    lead = snapshot.lead
+    if agent is None or agent.verdict is None or lead is None:
+        return snapshot
+    # A process that outlives SIGKILL keeps its container from ending.
+    is_stuck = lead.name in agent.stuck and lead.main.state == "running"
+    if not is_stuck and not _is_disrupted_after_failure(snapshot, agent, lead):
+        return snapshot
+    main = replace(
+        lead.main,
+        state="terminated",
+        exit_code=agent.verdict.container_exit_code,
+        message=agent.verdict.termination_message,
+        finished_at=agent.failed_at or agent.at,
+    )
+    ended = replace(lead, main=main, phase="Failed")
+    return replace(snapshot, pods=tuple(ended if pod is lead else pod for pod in snapshot.pods))
+
+
+def _is_disrupted_after_failure(snapshot: Snapshot, agent: AgentState, lead: Pod) -> bool:
+    """The lead ends only when the other ranks have saved, which can be long after the failure."""
+    if agent.failed_at is None:
+        return False
+    needed = [lead] if snapshot.record.replaces_workers else snapshot.pods
+    return any(pod.disruption or pod.deleted_at for pod in needed if pod.name not in agent.left)
 
 
 def _end_of_attempt(snapshot: Snapshot, current: Snapshot, now: float) -> Verdict | None:

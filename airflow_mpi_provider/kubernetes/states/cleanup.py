@@ -8,6 +8,8 @@ from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 
 _UNREACHABLE_AFTER = 30.0
 """Seconds past its grace period after which a terminating pod is taken to be on a dead node."""
+_SHORTEST_WAIT = 55.0
+"""A pod on a node that is cut off never learns of its deletion. Its agent stops the ranks after 53 s."""
 _NEVER_RAN = (Cause.REJECTED, Cause.CLUSTER, Cause.QUEUED_TIMEOUT, Cause.START_TIMEOUT)
 
 
@@ -35,14 +37,15 @@ def pods_to_delete(snapshot: Snapshot, policy: CleanPodPolicy) -> list[Pod]:
     existing = [pod for pod in snapshot.pods if not pod.gone]
     if policy == "All":
         return existing
-    hosting = snapshot.roles.hosting
+    roles = snapshot.roles
 
     def counts_as_running(pod: Pod) -> bool:
         if not pod.finished:
             return True
-        # A worker that stopped by itself after its launcher was still running when the job ended.
+        # A pod that stopped because the lead had ended was still running when the job ended.
         # Whether it remains should not depend on whether it stopped before we looked.
-        return pod.role in hosting and pod.phase != "Failed"
+        is_stopped_by_lead = snapshot.record.agent and pod.role not in roles.deciding
+        return (pod.role in roles.hosting or is_stopped_by_lead) and pod.phase != "Failed"
 
     return [pod for pod in existing if counts_as_running(pod)]
 
@@ -92,4 +95,4 @@ def stuck_from(pod: Pod) -> float:
     assert pod.deleted_at is not None
     if pod.node_lost_at:
         return pod.node_lost_at
-    return pod.deleted_at + pod.grace_seconds + _UNREACHABLE_AFTER
+    return pod.deleted_at + max(pod.grace_seconds + _UNREACHABLE_AFTER, _SHORTEST_WAIT)

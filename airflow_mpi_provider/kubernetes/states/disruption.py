@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.agent.job import LOST_SILENCE
-from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Pod, Snapshot, Verdict
 
@@ -121,7 +121,7 @@ def deleted_while_running(pod: Pod) -> bool:
         return False
     if pod.main.finished_at is None:
         return not (pod.finished and _failed_before_deletion(pod, pod.deleted_at))
-    if pod.wrapped and pod.main.message == tracking.TERMINATED:
+    if pod.wrapped and pod.main.message == agent_events.TERMINATED:
         # The time of the deletion may be that of a second one: see `Pod.updated_from`.
         return True
     if pod.deleted_at == pod.main.finished_at:
@@ -167,6 +167,9 @@ def explaining_failure(snapshot: Snapshot, failed_at: float) -> Verdict | None:
     )
     if verdict := _earliest(lost_nodes):
         return verdict
+    if snapshot.agent and snapshot.agent.failed_at:
+        # A controller's report does not say when the disruption began. The agent has seen that it came later.
+        return None
     verdict = reported(snapshot)
     if verdict and (verdict.finished_at or 0) <= noticed_by:
         return verdict
@@ -184,17 +187,21 @@ def termination_message(snapshot: Snapshot) -> TerminationMessage:
 def reported_by_lead(snapshot: Snapshot) -> Verdict | None:
     """A disruption that the lead's termination message reports. The pod that it names may be long gone."""
     message = termination_message(snapshot)
-    if message.word == tracking.TERMINATED and snapshot.lead:
+    if message.word == agent_events.TERMINATED and snapshot.lead:
         return disrupted(f"{_describe(snapshot.lead)} was told to stop", snapshot.lead)
-    if message.word == tracking.WORKER_TERMINATED:
+    if message.word == agent_events.WORKER_TERMINATED:
         return disrupted(f"worker {message.host} was evicted or deleted")
+    if message.word == agent_events.CUT_OFF and snapshot.lead:
+        return disrupted(f"{_describe(snapshot.lead)} was cut off from the cluster", snapshot.lead)
+    if message.word == agent_events.WORKER_FENCED:
+        return disrupted(f"worker {message.host} and the lead could not reach each other for a while")
     not_replaced = f"worker {message.host} was lost, and no other took its place"
-    if message.word == tracking.WORKER_SILENT:
+    if message.word == agent_events.WORKER_SILENT:
         for pod in snapshot.pods:
             if pod.hostname == message.host and not pod.finished:
                 return node_lost(pod, None, LOST_SILENCE)
         return disrupted(not_replaced)
-    if message.word == tracking.WORKER_MISSING and snapshot.agent and snapshot.agent.faults:
+    if message.word == agent_events.WORKER_MISSING and snapshot.agent and snapshot.agent.faults:
         return disrupted(not_replaced)
     return None
 
@@ -205,7 +212,7 @@ def may_have_lost_a_node(snapshot: Snapshot, verdict: Verdict, now: float) -> fl
     failed = verdict.pod or lead
     if verdict.cause is not Cause.PROGRAM or failed is None:
         return None
-    if lead and lead.wrapped and snapshot.roles.hosting:
+    if snapshot.agent or (lead and lead.wrapped and snapshot.roles.hosting):
         # Our scripts check on their workers themselves, so there is no need to wait for the cluster.
         return None
     on_other_nodes = (pod for pod in snapshot.pods if pod.node != failed.node and not pod.gone)

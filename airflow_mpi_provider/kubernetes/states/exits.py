@@ -2,7 +2,7 @@
 
 import math
 
-from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.job.stored.status import State
 from airflow_mpi_provider.kubernetes.states.disruption import deleted_while_running
 from airflow_mpi_provider.kubernetes.states.snapshot import Container, Pod, Snapshot, Verdict
@@ -42,6 +42,10 @@ def completed_at(snapshot: Snapshot, required: list[Pod]) -> float | None:
     if any(failed_container(pod) for pod in working):
         return None
     deciding = [pod for pod in working if pod.role in roles.deciding]
+    lead = snapshot.lead
+    if lead and lead.main.exit_code == 0 and snapshot.agent and snapshot.agent.left:
+        # The pods that have left cannot be counted, but the lead exits with 0 only if their programs had.
+        return lead.main.finished_at
     by_pods = _completed_by_pods(snapshot, deciding)
     if by_pods is not None:
         return by_pods
@@ -128,7 +132,7 @@ def _kubelet_may_have_stopped(pod: Pod) -> bool:
         return False
     if any(sidecar.state == "running" for sidecar in pod.sidecars):
         return False
-    if pod.main.message == tracking.TERMINATED:
+    if pod.main.message == agent_events.TERMINATED:
         return True
     # Our scripts say when they were told to stop. Without them, an exit with no message can have any cause.
     return not pod.wrapped and not pod.main.message

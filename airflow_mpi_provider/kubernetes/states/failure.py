@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.kubernetes.states import disruption, exits, nodes
 from airflow_mpi_provider.kubernetes.states.snapshot import Condition, JobObject, Pod, Snapshot, Verdict
@@ -62,6 +62,9 @@ def _failed_condition(snapshot: Snapshot, root: JobObject) -> Condition | None:
     if snapshot.record.elastic or snapshot.record.replaces_workers:
         # These jobs continue after the Job of their workers has failed.
         return None
+    if snapshot.agent and snapshot.agent.left:
+        # The agent has gone on without the worker that made its Job fail.
+        return None
     return next((child.failed for child in snapshot.children if child.failed), None)
 
 
@@ -89,7 +92,7 @@ def _other_pod_failed_before_lead(job: _Job) -> Verdict | None:
     lead = job.snapshot.lead
     latest = job.failed_at + disruption.SIMULTANEOUS
     for pod in job.failed_pods:
-        was_told_to_stop = pod.main.message == tracking.TERMINATED
+        was_told_to_stop = pod.main.message == agent_events.TERMINATED
         if pod is not lead and not was_told_to_stop and exits.ended_at(pod) <= latest:
             return _pod_failure(pod)
     return None
@@ -115,7 +118,7 @@ def _pod_was_stopped_or_lost(job: _Job) -> Verdict | None:
 def _stopped_worker_appears_to_run(job: _Job) -> bool:
     """Whether the lead says that a worker was told to stop, and that worker's kubelet has not said so yet."""
     message = disruption.termination_message(job.snapshot)
-    if message.word != tracking.WORKER_TERMINATED:
+    if message.word != agent_events.WORKER_TERMINATED:
         return False
     named = (pod for pod in job.required if pod.hostname == message.host)
     return any(pod.main.state == "running" and not pod.deleted_at for pod in named)
@@ -123,7 +126,7 @@ def _stopped_worker_appears_to_run(job: _Job) -> bool:
 
 def _worker_never_called(job: _Job) -> Verdict | None:
     message = disruption.termination_message(job.snapshot)
-    if message.word != tracking.WORKER_MISSING:
+    if message.word != agent_events.WORKER_MISSING:
         return None
     reason = f"worker {message.host} never called the lead (time_limits.start)"
     return Verdict(State.FAILED, reason, Cause.START_TIMEOUT)
@@ -132,7 +135,7 @@ def _worker_never_called(job: _Job) -> Verdict | None:
 def _cluster_may_explain_lost_worker(job: _Job) -> Verdict | None:
     lead = job.snapshot.lead
     message = disruption.termination_message(job.snapshot)
-    if lead is None or message.word != tracking.WORKER_LOST:
+    if lead is None or message.word != agent_events.WORKER_LOST:
         return None
     due = exits.ended_at(lead) + disruption.NODE_LOSS_DELAY
     if job.now >= due:
@@ -185,14 +188,14 @@ def _worker_exited(job: _Job) -> Verdict | None:
     due = exits.ended_at(pod) + _WORKER_EXIT_DELAY
     if job.now < due:
         return Verdict(State.RUNNING, recheck_at=due)
-    if pod.main.message == tracking.LEAD_LOST:
+    if pod.main.message in (agent_events.LEAD_LOST, agent_events.CUT_OFF):
         return disruption.disrupted(f"worker {pod.name} and the lead could not reach each other")
     return Verdict(State.FAILED, f"worker {pod.name} ended before the program did", Cause.PROGRAM, pod)
 
 
 def _exited_after_lead(worker: Pod, lead: Pod) -> bool:
     """Whether the worker exited because this lead had. A busy or dead node reports the lead's end late."""
-    if worker.main.message not in (tracking.RELEASED, tracking.LEAD_GONE):
+    if worker.main.message not in (agent_events.RELEASED, agent_events.LEAD_GONE):
         return False
     return exits.ended_at(worker) >= lead.created_at
 

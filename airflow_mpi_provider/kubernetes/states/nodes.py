@@ -6,8 +6,8 @@ We may not read nodes, so all of this comes from the pods.
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.agent.job import LEAD_LOST_SILENCE
-from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.states import disruption
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 
@@ -15,6 +15,8 @@ _MARK_DELAY = 40.0
 """The fewest seconds that a node has been silent when the cluster marks its pods."""
 _MARK_CONFIRMATION = 5.0
 """Seconds for which a mark must stay on a pod. A kubelet that was only late removes the mark."""
+_AGENT_CONFIRMATION = 10.0
+"""The same for a job under the agent, which stops its ranks meanwhile if its node is only cut off."""
 _REPORT_DELAY = 60.0
 """Seconds within which a live kubelet reports on a pod that it has been given."""
 _EVICTION_DELAY = 300.0
@@ -73,8 +75,12 @@ def losses(snapshot: Snapshot, required: list[Pod]) -> list[NodeLoss]:
         if loss := _loss_of_lead(snapshot, lead, workers):
             found.append(loss)
     else:
-        found.extend(_loss_after_mark(pod, _MARK_CONFIRMATION) for pod in required if is_marked(pod))
+        found.extend(_loss_after_mark(pod, _confirmation(snapshot)) for pod in required if is_marked(pod))
     return found
+
+
+def _confirmation(snapshot: Snapshot) -> float:
+    return _AGENT_CONFIRMATION if snapshot.record.agent else _MARK_CONFIRMATION
 
 
 def _loss_after_mark(pod: Pod, delay: float) -> NodeLoss:
@@ -87,7 +93,7 @@ def _loss_of_lead(snapshot: Snapshot, lead: Pod, workers: list[Pod]) -> NodeLoss
         return None
     # Workers on the lead's node, or on another dead node, cannot report anything.
     reachable = [pod for pod in workers if pod.node != lead.node and not is_marked(pod)]
-    reporting_loss = [pod for pod in reachable if pod.main.message == tracking.LEAD_LOST]
+    reporting_loss = [pod for pod in reachable if pod.main.message == agent_events.LEAD_LOST]
     # One worker's report is not enough, since that worker may be the one that was cut off.
     all_report_loss = len(reporting_loss) == len(reachable)
     if reporting_loss and (all_report_loss or is_marked(lead)):
@@ -95,12 +101,12 @@ def _loss_of_lead(snapshot: Snapshot, lead: Pod, workers: list[Pod]) -> NodeLoss
         return NodeLoss(at, disruption.node_lost(lead, at, LEAD_LOST_SILENCE))
     if not is_marked(lead):
         return None
-    lead_released_workers = any(pod.main.message == tracking.RELEASED for pod in workers)
+    lead_released_workers = any(pod.main.message == agent_events.RELEASED for pod in workers)
     if lead_released_workers or any(_proves_lead_alive(snapshot, lead, pod) for pod in reachable):
         # Perhaps only the lead's kubelet is down. It may come back and report the program's result.
         loss = _loss_after_mark(lead, _EVICTION_DELAY)
         return NodeLoss(loss.due, replace(loss.verdict, finished_at=loss.due, idle_seconds=0))
-    return _loss_after_mark(lead, _MARK_CONFIRMATION)
+    return _loss_after_mark(lead, _confirmation(snapshot))
 
 
 def _proves_lead_alive(snapshot: Snapshot, lead: Pod, worker: Pod) -> bool:

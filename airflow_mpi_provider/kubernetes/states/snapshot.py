@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from airflow_mpi_provider.job.stored.status import AgentState, Cause, JobRef, Outcome, State
+from airflow_mpi_provider.agent.events import AgentState
+from airflow_mpi_provider.job.stored.status import Cause, JobRef, Outcome, State
 from airflow_mpi_provider.job.stored.tracking import Record, Roles
 from airflow_mpi_provider.kubernetes.controllers import controller_of
 from airflow_mpi_provider.kubernetes.controllers.base import Controller
@@ -63,6 +64,8 @@ class Pod:
     init: tuple[Container, ...] = ()
     """Init containers that must end before the main one starts."""
     sidecars: tuple[Container, ...] = ()
+    events: Container | None = None
+    """The container whose log holds the agent's events. It is not among the sidecars."""
     unscheduled: Condition | None = None
     disruption: Condition | None = None
     """Set when the cluster is taking the pod away: eviction, preemption, node shutdown."""

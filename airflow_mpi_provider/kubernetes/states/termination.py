@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.kubernetes.states import disruption, exits, nodes
 from airflow_mpi_provider.kubernetes.states.failure import failure_verdict
@@ -108,7 +108,9 @@ def _exited_before_resumption(worker: Pod, lead: Pod | None, root: JobObject) ->
 
 
 def _stopped_itself_at_run_limit(job: _Job) -> Verdict | None:
-    stopped = [pod for pod in job.snapshot.pods if pod.wrapped and pod.main.message == tracking.RUN_TIMEOUT]
+    stopped = [
+        pod for pod in job.snapshot.pods if pod.wrapped and pod.main.message == agent_events.RUN_TIMEOUT
+    ]
     if not stopped:
         return None
     first_end = min(exits.ended_at(pod) for pod in stopped)
@@ -117,7 +119,7 @@ def _stopped_itself_at_run_limit(job: _Job) -> Verdict | None:
 
 def _stopped_itself_at_stall_limit(job: _Job) -> Verdict | None:
     lead = job.snapshot.lead
-    if lead is None or not lead.wrapped or lead.main.message != tracking.STALL:
+    if lead is None or not lead.wrapped or lead.main.message != agent_events.STALL:
         return None
     limit = job.snapshot.record.limits.stall or 0
     reason = f"it showed no progress for {timedelta(seconds=round(limit))} (time_limits.stall)"

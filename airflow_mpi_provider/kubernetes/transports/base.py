@@ -52,12 +52,5 @@ class Network:
     """The label by which a pod knows its index."""
     replaces_workers: bool = False
     """A lost worker can be given a successor while the other pods stay."""
-
-    def heals(self, context: RenderContext) -> bool:
-        """Whether the agent, if it runs, is to wait for such a successor."""
-        attempt = context.attempt
-        may_restart = attempt.supervised and attempt.restarts < context.spec.max_restarts
-        # A queue has admitted these very pods, and a lead that is tried again finds its workers as it left
-        # them.
-        fixed = context.queue or context.spec.backoff_limit or context.pod_counts.total() == 1
-        return self.replaces_workers and may_restart and not fixed
+    supplied_variables: tuple[str, ...] = ()
+    """The controller itself sets the variables whose names start with one of these."""

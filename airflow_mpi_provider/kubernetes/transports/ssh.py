@@ -44,9 +44,13 @@ class OpenSsh(Transport):
             _mount_keys(pods, f"{context.name}-{suffix}", home)
         reserve_port(workers, port)
         on_node = any(pods.spec.get("hostNetwork") for pods in workers)
+        has_usual_port = bool(context.spec.manifest) and not on_node
         return Setup(
-            {"port": port or "", "kubectl": "", "usual_port": bool(context.spec.manifest) and not on_node},
-            {"ssh_config": _client_config(context, port, own_sshd=own_sshd)},
+            {"port": port or "", "kubectl": "", "usual_port": has_usual_port},
+            {
+                "ssh_config": _client_config(context, port, own_sshd=own_sshd),
+                "sshd_config": _server_config(has_usual_port=has_usual_port),
+            },
             [_secret(context, suffix)] if self.mounts_home or not own_sshd else [],
         )
 
@@ -86,7 +90,8 @@ def _key_pair() -> tuple[bytes, bytes]:
 
 def _secret(context: RenderContext, suffix: str) -> Manifest:
     """New keys. They share one object, so that a submission that is resumed cannot mix two sets."""
-    (private, public), (host_private, host_public) = _key_pair(), _key_pair()
+    private, public = _key_pair()
+    host_private, host_public = _key_pair()
     keys = {
         "ssh-privatekey": private,
         "ssh-publickey": public,
@@ -108,6 +113,25 @@ def _mount_keys(pods: Pods, secret_name: str, home: str | None) -> None:
             "ssh-auth", {"secret": {"secretName": secret_name, "defaultMode": mode, "items": items}}
         )
         pods.mount("ssh-auth", home)
+
+
+def _server_config(*, has_usual_port: bool) -> str:
+    """On its usual port a manifest's launcher may call with the keys that the image has."""
+    usual_keys = " .ssh/authorized_keys" if has_usual_port else ""
+    lines = [
+        f"HostKey {RUN}/host-key",
+        f"AuthorizedKeysFile {_KEYS}/ssh-publickey{usual_keys}",
+        "StrictModes no",
+        "PidFile none",
+        "PasswordAuthentication no",
+        "ChallengeResponseAuthentication no",
+        "UseDNS no",
+        "LogLevel ERROR",
+        "MaxStartups 200",
+        "ClientAliveInterval 15",
+        "ClientAliveCountMax 8",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _client_config(context: RenderContext, port: int | None, *, own_sshd: bool) -> str:

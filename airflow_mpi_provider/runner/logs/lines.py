@@ -4,20 +4,13 @@ import re
 from typing import NamedTuple
 
 from airflow_mpi_provider._python import parse_time
-from airflow_mpi_provider.agent.lines import FILLER
 from airflow_mpi_provider.job.stored.status import Cursor
-from airflow_mpi_provider.job.stored.tracking import CONTROL
 
 MAX_LINE_BYTES = 48 * 1024
 """Longer lines are cut. A ``::result::`` line of the greatest size fits, with a prefix."""
 _CUT = b" [line cut]"
 _SECOND = len("2026-01-01T00:00:00")
 _TIMESTAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(?:Z|[+-]\d\d:\d\d)")
-
-RANK_TAG = re.compile(r"\[rank (\d{1,7})\] ")
-_TAG = re.compile(r"(\[(?:[^][ ]{1,100},)?(\d{1,7})\]<(?:stdout|stderr|output)>:)")
-_FILLER = FILLER.decode()
-_MAX_BEGUN = 256
 
 
 Position = tuple[bytes, int]
@@ -55,14 +48,17 @@ class LogLines:
 
     def reopen(self) -> str | None:
         """Prepare for a new stream, and return the timestamp from which it must start."""
-        self._partial, self._overflowed, self._repeats = b"", False, self._count
+        self._partial = b""
+        self._overflowed = False
+        self._repeats = self._count
         return self._timestamp.decode() or None
 
     def feed(self, chunk: bytes) -> list[Line]:
         """The new lines that this chunk completes."""
         if self._overflowed:
             _, newline, rest = chunk.partition(b"\n")
-            self._overflowed, chunk = not newline, newline + rest
+            self._overflowed = not newline
+            chunk = newline + rest
         *complete, partial = (self._partial + chunk).split(b"\n")
         if len(partial) > MAX_LINE_BYTES and not self._overflowed:
             timestamp, _, text = partial.partition(b" ")
@@ -86,11 +82,15 @@ class LogLines:
         same_second = timestamp[:_SECOND] == self._timestamp[:_SECOND]
         if self._repeats:
             if timestamp <= self._timestamp:
-                self._repeats -= timestamp == self._timestamp or (same_second and self._repeats < self._count)
+                has_reached_cursor = same_second and self._repeats < self._count
+                if timestamp == self._timestamp or has_reached_cursor:
+                    self._repeats -= 1
                 return None
-            self._repeats, self.gap = 0, (self._timestamp.decode(), timestamp.decode())
+            self._repeats = 0
+            self.gap = (self._timestamp.decode(), timestamp.decode())
         if timestamp > self._timestamp:
-            self._timestamp, self._count = timestamp, 1
+            self._timestamp = timestamp
+            self._count = 1
         elif same_second:
             self._count += 1
         if b"\r" in text:
@@ -98,40 +98,3 @@ class LogLines:
         if len(text) > MAX_LINE_BYTES:
             text = text[:MAX_LINE_BYTES] + _CUT
         return Line(timestamp, text.decode(errors="replace"), (self._timestamp, self._count))
-
-
-class LineJoiner:
-    """Whole lines, tagged ``[rank N]``, from those of a log that may have passed through mpirun.
-
-    That forwards whatever piece of output it has read, behind a tag of its own. So one line of the log may
-    hold pieces from several ranks, and only its last piece ends a line.
-    """
-
-    def __init__(self) -> None:
-        self._begun: dict[str, str] = {}
-
-    def feed(self, text: str) -> list[str]:
-        if "]<" not in text or text.startswith(CONTROL) or RANK_TAG.match(text):
-            return [text.replace(_FILLER, "")]
-        before, *parts = _TAG.split(text)
-        lines = [before.replace(_FILLER, "")] if before or not parts else []
-        for at in range(0, len(parts), 3):
-            tag, rank, piece = parts[at : at + 3]
-            self._begun[tag] = (self._begun.pop(tag, f"[rank {rank}] ") + piece)[: MAX_LINE_BYTES + 100]
-        if parts:
-            lines.append(_whole(self._begun.pop(parts[-3])))
-        while len(self._begun) > _MAX_BEGUN:
-            lines.append(_whole(self._begun.pop(next(iter(self._begun)))))
-        return lines
-
-    def close(self) -> list[str]:
-        begun, self._begun = self._begun, {}
-        return list(map(_whole, begun.values()))
-
-
-def _whole(line: str) -> str:
-    """Without our tag if the rank's own relay has given it one, or if it is a line of our scripts."""
-    line = line.replace(_FILLER, "")
-    tag, _, text = line.partition("] ")
-    text = text.removeprefix(" ")  # Open MPI 5 ends its tag with a space.
-    return text if text.startswith((f"{tag}] ", CONTROL)) else line

@@ -1,6 +1,5 @@
 """``metric_patterns`` and ``progress_pattern``, matched so that neither can hold up the event loop."""
 
-import json
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -8,21 +7,23 @@ from collections.abc import Callable, Sequence
 import regex
 from pydantic import JsonValue
 
-from airflow_mpi_provider.agent import patterns
+from airflow_mpi_provider.agent.output import patterns
+from airflow_mpi_provider.agent.output.reports import metric_value
 from airflow_mpi_provider.job.stored.tracking import Record
-from airflow_mpi_provider.runner.logs.results import storable
 
 _SECONDS = 0.25
-"""Of processor time, for one pattern and the lines that arrive together."""
-_STRIKES = 3
+"""The processor time that one pattern may take for the lines that arrive together."""
+_MAX_TIMEOUTS = 3
 _TAG = re.compile(patterns.TAG)
 _STALL_WARNING = re.compile(patterns.STALL_WARNING)
 
 
 class Patterns:
     def __init__(self, record: Record, warn: Callable[[str], None]) -> None:
-        self._metrics, self._progress, self._warn = record.metric_patterns, record.progress_pattern, warn
-        self._strikes: dict[str, int] = {}
+        self._metrics = record.metric_patterns
+        self._progress = record.progress_pattern
+        self._warn = warn
+        self._timeouts: dict[str, int] = {}
 
     def metrics(self, lines: Sequence[str]) -> dict[int, dict[str, JsonValue]]:
         """By the position of the line."""
@@ -30,7 +31,7 @@ class Patterns:
         for name, pattern in self._metrics.items():
             for position, groups in (self._matches(pattern, lines) or {}).items():
                 if groups[0] is not None:
-                    found.setdefault(position, {})[name] = _value(groups[0])
+                    found.setdefault(position, {})[name] = metric_value(groups[0])
         return found
 
     def show_life(self, lines: Sequence[str]) -> bool:
@@ -42,9 +43,11 @@ class Patterns:
 
     def _matches(self, pattern: str, lines: Sequence[str]) -> dict[int, tuple[str | None, ...]] | None:
         """None if the pattern is too slow."""
-        if self._strikes.get(pattern, 0) >= _STRIKES:
+        if self._timeouts.get(pattern, 0) >= _MAX_TIMEOUTS:
             return None
-        compiled, until, found = regex.compile(pattern), time.thread_time() + _SECONDS, {}
+        compiled = regex.compile(pattern)
+        until = time.thread_time() + _SECONDS
+        found = {}
         try:
             for position, line in enumerate(lines):
                 if (left := until - time.thread_time()) <= 0:
@@ -52,8 +55,8 @@ class Patterns:
                 if match := compiled.search(_untagged(line), timeout=left):
                     found[position] = match.groups()
         except TimeoutError:
-            self._strikes[pattern] = self._strikes.get(pattern, 0) + 1
-            if self._strikes[pattern] == _STRIKES:
+            self._timeouts[pattern] = self._timeouts.get(pattern, 0) + 1
+            if self._timeouts[pattern] == _MAX_TIMEOUTS:
                 self._warn(f"The pattern {pattern:.100} takes too long to match, and is ignored from now on.")
             return found or None
         return found
@@ -61,12 +64,3 @@ class Patterns:
 
 def _untagged(line: str) -> str:
     return line[tag.end() :] if (tag := _TAG.match(line)) else line
-
-
-def _value(text: str) -> JsonValue:
-    """A group such as ``\\S+`` often takes the comma after a number too."""
-    number = text.strip().rstrip(",;)]}")
-    try:
-        return storable(json.loads(number) if number.lstrip("-").isdecimal() else float(number))
-    except ValueError:
-        return storable(text)

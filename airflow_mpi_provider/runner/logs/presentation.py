@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
-from airflow_mpi_provider.runner.logs.lines import RANK_TAG
+from airflow_mpi_provider.agent.output.mpirun_tags import RANK_TAG
 
 _OPEN_MPI_BORDER = re.compile(r"-{50,}$")
 # The first lines of those Open MPI banners that are hidden, because the failure report gives their facts.

@@ -1,5 +1,5 @@
-"""Why a job did not succeed, read from the cluster's state and the job's last output.
+"""Why a job did not succeed, in words.
 
-`rank_output` says who printed each line. `rank_exits` and `tracebacks` find the failures in it, `culprit`
-picks the first, `known_errors` holds the causes that we recognise, and `report` puts it into words.
+`culprit` takes the judge's verdict, `known_errors` holds the causes that we recognise, `report` words the
+failure, and `bounds` keeps that small.
 """

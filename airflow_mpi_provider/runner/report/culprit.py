@@ -1,124 +1,82 @@
-"""Which process failed first. Once one has, the others fail too, and usually more loudly."""
+"""The judge's verdict on a job's program, and the pod that it blames.
+
+Where the agent has judged the run, its verdict stands. Otherwise a pod's last output is read into the same
+events, and given to the same judge.
+"""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from airflow_mpi_provider.agent import events, judge
+from airflow_mpi_provider.agent.events import Culprit, Hang
+from airflow_mpi_provider.agent.output.findings import read_findings
+from airflow_mpi_provider.agent.output.rank_output import RankOutput, split_by_rank
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
-from airflow_mpi_provider.runner.report.known_errors import SECONDARY_ERROR
-from airflow_mpi_provider.runner.report.rank_exits import RankExit, find_exits, find_hosts, signal_of
-from airflow_mpi_provider.runner.report.rank_output import RankOutput
-from airflow_mpi_provider.runner.report.tracebacks import PrintedException, find_exceptions
+from airflow_mpi_provider.runner.logs import format_1
 
-SIGKILL = 9
-_SIGTERM = 15
+Output = Mapping[str, Sequence[str]]
+"""The last lines of pods, by their names."""
 
 
 @dataclass(frozen=True)
-class Culprit:
-    rank: int | None = None
-    pod: Pod | None = None
-    host: str | None = None
-    code: int | None = None
-    signal: int | None = None
-    raised: PrintedException | None = None
+class Account:
+    """What is known of how one pod's program, or the whole job's, has ended."""
+
+    output: RankOutput
+    culprit: Culprit | None = None
+    """None if no process below the pod's own program is known to have failed."""
+    hang: Hang | None = None
+    is_hardware: bool = False
 
 
-def failed_rank(snapshot: Snapshot, rank_output: RankOutput) -> Culprit | None:
-    """The rank that brought down the launcher whose output this is."""
-    exits = find_exits(rank_output)
-    exceptions = find_exceptions(rank_output.lines)
-    rank_exit = _first_exit(exits, exceptions)
-    raised = first_exception(exceptions)
-    if rank_exit is None:
-        return (
-            raised_by(snapshot, rank_output, raised)
-            if raised and (raised.rank is not None or raised.host)
-            else None
-        )
-
-    near = [e for e in exceptions if e.host in (None, rank_exit.host)]
-    own = first_exception(e for e in near if e.rank in (rank_exit.rank, None) or rank_exit.rank is None)
-    if own and rank_exit.signal == SIGKILL:
-        # Whatever it printed, it lived until it was killed, and a launcher kills only once a rank has failed.
-        own = None
-    elif raised and raised.rank is not None and _precedes(raised, own, rank_exit):
-        return raised_by(snapshot, rank_output, raised, exits)
-
-    rank = own.rank if own and rank_exit.rank is None else rank_exit.rank
-    same = [rank_exit, *(other for other in exits if rank is not None and other.rank == rank)]
-    host = next((other.host for other in same if other.host), None) or _host_of(rank, rank_output)
-    code = next((other.code for other in same if other.code is not None), None)
-    signal = rank_exit.signal or signal_of(code)
-    return Culprit(rank, _pod_at(snapshot, host), host, None if rank_exit.signal else code, signal, own)
+def account_of(
+    snapshot: Snapshot, pod: Pod | None, output: Output, *, has_timed_out: bool = False
+) -> Account:
+    """:param has_timed_out: a time limit has ended the job, and no failure."""
+    told = snapshot.agent.verdict if snapshot.agent and pod is snapshot.lead else None
+    if told and told.cause not in (events.SUCCESS, events.DISRUPTION):
+        return Account(split_by_rank(told.output), told.culprit, told.hang, told.cause == events.HARDWARE)
+    rank_output, hang = logged(snapshot, pod, output)
+    if has_timed_out:
+        return Account(rank_output, None, hang)
+    verdict = judge.judge(judge.Evidence(read_findings(rank_output)))
+    return Account(rank_output, verdict.culprit, hang, verdict.cause == events.HARDWARE)
 
 
-def first_of_pods(snapshot: Snapshot, outputs: Mapping[str, RankOutput]) -> Culprit | None:
-    """Where each pod runs the program itself, the process that failed of its own accord."""
-    found = []
-    for pod in (pod for pod in snapshot.pods if pod.name in outputs):
-        raised, code = first_exception(find_exceptions(outputs[pod.name].lines)), pod.main.exit_code
-        if culprit := failed_rank(snapshot, outputs[pod.name]):
-            found.append(replace(culprit, pod=pod, code=culprit.code or (None if culprit.signal else code)))
-        elif code or raised:
-            found.append(
-                Culprit(
-                    pod=pod,
-                    code=code,
-                    signal=signal_of(code),
-                    raised=raised if signal_of(code) != SIGKILL else None,
-                )
-            )
-
-    def order(culprit: Culprit) -> tuple[bool, bool, float]:
-        victim = bool(culprit.raised and _is_secondary(culprit.raised))
-        return culprit.signal == _SIGTERM, victim, (culprit.pod and culprit.pod.main.finished_at) or math.inf
-
-    return min(found, key=order, default=None)
+def logged(snapshot: Snapshot, pod: Pod | None, output: Output) -> tuple[RankOutput, Hang | None]:
+    """What a pod's log shows of the last run."""
+    lines = output.get(pod.name, ()) if pod else ()
+    hang = None
+    if format_1.is_used_by(snapshot.record):
+        lines, hang = format_1.last_run(lines)
+    return split_by_rank(lines), hang
 
 
-def raised_by(
-    snapshot: Snapshot, rank_output: RankOutput, raised: PrintedException, exits: Sequence[RankExit] = ()
-) -> Culprit:
-    host = raised.host or _host_of(raised.rank, rank_output)
-    codes = (e.code for e in exits if e.rank == raised.rank and e.code is not None and e.signal is None)
-    return Culprit(raised.rank, _pod_at(snapshot, host), host, next(codes, None), raised=raised)
+def own_failure(pod: Pod, code: int | None, output: RankOutput) -> Culprit:
+    """The pod's own program, which has exited with this code."""
+    signal = judge.signal_of(code)
+    raised = None if signal == judge.SIGKILL else judge.first_exception(read_findings(output).exceptions)
+    return Culprit(None, pod.name, code, signal, raised)
 
 
-def first_exception(exceptions: Iterable[PrintedException]) -> PrintedException | None:
-    return min(exceptions, key=lambda raised: (_is_secondary(raised), raised.position), default=None)
+def first_of_pods(snapshot: Snapshot, output: Output) -> tuple[Pod, Account] | None:
+    """Where each pod has run the program by itself, the one whose process failed of its own accord."""
+    pods = [pod for pod in snapshot.pods if pod.name in output]
+    suspects: dict[Culprit, tuple[Pod, Account]] = {}
+    for pod in sorted(pods, key=lambda pod: pod.main.finished_at or math.inf):
+        account = account_of(snapshot, pod, output)
+        culprit = account.culprit or own_failure(pod, pod.main.exit_code, account.output)
+        if account.culprit and culprit.exit_code is None:
+            culprit = replace(culprit, code=pod.main.exit_code)
+        if account.culprit or culprit.code or culprit.raised:
+            culprit = replace(culprit, host=pod.name)
+            suspects[culprit] = pod, replace(account, culprit=culprit)
+    return suspects[judge.first_culprit(list(suspects))] if suspects else None
 
 
-def _is_secondary(raised: PrintedException) -> bool:
-    return bool(SECONDARY_ERROR.search(raised.text))
-
-
-def _first_exit(exits: list[RankExit], exceptions: list[PrintedException]) -> RankExit | None:
-    secondary = {raised.host or raised.rank for raised in exceptions if _is_secondary(raised)} - {None}
-    return min(
-        exits,
-        key=lambda rank_exit: (
-            rank_exit.signal == _SIGTERM,
-            not secondary.isdisjoint((rank_exit.rank, rank_exit.host)),
-            rank_exit.position,
-        ),
-        default=None,
-    )
-
-
-def _precedes(raised: PrintedException, own: PrintedException | None, rank_exit: RankExit) -> bool:
-    """Whether another rank's exception explains this ending. A rank that raised can be slow to exit."""
-    if raised is own or _is_secondary(raised):
-        return False
-    return own is not None or rank_exit.signal == _SIGTERM
-
-
-def _host_of(rank: int | None, rank_output: RankOutput) -> str | None:
-    return None if rank is None else find_hosts(rank_output).get(rank)
-
-
-def _pod_at(snapshot: Snapshot, host: str | None) -> Pod | None:
-    """The pod that MPI calls ``host``; failing that, the only one in which a rank can have run."""
+def pod_at(snapshot: Snapshot, host: str | None) -> Pod | None:
+    """The pod that has this name, or that MPI calls so. Failing that, the only one that hosts ranks."""
     roles = snapshot.roles
     candidates = snapshot.with_role(*roles.hosting) or snapshot.with_role(roles.lead)
     if host:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from airflow_mpi_provider.agent import patterns
+from airflow_mpi_provider.agent.output import patterns
 from airflow_mpi_provider.job.stored.status import Cause
 
 
@@ -63,15 +63,6 @@ SIGNAL_ADVICE = {
     9: MORE_MEMORY,
     11: CRASH,
 }
-
-SECONDARY_ERROR = re.compile(
-    r"Connection (?:reset|closed) by (?:peer|remote)|Broken pipe|remote process exited|ncclRemoteError"
-    r"|Horovod has been shut down|NCCL communicator was aborted|MPI_ERR_PROC_(?:FAILED|ABORTED)"
-    rf"|{patterns.TIMED_OUT}|DistNetworkError|KeyboardInterrupt|connectFullMesh failed"
-    r"|Failed to recv, got 0 bytes"
-    r"|client socket has timed out|\d clients joined"
-)
-"""What a healthy rank says when another has gone."""
 
 FAULTY_GPU = KnownError(
     patterns.HARDWARE,

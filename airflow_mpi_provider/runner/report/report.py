@@ -1,13 +1,13 @@
-"""Puts a failure into words, few enough for an annotation, a trigger event and XCom."""
+"""Puts a failure into words."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
-from pydantic import ValidationError
-
+from airflow_mpi_provider.agent import judge
+from airflow_mpi_provider.agent.events import Culprit
+from airflow_mpi_provider.agent.output.findings import read_findings
+from airflow_mpi_provider.agent.output.rank_output import Line
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport
-from airflow_mpi_provider.job.stored.tracking import Stored
 from airflow_mpi_provider.kubernetes.states.snapshot import (
     Container,
     Event,
@@ -17,17 +17,16 @@ from airflow_mpi_provider.kubernetes.states.snapshot import (
     exceeds_own_limit,
 )
 from airflow_mpi_provider.runner.report import known_errors
+from airflow_mpi_provider.runner.report.bounds import bounded_report, clip
 from airflow_mpi_provider.runner.report.culprit import (
-    SIGKILL,
-    Culprit,
-    failed_rank,
-    first_exception,
+    Account,
+    Output,
+    account_of,
     first_of_pods,
-    raised_by,
+    logged,
+    own_failure,
+    pod_at,
 )
-from airflow_mpi_provider.runner.report.rank_exits import signal_of
-from airflow_mpi_provider.runner.report.rank_output import Line, RankOutput, split_by_rank
-from airflow_mpi_provider.runner.report.tracebacks import find_exceptions
 
 # Linux's numbers, whatever system Airflow runs on.
 _SIGNALS = {
@@ -47,219 +46,230 @@ _EVIDENCE_LINES = 60
 _QUOTE = 300
 _MOST_PODS_READ = 20
 
-Output = Mapping[str, Sequence[str]]
-# In bytes of JSON with everything but ASCII escaped, which is the largest form that a report takes.
-_HEADLINE = 1400
-_LINE = 400
-_OUTPUT = 6500
-_EVENTS = 2400
-_STACKS = 6500
 
+@dataclass(frozen=True)
+class _Ended:
+    """A job that has not succeeded."""
 
-class _Hang(Stored):
-    rank: int | None
-    pod: str | None
-    finding: str
-    stacks: list[str]
+    snapshot: Snapshot
+    verdict: Verdict
+    output: Output
+
+    @property
+    def pod(self) -> Pod | None:
+        """The pod that failed, as far as the cluster knows."""
+        blamed = self.verdict.pod
+        lead = self.snapshot.lead
+        return lead if blamed is None or (lead and blamed.uid == lead.uid) else blamed
 
 
 @dataclass(frozen=True)
 class _Finding:
     headline: str
-    culprit: Culprit
+    pod: Pod | None = None
+    culprit: Culprit = field(default_factory=Culprit)
     output: Sequence[str] = ()
     advice: Sequence[str | None] = ()
     stacks: Sequence[str] = ()
+    is_hardware: bool = False
 
 
 def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> FailureReport:
-    """Explain a terminal verdict that is not a success. ``output`` holds the last lines of pods, by name."""
-    finding = _finding(snapshot, verdict, output)
-    blamed = finding.culprit.pod
-    return bounded_report(
-        FailureReport(
-            headline=finding.headline,
-            rank=finding.culprit.rank,
-            pod=blamed.name if blamed else None,
-            node=(blamed.node or None) if blamed else None,
-            output=tuple(finding.output),
-            events=tuple(f"{e.reason} ({e.kind} {e.name}): {e.message}" for e in _events(snapshot, blamed)),
-            advice=tuple(dict.fromkeys(filter(None, finding.advice))),
-            stacks=tuple(finding.stacks),
-            exit_code=finding.culprit.code or (finding.culprit.signal and 128 + finding.culprit.signal),
-            hardware=known_errors.FAULTY_GPU.advice in finding.advice,
-        )
-    )
-
-
-def _finding(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding:
-    pod = verdict.pod or snapshot.lead
+    """Explain a terminal verdict that is not a success."""
+    ended = _Ended(snapshot, verdict, output)
+    rules: Sequence[_Rule] = ()
     if verdict.cause in _HANGS:
-        return (
-            _hang(snapshot, verdict, output)
-            or _stacks(snapshot, verdict, output)
-            or _cluster_failure(snapshot, verdict, output)
+        rules = _RULES_AFTER_A_TIME_LIMIT
+    elif verdict.cause is Cause.PROGRAM and not (
+        ended.pod and exceeds_own_limit(ended.pod.reason, ended.pod.message)
+    ):
+        rules = _RULES_AFTER_A_FAILURE
+    finding = next(filter(None, (rule(ended) for rule in rules)), None) or _cluster_failure(ended)
+    blamed = finding.pod
+    report = FailureReport(
+        headline=finding.headline,
+        rank=finding.culprit.rank,
+        pod=blamed.name if blamed else None,
+        node=(blamed.node or None) if blamed else None,
+        output=tuple(finding.output),
+        events=tuple(f"{e.reason} ({e.kind} {e.name}): {e.message}" for e in _events(snapshot, blamed)),
+        advice=tuple(dict.fromkeys(filter(None, finding.advice))),
+        stacks=tuple(finding.stacks),
+        exit_code=finding.culprit.exit_code,
+        hardware=finding.is_hardware,
+    )
+    return bounded_report(report)
+
+
+def _raised_and_did_not_end(ended: _Ended) -> _Finding | None:
+    """A time limit has passed because one process raised and the others waited for it."""
+    snapshot = ended.snapshot
+    pods = [pod for pod in snapshot.pods if pod.name in ended.output][:_MOST_PODS_READ]
+    is_judged = bool(snapshot.agent and snapshot.agent.verdict and snapshot.lead)
+    if is_judged and snapshot.lead:
+        pods = [snapshot.lead]
+    for pod in pods:
+        account = account_of(snapshot, pod, ended.output, has_timed_out=True)
+        culprit = account.culprit
+        if not is_judged:
+            only_last = ended.verdict.cause is not Cause.STALL_TIMEOUT or account.hang is not None
+            culprit = judge.culprit_of_wait(read_findings(account.output), only_last_output=only_last)
+        if culprit is None or culprit.raised is None:
+            continue
+        blamed = pod_at(snapshot, culprit.host) if is_judged or snapshot.roles.hosting else pod
+        subject = "A rank" if snapshot.roles.hosting and culprit.rank is None else _subject(culprit, blamed)
+        headline = (
+            f"{subject}{_place(blamed, culprit.host)} raised {clip(culprit.raised.exception, _QUOTE)}, "
+            f"and the job did not end: {ended.verdict.reason}"
         )
-    if verdict.cause is not Cause.PROGRAM or (pod and exceeds_own_limit(pod.reason, pod.message)):
-        return _cluster_failure(snapshot, verdict, output)
-    if pod is snapshot.lead and (hang := _stacks(snapshot, verdict, output)):
-        return hang
-    if not snapshot.roles.hosting and verdict.container is None:
-        outputs = {name: split_by_rank(lines) for name, lines in output.items()}
-        first = first_of_pods(snapshot, outputs)
-        if first and first.pod and (first.rank is not None or first.pod is not pod):
-            subject = f"The {first.pod.role}" if first.rank is None else f"Rank {first.rank}"
-            own = outputs[first.pod.name]
-            return _out_of_memory(snapshot, first.pod, own) or _explained(subject, first, own)
-    if pod is None:
-        return _cluster_failure(snapshot, verdict, output)
-    return _program_failure(snapshot, verdict, pod, split_by_rank(output.get(pod.name, ())))
+        known = known_errors.match_known(known_errors.PROGRAM, culprit.raised.text.splitlines())
+        advice = [known[0].advice if known else None]
+        if snapshot.roles.hosting:
+            advice.append(known_errors.ABORT_ON_EXCEPTION)
+        return _Finding(headline, blamed, culprit, _shown(account.output.of(culprit.rank)), advice)
+    return None
 
 
-def _stacks(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | None:
+def _stacks_were_taken(ended: _Ended) -> _Finding | None:
     """A hang, as the agent has judged it from the ranks' stacks."""
-    rank_output = split_by_rank(output.get(snapshot.lead.name, ()) if snapshot.lead else ())
-    told = next((line.text for line in reversed(rank_output.controls) if line.text.startswith("hang ")), "")
-    try:
-        hang = _Hang.model_validate_json(told.removeprefix("hang "))
-    except ValidationError:
+    snapshot = ended.snapshot
+    has_timed_out = ended.verdict.cause in _HANGS
+    if not has_timed_out and ended.pod is not snapshot.lead:
         return None
-    culprit = Culprit(hang.rank, next((pod for pod in snapshot.pods if pod.name == hang.pod), None), hang.pod)
-    stalled = verdict.cause in _HANGS
-    ended = f"the job timed out: {verdict.reason}" if stalled else "a collective timed out"
-    headline = f"{ended[0].upper()}{ended[1:]}; {hang.finding}"
+    account = account_of(snapshot, snapshot.lead, ended.output, has_timed_out=True)
+    hang = account.hang
+    if hang is None:
+        return None
+    pod = next((pod for pod in snapshot.pods if pod.name == hang.pod), None)
+    end = f"the job timed out: {ended.verdict.reason}" if has_timed_out else "a collective timed out"
+    headline = f"{end[0].upper()}{end[1:]}; {hang.finding}"
     if hang.rank is not None:
-        headline = f"Rank {hang.rank}{_place(culprit)} {hang.finding}; {ended}"
-    lines = [line for line in rank_output.of(hang.rank) if not line.text.startswith("airflow-mpi: ")]
+        headline = f"Rank {hang.rank}{_place(pod, hang.pod)} {hang.finding}; {end}"
+    lines = [line for line in account.output.of(hang.rank) if not line.text.startswith("airflow-mpi: ")]
     own = [line for line in lines if hang.rank in (None, line.rank)]
-    advice = [known_errors.CAUSE_ADVICE[Cause.STALL_TIMEOUT] if stalled else known_errors.SAME_COLLECTIVES]
-    return _Finding(headline, culprit, _shown(own), advice, hang.stacks)
+    advice = (
+        known_errors.CAUSE_ADVICE[Cause.STALL_TIMEOUT] if has_timed_out else known_errors.SAME_COLLECTIVES
+    )
+    return _Finding(headline, pod, Culprit(hang.rank), _shown(own), [advice], hang.stacks)
 
 
-def _program_failure(snapshot: Snapshot, verdict: Verdict, pod: Pod, rank_output: RankOutput) -> _Finding:
-    if oom_killed := _out_of_memory(snapshot, pod, rank_output):
-        return oom_killed
-    container = next((c for c in (*pod.init, *pod.sidecars) if c.name == verdict.container), pod.main)
-    launches = container is pod.main and pod.role == snapshot.roles.lead and bool(snapshot.roles.hosting)
-    if launches and (culprit := failed_rank(snapshot, rank_output)):
-        subject = f"Rank {culprit.rank}" if culprit.rank is not None else "A rank"
-        if culprit.code is None and culprit.signal is None:
-            subject += _place(culprit)
-            return _explained(subject, replace(culprit, code=container.exit_code), rank_output, placed=True)
-        return _explained(subject, culprit, rank_output)
+def _one_of_the_pods_failed(ended: _Ended) -> _Finding | None:
+    """Without a lead that saw them all, the pods' own ends are compared."""
+    snapshot = ended.snapshot
+    is_judged = snapshot.agent and snapshot.agent.verdict and ended.pod is snapshot.lead
+    if snapshot.roles.hosting or ended.verdict.container or is_judged:
+        return None
+    first = first_of_pods(snapshot, ended.output)
+    if first is None:
+        return None
+    pod, account = first
+    culprit = account.culprit
+    if culprit is None or (culprit.rank is None and pod is ended.pod):
+        return None
+    return _out_of_memory(snapshot, pod, account) or _explained(_subject(culprit, pod), pod, culprit, account)
 
-    code = container.exit_code
-    raised = first_exception(find_exceptions(rank_output.lines)) if signal_of(code) != SIGKILL else None
-    culprit = Culprit(pod=pod, code=code, signal=signal_of(code), raised=raised)
-    if not code and not raised:
-        return _cluster_failure(snapshot, verdict, {pod.name: _shown(rank_output.lines)})
+
+def _the_pod_failed(ended: _Ended) -> _Finding | None:
+    snapshot = ended.snapshot
+    pod = ended.pod
+    if pod is None:
+        return None
+    account = account_of(snapshot, pod, ended.output)
+    if finding := _out_of_memory(snapshot, pod, account):
+        return finding
+    container = next((c for c in (*pod.init, *pod.sidecars) if c.name == ended.verdict.container), pod.main)
+    is_lead = container is pod.main and pod.role == snapshot.roles.lead
+    if account.culprit and is_lead and (snapshot.roles.hosting or snapshot.agent):
+        return _below_the_lead(snapshot, account, account.culprit, container.exit_code)
+    culprit = own_failure(pod, container.exit_code, account.output)
+    if not culprit.code and not culprit.raised:
+        return None
     subject = f"The {pod.role}" if container is pod.main else f"Container {container.name}"
-    return _explained(subject, culprit, rank_output, container)
+    return _explained(subject, pod, culprit, account, container)
+
+
+def _below_the_lead(snapshot: Snapshot, account: Account, culprit: Culprit, code: int | None) -> _Finding:
+    blamed = pod_at(snapshot, culprit.host)
+    is_pods_own_program = blamed is not None and culprit.host == blamed.name
+    subject = "A rank" if culprit.rank is None and not is_pods_own_program else _subject(culprit, blamed)
+    if culprit.exit_code is None:
+        culprit = replace(culprit, code=code)
+    return _explained(subject, blamed, culprit, account)
+
+
+_Rule = Callable[[_Ended], _Finding | None]
+_RULES_AFTER_A_TIME_LIMIT: tuple[_Rule, ...] = (_raised_and_did_not_end, _stacks_were_taken)
+_RULES_AFTER_A_FAILURE: tuple[_Rule, ...] = (_stacks_were_taken, _one_of_the_pods_failed, _the_pod_failed)
 
 
 def _explained(
-    subject: str,
-    culprit: Culprit,
-    rank_output: RankOutput,
-    container: Container | None = None,
-    *,
-    placed: bool = False,
+    subject: str, pod: Pod | None, culprit: Culprit, account: Account, container: Container | None = None
 ) -> _Finding:
-    """The headline for a process that ended, with the best reason that its last output give."""
-    own = rank_output.of(culprit.rank, culprit.host)
-    output = _shown(own)
+    """The headline for a process that has ended, with the best reason that its last output gives.
+
+    :param container: is given if the process is that container's own.
+    """
+    own = account.output.of(culprit.rank, culprit.host)
     notes = container.message.splitlines() if container else []
-    opening = f"{subject}{'' if placed else _place(culprit)} {_how_it_ended(culprit)}"
+    reason, advice = _reason(pod, culprit, account, notes, is_container=container is not None)
+    headline = f"{subject}{_place(pod, culprit.host)} {_how_it_ended(culprit)}{reason}"
+    return _Finding(headline, pod, culprit, _shown(own) or notes, [advice], is_hardware=account.is_hardware)
 
-    if culprit.raised:
-        known = known_errors.match_known(known_errors.PROGRAM, culprit.raised.text.splitlines())
-        exception = culprit.raised.chain
-        headline = (
-            f"{opening}: {clip(exception, _QUOTE * (1 if exception == culprit.raised.exception else 2))}"
-        )
-        if known:
-            return _Finding(f"{headline} ({known[0].cause})", culprit, output, [known[0].advice])
-        return _Finding(headline, culprit, output)
 
-    if culprit.signal == SIGKILL and not (culprit.pod and culprit.pod.memory_limit):
-        headline = f"{opening}; the pod has no memory limit and was not OOMKilled, so the sender is not known"
-        return _Finding(headline, culprit, output, [known_errors.KILLED_WITHOUT_LIMIT])
-    if culprit.signal == SIGKILL:
-        headline = f"{opening}, most likely for lack of memory{_limit(culprit.pod)}"
-        return _Finding(headline, culprit, output, [known_errors.MORE_MEMORY])
+def _reason(
+    pod: Pod | None, culprit: Culprit, account: Account, notes: list[str], *, is_container: bool
+) -> tuple[str, str | None]:
+    """The end of the headline, and the advice that goes with it."""
+    if raised := culprit.raised:
+        quoted = clip(raised.chain, _QUOTE if raised.chain == raised.exception else 2 * _QUOTE)
+        known = known_errors.match_known(known_errors.PROGRAM, raised.text.splitlines())
+        return (f": {quoted} ({known[0].cause})", known[0].advice) if known else (f": {quoted}", None)
+    if culprit.signal == judge.SIGKILL and pod and pod.memory_limit:
+        return f", most likely for lack of memory{_limit(pod)}", known_errors.MORE_MEMORY
+    if culprit.signal == judge.SIGKILL:
+        reason = "; the pod has no memory limit and was not OOMKilled, so the sender is not known"
+        return reason, known_errors.KILLED_WITHOUT_LIMIT
 
-    launcher = [line for line in rank_output.lines if line.rank is None]
+    own = account.output.of(culprit.rank, culprit.host)
+    launcher = [line for line in account.output.lines if line.rank is None]
     evidence = [line.text for line in dict.fromkeys((*own[-_EVIDENCE_LINES:], *launcher[-_EVIDENCE_LINES:]))]
-    table = (
-        (*known_errors.PROGRAM, *known_errors.LAUNCH)
-        if container is None
-        else (*known_errors.LAUNCH, *known_errors.PROGRAM)
-    )
+    table = (*known_errors.PROGRAM, *known_errors.LAUNCH)
+    if is_container:
+        table = (*known_errors.LAUNCH, *known_errors.PROGRAM)
     if known := known_errors.match_known(table, evidence + notes):
         error, line = known
-        return _Finding(
-            f"{opening}: {error.cause} ({_quote(line)})", culprit, output or notes, [error.advice]
-        )
-
+        return f": {error.cause} ({_quote(line)})", error.advice
     if advice := known_errors.SIGNAL_ADVICE.get(culprit.signal or 0):
-        return _Finding(opening, culprit, output, [advice])
+        return "", advice
     last = _last_line([line.text for line in own if line.rank == culprit.rank] or notes)
     hint = f"its last output was {_quote(last)}" if last else "it gave no reason"
-    return _Finding(
-        f"{opening}; the cause is unknown, and {hint}", culprit, output or notes, [known_errors.UNKNOWN]
-    )
+    return f"; the cause is unknown, and {hint}", known_errors.UNKNOWN
 
 
-def _out_of_memory(snapshot: Snapshot, failed: Pod, rank_output: RankOutput) -> _Finding | None:
+def _out_of_memory(snapshot: Snapshot, failed: Pod, account: Account) -> _Finding | None:
     """The kernel's word outweighs the launcher's, which sees only a broken connection."""
     for pod in (failed, *(other for other in snapshot.pods if not other.gone)):
         for container in (pod.main, *pod.init):
-            if container.reason == "OOMKilled" and container.state == "terminated":
-                rank = failed_rank(snapshot, rank_output)
-                culprit = rank if rank and rank.pod is pod and rank.rank is not None else Culprit(pod=pod)
-                subject = f"The {pod.role}" if container is pod.main else f"Container {container.name}"
-                subject = subject if culprit.rank is None else f"Rank {culprit.rank}"
-                headline = (
-                    f"{subject}{_place(culprit)} ran out of memory and was OOMKilled "
-                    f"with exit code {container.exit_code}{_limit(pod)}"
-                )
-                output = _shown(rank_output.of(culprit.rank))
-                return _Finding(headline, culprit, output, [known_errors.MORE_MEMORY])
+            if container.reason != "OOMKilled" or container.state != "terminated":
+                continue
+            culprit = account.culprit or Culprit()
+            if culprit.rank is None or pod_at(snapshot, culprit.host) is not pod:
+                culprit = Culprit()
+            is_container = culprit.rank is None and container is not pod.main
+            subject = f"Container {container.name}" if is_container else _subject(culprit, pod)
+            headline = (
+                f"{subject}{_place(pod, None)} ran out of memory and was OOMKilled "
+                f"with exit code {container.exit_code}{_limit(pod)}"
+            )
+            output = _shown(account.output.of(culprit.rank))
+            return _Finding(headline, pod, culprit, output, [known_errors.MORE_MEMORY])
     return None
 
 
-def _hang(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding | None:
-    """A time limit that passed because one process raised and the others waited for it."""
-    with_output = [pod for pod in snapshot.pods if pod.name in output]
-    for pod in with_output[:_MOST_PODS_READ]:
-        rank_output = split_by_rank(output[pod.name])
-        raised = first_exception(find_exceptions(rank_output.lines))
-        # With stacks at hand, only an exception that was a rank's last word explains more than they do.
-        last_word = verdict.cause is not Cause.STALL_TIMEOUT or any(
-            line.text.startswith("hang ") for line in rank_output.controls
-        )
-        if not raised or (last_word and raised.followed_by_output):
-            continue
-        if snapshot.roles.hosting:
-            culprit = raised_by(snapshot, rank_output, raised)
-            subject = "A rank" if raised.rank is None else f"Rank {raised.rank}"
-        else:
-            culprit, subject = Culprit(pod=pod, raised=raised), f"The {pod.role}"
-        headline = (
-            f"{subject}{_place(culprit)} raised {clip(raised.exception, _QUOTE)}, "
-            f"and the job did not end: {verdict.reason}"
-        )
-        known = known_errors.match_known(known_errors.PROGRAM, raised.text.splitlines())
-        advice = [
-            known[0].advice if known else None,
-            known_errors.ABORT_ON_EXCEPTION if snapshot.roles.hosting else None,
-        ]
-        return _Finding(headline, culprit, _shown(rank_output.of(raised.rank)), advice)
-    return None
-
-
-def _cluster_failure(snapshot: Snapshot, verdict: Verdict, output: Output) -> _Finding:
-    """The verdict knows what happened; add where, and what the cluster or the launcher said about it."""
+def _cluster_failure(ended: _Ended) -> _Finding:
+    """The verdict knows what has happened. This adds where, and what the cluster or the launcher has said."""
+    snapshot = ended.snapshot
+    verdict = ended.verdict
     pod = verdict.pod
     headline = f"Job {snapshot.ref.name} {_VERBS.get(verdict.cause, 'failed')}: "
     headline += clip(verdict.reason.rstrip(". "), 2 * _QUOTE) or "the cause is unknown"
@@ -268,20 +278,22 @@ def _cluster_failure(snapshot: Snapshot, verdict: Verdict, output: Output) -> _F
     elif pod and pod.node and f"node {pod.node}" not in headline:
         headline += f" (node {pod.node})"
 
-    source = pod if pod and output.get(pod.name) else snapshot.lead
-    lines = split_by_rank(output.get(source.name, ())).lines if source else []
+    source = pod if pod and ended.output.get(pod.name) else snapshot.lead
+    lines = logged(snapshot, source, ended.output)[0].lines
     known = known_errors.match_known(known_errors.CLUSTER, [verdict.reason])
     if not known and verdict.started_at is None and verdict.cause not in (Cause.DELETED, Cause.DISRUPTION):
-        known = known_errors.match_known(
-            known_errors.CLUSTER, _pending_messages(snapshot)
-        ) or known_errors.match_known(known_errors.LAUNCH, [line.text for line in lines[-_EVIDENCE_LINES:]])
+        known = known_errors.match_known(known_errors.CLUSTER, _pending_messages(snapshot))
+        if not known:
+            known = known_errors.match_known(
+                known_errors.LAUNCH, [line.text for line in lines[-_EVIDENCE_LINES:]]
+            )
         if known:
             headline += f"; {known[0].cause} ({_quote(known[1])})"
     advice = [
         known[0].advice if known else None,
         known_errors.CAUSE_ADVICE.get(verdict.cause or Cause.PROGRAM),
     ]
-    return _Finding(headline, Culprit(pod=pod), _shown(lines), advice)
+    return _Finding(headline, pod, output=_shown(lines), advice=advice)
 
 
 _VERBS: dict[Cause | None, str] = {
@@ -316,10 +328,18 @@ def _events(snapshot: Snapshot, blamed: Pod | None) -> list[Event]:
     return list(distinct.values())
 
 
-def _place(culprit: Culprit) -> str:
-    if pod := culprit.pod:
-        return f" in pod {pod.name}" + (f" on node {pod.node}" if pod.node else "")
-    return f" on host {culprit.host}" if culprit.host else ""
+def _subject(culprit: Culprit, pod: Pod | None) -> str:
+    if culprit.rank is not None:
+        return f"Rank {culprit.rank}"
+    return f"The {pod.role}" if pod else "A rank"
+
+
+def _place(pod: Pod | None, host: str | None) -> str:
+    if pod and pod.node:
+        return f" in pod {pod.name} on node {pod.node}"
+    if pod:
+        return f" in pod {pod.name}"
+    return f" on host {host}" if host else ""
 
 
 def _how_it_ended(culprit: Culprit) -> str:
@@ -357,37 +377,3 @@ def _shown(lines: Iterable[Line]) -> list[str]:
     last = list(lines)[-_EVIDENCE_LINES:]
     mixed = len({line.rank for line in last}) > 1
     return [f"[{line.rank}] {line.text}" if mixed and line.rank is not None else line.text for line in last]
-
-
-def clip(text: str, size: int) -> str:
-    """``text`` as one printable line that takes at most ``size`` bytes of JSON."""
-    line = "".join(c if c.isprintable() else " " for c in text[: size + 1])
-    if len(json.dumps(line)) <= size:
-        return line
-    while (excess := len(json.dumps(f"{line}…")) - size) > 0:
-        # No character takes more than 12 bytes.
-        line = line[: -max(1, excess // 12)]
-    return f"{line}…"
-
-
-def bounded_report(report: FailureReport) -> FailureReport:
-    """Keeps the last lines of output and the first events."""
-    return report.model_copy(
-        update={
-            "headline": clip(report.headline, _HEADLINE),
-            "output": _fitting(reversed(report.output), _OUTPUT)[::-1],
-            "stacks": _fitting(report.stacks, _STACKS),
-            "events": _fitting(report.events, _EVENTS),
-        }
-    )
-
-
-def _fitting(lines: Iterable[str], room: int) -> tuple[str, ...]:
-    kept = []
-    for line in lines:
-        clipped = clip(line, _LINE)
-        room -= len(json.dumps(clipped)) + 2
-        if room < 0:
-            break
-        kept.append(clipped)
-    return tuple(kept)

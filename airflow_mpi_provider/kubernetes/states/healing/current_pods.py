@@ -3,26 +3,26 @@
 import math
 from dataclasses import replace
 
-from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.kubernetes.states.disruption import termination_message
 from airflow_mpi_provider.kubernetes.states.healing import replacement
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 
-_SIGTERM_EXIT = 143
-
 
 def current(snapshot: Snapshot, now: float) -> Snapshot:
-    """The snapshot without the workers that have been replaced, or are about to be."""
-    if not snapshot.record.replaces_workers:
-        return snapshot
+    """The snapshot without the workers that the job has gone on without, or is about to."""
     dropped_by_agent = snapshot.agent.left if snapshot.agent else ()
+    if not snapshot.record.replaces_workers:
+        if not dropped_by_agent:
+            return snapshot
+        return replace(snapshot, pods=tuple(pod for pod in snapshot.pods if pod.name not in dropped_by_agent))
     replaced_unstarted = _replaced_before_they_started(snapshot)
     job_continues = replacement.job_continues(snapshot)
     # Once the job has ended, a lost worker may be the cause, unless its successor had taken over.
     taken_over = set() if job_continues else _taken_over_before_the_end(snapshot)
 
     def is_replaced(pod: Pod) -> bool:
-        if pod.name in dropped_by_agent or pod.main.message == tracking.REPLACED:
+        if pod.name in dropped_by_agent or pod.main.message == agent_events.REPLACED:
             return True
         if not job_continues and pod.uid not in taken_over:
             return False
@@ -36,7 +36,7 @@ def current(snapshot: Snapshot, now: float) -> Snapshot:
 def _is_lost(snapshot: Snapshot, worker: Pod, now: float) -> bool:
     if worker.disruption:
         return True
-    if worker.main.exit_code == _SIGTERM_EXIT and worker.main.message == tracking.TERMINATED:
+    if worker.main.exit_code == agent_events.SIGTERM_EXIT and worker.main.message == agent_events.TERMINATED:
         return True
     if worker.deleted_at is not None and worker.main.state == "running":
         return True

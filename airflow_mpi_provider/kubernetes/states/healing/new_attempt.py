@@ -1,11 +1,19 @@
 """When a job cannot be repaired in place, and has to be made again."""
 
+from airflow_mpi_provider.agent import events as agent_events
+from airflow_mpi_provider.agent import judge
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport, State
 from airflow_mpi_provider.job.stored.tracking import Record
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 
 _OTHER_NODE_TIMEOUT = 30.0
 """Seconds for which a pod waits for another node, before it may use the nodes that have failed the job."""
+_CAUSES: dict[Cause | None, str] = {
+    Cause.DISRUPTION: agent_events.DISRUPTION,
+    Cause.STALL_TIMEOUT: agent_events.STALLED,
+    Cause.PROGRAM: agent_events.EXIT,
+}
+"""The judge's names for the causes after which a job may restart."""
 
 
 def verdict(snapshot: Snapshot, now: float) -> Verdict | None:
@@ -17,13 +25,15 @@ def verdict(snapshot: Snapshot, now: float) -> Verdict | None:
 
 def is_restarted(record: Record, verdict: Verdict, report: FailureReport | None) -> bool:
     """Whether this end is one for which the job is made again, while restarts are left."""
-    if verdict.cause is Cause.STALL_TIMEOUT:
-        return "stall" in record.restart_on
+    cause = _CAUSES.get(verdict.cause, agent_events.TIME_LIMIT)
+    exit_code = None
     if verdict.cause is Cause.PROGRAM and report:
-        if report.exit_code in record.restart_on:
-            return True
-        return report.hardware and "hardware" in record.restart_on
-    return verdict.cause is Cause.DISRUPTION
+        exit_code = report.exit_code
+        if report.hardware:
+            cause = agent_events.HARDWARE
+        elif report.stacks:
+            cause = agent_events.COLLECTIVE_TIMEOUT
+    return judge.is_restartable(agent_events.Verdict(cause, exit_code=exit_code), record.restart_on)
 
 
 def _needs_avoided_nodes(snapshot: Snapshot, now: float) -> Verdict | None:
@@ -53,11 +63,13 @@ def _needs_avoided_nodes(snapshot: Snapshot, now: float) -> Verdict | None:
 def _lacks_a_worker(snapshot: Snapshot) -> Verdict | None:
     """A worker is lost, and neither its Job nor we will create another pod with its host name."""
     agent = snapshot.agent
-    if not snapshot.record.replaces_workers:
+    record = snapshot.record
+    if not record.replaces_workers and (record.elastic or (agent and agent.left)):
+        # The job goes on without that worker.
         return None
     if agent and agent.phase == "ended":
         return None
-    vacant = _hosts_of_failed_jobs(snapshot)
+    vacant = _hosts_of_failed_jobs(snapshot) if record.agent else set()
     if vacant:
         vacant -= {pod.hostname for pod in snapshot.pods if _keeps_its_host(snapshot, pod)}
     if not vacant:

@@ -1,0 +1,234 @@
+"""What the agent tells Airflow, and the facts that a verdict is made from. Both sides import this module.
+
+`AgentState` and `ReturnValue` travel in the lead pod's logs, and `channel` gives them their form there. They
+are stored forms: a reader ignores fields that it does not know, and a change that an older reader would
+misread raises `VERSION`.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+VERSION = 1
+
+# The phases of the lead.
+WAITING = "waiting"
+RUNNING = "running"
+RESTARTING = "restarting"
+ENDED = "ended"
+
+# The causes for which a run of the ranks ends.
+SUCCESS = "success"
+DISRUPTION = "disruption"
+HARDWARE = "hardware"
+STALLED = "stall"
+COLLECTIVE_TIMEOUT = "collective-timeout"
+EXIT = "exit"
+TIME_LIMIT = "time-limit"
+
+# The first word of the lead's termination message, when its program was not at fault.
+TERMINATED = "terminated"  # This pod was told to stop. A worker says it too.
+CUT_OFF = "cut-off"  # This pod could reach neither the other pods nor the cluster. A worker says it too.
+WORKER_TERMINATED = "worker-terminated"  # The host name of a worker that was told to stop follows.
+WORKER_LOST = "worker-lost"  # The host name of a worker whose connection closed follows.
+WORKER_SILENT = "worker-silent"  # The host name of a worker whose node stopped answering follows.
+WORKER_FENCED = "worker-fenced"  # The host name of a worker that lost touch for a while follows.
+WORKER_MISSING = "worker-missing"  # The host name of a worker that never called follows.
+RUN_TIMEOUT = "run-timeout"  # time_limits.run has passed.
+STALL = "stall"  # time_limits.stall has passed.
+
+# A worker's termination message.
+RELEASED = "released"  # Its lead has ended.
+REPLACED = "replaced"  # Another pod has its place.
+LEAD_LOST = "lead-lost"  # Its lead stopped answering.
+LEAD_GONE = "lead-gone"  # The session of a lead without the agent closed.
+
+RESTART_COUNT = "\nrestarts "
+"""After a restart in place, this and the number of restarts end a termination message."""
+
+SIGTERM_EXIT = 143
+"""The exit code of a lead or a worker that has ended through no fault of the program."""
+
+_MAX_RESTART_DIGITS = 9
+_ONLY_TRIED = re.compile(r"(?:KeyError|AttributeError|StopIteration|_?queue\.Empty)\b")
+
+
+def split_restart_count(termination_message: str) -> tuple[str, int]:
+    """The message without its number of restarts, and that number, which is 0 if it has none."""
+    message, _, restarts = termination_message.partition(RESTART_COUNT)
+    is_count = restarts.isdecimal() and len(restarts) <= _MAX_RESTART_DIGITS
+    return message, int(restarts) if is_count else 0
+
+
+@dataclass(frozen=True)
+class RankExit:
+    """A process that ended badly. Every source knows only some of the fields."""
+
+    position: int
+    """Orders it among the other exits."""
+    rank: int | None = None
+    host: str | None = None
+    code: int | None = None
+    signal: int | None = None
+
+
+@dataclass(frozen=True)
+class PrintedException:
+    position: int
+    """Orders it among the other exceptions."""
+    rank: int | None
+    exception: str
+    """The first line of the exception: its class and message."""
+    followed_by_output: tuple[str, ...]
+    """What the same rank printed afterwards."""
+    host: str | None = None
+    causes: tuple[str, ...] = ()
+    """The exceptions that it was raised from or while handling, the first one first."""
+
+    @property
+    def chain(self) -> str:
+        """The first of a chain is the cause, unless the program had only tried something else before."""
+        first = next((cause for cause in self.causes if not _ONLY_TRIED.match(cause)), None)
+        if first and first != self.exception:
+            return f"{first}, and then {self.exception}"
+        return self.exception
+
+    @property
+    def text(self) -> str:
+        return "\n".join((*self.causes, self.exception, *self.followed_by_output))
+
+
+@dataclass(frozen=True)
+class HardwareError:
+    """A line of output which shows that a GPU is faulty."""
+
+    rank: int | None
+    host: str | None
+    line: str
+
+
+@dataclass(frozen=True)
+class Departure:
+    """A worker whose ranks can no longer take part in the run."""
+
+    pod: str
+    host: str
+    word: str
+    """One of the ``WORKER_*`` words, which says how it left."""
+    began_at: float
+    """When it was told to stop, or was last heard."""
+    has_successor: bool = False
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """Something that ends the job, whatever its ranks do."""
+
+    word: str
+    reason: str
+    at: float = 0
+
+
+@dataclass(frozen=True)
+class Hang:
+    """What the ranks' stacks show."""
+
+    rank: int | None
+    """The suspect, if the stacks decide."""
+    finding: str
+    """The words that follow the suspect's name. Without a suspect, a whole clause."""
+    stacks: tuple[str, ...]
+    pod: str | None = None
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The process that failed of its own accord."""
+
+    rank: int | None = None
+    host: str | None = None
+    """Its pod's name, or what MPI calls that pod."""
+    code: int | None = None
+    signal: int | None = None
+    raised: PrintedException | None = None
+
+    @property
+    def exit_code(self) -> int | None:
+        """The code as a shell would give it."""
+        if self.code is None and self.signal is not None:
+            return 128 + self.signal
+        return self.code
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why a run of the ranks has ended."""
+
+    cause: str
+    reason: str = ""
+    exit_code: int | None = None
+    """The culprit's, or else the program's."""
+    termination_message: str = ""
+    """Set if the program is not at fault."""
+    culprit: Culprit | None = None
+    hang: Hang | None = None
+    began_at: float | None = None
+    """When training stopped, if that was before anyone noticed."""
+    output: tuple[str, ...] = ()
+    """The last lines of the culprit and of the launcher, with their rank tags."""
+
+    @property
+    def container_exit_code(self) -> int:
+        return SIGTERM_EXIT if self.termination_message or self.exit_code is None else self.exit_code
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What made the lead restart the ranks in place."""
+
+    cause: str
+    reason: str
+    restart: int
+    """How many restarts came before it."""
+    began_at: float
+    at: float
+    """When it was noticed."""
+    resumed_at: float | None = None
+
+
+@dataclass(frozen=True)
+class AgentState:
+    """All that the lead knows of the job. Each state replaces those before it. Times are Unix seconds."""
+
+    phase: str
+    number: int = 0
+    """A later state has a higher number."""
+    at: float = 0
+    pod: str = ""
+    """The lead's own. A job has several leads in turn if the cluster retries it."""
+    restarts: int = 0
+    started_at: float | None = None
+    faults: tuple[Fault, ...] = ()
+    lost_seconds: float = 0
+    """The time that was lost to the faults from which the job has resumed."""
+    left: tuple[str, ...] = ()
+    """The pods that are no longer part of the job."""
+    replace: tuple[str, ...] = ()
+    """Those of them whose nodes have failed, and for which no controller will make another."""
+    stuck: tuple[str, ...] = ()
+    """The pods with a process that SIGKILL did not end, which may keep their containers from ending."""
+    result: Any = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    verdict: Verdict | None = None
+    """Set in the phase ``ended`` unless ``setup`` has failed, and before that together with ``failed_at``."""
+    failed_at: float | None = None
+    """When the program failed for good. The other ranks may go on saving long after that."""
+
+
+@dataclass(frozen=True)
+class ReturnValue:
+    """What a task's function returned, if that is too large for a result."""
+
+    packed: str

@@ -1,0 +1,1 @@
+"""Reading what programs print: lines, rank tags, results, exceptions and exits. No I/O."""

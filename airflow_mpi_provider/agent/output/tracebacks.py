@@ -1,0 +1,104 @@
+"""The Python exceptions that processes died of."""
+
+from __future__ import annotations
+
+import re
+
+from ..events import PrintedException
+from .rank_output import Line, split_by_rank, without_prefix
+
+_OPENING = re.compile(r'Traceback \(most recent call last\):$|^  File "[^"]{1,500}", line \d{1,9}$')
+_EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]{0,80}\.){0,12}_?[A-Za-z]\w{0,80}(?::(?: |$)|$)")
+_EXCEPTION_NAME = re.compile(
+    r"(?:Error|Exception|Interrupt|Exit|Iteration|Timeout|Warning)\w{0,20}(?::|$)|\.[a-z]{0,9}error:"
+)
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_LAUNCHERS_OWN = re.compile(
+    r"[\w.]{0,80}\b(?:ChildFailedError|SignalException|CalledProcessError: .{0,200}torch)"
+)
+"""These only say that a process below has failed."""
+_LAUNCHERS_LOG = re.compile(
+    r"(?:[EWI]\d{4} |ERROR:|WARNING:|\[\d{4}-\d\d-).{0,200}(?:distributed[./]elastic|launch\.py)"
+)
+_GROUP_MARGIN = "  | "
+
+_LINES_AFTER = 25
+"""An exception's message may have many lines, and exit handlers print too. A process that said more than this
+after a traceback had caught the exception and carried on."""
+
+
+def last_exception(output: list[str]) -> str | None:
+    """The last exception that any rank printed, however long it carried on afterwards."""
+    raised = find_exceptions(split_by_rank(output).lines, followed_by_output=len(output))
+    return raised[-1].exception if raised else None
+
+
+def find_exceptions(lines: list[Line], followed_by_output: int = _LINES_AFTER) -> list[PrintedException]:
+    """The exceptions among each rank's last output, in the order of their appearance."""
+    sources: dict[tuple[int | None, str | None], list[Line]] = {}
+    for line in lines:
+        if not _LAUNCHERS_LOG.match(line.text):
+            sources.setdefault((line.rank, line.host), []).append(line)
+    found: list[PrintedException] = []
+    for (rank, _), own in sources.items():
+        raised = [
+            each for each in _exceptions(own, followed_by_output) if not _LAUNCHERS_OWN.match(each.exception)
+        ]
+        # A rank dies of its last exception. Untagged lines may come from any number of ranks.
+        if rank is not None:
+            raised = raised[-1:]
+        found += raised
+    return sorted(found, key=lambda raised: raised.position)
+
+
+def _exceptions(lines: list[Line], most_lines_after: int) -> list[PrintedException]:
+    ends: list[tuple[int, int, str]] = []
+    chains: dict[int, tuple[str, ...]] = {}
+    opened: list[int] = []
+    chained_to = None
+    for index, line in enumerate(lines):
+        text = without_prefix(line.text, _GROUP_MARGIN)
+        if _OPENING.search(text[-600:]):
+            if text.endswith(":") or not opened:
+                opened.append(line.position if chained_to is None else chained_to)
+            chained_to = None
+        elif text.startswith(_CHAINED) and ends:
+            _, chained_to, cause = ends.pop()
+            chains[chained_to] = (*chains.get(chained_to, ()), cause)[:10]
+        elif opened and _is_exception(text, follows_frame=lines[index - 1].text.startswith("  ")):
+            ends.append((index, opened.pop(0), text))
+
+    found: list[PrintedException] = []
+    limit = len(lines)
+    for index, position, text in reversed(ends):
+        followed_by_output = _program_lines(
+            lines[index + 1 : limit], next_traceback=found[-1].position if found else None
+        )
+        if len(followed_by_output) > most_lines_after:
+            break
+        line = lines[index]
+        found.append(
+            PrintedException(
+                position, line.rank, text, followed_by_output, line.host, chains.get(position, ())
+            )
+        )
+        limit = index
+    return found[::-1]
+
+
+def _is_exception(text: str, *, follows_frame: bool) -> bool:
+    """Ordinary output can land inside a traceback, so a line has to look the part."""
+    if not (start := _EXCEPTION.match(text)):
+        return False
+    last_name = start[0].rpartition(".")[2].lstrip("_")
+    return bool(_EXCEPTION_NAME.search(start[0])) or (follows_frame and last_name[:1].isupper())
+
+
+def _program_lines(lines: list[Line], next_traceback: int | None) -> tuple[str, ...]:
+    """Up to the launcher's first banner or the next traceback."""
+    words = []
+    for line in lines:
+        if line.text.startswith(("-" * 40, "=" * 40)) or (next_traceback and line.position >= next_traceback):
+            break
+        words.append(line.text)
+    return tuple(words)

@@ -1,0 +1,153 @@
+"""The job's state as the lead tells it to Airflow.
+
+Every state goes to the log of the pod's second container, whose last lines are thus enough for any reader.
+A change of the job's course also goes to the main log, where a reader that follows the output finds it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from dataclasses import replace
+from typing import Sequence
+
+from . import channel, events
+from .console import Console
+from .events import AgentState, Fault, ReturnValue, Verdict
+from .host import LeadHost
+from .job import Job
+from .output.progress import Progress
+from .output.reports import AGAIN
+from .waiting import background, now
+
+_REPORT_SECONDS = 2.0
+"""New metrics and results are published at most this often."""
+_REPEAT_SECONDS = 15.0
+"""The state is repeated this often, since the kubelet rotates the second log too."""
+_MAX_FAULTS = 20
+_MAX_LEFT = 256
+_MAX_REASON = 700
+
+
+class Publisher:
+    def __init__(self, job: Job, host: LeadHost, console: Console, progress: Progress) -> None:
+        self.state = AgentState(events.WAITING, pod=host.identity.pod, restarts=job.restarts)
+        self._job = job
+        self._host = host
+        self._console = console
+        self._progress = progress
+        self._repeating: asyncio.Future[None] | None = None
+        self._published_at = now()
+
+    def start(self) -> None:
+        self.publish()
+        self._repeating = background(self._repeat())
+
+    def resume(self) -> None:
+        """The ranks start, for the first time or after a fault."""
+        state = replace(self.state, phase=events.RUNNING, replace=())
+        moment = self._host.unix_time()
+        if state.started_at is None:
+            state = replace(state, started_at=moment)
+        else:
+            fault = replace(state.faults[-1], resumed_at=moment)
+            state = replace(
+                state,
+                restarts=state.restarts + 1,
+                faults=(*state.faults[:-1], fault),
+                lost_seconds=state.lost_seconds + moment - fault.began_at,
+            )
+        self.state = state
+        self.publish()
+
+    def fail(self, verdict: Verdict, failed_at: float) -> None:
+        """The ranks are about to be stopped, and will not start again."""
+        self.state = replace(
+            self.state, verdict=self._in_unix_time(verdict), failed_at=self._unix_time(failed_at)
+        )
+        self.publish()
+
+    def restart(self, verdict: Verdict, noticed_at: float) -> None:
+        """The ranks have been stopped, and will start again."""
+        earlier = self.state.faults[-1].resumed_at if self.state.faults else self.state.started_at
+        began_at = self._unix_time(
+            noticed_at if verdict.began_at is None else min(verdict.began_at, noticed_at)
+        )
+        fault = Fault(
+            cause=verdict.cause,
+            reason=verdict.reason[:_MAX_REASON],
+            restart=self.state.restarts,
+            began_at=max(began_at, earlier or 0),
+            at=self._unix_time(noticed_at),
+        )
+        faults = (*self.state.faults, fault)[-_MAX_FAULTS:]
+        self.state = replace(self.state, phase=events.RESTARTING, faults=faults, verdict=None, failed_at=None)
+        self.publish()
+
+    def note_left(self, pod: str, *, needs_successor: bool) -> None:
+        self.state = replace(self.state, left=(*self.state.left, pod)[-_MAX_LEFT:])
+        if needs_successor:
+            self.state = replace(self.state, replace=(*self.state.replace, pod)[-_MAX_LEFT:])
+
+    def note_stuck(self, pods: Sequence[str]) -> None:
+        self.state = replace(self.state, stuck=tuple(pods[:_MAX_LEFT]))
+
+    def end(self, verdict: Verdict | None) -> None:
+        if self._repeating:
+            self._repeating.cancel()
+        if verdict:
+            verdict = self._in_unix_time(verdict)
+        if verdict and verdict.cause == events.DISRUPTION:
+            # A worker has turned out to be lost since before the failure.
+            self.state = replace(self.state, failed_at=None)
+        self.state = replace(self.state, phase=events.ENDED, replace=(), verdict=verdict)
+        if self._job.alone:
+            self._repeat_result()
+            return
+        text = self._encoded_state()
+        self._console.write(text)
+        packed = self._progress.reports.return_value()
+        if packed and verdict and verdict.cause == events.SUCCESS:
+            text = channel.encode(ReturnValue(packed), self._host.identity.pod) + text
+        self._host.write_state(text)
+
+    def _repeat_result(self) -> None:
+        """A pod that is alone sends no events, and log rotation may have taken its result."""
+        result = self._progress.reports.result
+        if result is not None:
+            text = json.dumps(result, ensure_ascii=False, separators=(",", ":"))
+            self._console.write(f"{AGAIN}::result::{text}\n".encode())
+
+    def publish(self) -> None:
+        if self._job.alone:
+            return
+        text = self._encoded_state()
+        self._host.write_state(text)
+        self._console.write(text)
+
+    def _encoded_state(self) -> bytes:
+        reports = self._progress.reports
+        self._progress.has_new_reports = False
+        self._published_at = now()
+        self.state = replace(
+            self.state,
+            number=self.state.number + 1,
+            at=max(self._host.unix_time(), self.state.at),
+            result=reports.result,
+            metrics=dict(reports.metrics),
+        )
+        return channel.encode(self.state, self._host.identity.pod)
+
+    async def _repeat(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            if self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS:
+                self._host.write_state(self._encoded_state())
+
+    def _in_unix_time(self, verdict: Verdict) -> Verdict:
+        if verdict.began_at is None:
+            return verdict
+        return replace(verdict, began_at=self._unix_time(verdict.began_at))
+
+    def _unix_time(self, moment: float) -> float:
+        return self._host.unix_time() - (now() - moment)

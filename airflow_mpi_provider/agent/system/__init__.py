@@ -1,0 +1,1 @@
+"""The agent's use of the operating system: processes, files and sockets."""

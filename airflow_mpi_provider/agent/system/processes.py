@@ -1,0 +1,167 @@
+"""Starting the agent's children, and telling the program's processes from the others in the container."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+from typing import Iterable, Iterator, Mapping, Sequence
+
+from ..waiting import now
+from .process_table import Process, ProcessTable, read_process, send_signal
+from .rank import WRAPPER_NAME, own_environment
+
+RANK_VARIABLES = (b"_COMM_WORLD_RANK", b"PMI_RANK", b"LOCAL_RANK")
+_SHELLS = ("sh", "dash", "bash", "ash", "ksh", "zsh")
+_KILL_SECONDS = 10.0
+"""A process that outlives SIGKILL for this long is stuck in a driver or a file system."""
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Processes:
+    def __init__(self, *, serves_ssh: bool) -> None:
+        """:param serves_ssh: ranks may be started through an sshd in this container."""
+        self.environment = own_environment()
+        self._serves_ssh = serves_ssh
+        self._top = _adopt_orphans()
+        self._children: dict[int, asyncio.Future[int]] = {}
+        self._own: set[int] = set()
+        """The agent's own children that outlast a run."""
+        earlier = ProcessTable.read().below(self._top)
+        self._earlier = {process.pid for process in earlier} - {os.getpid()}
+        """What ``setup`` has left running, and sshd. They are no part of any run of the program."""
+        self._open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # The lead needs five descriptors for each worker.
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(
+        self,
+        argv: Sequence[str],
+        streams: Sequence[int | None] = (None, 1, 2),
+        variables: Mapping[bytes, bytes] = {},
+        *,
+        outlasts_run: bool = False,
+    ) -> tuple[int, asyncio.Future[int]]:
+        """Returns its process id and its exit code. A stream that is None is ``/dev/null``."""
+        actions = [
+            (os.POSIX_SPAWN_OPEN, to, os.devnull, os.O_RDWR, 0)
+            if own is None
+            else (os.POSIX_SPAWN_DUP2, own, to)
+            for to, own in enumerate(streams)
+        ]
+        # The shell gives the child the limit that the container had, and looks the program up as shells do.
+        line = f'ulimit -Sn {self._open_files} 2>/dev/null; exec "$@"'
+        pid = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", line, "sh", *argv],
+            {**self.environment, **variables},
+            file_actions=actions,
+            setpgroup=0,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+        if outlasts_run:
+            self._own.add(pid)
+        self._children[pid] = asyncio.get_running_loop().create_future()
+        return pid, self._children[pid]
+
+    def is_orphan(self, process: Process) -> bool:
+        return process.parent in (self._top, 1) and process.pid not in self._children
+
+    def of_program(self, table: ProcessTable, known: Iterable[int] = ()) -> list[Process]:
+        """All processes of the program, however far they have detached themselves.
+
+        :param known: ranks that may have been started from outside, as ``kubectl exec`` does.
+        """
+        found = {process.pid: process for process in self._program_below(table, self._top, is_program=True)}
+        for pid in known:
+            if pid in table.by_pid and pid not in found:
+                found.update((each.pid, each) for each in (table.by_pid[pid], *table.below(pid)))
+        return list(found.values())
+
+    def _program_below(self, table: ProcessTable, pid: int, *, is_program: bool) -> Iterator[Process]:
+        pending = [(pid, is_program)]
+        for parent, are_program in pending:
+            for child in table.children(parent):
+                is_sshd = self._serves_ssh and child.name.startswith("sshd")
+                is_agent = child.pid == os.getpid()
+                is_spared = child.pid in self._earlier or child.pid in self._own
+                belongs = are_program and not (is_sshd or is_agent or is_spared)
+                if belongs:
+                    yield child
+                pending.append((child.pid, belongs or is_sshd or is_agent))
+
+    def of_others(self, table: ProcessTable) -> list[Process]:
+        """What runs beside the program and the agent, such as a server that ``setup`` has started."""
+        return [
+            process
+            for process in table.all
+            if process.pid in self._earlier
+            and process.name != "sleep"
+            and not any(each.name.startswith("sshd") for each in (process, *table.below(process.pid)))
+        ]
+
+    async def kill_all(self, known: Sequence[int]) -> bool:
+        """Returns False if a process has not ended. One that belongs to another user is not waited for."""
+        deadline = now() + _KILL_SECONDS
+        while True:
+            found = self.of_program(ProcessTable.read(), known)
+            signalled = [process for process in found if send_signal(process.pid, signal.SIGKILL)]
+            if not signalled or now() > deadline:
+                return not signalled
+            await asyncio.sleep(0.01 if now() < deadline - _KILL_SECONDS + 1 else 0.2)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                self._earlier.discard(pid)
+                self._own.discard(pid)
+                ended = self._children.pop(pid, None)
+                if ended and not ended.done():
+                    ended.set_result(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else status >> 8)
+
+
+def signal_targets(table: ProcessTable, process: Process, *, is_program: bool) -> Iterator[Process]:
+    """The processes at or below this one that are to get SIGTERM.
+
+    A shell does not pass signals on, so its children count too. Other programs' children do not: a data
+    loader that died first would take its parent down before that had saved anything.
+
+    :param is_program: this process is known to run the user's program.
+    """
+    if process.name == WRAPPER_NAME:
+        is_program = True
+    elif is_program or process.has_variable(*RANK_VARIABLES):
+        yield process
+        if process.name not in _SHELLS and not process.name.endswith(".sh"):
+            return
+        is_program = True
+    for child in table.children(process.pid):
+        yield from signal_targets(table, child, is_program=is_program)
+
+
+async def terminate(targets: Sequence[Process]) -> None:
+    """Send SIGTERM, and return when they have ended."""
+    for process in targets:
+        send_signal(process.pid, signal.SIGTERM)
+    for process in targets:
+        while read_process(process.pid):
+            await asyncio.sleep(0.05)
+
+
+def _adopt_orphans() -> int:
+    """Returns the id of the process that becomes the parent of whatever the program leaves behind."""
+    if os.getpid() == 1:
+        return 1
+    try:
+        import ctypes
+    except ImportError:
+        return os.getppid()  # That is start.sh, the container's first process.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return os.getpid()

@@ -1,0 +1,160 @@
+"""How a job's processes are started. A framework gives this value, and every back end carries it out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from string import Formatter
+from typing import NamedTuple
+
+from airflow_mpi_provider._python import StrEnum
+from airflow_mpi_provider.agent import job as agent
+from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored.tracking import Roles
+
+KNOWN_IN_ADVANCE = frozenset({"index", "lead_host", "lead_port"})
+"""The placeholders whose values a pod can have from its creation, and so without the agent."""
+
+
+class Start(StrEnum):
+    PER_RANK = agent.PER_RANK
+    PER_POD = agent.PER_POD
+    BY_MPIRUN = agent.BY_LAUNCHER
+
+
+@dataclass(frozen=True)
+class RolePlan:
+    """What one group of pods runs.
+
+    The values of variables are templates for `str.format`, with these placeholders:
+
+    - ``index``: the pod's number in its role. ``lead_host`` and ``lead_port``: where the first pod listens.
+    - ``rank``, ``size``, ``local_rank``, ``local_size``, ``pod`` and ``pods``: the process's position.
+    - ``address``, ``port`` and ``endpoint``: the first pod's address, and a port that is free there.
+    - ``own_address``, and ``interface``, the network interface that has it.
+    - ``job`` and ``restarts``.
+    """
+
+    start: Start
+    program: tuple[str, ...] = ()
+    """Empty leaves it to the pod's template, or to mpirun."""
+    ranks: int = 1
+    """How many ranks each pod has."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    """Like ``variables``, for those that the user has not set."""
+    with_agent: Mapping[str, str] = field(default_factory=dict)
+    """Like ``defaults``, for those that must stay unset where the agent does not run."""
+    decides: bool = True
+    """The job succeeds only when this program has. Any other is stopped then, but must not fail before."""
+
+    @property
+    def needs_agent(self) -> bool:
+        templates = (*self.variables.values(), *self.defaults.values())
+        is_known = all(placeholders(template) <= KNOWN_IN_ADVANCE for template in templates)
+        return not is_known or (self.start is Start.PER_RANK and self.ranks > 1)
+
+
+@dataclass(frozen=True)
+class Mpirun:
+    """The launcher in the first pod, which starts all ranks and whose exit decides the job."""
+
+    line: tuple[str, ...]
+    """The user's own line. Empty if we write it, or if a manifest's template has it."""
+    rank_program: tuple[str, ...]
+    """What each rank of our own line runs."""
+
+
+class NamedPort(NamedTuple):
+    name: str
+    default: int
+    """The number, unless the pod's template has a port of this name."""
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    roles: Mapping[str, RolePlan]
+    """By the name of the group."""
+    mpirun: Mpirun | None = None
+    lead_port: NamedPort | None = None
+    """Gives ``{lead_port}`` its value in a cluster."""
+    custom_launcher: bool = False
+    """A launcher of the user's starts the ranks, and may go on after one of them has failed."""
+    restarts_in_place: bool = True
+    """The program can run a second time in the same pods."""
+
+    @property
+    def needs_agent(self) -> bool:
+        """Otherwise the job also runs in an image without Python."""
+        return any(role.needs_agent for role in self.roles.values())
+
+    @property
+    def lead_speaks_for_all(self) -> bool:
+        """Otherwise each pod prints its own output, and can run its program without the others' help."""
+        return self.mpirun is not None or self.needs_agent
+
+
+class Site(NamedTuple):
+    """What a back end tells a framework about the place where the job will run."""
+
+    has_devices: bool
+    """The first pod may have an accelerator."""
+    grace: int
+    """The seconds between SIGTERM and SIGKILL."""
+    torchrun_rank_script: str
+    """What torchrun is to start in place of Python, so that the agent sees each rank. It is a template."""
+    is_loopback: bool = False
+
+
+def placeholders(template: str) -> set[str]:
+    return {name for _, name, _, _ in Formatter().parse(template) if name}
+
+
+def record_roles(
+    plan: LaunchPlan, groups: Sequence[Group], lead: str, present: Iterable[str], *, lead_hosts_ranks: bool
+) -> Roles:
+    """What each role means for the job's verdict.
+
+    :param lead: the role of the first pod.
+    :param present: the roles that have pods. A manifest may have some that no group has.
+    """
+    planned = {group.role: plan.roles[group.name] for group in groups}
+    others = [role for role in dict.fromkeys((*planned, *present)) if role != lead]
+    if plan.lead_speaks_for_all:
+        # A job of one pod is judged like any other of its kind.
+        hosting = tuple(others) or ("worker",)
+        return Roles(lead=lead, deciding=(lead,), hosting=hosting, lead_hosts_ranks=lead_hosts_ranks)
+    deciding = [role for role in others if role not in planned or planned[role].decides]
+    return Roles(lead=lead, deciding=(lead, *deciding), lead_hosts_ranks=lead_hosts_ranks)
+
+
+def agent_role(group: Group, plan: LaunchPlan) -> agent.Role:
+    role = plan.roles[group.name]
+    return agent.Role(
+        name=group.name,
+        pods=group.replicas,
+        ranks=role.ranks,
+        start=role.start.value,
+        decides=role.decides,
+        variables=role.variables,
+        defaults={**role.defaults, **role.with_agent},
+        first_index=group.first_index,
+    )
+
+
+def agent_job(
+    spec: JobSpec, plan: LaunchPlan, name: str, roles: Sequence[agent.Role], restarts: int
+) -> agent.Job:
+    """The agent's settings, as far as they are the same on every back end."""
+    return agent.Job(
+        name=name,
+        roles=roles,
+        run_limit=spec.limits.run,
+        stall_limit=spec.limits.stall,
+        progress_pattern=spec.progress_pattern,
+        metric_patterns=spec.metric_patterns,
+        restart_on=spec.restart_on,
+        restarts=restarts,
+        max_restarts=spec.max_restarts if plan.restarts_in_place else restarts,
+        custom_launcher=plan.custom_launcher,
+        elastic=spec.elastic,
+    )

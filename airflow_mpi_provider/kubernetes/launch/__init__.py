@@ -1,0 +1,1 @@
+"""Carrying out a launch plan on Kubernetes: the pods' commands and variables, and the agent's settings."""

@@ -1,0 +1,47 @@
+"""Keeping a report small enough for an annotation, a trigger event and XCom."""
+
+import json
+from collections.abc import Iterable
+
+from airflow_mpi_provider.job.stored.status import FailureReport
+
+# The sizes are bytes of JSON with everything but ASCII escaped, a report's largest form.
+_HEADLINE = 1400
+_LINE = 400
+_OUTPUT = 6500
+_EVENTS = 2400
+_STACKS = 6500
+
+
+def clip(text: str, size: int) -> str:
+    """``text`` as one printable line that takes at most ``size`` bytes of JSON."""
+    line = "".join(c if c.isprintable() else " " for c in text[: size + 1])
+    if len(json.dumps(line)) <= size:
+        return line
+    while (excess := len(json.dumps(f"{line}…")) - size) > 0:
+        # No character takes more than 12 bytes.
+        line = line[: -max(1, excess // 12)]
+    return f"{line}…"
+
+
+def bounded_report(report: FailureReport) -> FailureReport:
+    """Keeps the last lines of output and the first events."""
+    return report.model_copy(
+        update={
+            "headline": clip(report.headline, _HEADLINE),
+            "output": _fitting(reversed(report.output), _OUTPUT)[::-1],
+            "stacks": _fitting(report.stacks, _STACKS),
+            "events": _fitting(report.events, _EVENTS),
+        }
+    )
+
+
+def _fitting(lines: Iterable[str], room: int) -> tuple[str, ...]:
+    kept = []
+    for line in lines:
+        clipped = clip(line, _LINE)
+        room -= len(json.dumps(clipped)) + 2
+        if room < 0:
+            break
+        kept.append(clipped)
+    return tuple(kept)
