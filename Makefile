@@ -47,7 +47,7 @@ lint: install
 
 # What needs no cluster and no running Airflow.
 check: lint
-	$(PYTEST) -m "not matrix" airflow_mpi_provider tests/unit tests/release
+	$(PYTEST) -m "not matrix" airflow_mpi_provider tests/unit tests/simulation tests/release
 
 test: lint
 	$(PYTEST) -m "not matrix"

@@ -1,0 +1,302 @@
+"""What must hold under every schedule. Each invariant yields a sentence for each violation."""
+
+import itertools
+import math
+import re
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from airflow_mpi_provider.agent import events
+from tests.simulation.containers import EPOCH
+from tests.simulation.faults import Hit
+from tests.simulation.schedules import Break, Cut, Evict, Hang, Kill, Raise
+from tests.simulation.simulation import Simulation
+from tests.simulation.training import Generation, Rank, result_of
+from tests.simulation.world import Node
+
+_HARMLESS_OUTAGE = 10.0
+"""Seconds without a connection that a job must survive."""
+_HALF_OPEN_SECONDS = 8.0
+"""How long it takes to notice that a connection is half open, and to make another."""
+_SIMULTANEOUS_SECONDS = 2.0
+"""The judge does not promise to tell the order of faults that are this close."""
+_DELIVERY_SECONDS = 1.0
+_REDIAL_SECONDS = 4.0
+_ROUNDING_SECONDS = 1e-6
+
+
+class _Ending(NamedTuple):
+    """The lead's verdict on one generation."""
+
+    restarts: int
+    cause: str
+    reason: str
+
+    @property
+    def blamed_rank(self) -> int | None:
+        named = re.search(r"rank (\d+) in pod", self.reason)
+        return int(named[1]) if named else None
+
+
+def _endings(run: Simulation) -> list[_Ending]:
+    state = run.state
+    endings = [_Ending(fault.restart, fault.cause, fault.reason) for fault in state.faults]
+    has_ended_between_runs = bool(state.faults) and state.faults[-1].resumed_at is None
+    if state.verdict and not has_ended_between_runs:
+        endings.append(_Ending(state.restarts, state.verdict.cause, state.verdict.reason))
+    return endings
+
+
+def _outage(hit: Hit) -> float:
+    """For how long this fault keeps messages from arriving."""
+    if isinstance(hit.fault, Cut):
+        return hit.fault.seconds
+    if isinstance(hit.fault, Break) and hit.fault.told in ("lead", "neither"):
+        return _HALF_OPEN_SECONDS
+    return 0
+
+
+def _outage_of(run: Simulation, *nodes: Node, before: float = math.inf) -> float:
+    hits = (hit for hit in run.hits if hit.fault.at <= before and set(hit.nodes) & set(nodes))
+    return sum(map(_outage, hits))
+
+
+def _has_long_outage(run: Simulation) -> bool:
+    return sum(map(_outage, run.hits)) > _HARMLESS_OUTAGE
+
+
+def _evictions(run: Simulation) -> list[Hit]:
+    return [hit for hit in run.hits if isinstance(hit.fault, Evict)]
+
+
+def _rank_hits(run: Simulation, restarts: int, *kinds: type) -> list[Hit]:
+    hits = (hit for hit in run.hits if isinstance(hit.fault, kinds))
+    return [hit for hit in hits if hit.rank and hit.rank.generation.restarts == restarts]
+
+
+def nothing_raises(run: Simulation) -> Iterator[str]:
+    for error in run.world.loop.errors:
+        yield "".join(traceback.format_exception(error))
+
+
+def every_run_ends(run: Simulation) -> Iterator[str]:
+    if not run.is_over():
+        yield "the attempt has not ended"
+    verdict = run.state.verdict
+    if verdict and verdict.cause == events.TIME_LIMIT and run.schedule.replaces_workers:
+        yield f"the lead has waited in vain for a worker: {verdict.termination_message}"
+
+
+def generations_never_overlap(run: Simulation) -> Iterator[str]:
+    """If a spare worker is at hand, the next generation starts as soon as the lead reports the restart."""
+    generations = run.cluster.training.generations
+    for state in run.cluster.lead.states:
+        if state.phase == events.RESTARTING and state.restarts in generations:
+            yield from _running_after(generations[state.restarts], state.at - EPOCH, "the lead's restart")
+    for old, new in itertools.combinations(generations.values(), 2):
+        yield from _running_after(old, new.began_at, f"the start of generation {new.restarts}")
+
+
+def _running_after(generation: Generation, moment: float, event: str) -> Iterator[str]:
+    for rank in generation.ranks:
+        if rank.stopped_at > moment + _ROUNDING_SECONDS:
+            yield f"{rank} ran until {rank.stopped_at:.2f}, after {event} at {moment:.2f}"
+
+
+def attempts_never_overlap(run: Simulation) -> Iterator[str]:
+    """A lead that has never reached both servers cannot tell a cut from a network policy."""
+    lead = run.cluster.lead
+    can_notice_cut = lead.has_reached_dns and lead.has_reached_api_server
+    next_attempt_at = run.task.next_attempt_at or math.inf
+    has_witness = any(each.node is not lead.node for each in run.cluster.workers)
+    for rank in run.cluster.training.ranks:
+        if rank.stopped_at > next_attempt_at and (can_notice_cut or has_witness):
+            yield f"{rank} ran until {rank.stopped_at:.2f}, and a new attempt from {next_attempt_at:.2f}"
+
+
+def budget_holds(run: Simulation) -> Iterator[str]:
+    state = run.state
+    if state.restarts > run.schedule.max_restarts:
+        yield f"{state.restarts} restarts were used"
+    for restarts, generation in run.cluster.training.generations.items():
+        numbers = [rank.number for rank in generation.ranks]
+        if restarts > state.restarts or len(set(numbers)) < len(numbers):
+            yield f"generation {restarts} had a start that was not counted"
+
+
+def only_listed_causes_restart(run: Simulation) -> Iterator[str]:
+    restart_on = run.schedule.restart_on
+    names = {events.HARDWARE: "hardware", events.STALLED: "stall", events.COLLECTIVE_TIMEOUT: "stall"}
+    for fault in run.state.faults:
+        hits = _rank_hits(run, fault.restart, Raise, Kill)
+        codes = {hit.fault.code if isinstance(hit.fault, Raise) else 137 for hit in hits}
+        is_listed = names.get(fault.cause) in restart_on or not codes.isdisjoint(restart_on)
+        if fault.cause != events.DISRUPTION and not is_listed:
+            yield f"the job restarted after {fault.reason!r}"
+
+
+def culprit_was_hit_first(run: Simulation) -> Iterator[str]:
+    for ending in _endings(run):
+        if ending.cause in (events.EXIT, events.HARDWARE):
+            is_right = _is_right_failure(run, ending)
+        elif ending.cause in (events.STALLED, events.COLLECTIVE_TIMEOUT):
+            is_right = _is_right_hang(run, ending)
+        else:
+            is_right = ending.cause != events.DISRUPTION or _is_right_disruption(run, ending)
+        if not is_right:
+            yield f"generation {ending.restarts} has the wrong verdict {ending.cause}: {ending.reason}"
+
+
+def _known_by(run: Simulation, hit: Hit) -> float:
+    """By when the lead has heard of this fault. It has no other clock by which to order faults."""
+    assert hit.rank
+    known_by = hit.fault.at + _SIMULTANEOUS_SECONDS
+    for other in run.hits:
+        is_on_the_way = hit.rank.node in other.nodes or run.cluster.lead.node in other.nodes
+        if is_on_the_way and other.fault.at <= known_by:
+            known_by = max(known_by, other.fault.at + _outage(other) + _REDIAL_SECONDS)
+    return known_by
+
+
+def _is_right_failure(run: Simulation, ending: _Ending) -> bool:
+    hits = _rank_hits(run, ending.restarts, Raise, Kill)
+    blamed = next((hit for hit in hits if hit.rank and hit.rank.number == ending.blamed_rank), None)
+    if blamed is None:
+        return False
+    is_hardware = isinstance(blamed.fault, Raise) and blamed.fault.is_hardware
+    is_first = all(blamed.fault.at <= _known_by(run, hit) for hit in hits)
+    return is_first and is_hardware == (ending.cause == events.HARDWARE)
+
+
+def _is_right_hang(run: Simulation, ending: _Ending) -> bool:
+    hung = [hit.rank.number for hit in _rank_hits(run, ending.restarts, Hang) if hit.rank]
+    return bool(hung) and ending.blamed_rank in (None, *hung)
+
+
+def _is_right_disruption(run: Simulation, ending: _Ending) -> bool:
+    """A disruption excuses no failure that came before it, unless it ends the lead."""
+    began = [hit.fault.at for hit in _evictions(run)]
+    if _has_long_outage(run):
+        began += [hit.fault.at for hit in run.hits if _outage(hit)]
+    if not began:
+        return False
+    if ending.reason.startswith("this pod"):
+        return True
+    failures = _rank_hits(run, ending.restarts, Raise, Kill)
+    return all(min(began) <= _known_by(run, hit) + _SIMULTANEOUS_SECONDS for hit in failures)
+
+
+def success_has_its_result(run: Simulation) -> Iterator[str]:
+    state = run.state
+    has_succeeded = state.verdict is not None and state.verdict.cause == events.SUCCESS
+    if run.cluster.lead.exit_code == 0 and not has_succeeded:
+        yield "the lead exited with 0 and reported no success"
+    if not has_succeeded:
+        return
+    if state.result != result_of(state.restarts):
+        yield f"the job succeeded with the result {state.result}"
+    ranks = run.cluster.training.generations[state.restarts].ranks
+    if sum(rank.has_finished for rank in ranks) != run.schedule.ranks:
+        yield "the job succeeded although a rank had not finished"
+
+
+def small_faults_cost_nothing(run: Simulation) -> Iterator[str]:
+    if _has_long_outage(run) or any(hit.rank for hit in run.hits):
+        return
+    if all(_had_finished(run, hit) for hit in _evictions(run)) and run.outcome != events.SUCCESS:
+        yield f"no fault mattered, and the outcome is {run.outcome!r}"
+
+
+def _had_finished(run: Simulation, eviction: Hit) -> bool:
+    """Whether this is a worker whose ranks had all done their work, and the lead knew that."""
+    container = eviction.container
+    if container is None or container is run.cluster.lead:
+        return False
+    known_before = eviction.fault.at - _DELIVERY_SECONDS - sum(map(_outage, run.hits))
+    ranks = [rank for rank in run.cluster.training.ranks if rank.pod == container.pod]
+    return bool(ranks) and all(rank.has_finished and rank.stopped_at < known_before for rank in ranks)
+
+
+def healthy_nodes_are_kept(run: Simulation) -> Iterator[str]:
+    replaced = {pod for state in run.cluster.lead.states for pod in state.replace}
+    for worker in run.cluster.workers:
+        if worker.pod in replaced and not _is_faulty(run, worker.node):
+            yield f"{worker.pod} was given up, although {worker.node.name} is healthy"
+
+
+def _is_faulty(run: Simulation, node: Node) -> bool:
+    for hit in run.hits:
+        is_hardware = isinstance(hit.fault, Raise) and hit.fault.is_hardware
+        if hit.rank and hit.rank.node is node and (is_hardware or hit.rank.is_stuck):
+            return True
+        if isinstance(hit.fault, Cut) and node in hit.nodes:
+            return True
+    return False
+
+
+def ranks_get_their_grace(run: Simulation) -> Iterator[str]:
+    if not run.schedule.save_seconds:
+        return
+    for rank in run.cluster.training.ranks:
+        if rank.killed_by in ("", "the kernel", "the kubelet") or not rank.generation.steps:
+            continue
+        had_seconds = 0 if rank.warned_at is None else rank.stopped_at - rank.warned_at
+        if had_seconds < _grace_owed(run, rank):
+            yield f"{rank} was killed by {rank.killed_by} after {had_seconds:.2f} s of its grace period"
+
+
+def _grace_owed(run: Simulation, rank: Rank) -> float:
+    lead = run.cluster.lead
+    outage = _outage_of(run, rank.node, lead.node, before=rank.stopped_at)
+    if outage > _HARMLESS_OUTAGE:
+        # Other ranks may be about to start in its place.
+        return 0
+    if _may_be_reported_lost(run, rank.stopped_at):
+        return 0
+    if rank.killed_by == "mpirun" and _has_daemon_gone_unannounced(run, rank.stopped_at):
+        return 0
+    # The grace period is the job's, so a warning that arrives late leaves less of it.
+    delay = outage + _REDIAL_SECONDS if outage else _DELIVERY_SECONDS
+    return run.schedule.grace - delay
+
+
+def _may_be_reported_lost(run: Simulation, moment: float) -> bool:
+    """Whether no other node hears the lead, and it cannot rule out that Airflow has replaced it."""
+    lead = run.cluster.lead
+    is_deleted = lead.deleted_at is not None and lead.deleted_at <= moment
+    elsewhere = (each for each in run.cluster.workers if each.node is not lead.node and each.has_started)
+    is_unheard = all(_outage_of(run, each.node, before=moment) > _HARMLESS_OUTAGE for each in elsewhere)
+    may_be_cut_off = _outage_of(run, lead.node, before=moment) > 0 or not lead.has_reached_api_server
+    return is_unheard and (is_deleted or may_be_cut_off)
+
+
+def _has_daemon_gone_unannounced(run: Simulation, moment: float) -> bool:
+    """Whether mpirun may have learnt of a daemon's end before the lead could pause it."""
+    faults = [hit.fault for hit in run.hits if hit.fault.at <= moment]
+    return any(isinstance(fault, Evict) and fault.grace is not None for fault in faults)
+
+
+INVARIANTS = (
+    nothing_raises,
+    every_run_ends,
+    generations_never_overlap,
+    attempts_never_overlap,
+    budget_holds,
+    only_listed_causes_restart,
+    culprit_was_hit_first,
+    success_has_its_result,
+    small_faults_cost_nothing,
+    healthy_nodes_are_kept,
+    ranks_get_their_grace,
+)
+
+
+def violations(run: Simulation) -> dict[str, str]:
+    """The first violation of each invariant that does not hold, by that invariant's name."""
+    found = {invariant.__name__: next(invariant(run), "") for invariant in INVARIANTS}
+    return {name: text for name, text in found.items() if text}
+
+
+def explain(run: Simulation) -> str:
+    return "\n".join((run.report(), *(f"{name}: {text}" for name, text in violations(run).items())))

@@ -1,0 +1,85 @@
+"""The invariants hold under seeded schedules, and under those that once broke one."""
+
+import pytest
+
+from tests.simulation import invariants, schedules
+from tests.simulation.schedules import FOR_GOOD, Break, Cut, Evict, Raise, Schedule
+from tests.simulation.simulation import Simulation
+
+SCHEDULES = 400
+BATCH = 50
+
+REGRESSIONS = {
+    "a lead that hears its workers and is not heard": (
+        Schedule((Cut(1.2, (0,), FOR_GOOD, "out"),), nodes=(0, 1, 0), save_seconds=25, victims_fail=False),
+        "lead lost",
+    ),
+    "the lead is cut off while rank 0 uploads": (
+        Schedule((Cut(15, (0,), FOR_GOOD),), steps=3, upload_steps=20),
+        "lead lost",
+    ),
+    "a finished worker is replaced during a short cut of the lead": (
+        Schedule((Cut(14.3, (0,), 10), Evict(16.5, 1, grace=1)), nodes=(0, 1), steps=3, upload_steps=8),
+        "success",
+    ),
+    "the culprit's connection is half open": (
+        Schedule((Break(10, 2, "neither"), Raise(10.5, 2, is_hardware=True))),
+        "success after a restart",
+    ),
+    "the news of an eviction comes after the victims' errors": (
+        Schedule((Cut(10, (0,), 10), Evict(15, 1)), lead_has_ranks=False, has_launcher=True),
+        "success after a restart",
+    ),
+    "a worker returns to mpirun without its daemon": (
+        Schedule((Cut(10, (1,), 17.5),), has_launcher=True, save_seconds=25, victims_fail=False),
+        "success after a restart",
+    ),
+    "a lost worker returns to mpirun while the others save": (
+        Schedule((Cut(10, (1,), 30),), has_launcher=True, save_seconds=25, victims_fail=False),
+        "success after a restart",
+    ),
+    "two cuts that the workers survive outlast the stall limit": (
+        Schedule((Cut(15.7, (0, 1, 2), 14, "out"), Cut(30.5, (2,), 12.7, "in")), seed=4675),
+        "success",
+    ),
+    "the lead is evicted after its only worker": (
+        Schedule(
+            (Evict(9, 1, grace=1), Evict(9.5, 0)), nodes=(0, 1), save_seconds=25, replaces_workers=False
+        ),
+        "disruption",
+    ),
+    "an evicted worker still hears the lead": (
+        Schedule((Cut(10, (2,), FOR_GOOD), Evict(15, 1), Cut(19, (0,), 10)), save_seconds=25),
+        "disruption",
+    ),
+    "the only pod is deleted while its node is cut off": (
+        Schedule((Cut(10, (0,), FOR_GOOD), Evict(11, 0)), nodes=(0,), steps=30, grace=5),
+        "disruption",
+    ),
+}
+
+
+def check(schedule: Schedule) -> Simulation:
+    run = Simulation(schedule)
+    if invariants.violations(run):
+        pytest.fail(invariants.explain(run), pytrace=False)
+    return run
+
+
+@pytest.mark.parametrize("first", range(0, SCHEDULES, BATCH))
+def test_seeded_schedules(first: int) -> None:
+    for seed in range(first, first + BATCH):
+        check(schedules.from_seed(seed))
+
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_regression(name: str) -> None:
+    schedule, outcome = REGRESSIONS[name]
+    run = check(schedule)
+    assert run.outcome == outcome, run.report()
+
+
+def test_a_seed_always_gives_the_same_timeline() -> None:
+    for seed in range(10):
+        schedule = schedules.from_seed(seed)
+        assert Simulation(schedule).report() == Simulation(schedule).report()
