@@ -119,7 +119,6 @@ def main() -> int:
     )
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a goal is missed")
     options = parser.parse_args()
-    options.rows = ["talkative" if row == "quiet" else row for row in options.rows]
     if unknown := set(options.rows) - set(rows):
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(rows)}")
     if "backfill" in options.rows and len(options.rows) > 1:

@@ -1,12 +1,16 @@
 """Jobs that look as if they ran. The benchmark plays the Job controller and the kubelet."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Protocol
 
+from airflow_mpi_provider.agent import channel, events
+from airflow_mpi_provider.agent.events import AgentState, Verdict
+from airflow_mpi_provider.agent.output.lines import BEGIN
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import JobRef
@@ -22,6 +26,7 @@ from benchmarks.testbed import Testbed, for_each
 
 IMAGE = "airflow-mpi-demo:dev"
 COMMAND = ["python3", "train.py", "--day", "2026-01-01"]
+_LEAD_CONTAINERS = ("main", channel.CONTAINER)
 _POD_STATUS = Resource("v1", "pods/status")
 _JOB_STATUS = Resource("batch/v1", "jobs/status")
 
@@ -67,7 +72,24 @@ class OurJob:
 
     async def end(self, admin: Client) -> None:
         ended = {"exitCode": 0, "reason": "Completed", "startedAt": self.started_at, "finishedAt": _now()}
-        await _set_pod_state(admin, self.ref.namespace, self.launcher, "Succeeded", {"terminated": ended})
+        status = _pod_status("Succeeded", _LEAD_CONTAINERS, {"terminated": ended})
+        await admin.call("PATCH", _POD_STATUS, self.ref.namespace, self.launcher, body=status)
+
+    def first_lines(self) -> list[str]:
+        """What the lead prints before its ranks do."""
+        return [BEGIN, *self._lines_of(self._running_state())]
+
+    def last_lines(self) -> list[str]:
+        """What the lead prints in both of its logs when the job has succeeded."""
+        verdict = Verdict(events.SUCCESS, exit_code=0)
+        return self._lines_of(replace(self._running_state(), phase=events.ENDED, number=2, verdict=verdict))
+
+    def _running_state(self) -> AgentState:
+        started_at = datetime.fromisoformat(self.started_at).timestamp()
+        return AgentState(events.RUNNING, number=1, at=time.time(), pod=self.launcher, started_at=started_at)
+
+    def _lines_of(self, state: AgentState) -> list[str]:
+        return channel.encode(state, self.launcher).decode().splitlines()
 
 
 @dataclass(frozen=True)
@@ -137,11 +159,14 @@ async def our_jobs(testbed: Testbed, namespace: str, count: int) -> list[OurJob]
 
 async def run_pods(admin: Client, jobs: Sequence[Json]) -> OurJob:
     """Give these Jobs, of which the first is the root, all their pods, and start those."""
-    namespace, started_at = jobs[0]["metadata"]["namespace"], _now()
+    namespace = jobs[0]["metadata"]["namespace"]
+    started_at = _now()
 
     async def run(pod: Json) -> str:
         name: str = (await admin.call("POST", PODS, namespace, body=pod))["metadata"]["name"]
-        await _set_pod_state(admin, namespace, name, "Running", {"running": {"startedAt": started_at}})
+        containers = [container["name"] for container in pod["spec"]["containers"]]
+        status = _pod_status("Running", containers, {"running": {"startedAt": started_at}})
+        await admin.call("PATCH", _POD_STATUS, namespace, name, body=status)
         return name
 
     pods = (_pod(job, index) for job in jobs for index in range(job["spec"].get("parallelism", 1)))
@@ -215,19 +240,13 @@ def _pod(job: Json, index: int) -> Json:
     return {"metadata": template["metadata"] | metadata, "spec": spec}
 
 
-async def _set_pod_state(admin: Client, namespace: str, name: str, phase: str, state: Json) -> None:
+def _pod_status(phase: str, containers: Sequence[str], state: Json) -> Json:
+    """The patch that puts all of a pod's containers into one state."""
     running = phase == "Running"
-    main = {
-        "name": "main",
-        "image": IMAGE,
-        "imageID": "",
-        "ready": running,
-        "restartCount": 0,
-        "state": state,
-    }
+    common = {"image": IMAGE, "imageID": "", "ready": running, "restartCount": 0, "state": state}
+    statuses = [{"name": name, **common} for name in containers]
     facts = {"Initialized": True, "Ready": running, "ContainersReady": running, "PodScheduled": True}
-    status = {"phase": phase, "containerStatuses": [main], "conditions": _conditions(facts)}
-    await admin.call("PATCH", _POD_STATUS, namespace, name, body={"status": status})
+    return {"status": {"phase": phase, "containerStatuses": statuses, "conditions": _conditions(facts)}}
 
 
 async def _complete(admin: Client, namespace: str, name: str) -> None:

@@ -14,8 +14,11 @@ from pathlib import Path
 from subprocess import DEVNULL
 
 import sandbox
+from airflow_mpi_provider.agent import channel
+from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.client.resources import Json
+from airflow_mpi_provider.runner.logs.agent_events import EventLines
 from benchmarks import plain_jobs
 from benchmarks.first_output import sandbox_namespace
 from benchmarks.plain_jobs import MPI_IMAGE, MPI_JOBS, PYTORCH_JOBS, TORCH_IMAGE
@@ -204,11 +207,16 @@ class _Trial:
         return steps[0] - began
 
     def _noticed_at(self, began: float) -> float:
-        (lead,) = self._kube.names("pods", f"{tracking.JOB},{tracking.ROLE} in (launcher, master)")[-1:]
-        state = self._kube.log(lead).rpartition(f"{tracking.CONTROL}state ")[2].partition("\n")[0]
-        faults = json.loads(state)["faults"]
-        for fault in faults:
-            if fault["at"] >= began:
-                return float(fault["at"])
-            note(f"The job had restarted before its fault: {fault['reason']}")
+        for fault in self._agent_state().faults:
+            if fault.at >= began:
+                return fault.at
+            note(f"The job had restarted before its fault: {fault.reason}")
         return math.nan
+
+    def _agent_state(self) -> AgentState:
+        lead = self._kube.names("pods", f"{tracking.JOB},{tracking.ROLE} in (launcher, master)")[-1]
+        event_lines = EventLines(lead)
+        lines = self._kube.log(lead, channel.CONTAINER).splitlines()
+        events = [event_lines.feed(line) for line in lines if line.startswith(event_lines.line_start)]
+        states = [event for event in events if isinstance(event, AgentState)]
+        return states[-1]

@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_mpi_provider.job.stored import tracking
 from benchmarks import fleet
 from benchmarks.table import Row, figure
 from benchmarks.testbed import Testbed, note
@@ -75,7 +74,7 @@ async def quiet(testbed: Testbed, jobs: Sequence[fleet.OurJob]) -> AsyncIterator
     async with triggerer(testbed) as subject:
         base = await subject.warm_up()
         for job in jobs:
-            subject.logs[job.launcher].write(tracking.BEGIN, _LINE)
+            subject.logs[job.launcher].write(*job.first_lines(), _LINE)
         await subject.profile()
         await subject.start(jobs, get_logs=True)
         # The jobs are quiet only once the triggers have saved how far they have read.
@@ -93,7 +92,7 @@ async def flood(testbed: Testbed) -> AsyncIterator[Row]:
     async with triggerer(testbed) as subject:
         await subject.warm_up()
         log = subject.logs[ours.launcher]
-        log.write(tracking.BEGIN)
+        log.write(*ours.first_lines())
         await subject.start([ours], get_logs=True)
         await subject.profile()
         before = await subject.sample()

@@ -1,76 +1,122 @@
 """One real lead starts the ranks of many simulated workers, which dial it over TLS on loopback."""
 
 import asyncio
-import json
 import os
 import socket
+import ssl
 import sys
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
 from subprocess import DEVNULL
 
-from airflow_mpi_provider.agent import tls
-from airflow_mpi_provider.agent.job import Job
-from airflow_mpi_provider.agent.link import Link
-from airflow_mpi_provider.agent.messages import Fields, encode
-from airflow_mpi_provider.kubernetes.transports.agent import new_key
+from airflow_mpi_provider.agent.job import PER_RANK, Job, Role
+from airflow_mpi_provider.agent.link import Connection, Link
+from airflow_mpi_provider.agent.messages import Begin, Envelope, Hello, Message, Welcome
+from airflow_mpi_provider.agent.positions import worker_positions
+from airflow_mpi_provider.agent.system import tls
+from airflow_mpi_provider.job.agent_files import agent_archive, new_key
 from benchmarks.table import Row, figure, mean_and_error
 from benchmarks.testbed import Settings
+from sandbox.layout import LOOPBACK
 
 _ROUNDS = 20
-_LEAD = "import os, sys; from airflow_mpi_provider.agent import lead; os._exit(lead.main(sys.argv[1]))"
 
 
 async def measure(settings: Settings) -> AsyncIterator[Row]:
-    rounds = [(await _start(settings, 32), await _start(settings, 256)) for _ in range(_ROUNDS)]
-    few, many = zip(*rounds, strict=True)
+    few = []
+    many = []
+    for _ in range(max(2, settings.size(_ROUNDS))):
+        few.append(await _start(settings, 32))
+        many.append(await _start(settings, 256))
     ratio = sum(many) / sum(few)
-    times = f"{mean_and_error(many)} s", f"{mean_and_error(few)} s for 32", figure(ratio)
-    yield Row("One lead starts 256 simulated workers", *times, "≤ 8", ratio <= 8)
+    yield Row(
+        "One lead starts 256 simulated workers",
+        f"{mean_and_error(many)} s",
+        f"{mean_and_error(few)} s for 32",
+        figure(ratio),
+        "≤ 8",
+        ratio <= 8,
+    )
+
+
+class _SimulatedWorker:
+    """It dials the lead as a worker's agent does, and starts no rank."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._link = Link(self._receive, is_worker=True)
+        self._has_begun = asyncio.Event()
+        self._connection: Connection | None = None
+
+    async def wait_for_begin(self, port: int, context: ssl.SSLContext) -> None:
+        self._connection = await tls.dial(LOOPBACK, port, context)
+        self._connection.receiver = self._receive_welcome
+        hello = Hello(self._name, pod=self._name, node=self._name, worker_id=self._name, lead_id=None)
+        self._connection.send(Envelope(hello))
+        await self._has_begun.wait()
+
+    def hang_up(self) -> None:
+        if self._connection:
+            self._connection.abort()
+
+    def _receive_welcome(self, envelope: Envelope) -> None:
+        if self._connection and isinstance(envelope.message, Welcome):
+            self._link.attach(self._connection)
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Begin):
+            self._has_begun.set()
 
 
 async def _start(settings: Settings, count: int) -> float:
-    """Seconds from the first call to the last worker's order to start its ranks."""
+    """Seconds from the first call to the last worker's order to start its ranks.
+
+    `benchmarks.revisions.probe` calls this in every revision, so its name and parameters must stay.
+    """
     folder = settings.new_folder("lead")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    ranks = {"variables": {}, "defaults": {}, "once_per_pod": False}
-    groups = [("master", 1, 0), ("worker", count, 1)]
-    places = {"scripts": str(folder), "folder": str(folder), "termination_log": str(folder / "ended")}
-    job = Job("job", "", port, groups, str(folder / "key"), ranks=ranks)._replace(**places)  # type: ignore[arg-type]
-    (folder / "key").write_bytes(new_key())
-    (folder / "output.sh").write_text("exec cat")
-    (folder / "job.json").write_text(json.dumps(job._asdict()))
+    job = _write_job(folder, count)
+    context = tls.context(job.key_file, server=False)
+    workers = [_SimulatedWorker(position.name) for position in worker_positions(job)]
     lead = await asyncio.create_subprocess_exec(
-        *("sh", "-c", 'echo $$ >top; exec "$@"', "sh", sys.executable, "-c", _LEAD, "job.json"),
+        *(sys.executable, "-I", "-S", "agent.zip", "lead", "agent.json"),
         cwd=folder,
-        env=os.environ | {"AIRFLOW_MPI_POD": "master", "AIRFLOW_MPI_POD_ADDRESS": "127.0.0.1"},
+        env=os.environ | {"AIRFLOW_MPI_POD": "master", "AIRFLOW_MPI_POD_ADDRESS": LOOPBACK},
         stdout=DEVNULL,
     )
-    context, links = tls.context(job.key_file, server=False), []
-
-    async def worker(name: str) -> None:
-        begun = asyncio.Event()
-
-        def receive(fields: Fields, _: bytes) -> None:
-            if fields["kind"] == "begin":
-                begun.set()
-
-        links.append(link := Link(receive))
-        connection = await tls.dial("127.0.0.1", port, context, lambda *_: link.attach(connection))
-        connection.write(encode({"kind": "hello", "name": name, "pod": name, "worker": name, "lead": None}))
-        await begun.wait()
-
     try:
         async with asyncio.timeout(120):
-            while not (folder / "rsh.socket").exists():
+            # The lead writes its first state once it listens.
+            while not (folder / "state").exists():
                 await asyncio.sleep(0.05)
             began = time.monotonic()
-            await asyncio.gather(*map(worker, job.workers))
+            await asyncio.gather(*(worker.wait_for_begin(job.port, context) for worker in workers))
             return time.monotonic() - began
     finally:
-        lead.kill()
+        if lead.returncode is None:
+            lead.kill()
         await lead.wait()
-        for link in links:
-            if link.connection:
-                link.connection.abort()
+        for worker in workers:
+            worker.hang_up()
+
+
+def _write_job(folder: Path, workers: int) -> Job:
+    """Put the files there that the lead of such a job finds in its pod. The lead has no rank of its own."""
+    with socket.create_server((LOOPBACK, 0)) as free:
+        port = free.getsockname()[1]
+    lead_role = Role("master", pods=1, ranks=0, start=PER_RANK)
+    worker_role = Role("worker", pods=workers, ranks=1, start=PER_RANK)
+    job = Job(
+        name="job",
+        roles=[lead_role, worker_role],
+        port=port,
+        key_file=str(folder / "key"),
+        in_cluster=False,
+        scripts=str(folder),
+        folder=str(folder),
+        termination_log=str(folder / "ended"),
+    )
+    (folder / "key").write_bytes(new_key())
+    (folder / "agent.zip").write_bytes(agent_archive())
+    (folder / "agent.json").write_text(job.to_json())
+    return job

@@ -86,6 +86,7 @@ async def lead_log(testbed: Testbed, namespace: str, timestamps: bool = False) -
         while not (pods := await testbed.admin.items(PODS, namespace, **query)):
             await asyncio.sleep(0.25)
     path = f"{PODS.path(namespace, pods[0]['metadata']['name'])}/log"
-    params = {"timestamps": str(timestamps).lower()}
+    main = pods[0]["spec"]["containers"][0]["name"]
+    params = {"container": main, "timestamps": str(timestamps).lower()}
     async with testbed.admin.http.stream(path, "read the lead's log", params, lasting=False) as response:
         return await response.text()

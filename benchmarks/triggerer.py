@@ -107,6 +107,8 @@ class Triggerer:
         """
         for job in jobs:
             if isinstance(job, fleet.OurJob):
+                # The proxy serves one log for all of a pod's containers.
+                self.logs[job.launcher].write(*job.last_lines())
                 self.logs[job.launcher].close()
         if like:
             return await fleet.end_like(self._testbed, like, jobs, seconds)

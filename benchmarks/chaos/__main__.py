@@ -15,7 +15,7 @@ from pathlib import Path
 import sandbox
 from benchmarks.chaos.deployment import Deployment, open_deployment
 from benchmarks.chaos.judge import Evidence, second_runs, wrong_culprit, wrong_verdict
-from benchmarks.chaos.plan import NODE_LOSSES, Fault, Job, plan
+from benchmarks.chaos.plan import PAIRS, Fault, Job, plan
 from benchmarks.chaos.trial import Trial
 from sandbox.namespaces import running_nodes
 
@@ -31,7 +31,7 @@ def _try_all(
     deployment: Deployment, jobs: list[Job], pool: ThreadPoolExecutor, last_start: float
 ) -> list[Evidence]:
     def attempt(job: Job) -> Evidence | None:
-        with deployment.further_nodes if job.fault in NODE_LOSSES else nullcontext():
+        with deployment.further_nodes if job.node_loss else nullcontext():
             return Trial(deployment, job).run() if time.monotonic() < last_start else None
 
     done: list[Evidence] = []
@@ -41,7 +41,7 @@ def _try_all(
         done.append(each)
         _say(
             f"{time.strftime('%X')} {len(done)}/{len(jobs)} {each.job}: {each.state}, "
-            f"tries {each.tries}, runs {len(each.executions)}{'' if each.struck else ', missed'}"
+            f"tries {each.tries}, runs {len(each.executions)}{', missed' if each.missed else ''}"
         )
         if wrong := wrong_verdict(each):
             _say(f"  WRONG VERDICT: {wrong}")
@@ -62,7 +62,8 @@ def _leftover_pods(deployment: Deployment) -> int:
 
 
 def _summarise(done: list[Evidence], leftovers: int) -> bool:
-    struck = Counter(each.job.fault for each in done if each.struck)
+    struck = Counter(each.job.faults for each in done if not each.missed)
+    singles = [fault for fault in Fault if fault not in (Fault.CRASH, Fault.FLOOD)]
     counts = {
         "Wrong verdicts": sum(wrong_verdict(each) is not None for each in done),
         "Wrong culprits": sum(wrong_culprit(each) is not None for each in done),
@@ -75,8 +76,10 @@ def _summarise(done: list[Evidence], leftovers: int) -> bool:
         "Jobs that were deferred": sum(each.job.deferred for each in done),
         "Jobs on a Kubeflow controller": sum(each.job.backend == "kubeflow" for each in done),
         "Jobs whose program fails": sum(each.job.exit_code != 0 for each in done),
-        **{f"Fault: {fault}": struck[fault] for fault in Fault},
-        "Faults that came too late": len(done) - struck.total(),
+        "Jobs with two faults": sum(each.job.is_pair for each in done),
+        **{f"Fault: {fault}": struck[(fault,)] for fault in singles},
+        **{f"Pair: {first}, then {second}": struck[first, second] for first, second in PAIRS},
+        "Faults that came too late": sum(each.missed for each in done),
         "Airflow retries": sum(each.tries - 1 for each in done),
         "Program runs": sum(len(each.executions) for each in done),
         **counts,
@@ -91,6 +94,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=180, help="start no job after this long")
     parser.add_argument("--at-once", type=int, default=8, help="how many jobs are in flight")
+    parser.add_argument("--pair-every", type=int, default=3, help="one job in this many gets two faults")
     parser.add_argument(
         "--backends",
         nargs="+",
@@ -99,17 +103,18 @@ def main() -> int:
         help="drawn at random for each job; kubeflow needs the controllers of MPIJob and PyTorchJob",
     )
     options = parser.parse_args()
-    if min(options.jobs, options.at_once) < 1:
-        parser.error("--jobs and --at-once must be at least 1")
+    if min(options.jobs, options.at_once, options.pair_every) < 1:
+        parser.error("--jobs, --at-once and --pair-every must be at least 1")
     if not sandbox.is_running():
         parser.error("the sandbox is not running; start it with `make sandbox`")
 
-    jobs = plan(options.jobs, options.seed, options.backends)
-    if any(job.fault in NODE_LOSSES for job in jobs) and len(running_nodes()) < 3:
+    jobs = plan(options.jobs, options.seed, options.backends, options.pair_every)
+    if any(job.node_loss for job in jobs) and len(running_nodes()) < 3:
         parser.error("some jobs lose a node; add nodes with `python -m sandbox up --nodes 3 --taint`")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    folder, began = Path(tempfile.mkdtemp(prefix="airflow-mpi-chaos-")), time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix="airflow-mpi-chaos-"))
+    began = time.monotonic()
     _say(f"Seed {options.seed}. Marks and Airflow's logs are in {folder}, which stays unless all is well.")
     pool = ThreadPoolExecutor(options.at_once)
     with open_deployment(folder, options.at_once) as deployment:

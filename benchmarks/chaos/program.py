@@ -1,6 +1,7 @@
 """What each rank runs. The ranks keep in step through a folder of the host, in which rank 0 leaves marks.
 
-They run until there is a file ``go``. A file ``hang`` makes the culprit hang, once.
+They run until there is a file ``go``. A file ``hang.RUN`` or ``crash.RUN`` makes the culprit of that run hang
+or crash. A file ``flood`` makes rank 0 print enough to have its result rotated out of the log.
 """
 
 import itertools
@@ -11,10 +12,35 @@ import time
 import uuid
 from pathlib import Path
 
-MARKS, POD, RUN = Path("/marks"), os.environ["POD"], uuid.uuid4()
+MARKS = Path("/marks")
+POD = os.environ["POD"]
+ATTEMPT = POD.split("-")[2]
+OWN = MARKS / f"{ATTEMPT}.{os.environ['AIRFLOW_MPI_RESTART']}"
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
-RANKS, IS_CULPRIT = range(int(os.environ["AIRFLOW_MPI_NP"])), int(os.environ["CULPRIT"]) == RANK
-OWN = MARKS / f"{POD.split('-')[2]}.{os.environ['AIRFLOW_MPI_RESTART']}"
+RANKS = range(int(os.environ["AIRFLOW_MPI_NP"]))
+IS_CULPRIT = int(os.environ["CULPRIT"]) == RANK
+FLOOD_LINES = 12_000
+ROTATION_SECONDS = 12
+"""The kubelet rotates a log of over 10 MiB at its next check, and checks every 10 s."""
+
+run = str(uuid.uuid4())
+"""The id of this run. Once the ranks have met, all have that of rank 0."""
+
+
+def pause(seconds: float) -> None:
+    """Sleep. The culprit can crash in any pause, also in that which follows SIGTERM."""
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        if IS_CULPRIT and (MARKS / f"crash.{run}").exists():
+            (MARKS / f"crashed.{run}").touch()
+            os._exit(int(os.environ["CRASH_CODE"]))
+        time.sleep(0.2)
+
+
+def save_and_exit(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    pause(int(os.environ["SAVE_SECONDS"]))
+    os._exit(int(os.environ["ON_SIGTERM"]))
 
 
 def meet(step: int) -> None:
@@ -23,25 +49,37 @@ def meet(step: int) -> None:
     draft.replace(OWN / f"{step}.{RANK}")
     for rank in RANKS:
         while not (OWN / f"{step}.{rank}").is_symlink():
-            time.sleep(0.2)
+            pause(0.2)
 
 
 def mark(what: str) -> None:
     if RANK == 0:
         pods = ",".join(str((OWN / f"0.{rank}").readlink()) for rank in RANKS)
         with (MARKS / "marks").open("a") as file:
-            file.write(f"{what} {RUN} {pods}\n")
+            file.write(f"{what} {run} {pods}\n")
 
 
-signal.signal(signal.SIGTERM, lambda *_: os._exit(int(os.environ["ON_SIGTERM"])))
+def report() -> None:
+    floods = (MARKS / "flood").exists()
+    if floods:
+        for number in range(FLOOD_LINES):
+            print(number, "x" * 1000)
+    print(f'::result::"{run}"')
+    if floods:
+        pause(ROTATION_SECONDS)
+
+
+signal.signal(signal.SIGTERM, save_and_exit)
 OWN.mkdir(exist_ok=True)
+if RANK == 0:
+    (OWN / "run").write_text(run)
 meet(0)
+run = (OWN / "run").read_text()
 mark("start")
 for step in itertools.count(1):
     print("step", step)
-    time.sleep(0.8)
-    if IS_CULPRIT and (MARKS / "hang").exists():
-        (MARKS / "hang").unlink()
+    pause(0.8)
+    if IS_CULPRIT and (MARKS / f"hang.{run}").exists():
         time.sleep(3600)
     mark("alive")
     if RANK == 0 and (MARKS / "go").exists():
@@ -50,7 +88,7 @@ for step in itertools.count(1):
     if (OWN / f"last.{step}").exists():
         break
 if RANK == 0:
-    print(f'::result::"{RUN}"')
+    report()
 mark("end")
 meet(-1)
 sys.exit(int(os.environ["CODE"]) if IS_CULPRIT else 0)

@@ -1,63 +1,88 @@
-"""One job: start it, inject the fault at the planned moment, let it end, and collect the evidence."""
+"""One job: start it, inject its faults at the planned moments, let it end, and collect the evidence."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.chaos.deployment import Deployment
-from benchmarks.chaos.judge import Evidence, Execution, executions
-from benchmarks.chaos.plan import EVICTIONS, NODE_LOSSES, WORKER_FAULTS, Fault, Job, Moment
+from benchmarks.chaos.judge import READ_SECONDS, Evidence, Execution, Strike, executions, is_disrupted
+from benchmarks.chaos.plan import (
+    CRASH_CODE,
+    EVICTIONS,
+    NODE_LOSSES,
+    TRIGGERER_FAULTS,
+    WORKER_FAULTS,
+    Fault,
+    Job,
+    Moment,
+)
 from sandbox.airflow_api import FINISHED
 
 PATIENCE = 900.0
 """Seconds after which a task that has not ended counts as a wrong verdict."""
 _ASK_AIRFLOW_EVERY = 6.0
+_POLL_SECONDS = 0.4
+_CRASH_SECONDS = 10.0
+"""A rank that has not crashed this long after the order had exited before it."""
+_EXIT_SECONDS = 5.0
+"""The time that a job's pods get to end after its program, before a triggerer comes back."""
 
 
 class Trial:
     def __init__(self, deployment: Deployment, job: Job) -> None:
-        self._deployment, self._job = deployment, job
+        self._deployment = deployment
+        self._job = job
         self._folder = deployment.folder / "marks" / job.name
         self._folder.mkdir(parents=True)
         (self._folder / "marks").touch()
         shutil.copy(Path(__file__).with_name("program.py"), self._folder)
-        placed = "launcher" if job.victim == "launcher" else "worker"
-        conf = {
+        dag_id = f"chaos_{job.kind}_{'deferred' if job.deferred else 'blocking'}"
+        self._task = deployment.airflow.api.trigger(dag_id, self._conf(), job.name).task("train")
+        self._asked_at = time.monotonic()
+        self._deadline = self._asked_at + PATIENCE
+        self._finished = False
+        self._strikes: list[Strike] = []
+        self._lead_lasted_seconds = math.inf
+
+    def _conf(self) -> dict[str, object]:
+        job = self._job
+        conf: dict[str, object] = {
             "folder": str(self._folder),
             "backend": job.backend,
             "workers": job.workers,
             "slots_per_worker": job.slots,
             "CODE": job.exit_code,
+            "CRASH_CODE": CRASH_CODE,
             "ON_SIGTERM": job.exit_code_on_sigterm,
+            "SAVE_SECONDS": job.save_seconds,
             "CULPRIT": job.culprit,
             "max_restarts": job.max_restarts,
-            "time_limits": {"stall": 25} if job.fault is Fault.HANG else {},
+            "time_limits": {"stall": 25} if Fault.HANG in job.faults else {},
             "launcher": {},
             "worker": {},
-            **({placed: deployment.nodes.anywhere} if job.fault in NODE_LOSSES else {}),
         }
-        dag_id = f"chaos_{job.kind}_{'deferred' if job.deferred else 'blocking'}"
-        self._task = deployment.airflow.api.trigger(dag_id, conf, job.name).task("train")
-        self._asked_at = time.monotonic()
-        self._deadline = self._asked_at + PATIENCE
-        self._finished = self._struck = False
-        self._victim: str | None = None
+        if job.node_loss:
+            # A PyTorch job's master takes the options of its workers.
+            placed = "launcher" if job.role_hit_by(job.node_loss) == "launcher" else "worker"
+            conf[placed] = self._deployment.nodes.anywhere
+        return conf
 
     def run(self) -> Evidence:
         moment = self._job.moment
         if moment is Moment.SUBMITTED and self._until(self._submitted):
-            self._inject_fault()
+            self._inject_faults()
         if self._until(self._executions) and moment is Moment.RUNNING:
-            self._inject_fault()
-        # An evicted run must not get to its end, so only its successor is let go.
-        if self._until(self._spared):
+            self._inject_faults()
+        # A disrupted run must not get to its end, so only its successor is let go.
+        if self._until(self._has_undisrupted_run):
             time.sleep(self._job.linger_seconds)
-        if self._job.fault in NODE_LOSSES:
+        if self._job.node_loss:
             self._deployment.nodes.restore()
         (self._folder / "go").touch()
-        if moment is Moment.ENDED and self._until(lambda: self._executions()[-1].ended):
-            self._inject_fault()
+        if moment is Moment.ENDED and self._until(self._has_ended):
+            self._inject_faults()
         self._until(lambda: False)
         return self._evidence()
 
@@ -67,8 +92,9 @@ class Trial:
             if condition():
                 return True
             if now > self._asked_at + _ASK_AIRFLOW_EVERY:
-                self._asked_at, self._finished = now, self._task.state() in FINISHED
-            if self._deployment.closing.wait(0.4):
+                self._asked_at = now
+                self._finished = self._task.state() in FINISHED
+            if self._deployment.closing.wait(_POLL_SECONDS):
                 break
         return False
 
@@ -79,37 +105,100 @@ class Trial:
     def _executions(self) -> list[Execution]:
         return executions((self._folder / "marks").read_text())
 
-    def _spared(self) -> bool:
-        return any(not each.involves(self._victim) for each in self._executions())
+    def _has_ended(self) -> bool:
+        return self._executions()[-1].ended
 
-    def _inject_fault(self) -> None:
-        job = self._job
-        if job.fault in EVICTIONS or job.fault in WORKER_FAULTS:
-            self._until(lambda: self._hit() or self._too_late())
-            return
-        self._struck = True
-        if job.fault is Fault.HANG:
-            self._victim = self._executions()[-1].run
-            (self._folder / "hang").touch()
-        elif job.fault in NODE_LOSSES:
-            self._victim = self._deployment.cut_node(job)
+    def _has_undisrupted_run(self) -> bool:
+        return any(not self._is_disrupted(execution) for execution in self._executions())
+
+    def _is_disrupted(self, execution: Execution) -> bool:
+        return any(is_disrupted(execution, strike) for strike in self._strikes)
+
+    def _inject_faults(self) -> None:
+        first = self._job.faults[0]
+        # A second fault is meant for the run that met the first, even if another has started meanwhile.
+        run = self._executions()[-1].run if self._job.moment is Moment.RUNNING else ""
+        if first in TRIGGERER_FAULTS:
+            with self._deployment.triggerer_down(first):
+                self._strikes.append(Strike(first))
+                self._inject_second_fault(run)
         else:
-            self._deployment.break_service(job)
+            self._inject(first, run)
+            self._inject_second_fault(run)
+        self._time_evicted_lead()
 
-    def _hit(self) -> bool:
-        if self._job.fault in EVICTIONS:
-            self._victim = self._deployment.evict(self._job)
-            self._struck = self._victim is not None
+    def _inject_second_fault(self, run: str) -> None:
+        if self._job.is_pair:
+            time.sleep(self._job.gap_seconds)
+            self._inject(self._job.faults[1], run)
+
+    def _inject(self, fault: Fault, run: str) -> None:
+        if fault in EVICTIONS:
+            self._until(lambda: self._evict(fault) or self._job.moment is not Moment.SUBMITTED)
+        elif fault in WORKER_FAULTS:
+            self._until(lambda: self._signal_worker(fault) or self._has_missed_worker())
+        elif fault in NODE_LOSSES:
+            self._cut_node(fault)
+        elif fault is Fault.HANG:
+            (self._folder / f"hang.{run}").touch()
+            self._strikes.append(Strike(fault, run))
+        elif fault is Fault.CRASH:
+            self._crash(run)
+        elif fault is Fault.FLOOD:
+            self._flood()
         else:
-            self._struck = self._deployment.signal_worker(self._job, self._task)
-            time.sleep(0 if self._struck else 1)
-        return self._struck
+            self._deployment.break_service(fault, self._job.outage_seconds)
+            self._strikes.append(Strike(fault))
 
-    def _too_late(self) -> bool:
-        """Whether the target will not come by waiting."""
-        if self._job.fault in EVICTIONS:
-            return self._job.moment is Moment.ENDED
+    def _evict(self, fault: Fault) -> bool:
+        pod = self._deployment.evict(self._job, fault)
+        if pod:
+            self._strikes.append(Strike(fault, pod))
+        return pod is not None
+
+    def _cut_node(self, fault: Fault) -> None:
+        if pod := self._deployment.cut_node(self._job, fault):
+            self._strikes.append(Strike(fault, pod))
+
+    def _signal_worker(self, fault: Fault) -> bool:
+        if self._deployment.signal_worker(fault, self._task):
+            self._strikes.append(Strike(fault))
+            return True
+        time.sleep(1)
+        return False
+
+    def _has_missed_worker(self) -> bool:
         return self._job.moment is Moment.SUBMITTED and self._task.state() == "deferred"
+
+    def _crash(self, run: str) -> None:
+        """Return once the rank has crashed, so that the gap to a second fault is at least the planned one."""
+        crashed = self._folder / f"crashed.{run}"
+        give_up_at = time.monotonic() + _CRASH_SECONDS
+        (self._folder / f"crash.{run}").touch()
+        self._until(lambda: crashed.exists() or time.monotonic() > give_up_at)
+        if crashed.exists():
+            self._strikes.append(Strike(Fault.CRASH, run))
+
+    def _flood(self) -> None:
+        (self._folder / "flood").touch()
+        (self._folder / "go").touch()
+        if self._until(self._has_ended):
+            self._strikes.append(Strike(Fault.FLOOD))
+            time.sleep(_EXIT_SECONDS)
+
+    def _time_evicted_lead(self) -> None:
+        """Note how long Airflow could still have read an evicted lead's pod, if that was too short."""
+        lead = next((each.victim for each in self._strikes if each.fault is Fault.EVICT_LAUNCHER), None)
+        if lead is None:
+            return
+        seconds = 0.0
+        while self._deployment.kube.get("pods", lead):
+            # Only the pauses are counted, so a slow answer of the cluster is not held against Airflow.
+            if self._deployment.closing.wait(_POLL_SECONDS) or seconds >= READ_SECONDS:
+                return
+            if self._deployment.can_read():
+                seconds += _POLL_SECONDS
+        self._lead_lasted_seconds = seconds
 
     def _evidence(self) -> Evidence:
         info = self._task.info()
@@ -121,8 +210,8 @@ class Trial:
             executions=self._executions(),
             state=info["state"],
             tries=info["try_number"],
-            struck=self._struck,
-            victim=self._victim,
+            strikes=tuple(self._strikes),
+            lead_lasted_seconds=self._lead_lasted_seconds,
             log=self._task.log(),
             result=value and value["result"],
             error=f"{errors[-1]['exc_type']}: {errors[-1]['exc_value']}".splitlines()[0] if errors else "",

@@ -11,7 +11,7 @@ from sandbox.layout import CHECKOUT
 @pytest.mark.matrix
 @pytest.mark.timeout(1200)
 def test_a_short_chaos_run_finds_nothing_wrong(cluster):
-    command = [sys.executable, "-m", "benchmarks.chaos", "--jobs", "6", "--seed", "1298"]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--jobs", "8", "--seed", "1959"]
     with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True) as chaos:
         try:
             output, _ = chaos.communicate()
@@ -21,3 +21,5 @@ def test_a_short_chaos_run_finds_nothing_wrong(cluster):
     assert chaos.returncode == 0, output
     for fault in ("worker killed", "worker pod evicted", "API cut", "token expired", "a rank hangs"):
         assert f"| Fault: {fault} | 1 |" in output
+    for pair in ("API cut, then worker pod evicted", "worker pod evicted, then a rank crashes"):
+        assert f"| Pair: {pair} | 1 |" in output

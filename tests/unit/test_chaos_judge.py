@@ -1,42 +1,108 @@
 """A count of 0 means something only if the chaos run's judge notices what is wrong."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
-from benchmarks.chaos.judge import Evidence, executions, second_runs, wrong_culprit, wrong_verdict
-from benchmarks.chaos.plan import Fault, Moment, plan
+from benchmarks.chaos.judge import Evidence, Strike, executions, second_runs, wrong_culprit, wrong_verdict
+from benchmarks.chaos.plan import CRASH_CODE, PAIRS, CrashOutcome, Fault, Moment, plan
 
-JOB = replace(plan(1, 0, ["native"])[0], exit_code=0, fault=Fault.EVICT_WORKER, moment=Moment.RUNNING)
-BUGGY, DOOMED = replace(JOB, exit_code=7), replace(JOB, fault=Fault.EVICT_FOR_GOOD)
-FIRST_POD = "job0-abc-0-worker-0-xyz"
+JOB = replace(
+    plan(1, 0, ["native"])[0], exit_code=0, culprit=1, faults=(Fault.EVICT_WORKER,), moment=Moment.RUNNING
+)
+FAILING = replace(JOB, exit_code=7)
+WITHOUT_RESTARTS = replace(JOB, faults=(Fault.EVICT_FOR_GOOD,))
+
+WORKER = Strike(Fault.EVICT_WORKER, "job0-abc-0-worker-0-xyz")
+LEAD = Strike(Fault.EVICT_LAUNCHER, "job0-abc-0-launcher-xyz")
+SECOND_LEAD = Strike(Fault.EVICT_LAUNCHER, "job0-abc-1-launcher-xyz")
+CRASH = Strike(Fault.CRASH, "run0")
+CRASH_ERROR = f"JobFailedError: Rank 1 ended with exit code {CRASH_CODE}"
 
 
-def evidence(marks, job=JOB, state="success", tries=1, **fields):
+def evidence(marks, job=JOB, state="success", tries=1, strikes=(), **fields):
     """``marks`` are words such as ``start:0``, whose number is both the run and its attempt."""
     pairs = (word.split(":") for word in marks.split())
-    text = "".join(f"{what} {run} job0-abc-{run}-worker-0-xyz\n" for what, run in pairs)
-    return Evidence(job, executions(text), state, tries, **fields)
+    text = "".join(f"{what} run{run} job0-abc-{run}-worker-0-xyz\n" for what, run in pairs)
+    return Evidence(job, executions(text), state, tries, tuple(strikes), **fields)
 
 
 @pytest.mark.parametrize(
     ("case", "wrong"),
     [
-        (evidence("start:0 end:0", result="0"), False),
+        (evidence("start:0 end:0", result="run0"), False),
         (evidence("start:0 end:0", result=None), True),
-        (evidence("start:0 alive:0", result="0"), True),
+        (evidence("start:0 alive:0", result="run0"), True),
+        (evidence("start:0 start:1 end:1", strikes=[WORKER], result="run0"), True),
         (evidence(""), True),
         (evidence("start:0 end:0", state="deferred"), True),
-        (evidence("start:0 end:0", BUGGY), True),
-        (evidence("start:0 end:0", BUGGY, "failed", error="JobFailedError: exit code 7"), False),
-        (evidence("start:0 end:0", BUGGY, "failed", error="ClusterError: exit code 7"), True),
-        (evidence("start:0", JOB, "failed", victim=FIRST_POD, error="JobDisruptedError"), True),
-        (evidence("start:0", DOOMED, "failed", victim=FIRST_POD, error="JobDisruptedError"), False),
-        (evidence("start:0", DOOMED, "failed", victim=FIRST_POD, error="JobFailedError"), True),
+        (evidence("start:0 end:0", FAILING), True),
+        (evidence("start:0 end:0", FAILING, "failed", error="JobFailedError: exit code 7"), False),
+        (evidence("start:0 end:0", FAILING, "failed", error="JobFailedError: exit code 70"), True),
+        (evidence("start:0 end:0", FAILING, "failed", error="ClusterError: exit code 7"), True),
+        (evidence("start:0", JOB, "failed", strikes=[WORKER], error="JobDisruptedError"), True),
+        (evidence("start:0", WITHOUT_RESTARTS, "failed", strikes=[WORKER], error="JobDisruptedError"), False),
+        (evidence("start:0", WITHOUT_RESTARTS, "failed", strikes=[WORKER], error="JobFailedError"), True),
     ],
 )
 def test_verdicts(case, wrong):
     assert bool(wrong_verdict(case)) == wrong
+
+
+@pytest.mark.parametrize(
+    ("strike", "lead_lasted_seconds", "log", "excused"),
+    [
+        (LEAD, 1, "", True),
+        (LEAD, math.inf, "", False),
+        (LEAD, 1, 'Result: "run0"', False),
+        (SECOND_LEAD, 1, "", False),
+        (WORKER, 1, "", False),
+        (Strike(Fault.CUT_API), math.inf, "", False),
+    ],
+)
+def test_a_result_may_be_lost_only_with_a_lead_that_nothing_could_read(
+    strike, lead_lasted_seconds, log, excused
+):
+    case = evidence("start:0 end:0", strikes=[strike], lead_lasted_seconds=lead_lasted_seconds, log=log)
+    assert (wrong_verdict(case) is None) == excused
+
+
+@pytest.mark.parametrize(("lead_lasted_seconds", "excused"), [(1, True), (math.inf, False)])
+def test_the_same_holds_for_the_exit_code_and_the_culprit(lead_lasted_seconds, excused):
+    case = evidence("start:0 end:0", FAILING, "failed", strikes=[LEAD], error="JobFailedError: It failed")
+    case = replace(case, lead_lasted_seconds=lead_lasted_seconds)
+    assert (wrong_verdict(case) is None) == excused
+    assert (wrong_culprit(case) is None) == excused
+
+
+@pytest.mark.parametrize(
+    ("strikes", "gap_seconds", "may_fail", "may_restart"),
+    [
+        ([CRASH, WORKER], 5, True, False),
+        ([CRASH, LEAD], 5, True, False),
+        ([WORKER, CRASH], 5, False, True),
+        ([LEAD, CRASH], 5, False, True),
+        ([CRASH, WORKER], 1, True, True),
+        ([WORKER, CRASH], 1, True, True),
+    ],
+)
+def test_the_first_of_a_crash_and_a_disruption_decides(strikes, gap_seconds, may_fail, may_restart):
+    job = replace(JOB, faults=tuple(strike.fault for strike in strikes), gap_seconds=gap_seconds)
+    failed = evidence("start:0", job, "failed", strikes=strikes, error=CRASH_ERROR)
+    restarted = evidence("start:0 start:1 end:1", job, strikes=strikes, result="run1")
+    assert (wrong_verdict(failed) is None) == may_fail
+    assert (wrong_verdict(restarted) is None) == may_restart
+    assert (not list(second_runs(restarted))) == may_restart
+
+
+def test_a_crash_stands_if_the_disruption_found_no_target():
+    job = replace(JOB, faults=(Fault.EVICT_WORKER, Fault.CRASH), gap_seconds=5)
+    failed = evidence("start:0", job, "failed", strikes=[CRASH], error=CRASH_ERROR)
+    assert failed.missed == 1
+    assert wrong_verdict(failed) is None
+    assert wrong_verdict(replace(failed, error="JobDisruptedError"))
+    assert wrong_verdict(evidence("start:0 start:1 end:1", job, strikes=[CRASH], result="run1"))
 
 
 @pytest.mark.parametrize(
@@ -45,12 +111,16 @@ def test_verdicts(case, wrong):
         (evidence("start:0 end:0", tries=3), 0),
         (evidence("start:0 end:0 start:1 end:1", tries=2), 1),
         (evidence("start:0 start:1 end:1", tries=2), 1),
-        (evidence("start:0 start:1 end:1", victim=FIRST_POD), 0),
-        (evidence("start:0 start:1 end:1", DOOMED, victim=FIRST_POD), 1),
-        (evidence("start:0 start:1 alive:0 end:1", victim=FIRST_POD), 1),
-        (evidence("start:0 start:1 end:1 start:2 end:2", victim=FIRST_POD), 1),
-        (evidence("start:0 end:0 start:1 end:1", BUGGY, tries=2), 0),
-        (evidence("start:0 end:0 start:1 end:1", BUGGY, tries=1), 1),
+        (evidence("start:0 start:1 end:1", strikes=[WORKER]), 0),
+        (evidence("start:0 start:1 end:1", WITHOUT_RESTARTS, strikes=[WORKER]), 1),
+        (evidence("start:0 start:1 alive:0 end:1", strikes=[WORKER]), 1),
+        (evidence("start:0 start:1 end:1 start:2 end:2", strikes=[WORKER]), 1),
+        (evidence("start:0 start:1 start:2 end:2", strikes=[WORKER, SECOND_LEAD]), 0),
+        (evidence("start:0 start:1 start:2 end:2", strikes=[WORKER, LEAD]), 1),
+        (evidence("start:0 end:0 start:1 end:1", FAILING, tries=2), 0),
+        (evidence("start:0 end:0 start:1 end:1", FAILING, tries=1), 1),
+        (evidence("start:0 start:1 end:1", strikes=[CRASH], tries=2), 0),
+        (evidence("start:0 start:1 end:1", strikes=[CRASH], tries=1), 1),
     ],
 )
 def test_second_runs(case, count):
@@ -59,10 +129,8 @@ def test_second_runs(case, count):
 
 def test_a_launcher_belongs_to_every_run_of_its_attempt():
     first, second = evidence("start:0 start:1").executions
-    assert (first.involves("job0-abc-0-launcher-x"), second.involves("job0-abc-0-launcher-x")) == (
-        True,
-        False,
-    )
+    assert first.involves(LEAD.victim)
+    assert not second.involves(LEAD.victim)
 
 
 @pytest.mark.parametrize(
@@ -78,10 +146,20 @@ def test_a_launcher_belongs_to_every_run_of_its_attempt():
     ],
 )
 def test_culprits(fault, fields, wrong):
-    assert bool(wrong_culprit(evidence("", replace(JOB, fault=fault, culprit=1), **fields))) == wrong
+    assert bool(wrong_culprit(evidence("", strikes=[Strike(fault)], **fields))) == wrong
 
 
 def test_the_seed_decides_the_plan():
-    jobs = plan(200, 1, ["native", "kubeflow"])
-    assert jobs == plan(200, 1, ["native", "kubeflow"]) != plan(200, 2, ["native", "kubeflow"])
-    assert {job.fault for job in jobs} == set(Fault)
+    backends = ["native", "kubeflow"]
+    assert plan(100, 1, backends) == plan(100, 1, backends)
+    assert plan(100, 1, backends) != plan(100, 2, backends)
+
+
+def test_a_hundred_jobs_meet_every_fault_and_every_pair():
+    jobs = plan(100, 1, ["native"])
+    pairs = [job for job in jobs if job.is_pair]
+    assert len(pairs) == 33
+    assert {job.faults for job in pairs} == set(PAIRS)
+    assert {fault for job in jobs for fault in job.faults} == set(Fault)
+    crash_outcomes = {job.crash_outcome for job in pairs if Fault.CRASH in job.faults}
+    assert crash_outcomes == set(CrashOutcome)

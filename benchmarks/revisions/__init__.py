@@ -1,0 +1,1 @@
+"""Times another revision and this checkout side by side. See ``docs/verification.md``."""
