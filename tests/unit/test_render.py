@@ -131,7 +131,7 @@ SMALL = {"cpu": "100m", "memory": "32Mi"}
 @pytest.mark.parametrize(
     ("resources", "minimum", "requests"),
     [
-        (None, None, None),
+        (None, None, {"cpu": "0", "memory": "0"}),
         ({"requests": {"cpu": "2"}}, None, {"cpu": "0"}),
         (GUARANTEED, None, SMALL),
         ({"requests": {"cpu": "2"}}, {}, SMALL),
