@@ -40,11 +40,16 @@ async def admin(server):
     await client.close()
 
 
+@pytest.fixture
+def logs(proxy):
+    return proxy.script_logs()
+
+
 async def running_jobs(admin, namespace, count):
     return await for_each(range(count), lambda _: fleet.our_job(admin, namespace, workers=1))
 
 
-async def requests_until_all_run(proxy, admin, jobs):
+async def requests_until_all_run(proxy, logs, admin, jobs):
     """Wait for the jobs as a triggerer does, and end them. Return the requests made before the first end."""
     running = asyncio.Queue()
     reporter = Reporter(publish=running.put, reader="1")
@@ -53,7 +58,6 @@ async def requests_until_all_run(proxy, admin, jobs):
         async with KubernetesBackend.open(config(proxy.kubeconfig), single_job=False) as backend:
             return await supervise(backend, job.ref, reporter)
 
-    logs = proxy.script_logs()
     proxy.requests.clear()
     async with asyncio.TaskGroup() as group:
         waits = [group.create_task(wait(job)) for job in jobs]
@@ -73,9 +77,9 @@ def non_watch_requests(requests):
     return sorted((each.method, each.path) for each in requests if not each.matches("GET", WATCH))
 
 
-async def test_requests_stay_flat_as_jobs_grow_and_an_end_costs_one(admin, proxy, namespace):
-    few = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 2))
-    many = await requests_until_all_run(proxy, admin, await running_jobs(admin, namespace, 40))
+async def test_requests_stay_flat_as_jobs_grow_and_an_end_costs_one(admin, proxy, logs, namespace):
+    few = await requests_until_all_run(proxy, logs, admin, await running_jobs(admin, namespace, 2))
+    many = await requests_until_all_run(proxy, logs, admin, await running_jobs(admin, namespace, 40))
 
     assert len(non_watch_requests(few)) == 3
     assert non_watch_requests(many) == non_watch_requests(few)
@@ -142,9 +146,9 @@ async def test_a_watch_holds_the_log_positions_apart_from_the_jobs_that_have_non
     assert watch.leave("any", print)
 
 
-async def test_unrelated_pods_are_not_fetched(admin, proxy, kube):
+async def test_unrelated_pods_are_not_fetched(admin, proxy, logs, kube):
     kube.add("Pod", "unrelated", spec={"containers": [{"name": "web", "image": "web"}]})
-    await requests_until_all_run(proxy, admin, await running_jobs(admin, kube.namespace, 1))
+    await requests_until_all_run(proxy, logs, admin, await running_jobs(admin, kube.namespace, 1))
 
     asked = proxy.seen("GET", r"/pods\?")
     assert any(each.matches("GET", WATCH) for each in asked)
@@ -184,11 +188,11 @@ async def test_a_followed_log_loses_nothing(admin, proxy, namespace):
     assert lines == 5000
 
 
-async def test_a_job_that_has_ended_is_freed_without_a_garbage_collection(admin, proxy, namespace):
+async def test_a_job_that_has_ended_is_freed_without_a_garbage_collection(admin, proxy, logs, namespace):
     jobs = await running_jobs(admin, namespace, 2)
     gc.disable()
     try:
-        await requests_until_all_run(proxy, admin, jobs)
+        await requests_until_all_run(proxy, logs, admin, jobs)
         held = [
             each for each in gc.get_objects() if type(each) is JobLogs and each.ref.namespace == namespace
         ]
