@@ -6,6 +6,7 @@ docs/agent.md has its phases.
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
 from typing import Sequence
 
 from . import events, judge, messages
@@ -97,7 +98,7 @@ class Lead:
             faulty = self._faulty_pods(run, verdict, stuck)
             if not self._restarts_in_place(run, verdict, faulty):
                 self._end_after(verdict, stuck)
-                return verdict
+                return self._as_lead_ends(verdict)
             self._dismiss_leaving(faulty)
             self._publisher.restart(verdict, noticed_at)
 
@@ -215,6 +216,13 @@ class Lead:
             # They left after the run had failed, so Airflow must not take them for the cause.
             for member in self._members.leaving:
                 self._publisher.note_left(member.pod, needs_successor=False)
+
+    def _as_lead_ends(self, verdict: Verdict) -> Verdict:
+        """A pod that is being deleted leaves only its exit code behind, which must then allow a restart."""
+        is_restartable = judge.is_restartable(verdict, self._job.restart_on)
+        if self._is_terminating and is_restartable and not verdict.termination_message:
+            return replace(verdict, termination_message=events.TERMINATED)
+        return verdict
 
     def _dismiss_leaving(self, faulty: Sequence[Member] = ()) -> None:
         for member in faulty:

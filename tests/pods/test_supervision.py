@@ -238,3 +238,22 @@ def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, ku
     outcome = running.result()
     assert (outcome.cause, outcome.report.rank, outcome.restarts) == ("program", 1, 0)
     wait_for(lambda: not kube.pods(), "the pods to go")
+
+
+@pytest.mark.parametrize(
+    ("restart_on", "state"), [([], "Failed"), pytest.param([42], "Disrupted", marks=pytest.mark.matrix)]
+)
+def test_a_failure_stands_when_the_lead_is_evicted_and_gone_before_anyone_looks(
+    runner, kube, restart_on, state
+):
+    ref = runner.start(command=["python", "-c", SAVES, "failed"], workers=2, restart_on=restart_on)
+    lead = kube.wait_for_pods(role="launcher")[0]["metadata"]["name"]
+    wait_for(lambda: "failed" in kube.log(lead), "the rank to fail")
+    time.sleep(5)
+
+    kube.evict(lead)
+    wait_for(lambda: not kube.pods("launcher"), "the lead to go")
+
+    outcome = runner.supervise(ref).result()
+    assert (outcome.state, outcome.will_restart) == (state, bool(restart_on))
+    assert ("exit code 42" in outcome.report.headline) == (state == "Failed")

@@ -96,6 +96,17 @@ FAILURES = {
         told(job(LAUNCHER, W0, evicted(W1, 50)), failed_at=T0 + 40),
         "exited with code 100",
     ),
+    "the lead has gone, and its Job quotes its own exit code": (
+        job(
+            W0,
+            evicted(W1, 50),
+            conditions=[
+                holds("Failed", 56, "PodFailurePolicy", "failed with exit code 9 matching FailJob rule")
+            ],
+            agent=True,
+        ),
+        "exit code 9",
+    ),
     "a process of the lead's outlives SIGKILL": (
         told(job(LAUNCHER, *WORKERS), stuck=(LAUNCHER.name,)),
         "exited with code 100",

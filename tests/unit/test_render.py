@@ -119,7 +119,7 @@ def test_native_jobs_are_named_for_their_roles(job, roles):
 
     assert [each["metadata"]["name"] for each in jobs] == [f"{NAME}-{role}" for role in roles]
     for each in jobs:
-        [rule] = each["spec"]["podFailurePolicy"]["rules"]
+        rule = each["spec"]["podFailurePolicy"]["rules"][-1]
         limit = "backoffLimitPerIndex" if rule["action"] == "FailIndex" else "backoffLimit"
         assert (each["spec"][limit], rule["onPodConditions"][0]["type"]) == (0, "DisruptionTarget")
 

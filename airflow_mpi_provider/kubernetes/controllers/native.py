@@ -22,6 +22,8 @@ from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
 _KUEUE_POD_SETS = 8
 _UNLIMITED = 2**31 - 1
+_STOPPED_EXITS = (128, 137, SIGTERM_EXIT, 255)
+"""A container's exit codes when its start is cancelled, it is killed or told to stop, or its node reboots."""
 _POLICY = "manifest.spec.runPolicy"
 
 
@@ -59,13 +61,11 @@ class Native(TemplateWrapper):
             scheduling.make_pod_group(context, all_pods)
         # A Job's clock would run while its pods wait in the queue.
         deadline = {} if self.queues_pods(context) else context.deadline
-        # After either of these the workers have gone, so a retry would wait for them in vain.
-        final = [_on_disruption("FailJob"), _on_exit(lead, SIGTERM_EXIT)]
         root = {
             "suspend": True,
             "backoffLimit": retries,
             **deadline,
-            "podFailurePolicy": {"rules": final if retries else final[:1]},
+            "podFailurePolicy": {"rules": _lead_rules(lead, retries)},
             "template": lead.template,
         }
         service = dns.headless_service({tracking.JOB: context.root_name}, dns.service_ports())
@@ -192,6 +192,18 @@ def _failure_policy(context: RenderContext, pods: Pods) -> Manifest:
         limit = "backoffLimit"
         rules = [_on_disruption("FailJob")]
     return {limit: 0, "podFailurePolicy": {"rules": rules}}
+
+
+def _lead_rules(lead: Pods, retries: int) -> list[Manifest]:
+    """The Job's condition quotes the first rule that matches, and so says why even once the pod has gone."""
+    if retries:
+        # After either of these the workers have gone, so a retry would wait for them in vain.
+        return [_on_disruption("FailJob"), _on_exit(lead, SIGTERM_EXIT)]
+    if tracking.WRAPPED not in lead.annotations:
+        return [_on_disruption("FailJob")]
+    # Our lead exits with the program's own code only if the program had failed before any disruption.
+    codes = {"containerName": lead.main["name"], "operator": "NotIn", "values": list(_STOPPED_EXITS)}
+    return [{"action": "FailJob", "onExitCodes": codes}, _on_disruption("FailJob")]
 
 
 def _on_disruption(action: str) -> Manifest:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.kubernetes.states import disruption, exits, nodes
+from airflow_mpi_provider.kubernetes.states.lost_pod import own_exit_code
 from airflow_mpi_provider.kubernetes.states.snapshot import Condition, JobObject, Pod, Snapshot, Verdict
 
 _DELETION_DELAY = 3.0
@@ -73,6 +74,21 @@ def _not_before(due: float, verdict: Verdict, now: float) -> Verdict:
     if now >= due:
         return verdict
     return Verdict(State.RUNNING, verdict.reason, recheck_at=due)
+
+
+def _removed_lead_had_failed(job: _Job) -> Verdict | None:
+    """The lead has seen all ranks and workers, so no disruption that is still visible came first."""
+    condition = job.failed_condition
+    code = own_exit_code(condition)
+    lead = job.snapshot.lead
+    if condition is None or code is None or not job.snapshot.record.agent:
+        return None
+    if lead is not None and not (lead.gone and lead.main.exit_code is None):
+        return None
+    reason = (
+        f"its program ended with exit code {code}, and the {job.snapshot.roles.lead} pod was then removed"
+    )
+    return Verdict(State.FAILED, reason, Cause.PROGRAM, finished_at=condition.at)
 
 
 def _node_refused_a_pod(job: _Job) -> Verdict | None:
@@ -202,6 +218,7 @@ def _exited_after_lead(worker: Pod, lead: Pod) -> bool:
 
 _Rule = Callable[[_Job], Verdict | None]
 _RULES_AFTER_A_FAILURE: tuple[_Rule, ...] = (
+    _removed_lead_had_failed,
     _node_refused_a_pod,
     _disruption_explains_failure,
     _kubelet_may_report_eviction,

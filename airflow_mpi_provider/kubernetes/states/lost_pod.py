@@ -1,15 +1,18 @@
 """What became of a pod that failed its job and was removed while nothing watched it.
 
-Its owner says the same whether the pod was taken away, or failed and was removed afterwards. Only events tell
-the two apart, for as long as the cluster keeps them.
+Unless it quotes the exit code, its owner says the same whether the pod was taken away, or failed and was
+removed afterwards. Only events then tell the two apart, for as long as the cluster keeps them.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from airflow_mpi_provider.agent.events import SIGTERM_EXIT
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.kubernetes.states.snapshot import Event, JobObject, Snapshot
+from airflow_mpi_provider.kubernetes.states.snapshot import Condition, Event, JobObject, Snapshot
 
+_QUOTED_EXIT = re.compile(r"failed with exit code (\d+) matching FailJob rule")
 _MAX_POD_PREFIX = 58
 """How many characters of a pod's generated name come from its Job's at most."""
 
@@ -52,7 +55,7 @@ def _lead_job(snapshot: Snapshot, root: JobObject) -> JobObject | None:
 
 
 def _lead_job_without_pod(lead_job: JobObject) -> FailedOwner | None:
-    if not _failed_by_pod(lead_job):
+    if not _failed_by_pod(lead_job) or own_exit_code(lead_job.failed) is not None:
         return None
     if lead_job.restarts_containers:
         # A Job itself deletes a pod whose container has been restarted too often.
@@ -79,6 +82,14 @@ def _lead_reports_lost_workers(snapshot: Snapshot) -> bool:
     if record.replaces_workers or record.elastic or not snapshot.controller.root_is_lead_job:
         return True
     return snapshot.lead is None or snapshot.lead.main.state == "terminated"
+
+
+def own_exit_code(failed: Condition | None) -> int | None:
+    """The code with which the lead has failed of its own accord, if its Job's condition has kept that."""
+    quoted = _QUOTED_EXIT.search(failed.message) if failed else None
+    if quoted is None or int(quoted[1]) == SIGTERM_EXIT:
+        return None
+    return int(quoted[1])
 
 
 def _failed_by_pod(job: JobObject) -> bool:
