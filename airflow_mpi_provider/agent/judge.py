@@ -19,6 +19,8 @@ SIGKILL = 9
 SIGTERM = 15
 _SIMULTANEOUS_SECONDS = 2.0
 """A rank can fail for the loss of a worker this long before the lead hears of that loss."""
+_IN_FLIGHT_SECONDS = 0.5
+"""A worker's last message can reach the lead this long after it was sent."""
 _SETTLE_SECONDS = 2.0
 """A rank that has raised can take this much longer to exit than those that it takes with it."""
 _LAST_LINES_SECONDS = 1.0
@@ -236,10 +238,10 @@ def culprit_of_wait(findings: Findings, *, only_last_output: bool) -> Culprit | 
 # Why the run has ended.
 
 
-def _had_failed_before(evidence: Evidence, moment: float) -> bool:
+def _had_failed_before(evidence: Evidence, moment: float, margin: float = _SIMULTANEOUS_SECONDS) -> bool:
     moments = (evidence.caught_up_at, evidence.failed_at, evidence.stalled_at)
     trouble_at = next((each for each in moments if each is not None), math.inf)
-    return moment > trouble_at + _SIMULTANEOUS_SECONDS
+    return moment > trouble_at + margin
 
 
 def _interrupted(evidence: Evidence) -> Verdict | None:
@@ -265,7 +267,11 @@ _DEPARTURE_REASONS = {
 def _worker_left_first(evidence: Evidence) -> Verdict | None:
     """The loss of a worker makes the other ranks fail, but excuses no failure that came before it."""
     first = min(evidence.departures, key=lambda departure: departure.began_at, default=None)
-    if first is None or _had_failed_before(evidence, first.began_at):
+    if first is None:
+        return None
+    # A silent worker was still heard at that time, so its loss has caused nothing before it.
+    margin = _IN_FLIGHT_SECONDS if first.word == events.WORKER_SILENT else _SIMULTANEOUS_SECONDS
+    if _had_failed_before(evidence, first.began_at, margin):
         return None
     return Verdict(
         events.DISRUPTION,

@@ -165,7 +165,9 @@ def _is_right_failure(run: Simulation, ending: _Ending) -> bool:
     if blamed is None:
         return False
     is_hardware = isinstance(blamed.fault, Raise) and blamed.fault.is_hardware
-    is_first = all(blamed.fault.at <= _known_by(run, hit) for hit in hits)
+    # A faulty GPU can make other ranks fail first, so it is blamed for as long as the run has not been stopped.
+    allowance = _SIMULTANEOUS_SECONDS if is_hardware else 0
+    is_first = all(blamed.fault.at <= _known_by(run, hit) + allowance for hit in hits)
     return is_first and is_hardware == (ending.cause == events.HARDWARE)
 
 
@@ -273,8 +275,19 @@ def _may_be_reported_lost(run: Simulation, moment: float) -> bool:
 
 def _has_daemon_gone_unannounced(run: Simulation, moment: float) -> bool:
     """Whether mpirun may have learnt of a daemon's end before the lead could pause it."""
-    faults = [hit.fault for hit in run.hits if hit.fault.at <= moment]
-    return any(isinstance(fault, Evict) and fault.grace is not None for fault in faults)
+    for hit in run.hits:
+        if not isinstance(hit.fault, Evict) or hit.fault.at > moment:
+            continue
+        if hit.fault.grace is not None or _is_cut_off_from_lead(run, hit):
+            return True
+    return False
+
+
+def _is_cut_off_from_lead(run: Simulation, hit: Hit) -> bool:
+    """Whether this fault came during a cut between its pod and the lead."""
+    nodes = {*hit.nodes, run.cluster.lead.node}
+    cuts = (each for each in run.hits if isinstance(each.fault, Cut) and nodes & set(each.nodes))
+    return any(0 <= hit.fault.at - cut.fault.at <= _outage(cut) for cut in cuts)
 
 
 INVARIANTS = (

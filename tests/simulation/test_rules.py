@@ -44,6 +44,11 @@ def test_the_leads_eviction_excuses_no_earlier_failure(word: str, at: float, cau
     assert judge.judge(replace(FAILED, interruption=Interruption(word, "", at))).cause == cause
 
 
+def test_a_worker_that_was_heard_after_a_failure_has_not_caused_it() -> None:
+    silent = departure(events.WORKER_SILENT, began_at=101.5)
+    assert judge.judge(replace(FAILED, departures=[silent])).cause == events.EXIT
+
+
 def test_each_cause_outranks_those_after_it() -> None:
     with_ecc_error = replace(FAILED.findings, hardware_errors=[HardwareError(1, None, "ECC")])
     additions: list[tuple[dict[str, Any], str]] = [
