@@ -88,7 +88,7 @@ def test_a_scripted_log_honours_the_query(proxy, client):
     log.write("one", at=1.5)
     log.write("two", at=2.25, repeat=2)
     path = f"/api/v1/namespaces/{client.namespace}/pods/launcher-0/log"
-    assert client.log("launcher-0") == "one\ntwo\ntwo\n"
+    assert client.request("GET", path).text == "one\ntwo\ntwo\n"
     assert client.request("GET", f"{path}?tailLines=1&limitBytes=2").text == "tw"
     with client.stream(f"{path}?follow=true&timestamps=true&sinceTime=1970-01-01T00:00:02.9Z") as response:
         assert proxy.open_streams(LOG) >= 1
