@@ -21,7 +21,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_mpi_provider.agent.system.process_table import ProcessTable, send_signal
+from airflow_mpi_provider.agent.system.process_table import Process, ProcessTable, send_signal
+from airflow_mpi_provider.agent.system.rank import WRAPPER_NAME
 
 PODS_FILE = "pods.json"
 GRACE = 3
@@ -193,30 +194,35 @@ class _Kubelet:
 def end_processes(kubelet: int, deadline: float, wait: Callable[[float], None] = time.sleep) -> None:
     """Send SIGTERM to all that this kubelet has started, and SIGKILL from the deadline on.
 
-    The kubelet itself may have ended. A process that outlives SIGKILL is not waited for long: it belongs to
-    another user, or is stuck in the kernel.
+    mpirun and the ranks' wrappers get no SIGTERM, and end with their ranks. The kubelet itself may have
+    ended. A process that outlives SIGKILL is not waited for long: it belongs to another user, or is stuck in
+    the kernel.
     """
     warned: set[int] = set()
-    while (pids := _processes_of(kubelet)) and time.monotonic() < deadline + GRACE:
-        for pid in pids:
+    while (processes := _processes_of(kubelet)) and time.monotonic() < deadline + GRACE:
+        for process in processes:
             if time.monotonic() >= deadline:
-                send_signal(pid, signal.SIGKILL)
-            elif pid not in warned:
-                send_signal(pid, signal.SIGTERM)
-        warned |= pids
+                send_signal(process.pid, signal.SIGKILL)
+            elif process.pid not in warned and not _would_kill_ranks(process):
+                send_signal(process.pid, signal.SIGTERM)
+                warned.add(process.pid)
         wait(_POLL_SECONDS)
 
 
-def _processes_of(kubelet: int) -> set[int]:
+def _would_kill_ranks(process: Process) -> bool:
+    """mpirun kills ranks that still save when it gets SIGTERM, or when one of their wrappers dies of it."""
+    return process.is_mpi_daemon or process.name == WRAPPER_NAME
+
+
+def _processes_of(kubelet: int) -> list[Process]:
     """The other members of the kubelet's session, and the descendants of all members."""
     table = ProcessTable.read()
-    found: set[int] = set()
+    found: dict[int, Process] = {}
     for process in table.all:
         with contextlib.suppress(OSError):
             if process.pid not in found and os.getsid(process.pid) == kubelet:
-                found.add(process.pid)
-                found.update(each.pid for each in table.below(process.pid))
-    return found - {kubelet}
+                found.update((each.pid, each) for each in (process, *table.below(process.pid)))
+    return [process for process in found.values() if process.pid != kubelet]
 
 
 def _reap() -> list[tuple[int, int]]:

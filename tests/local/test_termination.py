@@ -37,6 +37,20 @@ open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
 time.sleep(600)
 """
 
+# Rank 0 ends at SIGTERM. Rank 1 saves for longer than the second that mpirun would give it.
+SAVES_ON_SIGTERM = """
+import os, signal, sys, time
+def save(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(1.5)
+    open(f"{sys.argv[1]}/saved", "w").close()
+    sys.exit()
+if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+    signal.signal(signal.SIGTERM, save)
+open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
+time.sleep(600)
+"""
+
 STOPS_MPIRUN = """
 import os, psutil, time
 if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
@@ -178,6 +192,20 @@ def test_every_process_gets_sigterm_when_the_worker_is_killed(start_job, tmp_pat
     wait_for(lambda: not list(temp_folder.iterdir()), "the job's folder to go")
     assert len(list(tmp_path.glob("*.warned"))) == 4
     assert not any(psutil.pid_exists(int(file.stem)) for file in tmp_path.glob("*.pid"))
+
+
+@pytest.mark.parametrize("killed", ["worker", "kubelet"])
+def test_mpirun_lets_a_rank_save_when_what_runs_the_job_is_killed(start_job, tmp_path, killed):
+    running = start_job({"workers": 2, "command": ["python", "-c", SAVES_ON_SIGTERM, str(tmp_path)]}, "local")
+    wait_for(lambda: len(list(tmp_path.glob("*.pid"))) == 2, "two ranks")
+    worker = psutil.Process(running.process.pid)
+    (kubelet,) = worker.children()
+    processes = [kubelet, *kubelet.children(recursive=True)]
+    (worker if killed == "worker" else kubelet).kill()
+    running.wait()
+
+    wait_for(lambda: not any(map(_alive, processes)), "the job's processes to end")
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize("kind", ["mpi", "pytorch"])

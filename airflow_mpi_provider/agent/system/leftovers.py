@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from typing import Sequence
 
 from .process_table import Process, ProcessTable
 from .processes import RANK_VARIABLES
 from .rank import WRAPPER_NAME
 
-MPI_DAEMON = re.compile(r"orted|prted|orterun|prterun|prte|mpirun.*|mpiexec.*|.*pmi_proxy")
 _NO_RANKS = ("ssh", "kubectl")
 
 
 def idle_daemons(table: ProcessTable, processes: Sequence[Process]) -> list[Process]:
     """MPI's daemons among these processes, if none of them has a rank left."""
-    daemons = [process for process in processes if MPI_DAEMON.fullmatch(process.name)]
+    daemons = [process for process in processes if process.is_mpi_daemon]
     children = (child for daemon in daemons for child in table.children(daemon.pid))
     has_rank = any(child not in daemons and child.name not in _NO_RANKS for child in children)
     return [] if has_rank else daemons

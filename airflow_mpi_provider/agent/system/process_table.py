@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from typing import Iterator, NamedTuple
 
 _FORKED_WITHOUT_EXEC = 0x40
 """The kernel's PF_FORKNOEXEC."""
+_MPI_DAEMON = re.compile(r"orted|prted|orterun|prterun|prte|mpirun.*|mpiexec.*|.*pmi_proxy")
 
 
 class Process(NamedTuple):
@@ -18,6 +20,11 @@ class Process(NamedTuple):
     sleeps: bool
     has_executed: bool
     """Whether it has called ``execve`` since it was forked."""
+
+    @property
+    def is_mpi_daemon(self) -> bool:
+        """mpirun counts as one."""
+        return bool(_MPI_DAEMON.fullmatch(self.name))
 
     def has_variable(self, *names: bytes) -> bool:
         """Whether it was started with a variable whose name ends in one of these."""

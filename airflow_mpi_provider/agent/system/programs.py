@@ -147,7 +147,7 @@ class RealPrograms:
         if self._launcher in table.by_pid:
             for process in (table.by_pid[self._launcher], *table.below(self._launcher)):
                 # Hydra's proxy goes on, since it serves the ranks in this pod.
-                if leftovers.MPI_DAEMON.fullmatch(process.name) and "proxy" not in process.name:
+                if process.is_mpi_daemon and "proxy" not in process.name:
                     send_signal(process.pid, number)
 
     async def terminate_launcher(self) -> None:
@@ -156,7 +156,7 @@ class RealPrograms:
             return
         targets = list(signal_targets(table, table.by_pid[self._launcher], is_program=True))
         # mpirun has nothing to save once its ranks have gone, and may wait for a lost worker for ever.
-        is_mpirun = any(leftovers.MPI_DAEMON.fullmatch(process.name) for process in targets)
+        is_mpirun = any(process.is_mpi_daemon for process in targets)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(terminate(targets), 0.1 if is_mpirun else None)
 
