@@ -165,8 +165,8 @@ def test_what_cannot_run_here_is_refused(run_job, job, complaint):
     assert complaint in finished.log
 
 
-def test_a_machine_without_mpi_is_told_what_to_install(run_job, monkeypatch, tmp_path):
-    monkeypatch.setattr("airflow_mpi_provider.local.installed_mpi.search_path", lambda: str(tmp_path))
+def test_a_machine_without_mpi_is_told_what_to_install(run_job, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     finished = run_job({"command": "true"}, "local")
 
     assert finished.code == 2, finished
