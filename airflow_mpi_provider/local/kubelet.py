@@ -8,7 +8,6 @@ It runs without site-packages, so it imports only the standard library and the a
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import selectors
@@ -21,6 +20,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
 
+from airflow_mpi_provider.agent.system.children import become_subreaper, reap
 from airflow_mpi_provider.agent.system.process_table import Process, ProcessTable, send_signal
 from airflow_mpi_provider.agent.system.rank import WRAPPER_NAME
 
@@ -36,7 +36,6 @@ _POLL_SECONDS = 0.02
 _CHUNK = 64 * 1024
 _CHUNKS_IN_A_PIPE = 16
 _NOT_STARTED = 127
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class PodCommand(NamedTuple):
@@ -171,7 +170,7 @@ class _Kubelet:
         """Handle what happens first within this time."""
         for key, _ in self._selector.select(seconds):
             key.data()
-        for pid, exit_code in _reap():
+        for pid, exit_code in reap():
             if pod := self._running.pop(pid, None):
                 self._selector.unregister(pod.output)
                 pod.finish(exit_code)
@@ -225,19 +224,6 @@ def _processes_of(kubelet: int) -> list[Process]:
     return [process for process in found.values() if process.pid != kubelet]
 
 
-def _reap() -> list[tuple[int, int]]:
-    """The ids of the children that have ended, with their exit codes as a shell would give them."""
-    ended = []
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if not pid:
-                break
-            code = os.waitstatus_to_exitcode(status)
-            ended.append((pid, code if code >= 0 else 128 - code))
-    return ended
-
-
 def _report(change: PodChange) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(1, json.dumps(change).encode() + b"\n")
@@ -245,7 +231,7 @@ def _report(change: PodChange) -> None:
 
 def main(folder: str, parent: int) -> None:
     # A process that outlives its pod then becomes our child, even if it has left our session.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    become_subreaper()
     kubelet = _Kubelet(parent)
     try:
         listed = json.loads(Path(folder, PODS_FILE).read_text())

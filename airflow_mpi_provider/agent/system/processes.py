@@ -10,6 +10,7 @@ import signal
 from typing import Iterable, Iterator, Mapping, Sequence
 
 from ..waiting import now
+from .children import become_subreaper, reap
 from .process_table import Process, ProcessTable, read_process, send_signal
 from .rank import WRAPPER_NAME, own_environment
 
@@ -17,7 +18,6 @@ RANK_VARIABLES = (b"_COMM_WORLD_RANK", b"PMI_RANK", b"LOCAL_RANK")
 _SHELLS = ("sh", "dash", "bash", "ash", "ksh", "zsh")
 _KILL_SECONDS = 10.0
 """A process that outlives SIGKILL for this long is stuck in a driver or a file system."""
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Processes:
@@ -115,16 +115,12 @@ class Processes:
             await asyncio.sleep(0.01 if now() < deadline - _KILL_SECONDS + 1 else 0.2)
 
     def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-                if not pid:
-                    return
-                self._earlier.discard(pid)
-                self._own.discard(pid)
-                ended = self._children.pop(pid, None)
-                if ended and not ended.done():
-                    ended.set_result(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else status >> 8)
+        for pid, exit_code in reap():
+            self._earlier.discard(pid)
+            self._own.discard(pid)
+            ended = self._children.pop(pid, None)
+            if ended and not ended.done():
+                ended.set_result(exit_code)
 
 
 def signal_targets(table: ProcessTable, process: Process, *, is_program: bool) -> Iterator[Process]:
@@ -160,8 +156,7 @@ def _adopt_orphans() -> int:
     if os.getpid() == 1:
         return 1
     try:
-        import ctypes
+        become_subreaper()
     except ImportError:
         return os.getppid()  # That is start.sh, the container's first process.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     return os.getpid()

@@ -21,6 +21,7 @@ from typing import Mapping, Sequence
 from .. import frames
 from ..output.lines import Lines, tag_of
 from . import rank_variables
+from .children import exit_code_of
 
 WRAPPER_NAME = "airflow-rank"
 """The name by which the agent tells this process from the program."""
@@ -144,11 +145,6 @@ def _start(argv: Sequence[str], env: Mapping[bytes, bytes], outputs: Sequence[in
         os._exit(127 if is_missing else 126)
 
 
-def _exit_code(status: int) -> int:
-    """As a shell would give it."""
-    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
 def _ignore(numbers: Sequence[int]) -> None:
     """With a handler, so that no child inherits this."""
     for number in numbers:
@@ -186,13 +182,13 @@ def _run(folder: str, label: str, argv: Sequence[str], env: Mapping[bytes, bytes
     if os.WIFSIGNALED(status):
         time.sleep(0.05)
     # If our parent has gone too, the launcher has killed both, and the rank is not at fault.
-    agent.exited(_exit_code(status) if os.getppid() == parent else None)
+    agent.exited(exit_code_of(status) if os.getppid() == parent else None)
     if copier.streams and not os.fork():
         while copier.streams:
             copier.copy()
         copier.flush()
         os._exit(0)
-    return _exit_code(status)
+    return exit_code_of(status)
 
 
 def _stand_in_for_rank(child: int, launcher: str) -> int:
@@ -201,7 +197,7 @@ def _stand_in_for_rank(child: int, launcher: str) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if launcher == _TORCHRUN:
         _ignore(_STOP_SIGNALS)  # torchrun waits for its ranks to save their state.
-    code = _exit_code(os.waitpid(child, 0)[1])
+    code = exit_code_of(os.waitpid(child, 0)[1])
     if code and "PMI_FD" in os.environ:
         _abort_hydra(int(os.environ["PMI_FD"]), code)
     # The signals from 17 on would not end this process.
