@@ -11,6 +11,8 @@ from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored.tracking import Roles
 
+HOSTFILE = "/etc/mpi/hostfile"
+"""The path by which a user's command finds the hostfile, on every back end."""
 KNOWN_IN_ADVANCE = frozenset({"index", "lead_host", "lead_port"})
 """The placeholders whose values a pod can have from its creation, and so without the agent."""
 

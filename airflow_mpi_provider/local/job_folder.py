@@ -11,9 +11,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from airflow_mpi_provider.job.launch_plan import HOSTFILE
 from airflow_mpi_provider.job.spec.job import JobSpec
 
-HOSTFILE = "/etc/mpi/hostfile"
 _MAX_SOCKET_PATH = 107
 _LONGEST_SOCKET = "999/run/ranks.socket"
 """Below the job's folder."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_mpi_provider.agent.system.rank_variables import encode_changes, path_of
-from airflow_mpi_provider.job.launch_plan import Mpirun
+from airflow_mpi_provider.job.launch_plan import HOSTFILE, Mpirun
 from airflow_mpi_provider.job.script_settings import Settings, rank_settings
 from airflow_mpi_provider.job.spec.command_line import literal_ranks
 from airflow_mpi_provider.job.spec.job import MpirunSpec
 from airflow_mpi_provider.local.installed_mpi import Mpi
-from airflow_mpi_provider.local.job_folder import HOSTFILE, JobFolder
+from airflow_mpi_provider.local.job_folder import JobFolder
 from airflow_mpi_provider.local.pod_folder import PodFolder
 from airflow_mpi_provider.local.variables import Variables
 

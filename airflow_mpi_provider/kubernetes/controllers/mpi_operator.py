@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from airflow_mpi_provider.frameworks.mpi import MPISpec
+from airflow_mpi_provider.job.launch_plan import HOSTFILE
 from airflow_mpi_provider.job.spec.command_line import launch_part
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, ReplicaSet, command_line
@@ -21,7 +22,6 @@ from airflow_mpi_provider.kubernetes.controllers.kubeflow import (
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
-from airflow_mpi_provider.kubernetes.render.wrapper import HOSTFILE
 from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, cast
 
 from airflow_mpi_provider.frameworks.mpi import MPISpec
 from airflow_mpi_provider.frameworks.mxnet import MXNET, MXNetSpec
+from airflow_mpi_provider.job.launch_plan import HOSTFILE
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, ReplicaSet
@@ -24,7 +25,6 @@ from airflow_mpi_provider.kubernetes.controllers.mpi_operator import MPIJob, MPI
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
-from airflow_mpi_provider.kubernetes.render.wrapper import HOSTFILE
 from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.kubectl_exec import KubectlExec
 

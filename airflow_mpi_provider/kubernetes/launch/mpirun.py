@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from airflow_mpi_provider.job.launch_plan import Mpirun
+from airflow_mpi_provider.job.launch_plan import HOSTFILE, Mpirun
 from airflow_mpi_provider.job.script_settings import rank_settings
 from airflow_mpi_provider.job.spec.command_line import (
     argv,
@@ -19,7 +19,6 @@ from airflow_mpi_provider.job.spec.quantities import amount
 from airflow_mpi_provider.kubernetes.render import dns, wrapper
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.pods import Pods
-from airflow_mpi_provider.kubernetes.render.wrapper import HOSTFILE
 from airflow_mpi_provider.kubernetes.transports.base import Network, Setup
 
 _MAX_HOSTFILE_BYTES = 900 * 1024

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from airflow_mpi_provider.frameworks.mpi import MPISpec
+from airflow_mpi_provider.job.launch_plan import HOSTFILE
 from airflow_mpi_provider.kubernetes.controllers.mpi_operator import tell_roles
 from airflow_mpi_provider.kubernetes.render import wrapper
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.pods import Pods, env_entries
-from airflow_mpi_provider.kubernetes.render.wrapper import HOSTFILE
 
 _NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "", "NVIDIA_DRIVER_CAPABILITIES": ""}
 """CUDA images ask for all of the node's GPUs, and get them unless the pod has some of its own."""
