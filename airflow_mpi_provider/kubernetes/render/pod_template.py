@@ -7,7 +7,7 @@ from typing import NamedTuple
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.quantities import GPU
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.kubernetes.render import scheduling, storage
+from airflow_mpi_provider.kubernetes.render import scheduling, spot, storage
 from airflow_mpi_provider.kubernetes.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods, merged
@@ -17,6 +17,11 @@ _DO_NOT_EVICT = {
     "karpenter.sh/do-not-disrupt": "true",
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
 }
+"""Pods for spot nodes get neither.
+
+Karpenter never evicts a pod with the first, so a spot warning would not become a SIGTERM. GKE Autopilot adds
+no spot node for a pod with the second.
+"""
 _TOPOLOGY_GPU = "aliyun.com/gpu"
 
 
@@ -31,8 +36,9 @@ def add_defaults(context: RenderContext, pods: Pods) -> None:
     attempt = context.attempt
     if _ISTIO not in pods.labels | pods.annotations:
         pods.labels[_ISTIO] = pods.annotations[_ISTIO] = "false"
-    for key, value in _DO_NOT_EVICT.items():
-        pods.annotations.setdefault(key, value)
+    if not spot.names_spot_nodes(pods.spec):
+        for key, value in _DO_NOT_EVICT.items():
+            pods.annotations.setdefault(key, value)
     if not any(pods.main.get("resources", {}).values()):
         pods.main.update(context.small_requests)
     if "serviceAccountName" not in pods.spec and "serviceAccount" not in pods.spec:
