@@ -16,10 +16,14 @@ class Process(NamedTuple):
     pid: int
     parent: int
     name: str
-    leads_group: bool
+    group: int
     sleeps: bool
     has_executed: bool
     """Whether it has called ``execve`` since it was forked."""
+
+    @property
+    def leads_group(self) -> bool:
+        return self.group == self.pid
 
     @property
     def is_mpi_daemon(self) -> bool:
@@ -92,7 +96,7 @@ def read_process(pid: int) -> Process | None:
         pid=pid,
         parent=int(fields[1]),
         name=os.fsdecode(start.partition(b"(")[2]),
-        leads_group=int(fields[2]) == pid,
+        group=int(fields[2]),
         sleeps=fields[0] == b"S",
         has_executed=not int(fields[6]) & _FORKED_WITHOUT_EXEC,
     )

@@ -31,6 +31,8 @@ class Processes:
         self._children: dict[int, asyncio.Future[int]] = {}
         self._own: set[int] = set()
         """The agent's own children that outlast a run."""
+        self._helper_groups: set[int] = set()
+        """The process groups of the agent's helpers, for as long as they have a member."""
         earlier = ProcessTable.read().below(self._top)
         self._earlier = {process.pid for process in earlier} - {os.getpid()}
         """What ``setup`` has left running, and sshd. They are no part of any run of the program."""
@@ -70,6 +72,29 @@ class Processes:
         self._children[pid] = asyncio.get_running_loop().create_future()
         return pid, self._children[pid]
 
+    def start_helper(
+        self, argv: Sequence[str], streams: Sequence[int | None]
+    ) -> tuple[int, asyncio.Future[int]]:
+        """Like `start`, for a tool of the agent. Neither it nor its orphans count as the program's."""
+        pid, ended = self.start(argv, streams)
+        self._helper_groups.add(pid)
+        return pid, ended
+
+    def has_helper(self, pid: int) -> bool:
+        """Whether this helper, or a process that it has started, is still there."""
+        self._forget_ended_helpers()
+        return pid in self._helper_groups
+
+    def kill_helper(self, pid: int) -> None:
+        """Send SIGKILL to it and to the processes that it has started."""
+        if self.has_helper(pid):
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+
+    def _forget_ended_helpers(self) -> None:
+        """The id of an empty group can be given to a process of the program."""
+        self._helper_groups = set(filter(_has_members, self._helper_groups))
+
     def is_orphan(self, process: Process) -> bool:
         return process.parent in (self._top, 1) and process.pid not in self._children
 
@@ -91,7 +116,8 @@ class Processes:
                 is_sshd = self._serves_ssh and child.name.startswith("sshd")
                 is_agent = child.pid == os.getpid()
                 is_spared = child.pid in self._earlier or child.pid in self._own
-                belongs = are_program and not (is_sshd or is_agent or is_spared)
+                is_helper = child.group in self._helper_groups
+                belongs = are_program and not (is_sshd or is_agent or is_spared or is_helper)
                 if belongs:
                     yield child
                 pending.append((child.pid, belongs or is_sshd or is_agent))
@@ -123,6 +149,7 @@ class Processes:
             ended = self._children.pop(pid, None)
             if ended and not ended.done():
                 ended.set_result(exit_code)
+        self._forget_ended_helpers()
 
 
 def signal_targets(table: ProcessTable, process: Process, *, is_program: bool) -> Iterator[Process]:
@@ -172,6 +199,14 @@ async def terminate(targets: Sequence[Process]) -> None:
     for process in targets:
         while read_process(process.pid):
             await asyncio.sleep(0.05)
+
+
+def _has_members(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
 
 
 def _adopt_orphans() -> int:
