@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 VERSION = 1
 
@@ -40,6 +40,8 @@ WORKER_FENCED = "worker-fenced"  # The host name of a worker that lost touch for
 WORKER_MISSING = "worker-missing"  # The host name of a worker that never called follows.
 RUN_TIMEOUT = "run-timeout"  # time_limits.run has passed.
 STALL = "stall"  # time_limits.stall has passed.
+HANDED_OVER = "handed-over"  # This pod was told to stop, and the workers wait for its successor.
+FAULTY_NODE = "faulty-node"  # This pod makes way for one on another node. A worker says it too.
 
 # A worker's termination message.
 RELEASED = "released"  # Its lead has ended.
@@ -47,21 +49,33 @@ REPLACED = "replaced"  # Another pod has its place.
 LEAD_LOST = "lead-lost"  # Its lead stopped answering.
 LEAD_GONE = "lead-gone"  # The session of a lead without the agent closed.
 
-RESTART_COUNT = "\nrestarts "
-"""After a restart in place, this and the number of restarts end a termination message."""
-
 SIGTERM_EXIT = 143
 """The exit code of a lead or a worker that has ended through no fault of the program."""
+SUCCESSOR_EXIT = 121
+"""The exit code with which an agent has its Job make the pod with the next index, without a back-off."""
 
-_MAX_RESTART_DIGITS = 9
+_TALLY = "\nrestarts "
+_TALLY_NUMBERS = re.compile(r"(\d{1,9})(?: (\d{1,9}) (\d{1,12}))?", re.ASCII)
 _ONLY_TRIED = re.compile(r"(?:KeyError|AttributeError|StopIteration|_?queue\.Empty)\b")
 
 
-def split_restart_count(termination_message: str) -> tuple[str, int]:
-    """The message without its number of restarts, and that number, which is 0 if it has none."""
-    message, _, restarts = termination_message.partition(RESTART_COUNT)
-    is_count = restarts.isdecimal() and len(restarts) <= _MAX_RESTART_DIGITS
-    return message, int(restarts) if is_count else 0
+class Tally(NamedTuple):
+    """The restarts so far. It ends a termination message after a restart in place, and outlasts the logs."""
+
+    restarts: int = 0
+    uncounted: int = 0
+    resumed_at: float = 0
+    """When the ranks last started, in Unix seconds. It is 0 if that is not known."""
+
+    def added_to(self, termination_message: str) -> str:
+        return f"{termination_message}{_TALLY}{self.restarts} {self.uncounted} {self.resumed_at:.0f}"
+
+
+def split_tally(termination_message: str) -> tuple[str, Tally]:
+    """The message without its tally, and that tally. An agent of 0.2.0 writes only the first number."""
+    message, _, numbers = termination_message.partition(_TALLY)
+    found = _TALLY_NUMBERS.fullmatch(numbers)
+    return message, Tally(*map(int, found.groups("0"))) if found else Tally()
 
 
 @dataclass(frozen=True)
@@ -165,6 +179,20 @@ class Mistake:
 
 
 @dataclass(frozen=True)
+class GpuFault:
+    """What ``nvidia-smi`` has shown in one pod."""
+
+    pod: str
+    node: str
+    finding: str
+
+    @property
+    def description(self) -> str:
+        place = f" on node {self.node}" if self.node else ""
+        return f"pod {self.pod}{place} has a faulty GPU: {self.finding}"
+
+
+@dataclass(frozen=True)
 class Culprit:
     """The process that failed of its own accord."""
 
@@ -207,6 +235,7 @@ class Verdict:
     output: tuple[str, ...] = ()
     """The last lines of the culprit and of the launcher, with their rank tags."""
     mistake: Mistake | None = None
+    gpu_faults: tuple[GpuFault, ...] = ()
 
     @property
     def container_exit_code(self) -> int:
@@ -225,6 +254,10 @@ class Fault:
     at: float
     """When it was noticed."""
     resumed_at: float | None = None
+    is_counted: bool = True
+    """Its restart uses one of ``max_restarts``."""
+    uncounted: int = 0
+    """How many of the restarts before it did not."""
 
 
 @dataclass(frozen=True)
@@ -256,6 +289,22 @@ class AgentState:
     """When the program failed for good. The other ranks may go on saving long after that."""
     hang: Hang | None = None
     """Where the ranks are, while some of them wait at a rendezvous, or have waited long in a collective."""
+    uncounted: int = 0
+    """How many of the restarts have used none of ``max_restarts``."""
+    faulty_nodes: tuple[str, ...] = ()
+    """The nodes that pods have left for their GPUs."""
+    failed_checks: int = 0
+    """How often pods have been replaced for their GPUs since the ranks last started, or before they did."""
+
+    @property
+    def open_fault(self) -> Fault | None:
+        """The fault after which the ranks have not started again."""
+        return self.faults[-1] if self.faults and self.faults[-1].resumed_at is None else None
+
+    @property
+    def tally(self) -> Tally:
+        starts = [self.started_at, *(fault.resumed_at for fault in self.faults)]
+        return Tally(self.restarts, self.uncounted, max(start or 0 for start in starts))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Awaitable, Callable, Mapping, NamedTuple, Protocol, Sequence
 
 from .facts import Process, Sample
+from .gpus import Health
 from .hangs import Frame
 from .link import Connection, Link
 from .messages import Hello, Message
@@ -82,6 +83,15 @@ class Programs(Protocol):
         """Act on a message about a command that a launcher runs in this pod."""
 
 
+class Gpus(Protocol):
+    """A check that cannot be made counts as passed."""
+
+    async def check_before_run(self, *, follows_other_ranks: bool) -> Health:
+        """Wait for earlier ranks' memory to be freed first."""
+
+    async def check_after_run(self) -> Health: ...
+
+
 class Identity(NamedTuple):
     pod: str
     node: str
@@ -89,6 +99,8 @@ class Identity(NamedTuple):
     interface: str
     """The network interface that has the address."""
     has_devices: bool = False
+    pod_index: int = 0
+    """The pod's index in its Job."""
 
 
 class Host(Protocol):
@@ -96,6 +108,12 @@ class Host(Protocol):
 
     @property
     def programs(self) -> Programs: ...
+
+    @property
+    def gpus(self) -> Gpus: ...
+
+    def rename_hosts(self, renamed: Mapping[str, str]) -> None:
+        """Write the job's first hostfile again, with these hosts in place of others."""
 
     def unix_time(self) -> float: ...
 
@@ -124,10 +142,10 @@ class Reception(Protocol):
         """Take in a link that speaks for a worker without the agent. Returns what reports its loss."""
 
     def link_to(self, name: str) -> Link | None:
-        """The link to the worker that has, or will get, the position of this name."""
+        """The link to the worker whose host name ends with this name, or that has such a position."""
 
-    def has_worker(self, name: str) -> bool:
-        """Whether a worker that was made for the position of this name is part of the job."""
+    def needs_worker(self, name: str) -> bool:
+        """Whether a position is vacant, and no worker whose host name ends with this name has called."""
 
 
 class LeadHost(Host, Protocol):

@@ -5,12 +5,19 @@ from __future__ import annotations
 import json
 from typing import Mapping, NamedTuple, Sequence
 
-FENCE_SILENCE = 17.0
-"""Seconds of silence after which a worker kills its ranks, since others may be about to take their place."""
-LOST_SILENCE = 20.0
+from .budget import Budget
+
+FENCE_SILENCE = 14.0
+"""Seconds of silence after which a worker kills its ranks, since others may be about to take their place.
+
+A cut of 10 s looks up to 12.5 s long, with the wait for a heartbeat before it and a new connection after it.
+"""
+LOST_SILENCE = 15.0
 """Seconds of silence after which the lead treats a worker as lost."""
-LEAD_LOST_SILENCE = 22.0
+LEAD_LOST_SILENCE = 17.0
 """Seconds of silence after which a worker ends, which tells Airflow that the lead is lost."""
+SERVICE_PORTS = 32
+"""How many named ports our Services have. A port's name comes round only after a cache has forgotten it."""
 
 # Who starts a role's program, and how often in each pod.
 PER_RANK = "per-rank"
@@ -49,6 +56,7 @@ class Job(NamedTuple):
     roles: Sequence[Role]
     """The lead's role comes first."""
     lead_host: str = ""
+    """The lead's name in DNS. If leads are replaced, it is that of their Service."""
     port: int = 0
     ranks_port: int = 0
     """Where the ranks meet, if the user has chosen. Otherwise each run gets a free port."""
@@ -71,13 +79,16 @@ class Job(NamedTuple):
     progress_pattern: str | None = None
     metric_patterns: Mapping[str, str] = {}
     restart_on: Sequence[str | int] = ()
-    restarts: int = 0
-    """How many restarts earlier attempts have used."""
-    max_restarts: int = 0
+    budget: Budget = Budget()
+    """As earlier attempts have left it."""
     replaces_workers: bool = False
     """A worker's Job makes another pod when that worker is told to stop."""
-    is_watched: bool = True
-    """A task waits for the job, and starts a pod for any worker that the lead gives up."""
+    renumbers_workers: bool = False
+    """That pod may have a new index, and takes the position that is vacant."""
+    replaces_lead: bool = False
+    """The lead's Job makes another pod when the lead has handed over to it."""
+    leaves_nodes: bool = False
+    """A task waits for the job, and has a pod started on another node for any that the lead gives up."""
     keeps_workers: bool = False
     """Workers stay when the lead has ended."""
     keeps_programs: bool = False
@@ -91,6 +102,7 @@ class Job(NamedTuple):
     launched_ranks: int | None = None
     """How many ranks our own launcher starts, if they need it for nothing else."""
     inspects_ranks: bool = True
+    checks_gpus: bool = True
     needs_proof: bool = False
     """Its ranks are PyTorch's, and the job fails if their probes show that they do not work together."""
     independent_ranks: bool = False
@@ -129,4 +141,5 @@ class Job(NamedTuple):
         fields = json.loads(text)
         for name in _LISTS_OF_ROLES:
             fields[name] = [Role(**role) for role in fields[name]]
+        fields["budget"] = Budget(*fields["budget"])
         return cls(**fields)

@@ -13,7 +13,7 @@ from typing import Callable, Sequence
 
 from . import events
 from .culprits import Findings, culprit, culprit_of_wait, is_victim, last_output
-from .events import Culprit, Departure, Hang, Interruption, Mistake, Verdict
+from .events import Culprit, Departure, GpuFault, Hang, Interruption, Mistake, Verdict
 from .output import patterns
 
 _SIMULTANEOUS_SECONDS = 2.0
@@ -24,6 +24,7 @@ _SETTLE_SECONDS = 2.0
 """A rank that has raised can take this much longer to exit than those that it takes with it."""
 _LAST_LINES_SECONDS = 1.0
 """The time that the other ranks get to print their own errors, when the job will not restart."""
+_MOST_GPU_FAULTS = 16
 _RECOVERY_SECONDS = 30.0
 """The time that ranks get to show progress again after a cut, before their silence counts as a stall."""
 
@@ -52,17 +53,22 @@ class Evidence:
     """What the probes prove."""
     starts_launcher: bool = False
     """The command runs once for each rank, and has turned out to start a launcher."""
+    gpu_faults: Sequence[GpuFault] = ()
+    """Found before the run, or after its ranks had failed or hung."""
 
 
 @dataclass(frozen=True)
 class Policy:
     restart_on: Sequence[str | int] = ()
-    restarts_left: int = 0
+    has_restart: bool = False
+    """The budget allows another."""
     stall_limit: float | None = None
     replaces_evicted: bool = False
     """A worker's Job makes another pod when that worker is told to stop."""
     replaces_any: bool = False
     """Someone watches the job, and starts a pod for any worker that the lead gives up."""
+    replaces_lead: bool = False
+    """The lead can hand over to another, while the workers stay."""
 
 
 # When a run must stop.
@@ -80,7 +86,7 @@ def _stop_for_failure(evidence: Evidence, policy: Policy) -> float:
     suspect = culprit(evidence.findings)
     if suspect is None or suspect.exit_code is None or is_victim(suspect):
         return evidence.failed_at + _SETTLE_SECONDS
-    if policy.restarts_left > 0 and is_restartable(judge(evidence), policy.restart_on):
+    if policy.has_restart and is_restartable(judge(evidence), policy.restart_on):
         return evidence.failed_at
     return evidence.failed_at + _LAST_LINES_SECONDS
 
@@ -171,6 +177,23 @@ def _succeeded(evidence: Evidence) -> Verdict | None:
     return Verdict(events.SUCCESS, exit_code=0) if evidence.program_code == 0 else None
 
 
+def _gpu_is_faulty(evidence: Evidence) -> Verdict | None:
+    """The rank that has failed first need not be the one with that GPU."""
+    faults = tuple(evidence.gpu_faults[:_MOST_GPU_FAULTS])
+    if not faults:
+        return None
+    suspect = culprit(evidence.findings) if evidence.stalled_at is None else None
+    is_in_that_pod = suspect is not None and suspect.host == faults[0].pod
+    return Verdict(
+        events.HARDWARE,
+        faults[0].description,
+        _exit_code(evidence, suspect),
+        culprit=suspect if is_in_that_pod else Culprit(host=faults[0].pod),
+        began_at=evidence.silent_since if evidence.hang or evidence.stalled_at is not None else None,
+        gpu_faults=faults,
+    )
+
+
 def _hardware_failed(evidence: Evidence) -> Verdict | None:
     if evidence.stalled_at is not None:
         return None
@@ -243,6 +266,7 @@ VERDICT_RULES: Sequence[Callable[[Evidence], Verdict | None]] = (
     _started_a_launcher,
     _disproved,
     _succeeded,
+    _gpu_is_faulty,
     _hardware_failed,
     _stalled,
     _collective_timed_out,
@@ -267,6 +291,11 @@ def _name(blamed: Culprit | None) -> str:
         return "the program"
     subject = "the program" if blamed.rank is None else f"rank {blamed.rank}"
     return f"{subject} in pod {blamed.host}" if blamed.host else subject
+
+
+def may_be_hardware(verdict: Verdict) -> bool:
+    """Whether a faulty GPU could have brought this about."""
+    return verdict.cause in (events.EXIT, events.HARDWARE, events.STALLED, events.COLLECTIVE_TIMEOUT)
 
 
 # Whether the job restarts.
@@ -298,10 +327,11 @@ def is_replaced(departure: Departure, policy: Policy) -> bool:
 
 
 def restarts_in_place(verdict: Verdict, evidence: Evidence, policy: Policy, *, leaves_nodes: bool) -> bool:
-    """:param leaves_nodes: some worker's pod must make way for one on another node."""
+    """:param leaves_nodes: some pod must make way for one on another node."""
+    interruption = evidence.interruption
     conditions = (
-        evidence.interruption is None,
-        policy.restarts_left > 0,
+        interruption is None or (interruption.word == events.TERMINATED and policy.replaces_lead),
+        policy.has_restart,
         is_restartable(verdict, policy.restart_on),
         all(is_replaced(departure, policy) for departure in evidence.departures),
         policy.replaces_any or not leaves_nodes,

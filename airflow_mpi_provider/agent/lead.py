@@ -6,31 +6,44 @@ docs/agent.md has its phases.
 from __future__ import annotations
 
 import asyncio
+import math
 from dataclasses import replace
-from typing import Sequence
+from typing import Container, Sequence
 
 from . import events, judge, messages
 from .console import Console
 from .events import Interruption, Verdict
+from .gpu_checks import GpuChecks
 from .host import LeadHost
 from .isolation import Isolation
 from .job import Job
 from .judge import Evidence, Policy
 from .members import Member, Members
-from .messages import Message
+from .messages import Bye, Message
 from .output.lines import untagged
 from .output.progress import Progress
 from .pod import Pod
 from .positions import Position
 from .publisher import Publisher
 from .run import Run
+from .succession import Handover
 from .waiting import Changes, background, now
 
 _FIRST_NOTICE_SECONDS = 10.0
 _NOTICE_SECONDS = 30.0
 _AFTER_SETUP_FAILURE_SECONDS = 5.0
 """How long a lead whose ``setup`` has failed waits for the workers, so that it can release them."""
+_HANDOVER_SECONDS = 1.5
+"""A lead that has less of its grace period left would be killed before it had handed over."""
+_MOST_FAILED_CHECKS = 3
+"""How often pods are replaced for their GPUs before one start of the ranks. This uses no restart."""
 
+_HANDOVER = Verdict(events.DISRUPTION, "another lead goes on with the job")
+_NO_HISTORY = Verdict(
+    events.DISRUPTION,
+    "the last lead was lost together with all its workers",
+    termination_message=events.TERMINATED,
+)
 _CUT_OFF = Interruption(events.CUT_OFF, "this pod's node was cut off from the cluster")
 _RUN_TIMEOUT = Interruption(events.RUN_TIMEOUT, "time_limits.run has passed")
 
@@ -45,14 +58,23 @@ class Lead:
         self._publisher = Publisher(job, host, self._console, self._progress)
         self._members = Members(job, positions, host, self._changes, self._receive, self._departed)
         self._isolation = Isolation(host, self._changes.notify)
+        self._gpu_checks = GpuChecks(job, self._members, self._console)
+        self._has_found_launcher = False
+        self._has_run_limit = False
+        self._must_leave_node = False
+        """This pod has a faulty GPU."""
         self._run: Run | None = None
         """The run that has started and has not been stopped."""
         self._interruption: Interruption | None = None
-        self._is_terminating = False
+        self._terminated_at = math.inf
         self._may_be_replaced = False
         """Airflow may have started another attempt by now."""
         self._has_vacancy = False
         """A worker has left after its ranks had succeeded, and no other will take its place."""
+
+    @property
+    def _is_terminating(self) -> bool:
+        return self._terminated_at < math.inf
 
     async def run(self) -> int:
         """Returns the exit code."""
@@ -66,17 +88,22 @@ class Lead:
             background(self._watch_isolation())
         began_at = now()
         verdict = await self._run_until_done()
+        if verdict is _HANDOVER:
+            return await self._hand_over()
         code = verdict.container_exit_code if verdict else self._host.setup_exit_code or 1
         self._set_termination_message(verdict.termination_message if verdict else "")
         self._publisher.end(verdict)
-        is_final = code in (0, events.SIGTERM_EXIT)
-        closing = self._console.close(in_cluster=self._job.in_cluster)
-        await asyncio.gather(self._members.say_goodbye(is_final=is_final), closing)
+        await self._close(Bye(events.RELEASED, is_final=code in (0, events.SIGTERM_EXIT)))
         if code == 0 and pod.may_outlast_job:
             await asyncio.wait([background(pod.drain())], timeout=self._job.grace)
         if code == 0:
             await asyncio.sleep(began_at + self._job.shortest_run - now())
-        return code
+        # The program's own code must not be taken for a handover. The verdict keeps it.
+        return 1 if code == events.SUCCESSOR_EXIT and self._job.replaces_lead else code
+
+    async def _close(self, goodbye: Bye) -> None:
+        closing = self._console.close(in_cluster=self._job.in_cluster)
+        await asyncio.gather(self._members.say_goodbye(goodbye), closing)
 
     async def _run_until_done(self) -> Verdict | None:
         """Returns None if ``setup`` has failed."""
@@ -90,42 +117,130 @@ class Lead:
             if await run.watch(self._policy(), self._publisher.note_hang):
                 return Verdict(events.SUCCESS, exit_code=0)
             noticed_at = now()
-            self._tell_of_final_failure(run)
-            stuck = await run.stop(self._must_hurry)
-            self._blame_own_node_if_cut_off()
+            stuck = await self._stop(run)
             verdict = run.verdict()
-            self._run = None
             if verdict.cause == events.LAUNCHER and not stuck:
                 self._console.say(f'{verdict.reason}. Starting it again; launch="per_pod" would save that')
-                self._job = self._job.with_launcher()
+                self._use_launcher()
                 continue
             faulty = self._faulty_pods(run, verdict, stuck)
-            if not self._restarts_in_place(run, verdict, faulty):
+            fault = self._publisher.fault(verdict, noticed_at)
+            if not self._restarts_in_place(run, verdict, faulty, stuck, self._policy(fault.is_counted)):
                 self._end_after(verdict, stuck)
                 return self._as_lead_ends(verdict)
-            self._dismiss_leaving(faulty)
-            self._publisher.restart(verdict, noticed_at)
+            self._leave_nodes(faulty, has_run=True)
+            self._dismiss_leaving()
+            self._publisher.restart(fault)
+            if self._must_leave_node:
+                return _HANDOVER
 
-    def _policy(self) -> Policy:
+    async def _stop(self, run: Run) -> list[Member]:
+        """End the ranks, and check the GPUs meanwhile. Returns the pods in which a process did not end."""
+        self._tell_of_final_failure(run)
+        stuck, _ = await asyncio.gather(run.stop(self._must_hurry), self._check_gpus_after(run))
+        self._blame_own_node_if_cut_off()
+        self._run = None
+        return stuck
+
+    async def _check_gpus_after(self, run: Run) -> None:
+        if not judge.may_be_hardware(run.verdict()):
+            return
+        if faults := await self._gpu_checks.after_run(run.positions):
+            run.add_gpu_faults(list(faults.values()))
+            self._publisher.withdraw_failure()
+            self._tell_of_final_failure(run)
+
+    def _use_launcher(self) -> None:
+        self._has_found_launcher = True
+        self._job = self._job.with_launcher()
+
+    def _policy(self, is_counted: bool = True) -> Policy:
+        """:param is_counted: the next restart would use one of the budget's."""
         job = self._job
         return Policy(
             restart_on=job.restart_on,
-            restarts_left=job.max_restarts - self._publisher.state.restarts,
+            has_restart=self._publisher.budget.allows(is_counted=is_counted),
             stall_limit=job.stall_limit,
             replaces_evicted=job.replaces_workers,
-            replaces_any=job.replaces_workers and job.is_watched,
+            replaces_any=job.replaces_workers and job.leaves_nodes,
+            replaces_lead=self._can_hand_over(),
         )
 
+    def _can_hand_over(self) -> bool:
+        is_late = now() > self._terminated_at + self._job.grace - _HANDOVER_SECONDS
+        is_possible = self._job.replaces_lead and self._members.can_carry_handover
+        return is_possible and not (is_late or self._publisher.lacks_history)
+
+    async def _hand_over(self) -> int:
+        """The ranks have been stopped. Leave the job's state with the workers, for the next lead."""
+        self._console.say("the workers stay, and wait for a pod in this one's place")
+        self._set_termination_message(events.FAULTY_NODE if self._must_leave_node else events.HANDED_OVER)
+        self._publisher.note_left(self._members.own.pod, needs_successor=False)
+        self._publisher.publish()
+        handover = Handover.of(self._publisher.state, has_found_launcher=self._has_found_launcher)
+        await self._close(Bye(events.HANDED_OVER, is_final=False, handover=handover))
+        return events.SUCCESSOR_EXIT
+
+    def _take_over(self) -> None:
+        """Go on from where the last lead has stopped, once a worker has told of that."""
+        handover = self._members.handover
+        if handover is None or self._publisher.has_inherited:
+            return
+        self._publisher.inherit(handover.state)
+        self._start_run_limit()
+        if handover.has_found_launcher:
+            self._use_launcher()
+
     async def _gather(self) -> Verdict | None:
-        """Wait until every position has a worker. Returns the verdict if that will not happen."""
+        """Wait until every position has a worker with sound GPUs. Returns the verdict if that fails."""
+        while True:
+            if obstacle := await self._wait_for_workers():
+                return obstacle
+            if self._publisher.lacks_history:
+                return _NO_HISTORY
+            if not self._gpu_checks.unchecked:
+                return None
+            if obstacle := await self._check_gpus_before_run():
+                return obstacle
+
+    async def _check_gpus_before_run(self) -> Verdict | None:
+        state = self._publisher.state
+        faults = await self._gpu_checks.before_run(
+            is_restart=state.started_at is not None or state.restarts > 0,
+            give_up=lambda: bool(self._interruption or (self._members.leaving and not self._job.elastic)),
+        )
+        if not faults:
+            return None
+        evidence = Evidence(gpu_faults=list(faults.values()))
+        verdict = judge.judge(evidence)
+        policy = self._policy(is_counted=False)
+        conditions = (
+            state.failed_checks < _MOST_FAILED_CHECKS,
+            all(member.node not in state.faulty_nodes for member in faults),
+            self._members.own not in faults or self._can_leave_node(faults, policy),
+            judge.restarts_in_place(verdict, evidence, policy, leaves_nodes=True),
+        )
+        if not all(conditions):
+            return verdict
+        self._leave_nodes(list(faults), has_run=False)
+        self._publisher.publish()
+        return _HANDOVER if self._must_leave_node else None
+
+    async def _wait_for_workers(self) -> Verdict | None:
         members = self._members
         began_at = now()
         deadline = began_at + (self._job.start_timeout or float("inf"))
         notice_at = began_at + _FIRST_NOTICE_SECONDS
         while True:
+            self._take_over()
             self._blame_own_node_if_cut_off()
             departures = [member.departure for member in members.leaving if member.departure]
-            final = [each for each in departures if not judge.is_replaced(each, self._policy())]
+            policy = self._policy() if departures or self._interruption else Policy()
+            final = [each for each in departures if not judge.is_replaced(each, policy)]
+            is_terminated = self._interruption is not None and self._interruption.word == events.TERMINATED
+            if is_terminated and policy.replaces_lead and not final:
+                self._dismiss_leaving()
+                return _HANDOVER
             if self._interruption or (final and not self._job.elastic):
                 return judge.judge(Evidence(departures=final, interruption=self._interruption))
             if departures:
@@ -149,18 +264,23 @@ class Lead:
         self._console.say(f"waiting for {count}; {self._job.name}-{name}{self._host.why_missing(name)}")
 
     def _start_run(self) -> Run:
-        if self._publisher.state.started_at is None and self._job.run_limit:
-            asyncio.get_running_loop().call_later(self._job.run_limit, self._interrupt, _RUN_TIMEOUT)
         if self._publisher.state.phase != events.RUNNING:
             self._publisher.resume()
+        self._start_run_limit()
         self._set_termination_message("")
-        restarts = self._publisher.state.restarts
-        run = Run(
-            self._job, self._host, self._members, self._console, self._progress, self._changes, restarts
-        )
+        self._gpu_checks.note_start()
+        tally = self._publisher.state.tally
+        run = Run(self._job, self._host, self._members, self._console, self._progress, self._changes, tally)
         self._run = run
         run.start()
         return run
+
+    def _start_run_limit(self) -> None:
+        started_at = self._publisher.state.started_at
+        if self._job.run_limit and started_at is not None and not self._has_run_limit:
+            self._has_run_limit = True
+            seconds = started_at + self._job.run_limit - self._host.unix_time()
+            asyncio.get_running_loop().call_later(seconds, self._interrupt, _RUN_TIMEOUT)
 
     def _tell_of_final_failure(self, run: Run) -> None:
         """Airflow must not take an eviction that comes while the ranks save for the cause of their end."""
@@ -199,17 +319,29 @@ class Lead:
         """The pods in which no rank may start again. If a faulty GPU's pod is not known, any may have it."""
         if verdict.cause != events.HARDWARE or "hardware" not in self._job.restart_on:
             return stuck
-        blamed = verdict.culprit.host if verdict.culprit else None
-        named = [member for member in run.positions if member.pod == blamed]
+        blamed = {fault.pod for fault in run.evidence().gpu_faults}
+        if not blamed and verdict.culprit and verdict.culprit.host:
+            blamed = {verdict.culprit.host}
+        named = [member for member in run.positions if member.pod in blamed]
         return list(dict.fromkeys((*stuck, *(named or run.positions))))
 
-    def _restarts_in_place(self, run: Run, verdict: Verdict, faulty: list[Member]) -> bool:
-        # Only a new attempt can leave the lead's node, or end the ranks of a worker without the agent.
-        if self._members.own in faulty or self._has_vacancy:
-            return False
-        if not all(member.has_agent for member in run.positions):
-            return False
-        return judge.restarts_in_place(verdict, run.evidence(), self._policy(), leaves_nodes=bool(faulty))
+    def _restarts_in_place(
+        self, run: Run, verdict: Verdict, faulty: list[Member], stuck: list[Member], policy: Policy
+    ) -> bool:
+        own = self._members.own
+        conditions = (
+            own not in faulty or (own not in stuck and self._can_leave_node(faulty, policy)),
+            not self._has_vacancy,
+            # Only a new attempt can end the ranks of a worker without the agent.
+            all(member.has_agent for member in run.positions),
+            judge.restarts_in_place(verdict, run.evidence(), policy, leaves_nodes=bool(faulty)),
+        )
+        return all(conditions)
+
+    def _can_leave_node(self, faulty: Container[Member], policy: Policy) -> bool:
+        """Whether a worker with sound GPUs stays to meet a lead on another node."""
+        sound = (member for member in self._members.workers.values() if member not in faulty)
+        return policy.replaces_lead and any(member.departure is None for member in sound)
 
     def _end_after(self, verdict: Verdict, stuck: list[Member]) -> None:
         if verdict.termination_message and not self._interruption:
@@ -229,9 +361,16 @@ class Lead:
             return replace(verdict, termination_message=events.TERMINATED)
         return verdict
 
-    def _dismiss_leaving(self, faulty: Sequence[Member] = ()) -> None:
+    def _leave_nodes(self, faulty: Sequence[Member], *, has_run: bool) -> None:
+        self._publisher.note_faulty([member.node for member in faulty], has_run=has_run)
         for member in faulty:
-            self._dismiss(member, needs_successor=_word(member) != events.WORKER_TERMINATED)
+            if member is self._members.own:
+                self._must_leave_node = True
+                continue
+            self._members.dismiss(member, events.FAULTY_NODE)
+            self._publisher.note_left(member.pod, needs_successor=_word(member) != events.WORKER_TERMINATED)
+
+    def _dismiss_leaving(self) -> None:
         for member in self._members.leaving:
             if _word(member) == events.WORKER_FENCED:
                 member.departure = None
@@ -273,8 +412,10 @@ class Lead:
         self._members.dismiss(member)
 
     def _terminate(self) -> None:
-        self._is_terminating = True
-        self._interrupt(Interruption(events.TERMINATED, "this pod was told to stop", now()))
+        self._terminated_at = min(self._terminated_at, now())
+        self._interrupt(
+            Interruption(events.TERMINATED, f"pod {self._members.own.pod} was evicted or deleted", now())
+        )
         self._changes.notify()
 
     def _interrupt(self, interruption: Interruption) -> None:
@@ -288,11 +429,9 @@ class Lead:
         self._changes.notify()
 
     def _set_termination_message(self, text: str) -> None:
-        """The number of restarts is added, since it outlasts the lead's logs there."""
-        restarts = self._publisher.state.restarts
-        if restarts > self._job.restarts:
-            text += f"{events.RESTART_COUNT}{restarts}"
-        self._host.set_termination_message(text)
+        tally = self._publisher.state.tally
+        has_restarted = tally.restarts > self._job.budget.restarts
+        self._host.set_termination_message(tally.added_to(text) if has_restarted else text)
 
     def _receive(self, member: Member, message: Message) -> None:
         if isinstance(message, messages.Data):

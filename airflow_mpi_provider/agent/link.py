@@ -11,8 +11,8 @@ from . import frames, messages
 from .messages import Credit, Data, Envelope, Heartbeat, Message
 from .waiting import now
 
-_HEARTBEAT_SECONDS = 1.5
-"""With a tick every second, this gives a heartbeat every two."""
+_HEARTBEAT_SECONDS = 0.5
+"""This gives a heartbeat at every tick."""
 _LONGEST_TICK = 5.0
 """Time in which we did not run ourselves says nothing about the other end."""
 _STARVED_SECONDS = 120.0

@@ -12,7 +12,8 @@ from .host import LeadHost
 from .job import FENCE_SILENCE, LOST_SILENCE, Job
 from .link import Connection, Link, join
 from .messages import Answer, Ask, Bye, Envelope, Hello, Message, Terminating, Welcome
-from .positions import Position, deal
+from .positions import Position, deal, group_of
+from .succession import Handover
 from .waiting import Changes, background, now
 
 _GOODBYE_SECONDS = 4.0
@@ -26,7 +27,7 @@ class Member:
     ) -> None:
         self.id = worker_id
         self.own = own
-        """The position for which its pod was made."""
+        """The position for which its pod was made. That of a pod with a new index is none of the job's."""
         self.pod = pod
         self.node = node
         self.link = Link(lambda message: receiver(self, message))
@@ -64,6 +65,8 @@ class Members:
         self.positions = positions
         self.workers: dict[str, Member] = {}
         """Those that have called and have not been dismissed, by their ids."""
+        self.handover: Handover | None = None
+        """What the last lead has left with the workers."""
         self._job = job
         self._host = host
         self._changes = changes
@@ -71,7 +74,9 @@ class Members:
         self._departed = departed
         self._id = host.new_id()
         self._by_name = {position.name: position for position in positions}
+        self._by_group = {position.group: position for position in positions}
         self._held: dict[Position, str] = {}
+        self._in_run_by_name: dict[str, Member] = {}
         self._goodbye: Bye | None = None
 
     def start(self, own_pod: Link) -> None:
@@ -92,17 +97,33 @@ class Members:
         dealt = self._dealt()
         return [position for position in self.positions if position not in dealt]
 
+    @property
+    def can_carry_handover(self) -> bool:
+        """Whether a worker will stay to meet the next lead."""
+        staying = [member for member in self.workers.values() if not member.departure]
+        is_heard = any(each.link.is_connected and not each.is_out_of_touch for each in staying)
+        return is_heard and all(member.has_agent for member in staying)
+
+    def renamed_hosts(self) -> dict[str, str]:
+        """For each position that a pod of another name holds, the two host names."""
+        names = {position.name: self.workers[worker].own.name for position, worker in self._held.items()}
+        names[f"{self.own.own.name}-0"] = f"{self.own.own.name}-{self._host.identity.pod_index}"
+        prefix = f"{self._job.name}-"
+        return {prefix + first: prefix + current for first, current in names.items() if first != current}
+
     def deal(self) -> dict[Member, Position]:
         """Fix the positions for a run. They come in the order of their ranks."""
         self._held = self._dealt()
         workers = {self.workers[self._held[each]]: each for each in self.positions if each in self._held}
+        self._in_run_by_name = {position.name: member for member, position in workers.items()}
+        self._in_run_by_name.update({member.own.name: member for member in workers})
         return {self.own: self.own.own, **workers}
 
     def _dealt(self) -> dict[Position, str]:
         present = {member.id: member.own for member in self.workers.values() if not member.departure}
         # A pod's own variables and host name may give its number, and then no other pod can stand in for it.
-        is_flexible = not self._job.has_launcher and not self._job.prints_in_pods
-        return deal(self.positions if is_flexible else (), present, self._held)
+        is_flexible = self._job.renumbers_workers or not (self._job.has_launcher or self._job.prints_in_pods)
+        return deal(self.positions, present, self._held, is_flexible=is_flexible)
 
     async def ask(
         self,
@@ -122,14 +143,14 @@ class Members:
         await self._changes.until(is_done, seconds)
         return {member: member.answers[task] for member in asked if task in member.answers}
 
-    def dismiss(self, member: Member) -> None:
-        member.link.send(Bye(events.REPLACED, is_final=True))
+    def dismiss(self, member: Member, word: str = events.REPLACED) -> None:
+        member.link.send(Bye(word, is_final=True))
         member.is_lost = True
         self.workers.pop(member.id, None)
 
-    async def say_goodbye(self, *, is_final: bool) -> None:
+    async def say_goodbye(self, goodbye: Bye) -> None:
         """Return when the workers have hung up."""
-        self._goodbye = Bye(events.RELEASED, is_final)
+        self._goodbye = goodbye
         for member in self.workers.values():
             member.link.send(self._goodbye)
 
@@ -139,7 +160,7 @@ class Members:
         await self._changes.until(have_hung_up, _GOODBYE_SECONDS)
 
     def admit(self, connection: Connection, hello: Hello) -> None:
-        position = self._by_name.get(hello.name)
+        position = self._made_for(hello.name)
         if position is None:
             connection.abort()
             return
@@ -147,15 +168,29 @@ class Members:
         if member is None and hello.lead_id is None and self._goodbye is None:
             member = Member(hello.worker_id, position, hello.pod, hello.node, self._receive)
             self.workers[member.id] = member
+            self._take_over(hello)
         if member is None or member.is_lost:
             refusal = self._goodbye or Bye(events.REPLACED, is_final=True)
-            connection.send(Envelope(Welcome(self._id, *refusal)))
+            connection.send(Envelope(Welcome(self._id, refusal.termination_message, refusal.is_final)))
             connection.receiver = lambda _: None
             return
         connection.send(Envelope(Welcome(self._id)))
         connection.on_close = self._changes.notify
         member.link.attach(connection)
         self._changes.notify()
+
+    def _made_for(self, name: str) -> Position | None:
+        if name in self._by_name or not self._job.renumbers_workers:
+            return self._by_name.get(name)
+        alike = self._by_group.get(group_of(name))
+        return alike._replace(name=name) if alike else None
+
+    def _take_over(self, hello: Hello) -> None:
+        """Learn what a worker knows from the last lead."""
+        if hello.position in self._by_name:
+            self._held.setdefault(self._by_name[hello.position], hello.worker_id)
+        if hello.handover and self.handover is None:
+            self.handover = Handover(*hello.handover)
 
     def admit_plain(self, name: str, link: Link) -> Callable[[], None]:
         host_name = f"{self._job.name}-{name}"
@@ -169,11 +204,13 @@ class Members:
         return lambda: self._lose(member, events.WORKER_LOST)
 
     def link_to(self, name: str) -> Link | None:
-        member = self.workers.get(self._held.get(self._by_name[name], "")) if name in self._by_name else None
-        return member.link if member else None
+        # A copy of the hostfile that `setup` has made still has the positions' names.
+        member = self._in_run_by_name.get(name)
+        return member.link if member and member.id in self.workers else None
 
-    def has_worker(self, name: str) -> bool:
-        return any(member.own.name == name and not member.departure for member in self.workers.values())
+    def needs_worker(self, name: str) -> bool:
+        present = [member for member in self.workers.values() if not member.departure]
+        return all(member.own.name != name for member in present) and bool(self.vacant)
 
     def note_departure(self, member: Member, word: str, began_at: float) -> None:
         """A worker that has lost touch for a while may leave for good afterwards."""
@@ -200,7 +237,14 @@ class Members:
 
     def _has_successor(self, member: Member) -> bool:
         others = (other for other in self.workers.values() if other is not member and not other.is_lost)
-        return any(other.own == member.own and other.link.is_connected for other in others)
+        return any(other.link.is_connected and self._succeeds(other, member) for other in others)
+
+    def _succeeds(self, other: Member, member: Member) -> bool:
+        if not self._job.renumbers_workers:
+            return other.own == member.own
+        # Such a Job uses an index again after a crash too, so only a new index shows a disruption.
+        is_spare = other.id not in self._held.values() and member.id in self._held.values()
+        return is_spare and other.own.group == member.own.group and other.own != member.own
 
     async def _tick(self) -> None:
         while True:
@@ -216,7 +260,7 @@ class Members:
         if link.silence > LOST_SILENCE:
             self._lose(member, events.WORKER_SILENT if link.is_connected else events.WORKER_LOST)
         elif not link.is_connected and link.silence > 1 and self._has_successor(member):
-            # Its node has closed the connection and another pod has its name, so its container has ended.
+            # Its node has closed the connection and its successor is here, so its container has ended.
             self._lose(member, events.WORKER_LOST)
         elif link.undelivered > LOST_SILENCE and self._goodbye is None:
             # It does not hear us, and is about to end. Only its silence proves that its ranks have stopped.

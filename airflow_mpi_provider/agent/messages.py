@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence, Union, get_args
+from typing import Any, Mapping, NamedTuple, Sequence, Union, get_args
 
 from . import frames
 
@@ -12,6 +12,9 @@ KILL = "kill"
 FREEZE = "freeze"
 STACKS = "stacks"
 SAMPLE = "sample"
+CHECK_BEFORE_START = "check-before-start"  # This and the next two check the GPUs.
+CHECK_BEFORE_RESTART = "check-before-restart"
+CHECK_AFTER_RUN = "check-after-run"
 CATCH_UP = "catch-up"  # There is nothing to do. The answer arrives after all that the pod has sent before.
 
 OUTPUT = "output"
@@ -22,12 +25,16 @@ class Hello(NamedTuple):
     """A worker's first message on each connection."""
 
     name: str
-    """The position for which its pod was made."""
+    """The end of its pod's host name."""
     pod: str
     node: str
     worker_id: str
     lead_id: str | None
     """The lead that has taken it in, if one has."""
+    position: str = ""
+    """The name of the position that it held in its last run."""
+    handover: Sequence[Any] | None = None
+    """The fields of the last `succession.Handover` that it was given."""
 
 
 class Welcome(NamedTuple):
@@ -63,7 +70,8 @@ class Credit(NamedTuple):
 class Begin(NamedTuple):
     """The lead starts a run, and gives the pod its position in that."""
 
-    restarts: int
+    tally: Sequence[Any]
+    """The fields of an `events.Tally`."""
     name: str
     role: int
     role_index: int
@@ -75,6 +83,8 @@ class Begin(NamedTuple):
     port: int
     is_per_pod: bool
     """The command runs once in each pod, also where the job's first plan said otherwise."""
+    renamed_hosts: Mapping[str, str]
+    """For each host of the job's first hostfile that has gone, the host that has taken its place."""
 
 
 class RankStarted(NamedTuple):
@@ -134,6 +144,8 @@ class Bye(NamedTuple):
     termination_message: str
     is_final: bool
     """No other try of the lead follows."""
+    handover: Sequence[Any] | None = None
+    """The fields of a `succession.Handover`, for the next lead."""
 
 
 class RunCommand(NamedTuple):

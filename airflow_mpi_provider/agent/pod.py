@@ -7,6 +7,7 @@ from typing import Any, Mapping
 
 from . import frames, messages
 from .console import Console
+from .events import Tally
 from .facts import Process
 from .host import Host, RankStart
 from .job import BY_LAUNCHER, PER_RANK, Job
@@ -21,7 +22,9 @@ _MAX_ANSWER_BYTES = frames.MAX_BYTES - 1024
 class Pod:
     def __init__(self, job: Job, host: Host, console: Console) -> None:
         self.link = Link(self.receive)
-        self.restarts = job.restarts
+        self.tally = Tally(job.budget.restarts, job.budget.uncounted)
+        self.position = ""
+        """The name of the position that it had in its last run."""
         self.has_run = False
         """A run has begun here, and its processes have not been killed."""
         self._job = job
@@ -133,6 +136,11 @@ class Pod:
             self._programs.freeze()
         elif task == messages.STACKS:
             value = await self._programs.stacks()
+        elif task in (messages.CHECK_BEFORE_START, messages.CHECK_BEFORE_RESTART):
+            is_restart = task == messages.CHECK_BEFORE_RESTART
+            value = await self._host.gpus.check_before_run(follows_other_ranks=is_restart)
+        elif task == messages.CHECK_AFTER_RUN:
+            value = await self._host.gpus.check_after_run()
         link.send(Answer(task, value))
 
     def _begin(self, begin: Begin) -> None:
@@ -140,11 +148,14 @@ class Pod:
             self._job = self._job.with_launcher()
         self._holds_exits = True
         role = self._job.roles[begin.role]
-        self.restarts = begin.restarts
+        self.tally = Tally(*begin.tally)
+        self.position = begin.name
         self.has_run = True
         self._role_decides = role.decides or role.start == BY_LAUNCHER
         self._draining = None
-        self._programs.begin(begin.restarts, owns_shared_memory=role.owns_shared_memory)
+        if self._job.renumbers_workers and self._job.has_launcher:
+            self._host.rename_hosts(begin.renamed_hosts)
+        self._programs.begin(self.tally.restarts, owns_shared_memory=role.owns_shared_memory)
         if role.start == BY_LAUNCHER:
             self._running = background(self._programs.host_ranks())
         else:
@@ -165,7 +176,7 @@ class Pod:
         host = f"[{begin.address}]" if ":" in begin.address else begin.address
         return {
             "job": self._job.name,
-            "restarts": begin.restarts,
+            "restarts": self.tally.restarts,
             "rank": begin.first_rank + local_rank,
             "size": begin.size,
             "local_rank": local_rank,

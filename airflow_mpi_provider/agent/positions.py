@@ -17,6 +17,15 @@ class Position(NamedTuple):
     index: int  # type: ignore[assignment]
     """Its number within that role."""
 
+    @property
+    def group(self) -> str:
+        return group_of(self.name)
+
+
+def group_of(name: str) -> str:
+    """Pods whose names differ only in their numbers are alike."""
+    return name.rpartition("-")[0]
+
 
 def worker_positions(job: Job) -> list[Position]:
     return [
@@ -27,7 +36,11 @@ def worker_positions(job: Job) -> list[Position]:
 
 
 def deal(
-    positions: Sequence[Position], workers: Mapping[str, Position], held: Mapping[Position, str]
+    positions: Sequence[Position],
+    workers: Mapping[str, Position],
+    held: Mapping[Position, str],
+    *,
+    is_flexible: bool = True,
 ) -> dict[Position, str]:
     """Give each position a worker, as far as there are workers. The others are spares.
 
@@ -35,21 +48,24 @@ def deal(
     >>> deal([first, second], {"old": first, "new": first}, {first: "old"}) == {first: "old", second: "new"}
     True
 
-    :param workers: the position for which each worker's pod was made, by the worker's id.
+    :param workers: the position for which each worker's pod was made, by the worker's id. That of a pod
+        with a new index is none of the job's.
     :param held: the workers' ids in the last run.
+    :param is_flexible: a worker may take another position than its own.
     """
     dealt = {position: worker for position, worker in held.items() if worker in workers}
     placed = set(dealt.values())
+    known = set(positions)
     spares = []
     for worker, own in workers.items():
         if worker in placed:
             continue
-        if own in dealt:
+        if own in dealt or own not in known:
             spares.append(worker)
         else:
             dealt[own] = worker
-    for worker in spares:
-        vacant = (each for each in positions if each not in dealt and each.role == workers[worker].role)
+    for worker in spares if is_flexible else ():
+        vacant = (each for each in positions if each not in dealt and each.group == workers[worker].group)
         if position := next(vacant, None):
             dealt[position] = worker
     return dealt

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Sequence
 
 from . import channel, events
+from .budget import Budget
 from .console import Console
 from .events import AgentState, Fault, Hang, ReturnValue, Verdict
 from .host import LeadHost
@@ -31,7 +32,13 @@ _MAX_REASON = 700
 
 class Publisher:
     def __init__(self, job: Job, host: LeadHost, console: Console, progress: Progress) -> None:
-        self.state = AgentState(events.WAITING, pod=host.identity.pod, restarts=job.restarts)
+        self.state = AgentState(
+            events.WAITING,
+            pod=host.identity.pod,
+            restarts=job.budget.restarts,
+            uncounted=job.budget.uncounted,
+        )
+        self.has_inherited = False
         self._job = job
         self._host = host
         self._console = console
@@ -39,13 +46,27 @@ class Publisher:
         self._repeating: asyncio.Future[None] | None = None
         self._published_at = now()
 
+    @property
+    def budget(self) -> Budget:
+        return self._job.budget._replace(restarts=self.state.restarts, uncounted=self.state.uncounted)
+
+    @property
+    def lacks_history(self) -> bool:
+        """This lead follows another, and has yet to learn that one's state. Until then it publishes none."""
+        return self._job.replaces_lead and self._host.identity.pod_index > 0 and not self.has_inherited
+
+    def inherit(self, state: AgentState) -> None:
+        self.state = replace(state, pod=self.state.pod, number=max(state.number, self.state.number))
+        self.has_inherited = True
+        self.publish()
+
     def start(self) -> None:
         self.publish()
         self._repeating = background(self._repeat())
 
     def resume(self) -> None:
         """The ranks start, for the first time or after a fault."""
-        state = replace(self.state, phase=events.RUNNING, replace=(), hang=None)
+        state = replace(self.state, phase=events.RUNNING, replace=(), hang=None, failed_checks=0)
         moment = self._host.unix_time()
         if state.started_at is None:
             state = replace(state, started_at=moment)
@@ -54,6 +75,7 @@ class Publisher:
             state = replace(
                 state,
                 restarts=state.restarts + 1,
+                uncounted=state.uncounted + (not fault.is_counted),
                 faults=(*state.faults[:-1], fault),
                 lost_seconds=state.lost_seconds + moment - fault.began_at,
             )
@@ -67,19 +89,30 @@ class Publisher:
         )
         self.publish()
 
-    def restart(self, verdict: Verdict, noticed_at: float) -> None:
-        """The ranks have been stopped, and will start again."""
-        earlier = self.state.faults[-1].resumed_at if self.state.faults else self.state.started_at
+    def withdraw_failure(self) -> None:
+        """The failure that was told has turned out to allow a restart."""
+        if self.state.verdict:
+            self.state = replace(self.state, verdict=None, failed_at=None)
+            self.publish()
+
+    def fault(self, verdict: Verdict, noticed_at: float) -> Fault:
+        """The record of a verdict on the current run, in case the ranks start again."""
+        resumed_at = self.state.tally.resumed_at
         began_at = self._unix_time(
             noticed_at if verdict.began_at is None else min(verdict.began_at, noticed_at)
         )
-        fault = Fault(
+        return Fault(
             cause=verdict.cause,
             reason=verdict.reason[:_MAX_REASON],
             restart=self.state.restarts,
-            began_at=max(began_at, earlier or 0),
+            began_at=max(began_at, resumed_at),
             at=self._unix_time(noticed_at),
+            is_counted=self.budget.counts(verdict.cause, began_at - resumed_at),
+            uncounted=self.state.uncounted,
         )
+
+    def restart(self, fault: Fault) -> None:
+        """The ranks have been stopped, and will start again."""
         faults = (*self.state.faults, fault)[-_MAX_FAULTS:]
         self.state = replace(self.state, phase=events.RESTARTING, faults=faults, verdict=None, failed_at=None)
         self.publish()
@@ -88,6 +121,14 @@ class Publisher:
         self.state = replace(self.state, left=(*self.state.left, pod)[-_MAX_LEFT:])
         if needs_successor:
             self.state = replace(self.state, replace=(*self.state.replace, pod)[-_MAX_LEFT:])
+
+    def note_faulty(self, nodes: Sequence[str], *, has_run: bool) -> None:
+        """:param has_run: ranks have failed there. Otherwise the check before their start has."""
+        self.state = replace(
+            self.state,
+            faulty_nodes=tuple(dict.fromkeys((*self.state.faulty_nodes, *nodes)))[-_MAX_LEFT:],
+            failed_checks=self.state.failed_checks + (not has_run),
+        )
 
     def note_hang(self, hang: Hang | None) -> None:
         if hang != self.state.hang:
@@ -124,7 +165,7 @@ class Publisher:
             self._console.write(f"{AGAIN}::result::{text}\n".encode())
 
     def publish(self) -> None:
-        if self._job.alone:
+        if self._job.alone or self.lacks_history:
             return
         text = self._encoded_state()
         self._host.write_state(text)
@@ -146,7 +187,8 @@ class Publisher:
     async def _repeat(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            if self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS:
+            is_due = self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS
+            if is_due and not self.lacks_history:
                 self._host.write_state(self._encoded_state())
 
     def _in_unix_time(self, verdict: Verdict) -> Verdict:

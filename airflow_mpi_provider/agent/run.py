@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import math
 from dataclasses import replace
-from typing import Callable
+from typing import Callable, Sequence
 
 from . import culprits, events, hangs, judge, messages
 from .console import Console
-from .events import Hang, Interruption, Verdict
+from .events import GpuFault, Hang, Interruption, Tally, Verdict
 from .facts import Process
 from .host import LeadHost
 from .inspection import Inspection
@@ -25,7 +25,7 @@ from .waiting import Changes, background, now
 _REACHABLE_SILENCE = 5.0
 _EARLY_EXIT_SECONDS = 30.0
 _LAST_OUTPUT_SECONDS = 1.0
-_PAUSE_SILENCE = FENCE_SILENCE - 5
+_PAUSE_SILENCE = FENCE_SILENCE - 4
 """A worker can count its silence from a few seconds earlier than the lead does."""
 _CATCH_UP_SECONDS = LOST_SILENCE + 5
 """This outlasts any cut that a worker survives."""
@@ -42,7 +42,7 @@ class Run:
         console: Console,
         progress: Progress,
         changes: Changes,
-        restarts: int,
+        tally: Tally,
     ) -> None:
         self.positions: dict[Member, Position] = {}
         """The pods that take part."""
@@ -53,7 +53,7 @@ class Run:
         self._console = console
         self._progress = progress
         self._changes = changes
-        self._restarts = restarts
+        self._tally = tally
         self._evidence = Evidence()
         self._port = 0 if job.has_launcher else job.ranks_port or host.free_port()
         self._started: dict[str, Member] = {}
@@ -84,13 +84,14 @@ class Run:
         dealt = self._members.deal()
         roles = self._job.roles
         size = sum(roles[position.role].ranks for position in dealt.values())
+        renamed_hosts = self._members.renamed_hosts() if self._job.has_launcher else {}
         first_rank = 0
         for number, (member, position) in enumerate(dealt.items()):
             if member not in self.positions:
                 self.positions[member] = position
                 self._labels[member] = set()
                 begin = Begin(
-                    restarts=self._restarts,
+                    tally=self._tally,
                     name=position.name,
                     role=position.role,
                     role_index=position.index,
@@ -101,12 +102,16 @@ class Run:
                     address=self._host.identity.address,
                     port=self._port,
                     is_per_pod=roles[position.role].start == PER_POD,
+                    renamed_hosts=renamed_hosts,
                 )
                 member.link.send(begin)
             first_rank += roles[position.role].ranks
 
     def interrupt(self, interruption: Interruption) -> None:
         self._evidence = replace(self._evidence, interruption=interruption)
+
+    def add_gpu_faults(self, faults: Sequence[GpuFault]) -> None:
+        self._evidence = replace(self._evidence, gpu_faults=faults)
 
     def receive(self, member: Member, message: Message) -> None:
         if member not in self.positions:
@@ -127,7 +132,7 @@ class Run:
             self._console.say(
                 f"the ranks in {member.pod} have ended; stopping what they left in the background"
             )
-        elif isinstance(message, messages.Fenced) and message.restarts == self._restarts:
+        elif isinstance(message, messages.Fenced) and message.restarts == self._tally.restarts:
             self._members.note_departure(member, events.WORKER_FENCED, now() - message.silence)
 
     def _probed(self, member: Member, process: Process) -> None:

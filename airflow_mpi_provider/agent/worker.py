@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Any, Sequence
 
 from . import events
 from .console import Console
@@ -18,6 +19,9 @@ _REDIAL_SECONDS = 5.0
 _ANSWER_SECONDS = 3.0
 """How long a worker that is told to stop waits for the lead's order to drain."""
 _WELCOME_SECONDS = 5.0
+_EXIT_SECONDS = 0.5
+"""A worker ends this long before its grace period does, since its Job waits after a pod that was killed."""
+_GIVEN_UP = (events.REPLACED, events.FAULTY_NODE)
 
 
 class Worker:
@@ -35,30 +39,48 @@ class Worker:
         """That lead has said goodbye, but still answers for as long as it writes its log."""
         self._goodbye: Bye | None = None
         self._dial_error = "no answer yet"
+        self._handover: Sequence[Any] | None = None
         self._is_terminating = False
+        self._has_lost_lead = False
+        """Its Job stops it when another worker has ended for that reason. It still has to report the loss."""
 
     async def run(self) -> int:
         """Returns the exit code."""
         self._host.on_sigterm(self._terminate)
         await self._pod.listen()
         ending = await self._serve_leads()
-        if self._job.keeps_workers and ending != events.REPLACED:
+        if self._job.keeps_workers and ending not in _GIVEN_UP:
             await self._changes.until(lambda: self._is_terminating)
         await self._console.close(in_cluster=self._job.in_cluster)
-        self._set_termination_message(events.TERMINATED if self._is_terminating else ending)
-        return events.SIGTERM_EXIT if self._is_terminating else 0
+        if self._is_terminating and not self._has_lost_lead:
+            ending = events.TERMINATED
+        self._set_termination_message(ending)
+        return self._exit_code(ending)
+
+    def _exit_code(self, ending: str) -> int:
+        if not self._job.renumbers_workers:
+            return events.SIGTERM_EXIT if self._is_terminating else 0
+        if self._is_terminating or ending == events.CUT_OFF:
+            return events.SUCCESSOR_EXIT
+        # After 0 the Job stops all its pods. After 143 it waits, while Airflow keeps it off this node.
+        return events.SIGTERM_EXIT if ending in _GIVEN_UP else 0
 
     async def _serve_leads(self) -> str:
-        """Serve each try of the lead, and return the termination message."""
+        """Serve each try of the lead and each of its successors, and return the termination message."""
         ending = ""
-        for _ in range(self._job.backoff_limit + 1):
+        tries = 0
+        while tries <= self._job.backoff_limit:
             goodbye = await self._serve_lead()
             if goodbye is None:
                 break
             ending = goodbye.termination_message
             if goodbye.is_final or self._is_terminating:
                 break
-        return ending
+            if ending == events.HANDED_OVER:
+                self._handover = goodbye.handover or self._handover
+            else:
+                tries += 1
+        return events.LEAD_LOST if ending == events.HANDED_OVER else ending
 
     async def _serve_lead(self) -> Bye | None:
         """Returns None if no lead has answered."""
@@ -90,6 +112,7 @@ class Worker:
             link.tick()
             self._changes.notify()
             if self._is_terminating and self._pod.is_drained and link.silence > 2 * _ANSWER_SECONDS:
+                self._has_lost_lead = self._job.renumbers_workers and is_fenced
                 return Bye(events.LEAD_LOST, is_final=True)
             if link.silence <= FENCE_SILENCE:
                 is_fenced = False
@@ -98,12 +121,13 @@ class Worker:
                 self._fence(link)
                 reaches_cluster = background(self._reaches_cluster())
             elif link.silence > LEAD_LOST_SILENCE and reaches_cluster:
+                self._has_lost_lead = self._job.renumbers_workers and await reaches_cluster
                 return Bye(events.LEAD_LOST if await reaches_cluster else events.CUT_OFF, is_final=False)
 
     def _fence(self, link: Link) -> None:
         """Kill the ranks, since the lead is about to start others. If it comes back, it restarts them."""
         if self._pod.has_run:
-            link.send(Fenced(self._pod.restarts, link.silence))
+            link.send(Fenced(self._pod.tally.restarts, link.silence))
             background(self._pod.kill())
 
     async def _reaches_cluster(self) -> bool:
@@ -127,12 +151,17 @@ class Worker:
         self._pod.link.send(Terminating())
         self._changes.notify()
         # The lead answers at once. If it cannot be heard, the ranks here must still have their warning.
-        asyncio.get_running_loop().call_later(_ANSWER_SECONDS, lambda: background(self._pod.drain()))
+        loop = asyncio.get_running_loop()
+        loop.call_later(_ANSWER_SECONDS, lambda: background(self._pod.drain()))
+        if self._job.renumbers_workers:
+            loop.call_later(
+                self._job.grace - _EXIT_SECONDS, self._receive, Bye(events.REPLACED, is_final=True)
+            )
 
     def _set_termination_message(self, word: str) -> None:
-        if self._pod.restarts > self._job.restarts:
-            word += f"{events.RESTART_COUNT}{self._pod.restarts}"
-        self._host.set_termination_message(word)
+        tally = self._pod.tally
+        has_restarted = tally.restarts > self._job.budget.restarts
+        self._host.set_termination_message(tally.added_to(word) if has_restarted else word)
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Bye):
@@ -151,7 +180,8 @@ class Worker:
             except (OSError, asyncio.TimeoutError) as error:
                 self._dial_error = str(error) or "timed out"
                 # Calls are frequent at first, when start-up time counts. A large job slows down sooner.
-                is_eager = (now() - began_at) * pods < 120
+                # After a cut, each moment counts toward the silence.
+                is_eager = (now() - began_at) * pods < 120 or self._lead_id is not None
                 await asyncio.sleep(0.1 if is_eager else 1)
 
     async def _connect(self, link: Link) -> None:
@@ -159,8 +189,11 @@ class Worker:
         connection.receiver = lambda envelope: self._receive_welcome(link, connection, envelope.message)
         connection.on_close = self._changes.notify
         identity = self._host.identity
+        hello = Hello(self._name, identity.pod, identity.node, self._id, self._lead_id)
+        if self._lead_id is None and self._handover:
+            hello = hello._replace(position=self._pod.position, handover=self._handover)
         try:
-            connection.send(Envelope(Hello(self._name, identity.pod, identity.node, self._id, self._lead_id)))
+            connection.send(Envelope(hello))
             await self._changes.until(
                 lambda: link.connection is connection or not connection.is_open, _WELCOME_SECONDS
             )

@@ -9,7 +9,7 @@ from airflow_mpi_provider._python import StrEnum
 from airflow_mpi_provider.agent import job as agent
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
-from airflow_mpi_provider.job.stored.tracking import Roles
+from airflow_mpi_provider.job.stored.tracking import Attempt, Roles
 
 HOSTFILE = "/etc/mpi/hostfile"
 """The path by which a user's command finds the hostfile, on every back end."""
@@ -168,11 +168,12 @@ def _carrying_out(planned: RolePlan, role: agent.Role) -> agent.Role:
 
 
 def agent_job(
-    spec: JobSpec, plan: LaunchPlan, name: str, roles: Sequence[agent.Role], restarts: int
+    spec: JobSpec, plan: LaunchPlan, name: str, roles: Sequence[agent.Role], attempt: Attempt
 ) -> agent.Job:
     """The agent's settings, as far as they are the same on every back end."""
     proof = plan.proof if spec.inspect_ranks else None
     with_launcher = plan.with_launcher
+    budget = spec.budget(attempt)
     return agent.Job(
         name=name,
         roles=roles,
@@ -181,8 +182,7 @@ def agent_job(
         progress_pattern=spec.progress_pattern,
         metric_patterns=spec.metric_patterns,
         restart_on=spec.restart_on,
-        restarts=restarts,
-        max_restarts=spec.max_restarts if plan.restarts_in_place else restarts,
+        budget=budget if plan.restarts_in_place else budget.used_up(),
         custom_launcher=plan.custom_launcher,
         elastic=spec.elastic,
         ranks_port=plan.port or 0,

@@ -1,12 +1,13 @@
 """The one renderer: from a spec, whether it came from parameters or a manifest, to a plan."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TypeGuard
 
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import BackendName
 from airflow_mpi_provider.job.stored.tracking import Attempt, Record
 from airflow_mpi_provider.kubernetes.controllers import NATIVE, candidates
@@ -27,6 +28,7 @@ from airflow_mpi_provider.kubernetes.manifests import (
     references,
 )
 from airflow_mpi_provider.kubernetes.render import pod_template, scheduling, storage, tensorboard
+from airflow_mpi_provider.kubernetes.render.blocker import blocker
 from airflow_mpi_provider.kubernetes.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
 from airflow_mpi_provider.kubernetes.render.pods import Pods
@@ -49,6 +51,8 @@ class Target:
     """The LocalQueue into which Kueue puts a Job that names none."""
     container_minimum: Mapping[str, str] | None = None
     """The least resources that the namespace's LimitRanges allow a container. None if it has none."""
+    has_success_policy: bool = True
+    """The cluster's Jobs know ``successPolicy``."""
 
     def controller(self, spec: JobSpec) -> Controller:
         """:raises InvalidJobError: if there is no such version."""
@@ -118,7 +122,7 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         assert isinstance(controller, TemplateWrapper)
         launch = Launch(context, all_pods, plan, controller.network_for(context.groups))
         fields, children = _launched(context, all_pods, controller, launch)
-        known |= {"agent": launch.has_events, "replaces_workers": launch.replaces_workers}
+        known |= {"agent": launch.has_events, **asdict(launch.replacement)}
 
     record = _record(spec, context, controller).model_copy(update=known)
     is_pod_group = controller.queues_pods(context)
@@ -137,6 +141,17 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         shared,
         release=controller.root_is_lead_job and (is_pod_group or not queue_labels),
         avoids_default_queue=is_pod_group and target.default_queue is not None,
+        blockers=_blockers(context, controller, metadata, all_pods[0]),
+    )
+
+
+def _blockers(
+    context: RenderContext, controller: Controller, root: Manifest, lead: Pods
+) -> tuple[Manifest, ...]:
+    selector = tracking.JOB if controller.labels_pods else controller.name_labels[0]
+    return tuple(
+        blocker(root, lead.template, node, selector, context.container_minimum)
+        for node in context.attempt.avoid_nodes
     )
 
 
@@ -159,7 +174,15 @@ def _context(spec: JobSpec, attempt: Attempt, target: Target, controller: Contro
         groups = tuple(references.for_this_run(group, manifest, root_name) for group in groups)
     queue = scheduling.queue_labels(spec, target.default_queue).get(scheduling.QUEUE)
     return RenderContext(
-        spec, attempt, target.namespace, name, root_name, groups, queue, target.container_minimum
+        spec,
+        attempt,
+        target.namespace,
+        name,
+        root_name,
+        groups,
+        queue,
+        target.container_minimum,
+        target.has_success_policy,
     )
 
 

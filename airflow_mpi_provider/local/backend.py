@@ -10,7 +10,7 @@ from airflow_mpi_provider.job.backend_values import JobPlan, Log, LogQuery
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored.status import Cursor, JobRef, Outcome, Progress
 from airflow_mpi_provider.job.stored.tracking import Attempt
-from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
+from airflow_mpi_provider.kubernetes.states.snapshot import JobObject, Pod, Snapshot
 from airflow_mpi_provider.local.local_job import LocalJob
 from airflow_mpi_provider.local.local_plan import LocalPlan, plan_locally
 from airflow_mpi_provider.local.log_file import read_log
@@ -103,8 +103,17 @@ class LocalBackend:
     async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
         """A local job is in no queue."""
 
-    async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
+    async def replace(self, snapshot: Snapshot, pod: Pod) -> None:
         raise InvalidJobError("A local job has no other node to go to.")
+
+    async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
+        raise InvalidJobError("A local job has no Job that makes its pods.")
+
+    async def is_node_coming(self, snapshot: Snapshot, pod: Pod) -> bool:
+        return False
+
+    async def unblock_nodes(self, ref: JobRef) -> None:
+        """A local job is kept off no node."""
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         """Nothing is kept beyond `open`."""

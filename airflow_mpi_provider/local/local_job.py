@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from airflow_mpi_provider.agent.events import split_restart_count
+from airflow_mpi_provider.agent.events import split_tally
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.stored.status import JobRef
@@ -149,14 +149,14 @@ class LocalJob:
             self.update()
 
     def _ended_container(self, pod: Pod, change: PodChange) -> Container:
-        message, restarts = split_restart_count(self.pod_folders[pod.name].termination_message())
+        message, tally = split_tally(self.pod_folders[pod.name].termination_message())
         return replace(
             pod.main,
             state="terminated",
             exit_code=change.exit_code,
             finished_at=change.at,
             message=change.error or message,
-            job_restarts=restarts,
+            tally=tally,
         )
 
 

@@ -210,8 +210,9 @@ class _Planner:
 
     def _agent_job(self, launch: Launch) -> agent.Job:
         spec = self._spec
-        job = agent_job(spec, self._launch_plan, self._name, launch.roles, self._attempt.restarts)
+        job = agent_job(spec, self._launch_plan, self._name, launch.roles, self._attempt)
         return job._replace(
+            checks_gpus=bool(self._groups[0].resources.gpus),
             in_cluster=False,
             lead_host=LOOPBACK,
             key_file=str(self._job_folder.key),

@@ -86,8 +86,17 @@ class Backend(Protocol):
     async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
         """See that these pods of an ended job, which are on dead nodes, hold no queue's quota."""
 
-    async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
-        """Start a pod in this worker's place, on none of these nodes, and delete the worker."""
+    async def replace(self, snapshot: Snapshot, pod: Pod) -> None:
+        """Keep the job off this pod's node, and delete the pod. Start a successor if its Job never will."""
+
+    async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
+        """Change how many pods one of the workers' Jobs may have."""
+
+    async def is_node_coming(self, snapshot: Snapshot, pod: Pod) -> bool:
+        """Whether an autoscaler is adding a node for this pod."""
+
+    async def unblock_nodes(self, ref: JobRef) -> None:
+        """Remove whatever keeps the job off nodes."""
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         """Have the cleaned job removed after ``keep`` seconds, where that can be left to the cluster."""

@@ -21,7 +21,7 @@ from airflow_mpi_provider.runner.report.report import diagnose
 
 T = TypeVar("T")
 
-_NAMES = ("cause", "host", "pod", "termination_message")
+_NAMES = ("cause", "host", "pod", "node", "termination_message")
 """The fields of a verdict that hold nothing of the program's output."""
 _PODS = 20
 _LINES = 2000

@@ -46,6 +46,8 @@ async def finalize(
             await backend.delete(ref)
             await _wait_until_deleted(backend, snapshot, deletion_seconds)
             return outcome
+        if outcome.avoid_nodes or outcome.restarts:
+            await backend.unblock_nodes(ref)
     policy = cleanup.effective_policy(policy or snapshot.record.clean_pod_policy, outcome)
     if policy != "None":
         await _clean(backend, snapshot, policy, outcome.avoid_nodes, deletion_seconds)

@@ -128,6 +128,7 @@ async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Sn
         update={
             "number": record.attempt,
             "restarts": record.restarts,
+            "uncounted_restarts": record.uncounted_restarts,
             "run_seconds": record.run_seconds,
             "avoid_nodes": record.avoid_nodes,
         }
@@ -155,12 +156,18 @@ def _successor(attempt: Attempt, earlier: list[JobRef], after: Outcome | None) -
     attempt = attempt.model_copy(update={"number": max(numbers, default=-1) + 1})
     if after is None or not after.will_restart:
         return attempt
-    restarts = after.restarts
-    if after.cause is not Cause.SUSPENSION:
-        restarts += 1
-    return attempt.model_copy(
-        update={"restarts": restarts, "run_seconds": after.run_seconds, "avoid_nodes": after.avoid_nodes}
-    )
+    is_suspension = after.cause is Cause.SUSPENSION
+    has_run = any(step.state is State.RUNNING and step.restart == after.restarts for step in after.timeline)
+    # A queue can take a job back before its ranks have started, and then they do not start again.
+    is_restart = has_run or not is_suspension
+    is_uncounted = is_restart and (is_suspension or not after.is_restart_counted)
+    inherited = {
+        "restarts": after.restarts + is_restart,
+        "uncounted_restarts": after.uncounted_restarts + is_uncounted,
+        "run_seconds": after.run_seconds,
+        "avoid_nodes": after.avoid_nodes,
+    }
+    return attempt.model_copy(update=inherited)
 
 
 def _attempt_number(ref: JobRef) -> int:

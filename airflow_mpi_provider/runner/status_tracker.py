@@ -35,9 +35,7 @@ class StatusTracker:
         self._timeline = list(status.timeline) if status else []
         self._seen_at = status.updated_at if status else 0.0
         self._banked_idle = self.earlier.banked_idle_seconds if self.earlier else 0.0
-        self.avoid_nodes = dict.fromkeys(
-            (*snapshot.record.avoid_nodes, *(status.avoid_nodes if status else ()))
-        )
+        self.avoid_nodes = dict.fromkeys(status.avoid_nodes if status else snapshot.record.avoid_nodes)
 
     def starting_since(self, snapshot: Snapshot, now: float) -> float | None:
         """Where the start clock would have begun, had no queue stopped it since the job last ran."""
@@ -67,8 +65,6 @@ class StatusTracker:
             self._running_since = verdict.started_at
         self._started_at = self._started_at or verdict.started_at
         self._seen_at = now
-
-        self.avoid_nodes |= dict.fromkeys(pod.node for pod in healing.to_replace(snapshot, now))
 
         restart = snapshot.record.restarts
         begun_at = (root.resumed_at or root.created_at) if root else now
@@ -127,12 +123,14 @@ class StatusTracker:
         elapsed = max(run_seconds, until - (self._started_at or until))
         lost = elapsed - run_seconds + idle
         is_restartable = healing.is_restarted(record, verdict, report)
-        has_restart_left = is_restartable and snapshot.restarts < record.max_restarts
+        is_counted = not verdict.state.terminal or healing.is_counted(snapshot, verdict, report)
+        is_allowed = verdict.cause is not Cause.SUSPENSION and snapshot.budget.allows(is_counted=is_counted)
+        has_restart_left = is_restartable and is_allowed
         is_requeued = verdict.cause is Cause.SUSPENSION and (record.max_restarts > 0 or record.requeues)
         will_restart = (has_restart_left or is_requeued) and not record.unattended
         could_restart = verdict.state is State.DISRUPTED or (is_restartable and record.max_restarts > 0)
         if report and could_restart and snapshot.ref.ours:
-            sequel = _restart_note(snapshot, verdict, will_restart)
+            sequel = _restart_note(snapshot, verdict, will_restart=will_restart, is_counted=is_counted)
             report = report.model_copy(update={"headline": f"{report.headline.rstrip('.')}; {sequel}"})
         pods = sorted(
             snapshot.pods,
@@ -145,7 +143,9 @@ class StatusTracker:
             cause=verdict.cause,
             report=report,
             restarts=snapshot.restarts,
+            uncounted_restarts=snapshot.tally.uncounted,
             will_restart=will_restart,
+            is_restart_counted=is_counted,
             started_at=self._started_at,
             finished_at=verdict.finished_at,
             updated_at=now,
@@ -169,13 +169,14 @@ class StatusTracker:
     def _nodes_to_avoid(
         self, snapshot: Snapshot, verdict: Verdict, report: FailureReport | None
     ) -> tuple[str, ...]:
-        if verdict.needs_avoided_nodes:
-            return ()
-        found = list(self.avoid_nodes)
-        if verdict.state.terminal:
-            found += nodes.silent_nodes(snapshot, verdict)
-        stuck = snapshot.agent.stuck if snapshot.agent else ()
-        found += [pod.node for pod in snapshot.pods if pod.node_fault or pod.name in stuck]
+        if not verdict.state.terminal:
+            return tuple(self.avoid_nodes)
+        agent = snapshot.agent
+        found = [*self.avoid_nodes, *nodes.silent_nodes(snapshot, verdict)]
+        given_up = (*agent.stuck, *agent.replace) if agent else ()
+        found += [pod.node for pod in snapshot.pods if pod.node_fault or pod.name in given_up]
+        if agent and agent.verdict:
+            found += [fault.node for fault in agent.verdict.gpu_faults]
         if report and report.hardware and report.node:
             found.append(report.node)
         return tuple(dict.fromkeys(filter(None, found)))
@@ -196,15 +197,15 @@ class StatusTracker:
         )
 
 
-def _restart_note(snapshot: Snapshot, verdict: Verdict, will_restart: bool) -> str:
-    record = snapshot.record
-    if record.unattended and snapshot.restarts < record.max_restarts:
+def _restart_note(snapshot: Snapshot, verdict: Verdict, *, will_restart: bool, is_counted: bool) -> str:
+    budget = snapshot.budget
+    if snapshot.record.unattended and budget.allows(is_counted=is_counted):
         return "only a task that waits for the job can make it again, and its task has wait=False"
     if not will_restart:
-        return f"no restart is left ({snapshot.restarts} of {record.max_restarts} used)"
+        return f"no restart is left ({budget.used} of {budget.max_restarts} used)"
     if verdict.cause is Cause.SUSPENSION:
         return "it starts again, without using a restart"
-    return f"restart {snapshot.restarts + 1} of {record.max_restarts} follows"
+    return budget.next_restart(is_counted=is_counted)
 
 
 def _summary(pod: Pod) -> PodSummary:

@@ -11,14 +11,15 @@ from airflow_mpi_provider import _python
 from airflow_mpi_provider.agent.output import patterns
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport, JobRef, Outcome, State, Status
-from airflow_mpi_provider.kubernetes.states import healing, nodes
+from airflow_mpi_provider.kubernetes.states import nodes
 from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
 from airflow_mpi_provider.kubernetes.states.disruption import may_have_lost_a_node
-from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot, Verdict
 from airflow_mpi_provider.runner.backend import Backend, Observation
 from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
 from airflow_mpi_provider.runner.logs import format_1
 from airflow_mpi_provider.runner.logs.reader import JobLogs
+from airflow_mpi_provider.runner.repairs import Repairs
 from airflow_mpi_provider.runner.reporter import Reporter, Throttle
 from airflow_mpi_provider.runner.status_tracker import StatusTracker
 
@@ -83,11 +84,11 @@ class _Supervisor:
         self._saved: tuple[object, ...] = ()
         self._saved_at = time.monotonic() - random.uniform(0, _REREAD_SECONDS / 2)
         self._waits = False
-        self._replaced: set[str] = set()
         self._published: State | None = None
         self._latest: tuple[Snapshot, Verdict] | None = None
         self._tracker: StatusTracker
         self._logs: JobLogs
+        self._repairs: Repairs
 
     async def look(self) -> Status:
         snapshot = await self._backend.read(self._ref, events=True)
@@ -115,7 +116,9 @@ class _Supervisor:
 
     async def _sleep(self) -> None:
         recheck_at = self._latest and self._latest[1].recheck_at
+        repair_at = self._latest and self._repairs.due_at
         delays = (
+            repair_at and repair_at - self._backend.now(),
             recheck_at and recheck_at - self._backend.now(),
             self._saving.due_in,
             self._publishing.due_in,
@@ -167,7 +170,8 @@ class _Supervisor:
         if verdict.state.terminal:
             snapshot = self._logs.informed(snapshot)
             silent = nodes.silent_nodes(snapshot, verdict)
-            self._warn_of_claims([pod for pod in snapshot.pods if pod.node in silent])
+            if warning := nodes.held_claims(pod for pod in snapshot.pods if pod.node in silent):
+                self._reporter.warn(warning)
             self._logs.abandon(silent)
             await self._logs.read_to_end(snapshot)
             self._logs.warn_of_unread_output(snapshot)
@@ -181,7 +185,8 @@ class _Supervisor:
             return await self._conclude(snapshot, verdict, report)
         self._report_state(verdict)
         self._logs.update(snapshot, follow=True)
-        await self._replace_workers(snapshot)
+        if self._waits:
+            await self._repairs.carry_out(snapshot)
         if first:
             self._saving.done(self._progress_value())
             self._saved = self._progress_value()
@@ -191,6 +196,7 @@ class _Supervisor:
 
     def _begin(self, snapshot: Snapshot) -> None:
         self._tracker = StatusTracker(snapshot)
+        self._repairs = Repairs(self._backend, self._reporter, self._tracker.avoid_nodes)
         earlier = self._tracker.earlier
         cursors = earlier.cursors if earlier and earlier.reader == self._reporter.reader else {}
         results = self._tracker.results
@@ -229,28 +235,6 @@ class _Supervisor:
                 return snapshot, verdict
         soon = self._backend.now() + _RECHECK_SECONDS
         return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
-
-    async def _replace_workers(self, snapshot: Snapshot) -> None:
-        if not self._waits:
-            return
-        for pod in healing.to_replace(snapshot, self._backend.now()):
-            if pod.uid in self._replaced:
-                continue
-            try:
-                await self._backend.replace(snapshot, pod, list(self._tracker.avoid_nodes))
-            except ClusterError as error:
-                self._reporter.warn(f"Could not replace pod {pod.name}; trying again. {error}")
-                asyncio.get_running_loop().call_later(10, self._wake.set)
-                return
-            self._replaced.add(pod.uid)
-            why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
-            self._reporter.info(f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}")
-            if not pod.node_fault and not _left_for_hardware(snapshot):
-                self._warn_of_claims([pod])
-
-    def _warn_of_claims(self, lost: list[Pod]) -> None:
-        if warning := nodes.held_claims(lost):
-            self._reporter.warn(warning)
 
     async def _diagnose(self, snapshot: Snapshot, verdict: Verdict) -> tuple[Verdict, FailureReport | None]:
         report = await diagnose_failure(snapshot, verdict, self._logs)
@@ -296,7 +280,13 @@ class _Supervisor:
         assert self._latest is not None
         is_queued = self._latest[1].state is State.QUEUED
         faults = self._logs.agent.faults if self._logs.agent else None
-        return self._logs.cursors, self._tracker.banked_seconds, is_queued, faults
+        return (
+            self._logs.cursors,
+            self._tracker.banked_seconds,
+            is_queued,
+            faults,
+            tuple(self._tracker.avoid_nodes),
+        )
 
     async def _save(self, *, at_once: bool = False) -> None:
         assert self._latest is not None
@@ -338,11 +328,6 @@ class _Supervisor:
 def _can_ask_agent(snapshot: Snapshot) -> bool:
     lead = snapshot.lead
     return snapshot.record.agent and lead is not None and not nodes.is_marked(lead)
-
-
-def _left_for_hardware(snapshot: Snapshot) -> bool:
-    """Whether the last worker was given up for its GPU, on a node that still answers."""
-    return any(fault.cause == "hardware" for fault in snapshot.agent.faults[-1:]) if snapshot.agent else False
 
 
 def _is_final(snapshot: Snapshot, verdict: Verdict) -> bool:

@@ -11,9 +11,10 @@ rules:
     resources: [trainjobs]
     verbs: [create, get, list, watch, patch, delete]
   # Finding a native attempt of the same job, and stopping a launcher that the controller made.
+  # Creating and deleting the Jobs that keep a job off a node that has failed it.
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [get, list, patch]
+    verbs: [create, get, list, patch, delete]
   # These are removed with the job that owns them.
   - apiGroups: [""]
     resources: [configmaps, secrets]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 
+from airflow_mpi_provider.agent import events
 from airflow_mpi_provider.agent.positions import worker_positions
 from tests.simulation.containers import Container, LeadContainer, WorkerContainer
 from tests.simulation.launcher import Mpirun
@@ -13,6 +14,7 @@ from tests.simulation.world import Node, World
 POD_START_SECONDS = 3.0
 _MARK_SECONDS = (40.0, 53.0)
 _JOB_BACKOFF_SECONDS = 10.0
+_JOB_SYNC_SECONDS = 1.0
 
 
 class Cluster:
@@ -33,16 +35,29 @@ class Cluster:
         self._evicted: list[WorkerContainer] = []
         self._kubelet_orders: list[tuple[Node, Callable[[], None]]] = []
         node = self._nodes[world.schedule.nodes[0]]
-        self.lead = LeadContainer(world, "lead", node, self._programs("lead", node), self.changed)
+        self.leads = [LeadContainer(world, "lead", node, self._programs("lead", node), self.changed)]
+        """All that were ever made, in their order."""
+        self.is_workers_job_complete = False
+        self._indexes = itertools.count(len(self._positions))
+
+    @property
+    def lead(self) -> LeadContainer:
+        return self.leads[-1]
+
+    @property
+    def states(self) -> list[events.AgentState]:
+        return [state for lead in self.leads for state in lead.states]
 
     @property
     def containers(self) -> list[Container]:
-        return [self.lead, *self.workers]
+        return [*self.leads, *self.workers]
 
     def start(self) -> None:
         self._world.loop.after(0, self.lead.start)
         for position, number in zip(self._positions, self._world.schedule.nodes[1:], strict=True):
-            self._make_worker(position, position, self._nodes[number], self._world.chance.uniform(0, 1))
+            self._make_worker(
+                position, position, position, self._nodes[number], self._world.chance.uniform(0, 1)
+            )
 
     def position_of(self, pod: int) -> str:
         return self._positions[pod - 1] if pod else "lead"
@@ -56,10 +71,24 @@ class Cluster:
 
     def make_successor(self, worker: WorkerContainer) -> None:
         """Start a pod on a new node, unless this worker has a successor already."""
-        if self.makes_successors and self.newest(worker.position) is worker:
+        if (
+            self.makes_successors
+            and not self.is_workers_job_complete
+            and self.newest(worker.position) is worker
+        ):
             number = next(self._serial_numbers)
-            pod = f"{worker.position}-successor-{number}"
-            self._make_worker(pod, worker.position, Node(f"new-node-{number}"), POD_START_SECONDS)
+            name = f"worker-{next(self._indexes)}" if self._world.job.renumbers_workers else worker.name
+            pod = f"{name}-successor-{number}"
+            self._make_worker(pod, worker.position, name, Node(f"new-node-{number}"), POD_START_SECONDS)
+
+    def _make_next_lead(self) -> None:
+        index = len(self.leads)
+        pod = f"lead-{index}"
+        node = Node(f"new-node-{next(self._serial_numbers)}")
+        lead = LeadContainer(self._world, pod, node, self._programs(pod, node), self.changed)
+        lead.identity = lead.identity._replace(pod_index=index)
+        self.leads.append(lead)
+        self._world.loop.after(POD_START_SECONDS, self._order, node, lead.start)
 
     def evict(self, container: Container, grace: float | None) -> None:
         if isinstance(container, WorkerContainer):
@@ -96,9 +125,10 @@ class Cluster:
     def _programs(self, pod: str, node: Node) -> FakePrograms:
         return FakePrograms(self.training, self._launchers, pod, node)
 
-    def _make_worker(self, pod: str, position: str, node: Node, seconds: float) -> None:
+    def _make_worker(self, pod: str, position: str, name: str, node: Node, seconds: float) -> None:
         worker = WorkerContainer(self._world, pod, node, self._programs(pod, node), self.changed)
-        worker.lead = self.lead
+        worker.leads = self.leads
+        worker.name = name
         worker.position = position
         self.workers.append(worker)
         seconds += self.start_delays.pop(position, 0)
@@ -125,6 +155,24 @@ class Cluster:
 
     def _see_end(self, container: Container) -> None:
         self._seen_ended.append(container)
-        if container in self._evicted:
+        if self._world.job.renumbers_workers:
+            self._renumber(container)
+        elif container in self._evicted:
             seconds = self._world.chance.choice((0, _JOB_BACKOFF_SECONDS))
             self._world.loop.after(seconds, self.make_successor, container)
+
+    def _renumber(self, ended: Container) -> None:
+        """Follow the policies of `kubernetes.controllers.job_policies`."""
+        asks_for_successor = ended.exit_code == events.SUCCESSOR_EXIT
+        if not isinstance(ended, WorkerContainer):
+            if asks_for_successor and self.makes_successors:
+                self._make_next_lead()
+        elif ended.exit_code != 0:
+            self._world.loop.after(
+                0 if asks_for_successor else _JOB_BACKOFF_SECONDS, self.make_successor, ended
+            )
+        elif not self.is_workers_job_complete:
+            self.is_workers_job_complete = True
+            self._world.note("the workers' Job", f"is complete, since {ended.pod} has succeeded")
+            for worker in self.workers:
+                self._world.loop.after(_JOB_SYNC_SECONDS, self.delete, worker)

@@ -1,9 +1,10 @@
 """A pod's container, which runs the real agent and is its `host.Host`. It follows `system.hosts`."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from airflow_mpi_provider.agent import events
+from airflow_mpi_provider.agent.gpus import Health
 from airflow_mpi_provider.agent.host import Identity, Reception
 from airflow_mpi_provider.agent.lead import Lead
 from airflow_mpi_provider.agent.link import Connection
@@ -22,6 +23,19 @@ _PROBE_TIMEOUT = 1.4
 _LOOKUP_TIMEOUT = 5.0
 _SYN_SECONDS = 1.0
 _SYN_TRIES = 2
+_CHECK_SECONDS = 0.1
+
+
+class FakeGpus:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def check_before_run(self, *, follows_other_ranks: bool) -> Health:
+        return await self.check_after_run()
+
+    async def check_after_run(self) -> Health:
+        await asyncio.sleep(_CHECK_SECONDS)
+        return Health("GPU 0 needs a reset" if self._node.has_faulty_gpu else "")
 
 
 class Container:
@@ -32,6 +46,7 @@ class Container:
         self.pod = pod
         self.node = node
         self.programs = programs
+        self.gpus = FakeGpus(node)
         self.process = Process()
         self.sockets: list[network.Socket] = []
         self.has_started = False
@@ -79,6 +94,9 @@ class Container:
             socket.abort()
         self._changed()
 
+    def rename_hosts(self, renamed: Mapping[str, str]) -> None:
+        """The simulated mpirun calls the workers by their positions."""
+
     def unix_time(self) -> float:
         return EPOCH + self._world.now
 
@@ -89,7 +107,7 @@ class Container:
         self._on_sigterm = callback
 
     def set_termination_message(self, text: str) -> None:
-        self.termination_message = text.partition(events.RESTART_COUNT)[0]
+        self.termination_message = events.split_tally(text)[0]
 
     async def write_log(self, text: bytes) -> None:
         for line in text.decode().splitlines():
@@ -185,16 +203,21 @@ def _summary(state: events.AgentState) -> str:
 
 
 class WorkerContainer(Container):
-    lead: LeadContainer
+    leads: list[LeadContainer]
     position: str
+    """That of the first pod in its line of successors."""
+    name: str
+    """The end of its host name."""
 
     async def _run_agent(self) -> int:
-        return await Worker(self._world.job, self, self.position).run()
+        return await Worker(self._world.job, self, self.name).run()
 
     async def dial(self, *, same_lead: bool) -> Connection:
         if not (same_lead or self.node.is_connected):
             await asyncio.sleep(_LOOKUP_TIMEOUT)
             raise OSError("the lookup has timed out")
+        if not same_lead:
+            self.lead = self.leads[-1]
         for _ in range(_SYN_TRIES):
             await asyncio.sleep(4 * network.LATENCY)
             if self.node.talks_to(self.lead.node) and self.lead.process.is_alive:

@@ -4,7 +4,18 @@ from dataclasses import dataclass
 
 from tests.simulation.cluster import Cluster
 from tests.simulation.containers import Container
-from tests.simulation.schedules import ApiOutage, Break, Cut, Evict, Fault, Hang, Kill, LateStart, Raise
+from tests.simulation.schedules import (
+    ApiOutage,
+    Break,
+    BreakGpu,
+    Cut,
+    Evict,
+    Fault,
+    Hang,
+    Kill,
+    LateStart,
+    Raise,
+)
 from tests.simulation.training import Rank
 from tests.simulation.world import Node, World
 
@@ -32,6 +43,8 @@ class Faults:
         match fault:
             case Raise() | Kill() | Hang():
                 self._strike_rank(fault)
+            case BreakGpu():
+                self._break_gpu(fault)
             case Evict():
                 self._evict(fault)
             case Cut():
@@ -69,6 +82,16 @@ class Faults:
             case Hang():
                 rank.hang(survives_sigkill=fault.survives_sigkill)
 
+    def _break_gpu(self, fault: BreakGpu) -> None:
+        node = self._container(fault.pod).node
+        node.has_faulty_gpu = True
+        self._record(Hit(fault))
+        rank = next(
+            (each for each in self._cluster.training.ranks if each.is_working and each.node is node), None
+        )
+        if rank:
+            self._strike_rank(Raise(fault.at, rank.number))
+
     def _evict(self, fault: Evict) -> None:
         container = self._container(fault.pod)
         if container.exit_code is None and not self._world.api_outages:
@@ -95,7 +118,7 @@ class Faults:
 
     def _break(self, fault: Break) -> None:
         container = self._container(fault.pod)
-        if container is self._cluster.lead or not container.sockets:
+        if container in self._cluster.leads or not container.sockets:
             return
         self._record(Hit(fault, container=container, nodes=(container.node,)))
         socket = container.sockets[-1]

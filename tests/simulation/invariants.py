@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from airflow_mpi_provider.agent import events
-from tests.simulation.containers import EPOCH
+from tests.simulation.containers import EPOCH, LeadContainer
 from tests.simulation.faults import Hit
-from tests.simulation.schedules import Break, Cut, Evict, Hang, Kill, Raise
+from tests.simulation.schedules import FROM_THE_START, Break, BreakGpu, Cut, Evict, Hang, Kill, Raise
 from tests.simulation.simulation import Simulation
 from tests.simulation.training import Generation, Rank, result_of
 from tests.simulation.world import Node
@@ -66,6 +66,16 @@ def _has_long_outage(run: Simulation) -> bool:
     return sum(map(_outage, run.hits)) > _HARMLESS_OUTAGE
 
 
+def _lead_of(run: Simulation, rank: Rank) -> LeadContainer:
+    """The lead that has started this rank."""
+    return next(
+        lead
+        for lead in run.cluster.leads
+        for state in lead.states
+        if state.phase == events.RUNNING and state.restarts == rank.generation.restarts
+    )
+
+
 def _evictions(run: Simulation) -> list[Hit]:
     return [hit for hit in run.hits if isinstance(hit.fault, Evict)]
 
@@ -91,7 +101,7 @@ def every_run_ends(run: Simulation) -> Iterator[str]:
 def generations_never_overlap(run: Simulation) -> Iterator[str]:
     """If a spare worker is at hand, the next generation starts as soon as the lead reports the restart."""
     generations = run.cluster.training.generations
-    for state in run.cluster.lead.states:
+    for state in run.cluster.states:
         if state.phase == events.RESTARTING and state.restarts in generations:
             yield from _running_after(generations[state.restarts], state.at - EPOCH, "the lead's restart")
     for old, new in itertools.combinations(generations.values(), 2):
@@ -138,7 +148,9 @@ def only_listed_causes_restart(run: Simulation) -> Iterator[str]:
 
 def culprit_was_hit_first(run: Simulation) -> Iterator[str]:
     for ending in _endings(run):
-        if ending.cause in (events.EXIT, events.HARDWARE):
+        if "has a faulty GPU" in ending.reason:
+            is_right = _names_faulty_node(run, ending)
+        elif ending.cause in (events.EXIT, events.HARDWARE):
             is_right = _is_right_failure(run, ending)
         elif ending.cause in (events.STALLED, events.COLLECTIVE_TIMEOUT):
             is_right = _is_right_hang(run, ending)
@@ -148,12 +160,27 @@ def culprit_was_hit_first(run: Simulation) -> Iterator[str]:
             yield f"generation {ending.restarts} has the wrong verdict {ending.cause}: {ending.reason}"
 
 
+def _names_faulty_node(run: Simulation, ending: _Ending) -> bool:
+    faulty = [each for each in run.cluster.containers if each.node.has_faulty_gpu]
+    return any(f"pod {each.pod} on node {each.node.name} " in ending.reason for each in faulty)
+
+
+def no_rank_starts_on_a_faulty_gpu(run: Simulation) -> Iterator[str]:
+    """This is checked for the GPUs that were faulty from the start."""
+    for hit in run.hits:
+        if isinstance(hit.fault, BreakGpu) and hit.fault.at == FROM_THE_START:
+            node = f"node-{run.schedule.nodes[hit.fault.pod]}"
+            yield from (
+                f"{rank} ran on {node}" for rank in run.cluster.training.ranks if rank.node.name == node
+            )
+
+
 def _known_by(run: Simulation, hit: Hit) -> float:
     """By when the lead has heard of this fault. It has no other clock by which to order faults."""
     assert hit.rank
     known_by = hit.fault.at + _SIMULTANEOUS_SECONDS
     for other in run.hits:
-        is_on_the_way = hit.rank.node in other.nodes or run.cluster.lead.node in other.nodes
+        is_on_the_way = hit.rank.node in other.nodes or _lead_of(run, hit.rank).node in other.nodes
         if is_on_the_way and other.fault.at <= known_by:
             known_by = max(known_by, other.fault.at + _outage(other) + _REDIAL_SECONDS)
     return known_by
@@ -181,7 +208,7 @@ def _is_right_disruption(run: Simulation, ending: _Ending) -> bool:
         began += [hit.fault.at for hit in run.hits if _outage(hit)]
     if not began:
         return False
-    if ending.reason.startswith("this pod"):
+    if ending.reason.startswith(("this pod", "pod lead", "the last lead")):
         return True
     failures = _rank_hits(run, ending.restarts, Raise, Kill)
     return all(min(began) <= _known_by(run, hit) + _SIMULTANEOUS_SECONDS for hit in failures)
@@ -202,7 +229,7 @@ def success_has_its_result(run: Simulation) -> Iterator[str]:
 
 
 def small_faults_cost_nothing(run: Simulation) -> Iterator[str]:
-    if _has_long_outage(run) or any(hit.rank for hit in run.hits):
+    if _has_long_outage(run) or any(hit.rank or isinstance(hit.fault, BreakGpu) for hit in run.hits):
         return
     if all(_had_finished(run, hit) for hit in _evictions(run)) and run.outcome != events.SUCCESS:
         yield f"no fault mattered, and the outcome is {run.outcome!r}"
@@ -211,7 +238,7 @@ def small_faults_cost_nothing(run: Simulation) -> Iterator[str]:
 def _had_finished(run: Simulation, eviction: Hit) -> bool:
     """Whether this is a worker whose ranks had all done their work, and the lead knew that."""
     container = eviction.container
-    if container is None or container is run.cluster.lead:
+    if container is None or container in run.cluster.leads:
         return False
     known_before = eviction.fault.at - _DELIVERY_SECONDS - sum(map(_outage, run.hits))
     ranks = [rank for rank in run.cluster.training.ranks if rank.pod == container.pod]
@@ -219,13 +246,15 @@ def _had_finished(run: Simulation, eviction: Hit) -> bool:
 
 
 def healthy_nodes_are_kept(run: Simulation) -> Iterator[str]:
-    replaced = {pod for state in run.cluster.lead.states for pod in state.replace}
+    replaced = {pod for state in run.cluster.states for pod in state.replace}
     for worker in run.cluster.workers:
         if worker.pod in replaced and not _is_faulty(run, worker.node):
             yield f"{worker.pod} was given up, although {worker.node.name} is healthy"
 
 
 def _is_faulty(run: Simulation, node: Node) -> bool:
+    if node.has_faulty_gpu:
+        return True
     for hit in run.hits:
         is_hardware = isinstance(hit.fault, Raise) and hit.fault.is_hardware
         if hit.rank and hit.rank.node is node and (is_hardware or hit.rank.is_stuck):
@@ -247,12 +276,12 @@ def ranks_get_their_grace(run: Simulation) -> Iterator[str]:
 
 
 def _grace_owed(run: Simulation, rank: Rank) -> float:
-    lead = run.cluster.lead
+    lead = _lead_of(run, rank)
     outage = _outage_of(run, rank.node, lead.node, before=rank.stopped_at)
     if outage > _HARMLESS_OUTAGE:
         # Other ranks may be about to start in its place.
         return 0
-    if _may_be_reported_lost(run, rank.stopped_at):
+    if _may_be_reported_lost(run, lead, rank.stopped_at):
         return 0
     if rank.killed_by == "mpirun" and _has_daemon_gone_unannounced(run, rank.stopped_at):
         return 0
@@ -261,9 +290,8 @@ def _grace_owed(run: Simulation, rank: Rank) -> float:
     return run.schedule.grace - delay
 
 
-def _may_be_reported_lost(run: Simulation, moment: float) -> bool:
+def _may_be_reported_lost(run: Simulation, lead: LeadContainer, moment: float) -> bool:
     """Whether no other node hears the lead, and it cannot rule out that Airflow has replaced it."""
-    lead = run.cluster.lead
     is_deleted = lead.deleted_at is not None and lead.deleted_at <= moment
     elsewhere = (each for each in run.cluster.workers if each.node is not lead.node and each.has_started)
     is_unheard = all(_outage_of(run, each.node, before=moment) > _HARMLESS_OUTAGE for each in elsewhere)
@@ -283,7 +311,7 @@ def _has_daemon_gone_unannounced(run: Simulation, moment: float) -> bool:
 
 def _is_cut_off_from_lead(run: Simulation, hit: Hit) -> bool:
     """Whether this fault came during a cut between its pod and the lead."""
-    nodes = {*hit.nodes, run.cluster.lead.node}
+    nodes = {*hit.nodes, *(lead.node for lead in run.cluster.leads)}
     cuts = (each for each in run.hits if isinstance(each.fault, Cut) and nodes & set(each.nodes))
     return any(0 <= hit.fault.at - cut.fault.at <= _outage(cut) for cut in cuts)
 
@@ -299,6 +327,7 @@ INVARIANTS = (
     success_has_its_result,
     small_faults_cost_nothing,
     healthy_nodes_are_kept,
+    no_rank_starts_on_a_faulty_gpu,
     ranks_get_their_grace,
 )
 

@@ -5,11 +5,14 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from airflow_mpi_provider.agent.budget import Budget
 from airflow_mpi_provider.agent.job import BY_LAUNCHER, PER_RANK, Job, Role
 
 STEP_SECONDS = 4.0
 RESTARTED_CODE = 75
 FOR_GOOD = math.inf
+FROM_THE_START = 0.001
+"""The pods have been made by then, and no agent has checked its GPUs."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Hang:
     at: float
     rank: int
     survives_sigkill: bool = False
+
+
+@dataclass(frozen=True)
+class BreakGpu:
+    """A GPU of this pod's node fails. One rank there raises an error that does not say so."""
+
+    at: float
+    pod: int
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class LateStart:
     seconds: float
 
 
-Fault = Raise | Kill | Hang | Evict | Cut | ApiOutage | Break | LateStart
+Fault = Raise | Kill | Hang | BreakGpu | Evict | Cut | ApiOutage | Break | LateStart
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,8 @@ class Schedule:
     restart_on: tuple[str | int, ...] = ("hardware",)
     max_restarts: int = 3
     replaces_workers: bool = True
+    renumbers: bool = False
+    """Successors have new indexes, and the lead gets one too."""
     seed: int = 0
     """Decides the small delays."""
 
@@ -133,8 +146,11 @@ class Schedule:
             start_timeout=150,
             stall_limit=self.stall_limit,
             restart_on=self.restart_on,
-            max_restarts=self.max_restarts,
+            budget=Budget(self.max_restarts),
             replaces_workers=self.replaces_workers,
+            renumbers_workers=self.renumbers,
+            replaces_lead=self.renumbers,
+            leaves_nodes=True,
             launched_ranks=self.ranks if self.has_launcher else None,
             prints_in_pods=self.prints_in_pods,
         )
@@ -164,6 +180,8 @@ def from_seed(seed: int) -> Schedule:
         replaces_workers=chance.random() < 0.85,
         seed=seed,
     )
+    may_renumber = calm.replaces_workers and calm.max_restarts > 0 and pods > 1 and not calm.prints_in_pods
+    calm = replace(calm, renumbers=may_renumber and chance.random() < 0.8)
     return replace(calm, faults=_faults(chance, calm))
 
 
@@ -203,7 +221,8 @@ def _fault(chance: random.Random, calm: Schedule, at: float) -> Fault:
         Kill(at, rank): 1.5,
         Hang(at, rank): 1.5,
         Hang(at, rank, survives_sigkill=True): 1,
-        Evict(at, 0): 1,
+        BreakGpu(chance.choice((FROM_THE_START, at, at)), chance.choice(pods)): 1.5,
+        Evict(at, 0): 2.5,
         Evict(at, worker, chance.choice((None, None, 1))): 4,
         Cut(at, cut_pods, round(long_cut, 2), direction): 6,
         Cut(at, cut_pods, chance.choice((5, 10)), direction): 2,

@@ -30,7 +30,7 @@ class Simulation:
     @property
     def state(self) -> events.AgentState:
         """The lead's last one."""
-        return self.cluster.lead.states[-1]
+        return self.cluster.states[-1]
 
     @property
     def outcome(self) -> str:

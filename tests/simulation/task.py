@@ -1,5 +1,7 @@
 """A stand-in for the Airflow task. It follows `kubernetes.states.nodes` and `kubernetes.states.healing`."""
 
+import math
+
 from airflow_mpi_provider.agent import events
 from tests.simulation.cluster import POD_START_SECONDS, Cluster
 from tests.simulation.containers import Container, WorkerContainer
@@ -9,6 +11,7 @@ _MARK_CONFIRMATION = 10.0
 _UNREACHABLE_AFTER = 30.0
 """Seconds past its grace period after which a deleted pod is no longer waited for."""
 _SHORTEST_WAIT = 55.0
+_WORKER_EXIT_DELAY = 60.0
 
 
 class Task:
@@ -22,6 +25,7 @@ class Task:
         """When the ranks of a new attempt would start, whether or not one follows."""
         self._world = world
         self._cluster = cluster
+        self._workers_ended_at = math.inf
         self._alarms: set[float] = set()
         cluster.watchers.append(self._look)
 
@@ -52,6 +56,15 @@ class Task:
             self._end("the lead's node is marked")
         elif self._is_stuck_terminating(lead):
             self._end("the lead was deleted")
+        elif self._has_worker_ended_for_good():
+            self._end("a worker and the lead could not reach each other")
+
+    def _has_worker_ended_for_good(self) -> bool:
+        if self._cluster.is_workers_job_complete:
+            self._workers_ended_at = min(self._workers_ended_at, self._world.now)
+        return self._cluster.is_workers_job_complete and self._has_come(
+            self._workers_ended_at + _WORKER_EXIT_DELAY
+        )
 
     def _is_lead_reported_lost(self) -> bool:
         cluster = self._cluster

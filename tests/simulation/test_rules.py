@@ -130,7 +130,7 @@ def test_a_hardware_error_counts_only_in_the_rank_that_failed_first() -> None:
 
 
 def test_a_run_stops_soonest_when_it_will_restart() -> None:
-    restarting = Policy(restart_on=[75], restarts_left=1, stall_limit=60)
+    restarting = Policy(restart_on=[75], has_restart=True, stall_limit=60)
     victim = replace(FAILED, findings=replace(FAILED.findings, exceptions=[raised(0, 1, LOST_PEER)]))
     assert judge.stop_time(FAILED, restarting) == 100
     assert judge.stop_time(FAILED, Policy()) == 101
@@ -144,13 +144,13 @@ def test_a_run_stops_soonest_when_it_will_restart() -> None:
 @pytest.mark.parametrize(
     ("word", "policy", "restarts"),
     [
-        (events.WORKER_FENCED, Policy(restarts_left=1), True),
-        (events.WORKER_FENCED, Policy(restarts_left=0), False),
-        (events.WORKER_TERMINATED, Policy(restarts_left=1), False),
-        (events.WORKER_TERMINATED, Policy(restarts_left=1, replaces_evicted=True), True),
-        (events.WORKER_SILENT, Policy(restarts_left=1, replaces_evicted=True), False),
-        (events.WORKER_SILENT, Policy(restarts_left=1, replaces_any=True), True),
-        (events.WORKER_LOST, Policy(restarts_left=1, replaces_any=True), False),
+        (events.WORKER_FENCED, Policy(has_restart=True), True),
+        (events.WORKER_FENCED, Policy(has_restart=False), False),
+        (events.WORKER_TERMINATED, Policy(has_restart=True), False),
+        (events.WORKER_TERMINATED, Policy(has_restart=True, replaces_evicted=True), True),
+        (events.WORKER_SILENT, Policy(has_restart=True, replaces_evicted=True), False),
+        (events.WORKER_SILENT, Policy(has_restart=True, replaces_any=True), True),
+        (events.WORKER_LOST, Policy(has_restart=True, replaces_any=True), False),
     ],
 )
 def test_a_restart_in_place_needs_a_budget_and_a_successor(word: str, policy: Policy, restarts: bool) -> None:
@@ -178,4 +178,6 @@ def test_a_spare_takes_no_position_of_another_role() -> None:
 
 
 def test_a_spare_waits_if_no_position_is_open_to_others() -> None:
-    assert deal([], {"a": FIRST, "spare": FIRST}, {FIRST: "a"}) == {FIRST: "a"}
+    assert deal([FIRST, SECOND], {"a": FIRST, "spare": FIRST}, {FIRST: "a"}, is_flexible=False) == {
+        FIRST: "a"
+    }

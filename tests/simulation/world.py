@@ -9,6 +9,7 @@ from tests.simulation.schedules import Schedule
 class Node:
     def __init__(self, name: str) -> None:
         self.name = name
+        self.has_faulty_gpu = False
         self.inbound_cuts = 0
         self.outbound_cuts = 0
         self.cut_at: float | None = None

@@ -37,6 +37,8 @@ _NOT_READY = (
     r"|CUDA_ERROR_SYSTEM_NOT_READY|cudaErrorSystemNotReady"
 )
 _ADAPTER_FAULT = r"NET/IB ?: \S{1,80} async fatal event: "
+_FOUND_BY_THE_AGENT = r"^airflow-mpi: pod \S{1,253} on node \S{1,253} has a faulty GPU: "
+"""Airflow learns of it only from the log if each pod's agent works alone."""
 
 GPU_NOT_READY = rf"{_OUTSIDE_QUOTES}(?:{_NOT_READY})"
 """The part of HARDWARE that is CUDA's error 802."""
@@ -46,7 +48,7 @@ ADAPTER_FAULT = rf"{_OUTSIDE_QUOTES}{_ADAPTER_FAULT}"
 """The part of HARDWARE that is a fatal error of a whole InfiniBand adapter."""
 HARDWARE = (
     rf"{_OUTSIDE_QUOTES}(?:{_RUNTIME_FAULT}|{_ROCM_FAULT}|{_FAULT_IN_WORDS})"
-    rf"|{GPU_NOT_READY}|{NVLINK_FAULT}|{ADAPTER_FAULT}"
+    rf"|{GPU_NOT_READY}|{NVLINK_FAULT}|{ADAPTER_FAULT}|{_FOUND_BY_THE_AGENT}"
 )
 """What shows that a node's hardware is faulty. An error that a bug can cause too does not belong here."""
 

@@ -63,6 +63,8 @@ if [ -z "$stopped$code" ]; then
     sed "s/^/${am_control}again /" "$am_run/kept" | tee "$am_run/state" | sed "1s/^/$(printf '\026')\n/"
 fi
 [ -z "$stopped" ] || code=143
+# After this code the lead's Job would make another pod.
+[ -z "$am_renumbers" ] || [ "$code" != 121 ] || code=1
 if [ "$code" = 0 ] || [ "$code" = 143 ]; then tell_workers released; else tell_workers retried; fi
 # A rank can fail for want of a worker whose node is dead, well before ssh or the cluster notices.
 wait_until 4 '[ "$(count ready)" = 0 ]' || [ "$code" = 0 ] || ending "worker-lost $(ls "$am_run/ready" | head -n 1)"

@@ -9,6 +9,8 @@ rm -rf "${am_run:?}"/*
 if [ "$am_role" = lead ] && [ -n "$am_events" ]; then
     mkfifo "$am_run/new" && exec 9<>"$am_run/new" && mv "$am_run/new" "$am_run/doorbell"
 fi
+# The agent writes the hostfile again when pods have been replaced, so the pod has a copy of its own.
+[ ! -d "$am_home-hosts" ] || cp "$am_home-hosts"/* /etc/mpi/
 export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-airflow-mpi}"
 # Kubernetes allows names such as a.b, which dash does not pass on. Each rank gets them back.
 (umask 077 && sed -z '/^[A-Za-z_][A-Za-z0-9_]*=/d' "/proc/$$/environ" >"$am_run/other-variables") 2>/dev/null
@@ -44,6 +46,8 @@ while wait $!; am_code=$?; [ -e "/proc/$!" ]; do :; done
 
 echo "${am_control}fold"
 say "setup ended with exit code $am_code, so the program was not started"
+# After these codes the pod's Job would make another pod.
+[ -z "$am_renumbers" ] || case $am_role$am_code in *121 | worker128 | worker137 | worker143 | worker255) am_code=1 ;; esac
 [ "$am_role" = lead ] || exit $((am_code ? am_code : 1))
 # The workers still have to hear of it.
 echo $((am_code ? am_code : 1)) >"$am_run/setup-failed"

@@ -27,6 +27,11 @@ fi
 mkfifo "$am_run/events" && exec 3<>"$am_run/events"
 { mkdir -p /run/sshd && chmod 755 /run/sshd; } 2>/dev/null
 [ $# = 0 ] || { (launch "$@") 3>&- || echo "sshd-failed $?" >&3; } &
+# The lead calls only the hosts of its first hostfile, so a pod with a new index dials it. That needs Python.
+if [ -n "$am_renumbers" ] && ! grep -q "^$am_job-$AIRFLOW_MPI_GROUP-$AIRFLOW_MPI_INDEX[.: ]" "$AIRFLOW_MPI_HOSTFILE"; then
+    [ -s "$am_run/python" ] || { ending replaced && exit 143; }
+    launch_agent worker "$am_home/agent.json" "$AIRFLOW_MPI_GROUP-$AIRFLOW_MPI_INDEX" 3>&-
+fi
 sleep "$am_start_timeout" && echo time-is-up >&3 &
 trap 'ending terminated; : >"$am_run/terminated"' TERM
 am_calls=0 am_is_open=

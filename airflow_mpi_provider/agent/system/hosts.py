@@ -18,8 +18,9 @@ from ..job import Job
 from ..link import Connection
 from ..messages import Message
 from ..waiting import background
-from . import names, ssh_lease, tls
+from . import hostfile, names, ssh_lease, tls
 from .commands import CommandClient
+from .nvidia_smi import NvidiaSmi
 from .processes import Processes
 from .programs import RealPrograms
 
@@ -49,10 +50,15 @@ class _RealHost:
             interface=_interface(address),
             # A local job keeps off the machine's own GPU unless it asks for one.
             has_devices=job.in_cluster and _has_devices(),
+            pod_index=int(os.environ.get("AIRFLOW_MPI_INDEX") or 0),
         )
         self._job = job
         self._processes = Processes(serves_ssh=serves_ssh)
         self.programs = RealPrograms(job, self._processes, argv)
+        self.gpus = NvidiaSmi(self._processes)
+
+    def rename_hosts(self, renamed: Mapping[str, str]) -> None:
+        hostfile.rewrite(f"{self._job.scripts}-hosts/hostfile", os.environ["AIRFLOW_MPI_HOSTFILE"], renamed)
 
     def unix_time(self) -> float:
         return time.time()
@@ -165,13 +171,14 @@ class RealLeadHost(_RealHost):
 class RealWorkerHost(_RealHost):
     def __init__(self, job: Job, name: str, argv: Sequence[str], *, is_called: bool) -> None:
         """:param is_called: the lead has called by SSH or kubectl, and hold.sh has left its address."""
-        super().__init__(job, argv, serves_ssh=is_called)
+        serves_ssh = job.in_cluster and not os.path.exists(f"{job.folder}/dials")
+        super().__init__(job, argv, serves_ssh=serves_ssh)
         self._name = name
         self._is_called = is_called
         self._tls = tls.context(job.key_file, server=False)
         self._has_waited_for_names = False
         self._lead_address = ""
-        if job.has_launcher and not is_called:
+        if job.has_launcher and not serves_ssh:
             # Open MPI's daemon refuses to start where the launcher's ssh does not exist.
             ssh_lease.copy_for_open_mpi(job, self._processes.environment)
 
@@ -185,16 +192,15 @@ class RealWorkerHost(_RealHost):
         if self._is_called:
             with open(f"{job.folder}/lead-address") as file:
                 return file.read().strip()
+        pods = sum(role.pods for role in job.roles)
         if job.in_cluster and not self._has_waited_for_names:
             # With each worker's own names, all that the program may look up exist by the time that it starts.
             own = [name.format(host=f"{job.name}-{self._name}") for name in job.own_names]
-            await names.wait_for([*own, job.lead_host], sum(role.pods for role in job.roles))
+            await names.wait_for([*own, job.lead_host], pods)
             self._has_waited_for_names = True
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(job.lead_host, None, type=socket.SOCK_STREAM)
-        except OSError as error:
-            raise OSError(f"{job.lead_host}: {error}") from None
-        return str(found[0][4][0])
+        if job.replaces_lead:
+            return await names.current_address(job.lead_host, pods)
+        return await names.address(job.lead_host)
 
 
 def _write_all(text: bytes) -> None:

@@ -14,6 +14,7 @@ import struct
 import time
 from typing import NamedTuple, Sequence
 
+from ..job import SERVICE_PORTS
 from ..waiting import now
 from . import streams
 
@@ -52,6 +53,27 @@ async def wait_for(hosts: Sequence[str], askers: int, seconds: float = _WAIT_SEC
         for host in hosts:
             while await _is_denied(host, resolver) and now() < deadline:
                 await asyncio.sleep(pause)
+
+
+async def address(host: str) -> str:
+    """:raises OSError: if it has none."""
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise OSError(f"{host}: {error}") from None
+    return str(found[0][4][0])
+
+
+async def current_address(service: str, askers: int) -> str:
+    """The address of a Service's only pod, also while a cache still has that of the pod before it.
+
+    CoreDNS gives it for the name of each of the Service's ports too. Other servers have only the plain name.
+    """
+    await wait_for([service], askers)
+    try:
+        return await address(f"_n{int(time.time()) % SERVICE_PORTS}._udp.{service}")
+    except OSError:
+        return await address(service)
 
 
 async def server_answers() -> bool:

@@ -15,6 +15,7 @@ from typing import Callable, Mapping
 
 from .. import messages
 from ..facts import Sample
+from ..gpus import Health
 from ..host import Reception
 from ..job import Job
 from ..link import Link
@@ -25,7 +26,13 @@ from .processes import Processes
 
 _DIAL_SECONDS = 10.0
 """How long a worker that has been given the address gets to call, before it is given it again."""
-_EMPTY_ANSWERS = {messages.STACKS: {}, messages.SAMPLE: Sample()}
+_EMPTY_ANSWERS = {
+    messages.STACKS: {},
+    messages.SAMPLE: Sample(),
+    messages.CHECK_BEFORE_START: Health(),
+    messages.CHECK_BEFORE_RESTART: Health(),
+    messages.CHECK_AFTER_RUN: Health(),
+}
 
 
 class Sessions:
@@ -50,14 +57,14 @@ class Sessions:
         began_at = now()
         failed_calls = 0
         while not plain.has_ended:
-            if self._reception.has_worker(name) and not plain.has_joined:
+            if not self._reception.needs_worker(name) and not plain.has_joined:
                 await asyncio.sleep(max(1, len(self._hosts) / 50))
                 continue
             if not self._job.by_kubectl:
                 await self._choose_address(self._hosts[name], failed_calls)
             if await self._call(name, plain):
                 deadline = now() + _DIAL_SECONDS
-                while now() < deadline and not self._reception.has_worker(name):
+                while now() < deadline and self._reception.needs_worker(name):
                     await asyncio.sleep(0.5)
             else:
                 failed_calls += 1

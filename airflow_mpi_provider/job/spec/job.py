@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, Valida
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import Self
 
+from airflow_mpi_provider.agent.budget import Budget
 from airflow_mpi_provider.job.spec import digest
 from airflow_mpi_provider.job.spec.command_line import (
     argv,
@@ -300,6 +301,10 @@ class JobSpec(Value):
     def digest(self) -> str:
         return digest.digest(self)
 
+    def budget(self, attempt: Attempt) -> Budget:
+        is_unset = "max_restarts" not in self.model_fields_set
+        return Budget(self.max_restarts, is_unset, attempt.restarts, attempt.uncounted_restarts)
+
     def record(self, attempt: Attempt, pods: dict[str, int]) -> Record:
         return Record(
             job_id=attempt.job_id,
@@ -308,7 +313,9 @@ class JobSpec(Value):
             digest_rule=digest.RULE,
             attempt=attempt.number,
             restarts=attempt.restarts,
+            uncounted_restarts=attempt.uncounted_restarts,
             max_restarts=self.max_restarts,
+            rewards_progress=self.budget(attempt).rewards_progress,
             unattended=not attempt.supervised,
             run_seconds=attempt.run_seconds,
             clean_pod_policy=self.clean_pod_policy,

@@ -127,7 +127,11 @@ class Status(Stored):
     cause: Cause | None = None
     report: FailureReport | None = None
     restarts: int = 0
+    uncounted_restarts: int = 0
+    """How many of them have used none of ``max_restarts``."""
     will_restart: bool = False
+    is_restart_counted: bool = True
+    """The restart that follows uses one."""
     started_at: float | None = None
     finished_at: float | None = None
     updated_at: float = 0
@@ -143,7 +147,7 @@ class Status(Stored):
     goodput: float | None = None
     """The share of the time since the first start that was not lost."""
     avoid_nodes: tuple[str, ...] = ()
-    """Nodes that have failed this job."""
+    """The nodes that the job is kept off, since they have failed it."""
     warnings: tuple[str, ...] = ()
     result: JsonValue = None
     metrics: dict[str, JsonValue] = {}

@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
+PREFIX = "airflow-mpi/"
 # Labels on every object and pod of a job.
 JOB = "airflow-mpi/job"  # the root object's name
 JOB_ID = "airflow-mpi/job-id"
@@ -31,6 +32,8 @@ TASK_ID = "airflow-mpi/task-id"
 SHARED = "airflow-mpi/shared"
 # Label with a manifest's name, on the pods of all its runs, if a shared object selects them by that name.
 MANIFEST = "airflow-mpi/manifest"
+# Label with the root object's name, on the Jobs and pods that keep the job off a node.
+BLOCKS = "airflow-mpi/blocks"
 
 # Annotations on the root object.
 RECORD = "airflow-mpi/record"
@@ -42,8 +45,8 @@ POSITIONS = "airflow-mpi/positions"  # how far the logs of this and of other job
 # Annotations on pods.
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
 WRAPPED = "airflow-mpi/wrapped"  # the pod's first line of output is start.sh's
-
-AVOIDS = "airflow-mpi/avoids"  # the nodes that the pod is kept off, since they have failed this job
+# Annotation on a Job that renumbers its workers.
+WORKERS = "airflow-mpi/workers"  # how many it is to have, whatever its parallelism is at the moment
 
 ID_DIGITS = 10
 NAME_PATTERN = re.compile(rf".*-[0-9a-f]{{{ID_DIGITS}}}-\d+(?=-|$)")
@@ -154,7 +157,9 @@ class Attempt(Stored):
     number: int = 0
     """Counts the objects made for this job id, whatever the reason for a new one."""
     restarts: int = 0
-    """Restarts after disruptions; the program sees this as ``AIRFLOW_MPI_RESTART``."""
+    """How often the ranks have started again; the program sees this as ``AIRFLOW_MPI_RESTART``."""
+    uncounted_restarts: int = 0
+    """How many of those have used none of ``max_restarts``."""
     run_seconds: float = 0
     """How much of ``time_limits.run`` the attempts before a restart have used."""
     supervised: bool = True
@@ -229,7 +234,10 @@ class Record(Stored):
     """The rule that made ``spec_hash``. Only `spec.stored_digest` compares that with a task."""
     attempt: int = 0
     restarts: int = 0
+    uncounted_restarts: int = 0
     max_restarts: int = 0
+    rewards_progress: bool = False
+    """``max_restarts`` was left unset, so a disruption after progress is not counted."""
     unattended: bool = False
     """Its task has ``wait=False``, so nobody makes the job again. The agent still restarts it in place."""
     run_seconds: float = 0
@@ -253,6 +261,10 @@ class Record(Stored):
     """Its lead runs the agent, if the image has Python."""
     replaces_workers: bool = False
     """A worker that is lost is replaced while the other pods stay."""
+    renumbers_workers: bool = False
+    """Its successor may have a new index."""
+    replaces_lead: bool = False
+    """A lead that is told to stop hands over to a successor, while the workers stay."""
     pod_group: str | None = None
     """The queue in which Kueue admits its pods as a group."""
     requeues: bool = False

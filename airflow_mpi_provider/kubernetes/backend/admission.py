@@ -12,6 +12,7 @@ from airflow_mpi_provider.kubernetes.render.scheduling import QUEUE
 KUEUE = "kueue.x-k8s.io"
 LIMIT_RANGES = Resource("v1", "limitranges")
 OLDEST_KUBERNETES = (1, 29)
+_WITH_SUCCESS_POLICY = (1, 31)
 _USUAL_MINIMUM = {"cpu": "200m", "memory": "128Mi"}
 """Assumed where we may not look."""
 
@@ -20,9 +21,17 @@ async def server_version(client: Client) -> str:
     return str((await client.request("GET", "/version", "read its version"))["gitVersion"])
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def has_success_policy(version: str) -> bool:
+    return _numbers(version) >= _WITH_SUCCESS_POLICY
+
+
 def too_old(version: str) -> str | None:
     """An older server drops the fields that it has switched off, and says nothing."""
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_KUBERNETES:
+    if _numbers(version) >= OLDEST_KUBERNETES:
         return None
     return (
         f"The cluster runs Kubernetes {version}, and jobs need {'.'.join(map(str, OLDEST_KUBERNETES))} or "

@@ -13,7 +13,14 @@ from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import Cursor, JobRef, Outcome, Progress
 from airflow_mpi_provider.job.stored.tracking import Attempt
-from airflow_mpi_provider.kubernetes.backend import decode, observation, pool, quota, select_controller
+from airflow_mpi_provider.kubernetes.backend import (
+    blockers,
+    decode,
+    observation,
+    pool,
+    quota,
+    select_controller,
+)
 from airflow_mpi_provider.kubernetes.backend.positions import noted
 from airflow_mpi_provider.kubernetes.backend.select_controller import JobDiscovery, root_resource
 from airflow_mpi_provider.kubernetes.backend.submit import submit
@@ -280,9 +287,21 @@ class KubernetesBackend:
     async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
         await quota.free(self.client, self.discovery, snapshot, stuck)
 
-    async def replace(self, snapshot: Snapshot, pod: Pod, avoid_nodes: Sequence[str]) -> None:
-        await create_successor(self.client, snapshot.ref, pod, avoid_nodes)
+    async def replace(self, snapshot: Snapshot, pod: Pod) -> None:
+        await blockers.add(self.client, self.discovery, snapshot.ref, pod.node)
+        if not snapshot.record.renumbers_workers:
+            await create_successor(self.client, snapshot.ref, pod)
         await self.remove(snapshot, [pod])
+
+    async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
+        change = {"spec": {"parallelism": parallelism}}
+        await self.client.patch(JOBS, snapshot.ref.namespace, job.name, job.uid, change)
+
+    async def is_node_coming(self, snapshot: Snapshot, pod: Pod) -> bool:
+        return await blockers.is_node_coming(self.client, snapshot.ref, pod)
+
+    async def unblock_nodes(self, ref: JobRef) -> None:
+        await blockers.remove(self.client, ref)
 
     async def expire(self, ref: JobRef, keep: float) -> None:
         ttl = controller_of(ref).ttl_patch(int(keep))

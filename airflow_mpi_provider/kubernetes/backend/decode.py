@@ -115,6 +115,7 @@ def job(raw: Json) -> JobObject:
     annotations = metadata.get("annotations", {}) if is_root(raw) else {}
     created_at = _moment(metadata["creationTimestamp"])
     record = annotations.get(tracking.RECORD)
+    workers = metadata.get("annotations", {}).get(tracking.WORKERS, "")
     conditions = _conditions(status, created_at)
     started_at = None if conditions else _time(status.get("startTime"))
     if started_at:
@@ -136,6 +137,8 @@ def job(raw: Json) -> JobObject:
         outcome=annotations.get(tracking.OUTCOME),
         hostname=pod_spec.get("hostname", ""),
         failed_indexes=_indexes(status.get("failedIndexes") or ""),
+        parallelism=spec.get("parallelism", 1),
+        workers=int(workers) if workers.isdecimal() else None,
     )
 
 
@@ -230,7 +233,6 @@ def pod(raw: Json) -> Pod | None:
         sidecars=tuple(state(each) for each in sidecars if each["name"] != channel.CONTAINER),
         events=next((state(each) for each in sidecars if each["name"] == channel.CONTAINER), None),
         owner=labels.get("batch.kubernetes.io/job-name", ""),
-        avoids=annotations.get(tracking.AVOIDS, ""),
         gated=any(gate["name"].startswith(KUEUE_PREFIX) for gate in spec.get("schedulingGates", ())),
         queued=f"{KUEUE_PREFIX}managed" in labels,
         unscheduled=scheduled if scheduled and not scheduled.holds else None,
@@ -273,9 +275,9 @@ def _container(name: str, status: Json) -> Container:
     states = status.get("state") or {"waiting": {}}
     state, details = next(iter(states.items()))
     earlier = status.get("lastState", {}).get("terminated", {})
-    message, restarts = agent_events.split_restart_count(details.get("message", ""))
+    message, tally = agent_events.split_tally(details.get("message", ""))
     return Container(
-        job_restarts=restarts,
+        tally=tally,
         name=name,
         state=state,
         reason=details.get("reason", ""),

@@ -49,7 +49,8 @@ class JobDiscovery(Discovery):
 async def select_target(
     client: Client, discovery: JobDiscovery, spec: JobSpec, namespace: str, info: Log
 ) -> Target:
-    if reason := admission.too_old(await admission.server_version(client)):
+    server_version = await admission.server_version(client)
+    if reason := admission.too_old(server_version):
         raise ClusterError(reason)
     served = None if spec.backend == "native" else await discovery.best(candidates(spec))
     if served is None and spec.backend == "kubeflow":
@@ -69,7 +70,10 @@ async def select_target(
     if queue and not queue_labels(spec):
         info(f"Kueue puts this namespace's jobs into the queue {queue}.")
     minimum = await admission.container_minimum(client, discovery, namespace)
-    return replace(target, default_queue=queue, container_minimum=minimum)
+    has_success_policy = admission.has_success_policy(server_version)
+    return replace(
+        target, default_queue=queue, container_minimum=minimum, has_success_policy=has_success_policy
+    )
 
 
 async def check(discovery: JobDiscovery, plan: Plan, source: str) -> None:

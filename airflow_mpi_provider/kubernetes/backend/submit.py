@@ -7,7 +7,7 @@ from operator import itemgetter
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import JobRef
-from airflow_mpi_provider.kubernetes.backend import admission, decode
+from airflow_mpi_provider.kubernetes.backend import admission, blockers, decode
 from airflow_mpi_provider.kubernetes.backend.select_controller import root_resource
 from airflow_mpi_provider.kubernetes.client.client import Client
 from airflow_mpi_provider.kubernetes.client.discovery import Discovery
@@ -24,12 +24,16 @@ _TRIES = 20
 
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
     resource = await discovery.resource_of(plan.root)
+    # A controller makes its pods as soon as the root exists.
+    await blockers.create(client, plan.blockers)
     if plan.avoids_default_queue:
         root = await _create_root_outside_default_queue(client, resource, plan)
     else:
         root = await _create_root(client, resource, owning_no_data(plan.root))
     controller = next(each for each in CONTROLLERS if root_resource(each) == resource)
     ref = decode.job_ref(root, controller)
+    if plan.blockers:
+        await blockers.give_to(client, ref, plan.root["kind"])
     if tracking.INCOMPLETE not in root["metadata"]["annotations"]:
         return ref
     try:

@@ -1,40 +1,37 @@
-"""A pod in place of a worker whose node has failed.
+"""A pod in place of a worker whose node has failed, in a job that cannot renumber its workers.
 
-Its own Job would wait until that node reports the pod's end, and could then choose the same node again. So
-the successor has a Job of its own, with the worker's host name and index.
+The worker's own Job would wait until that node reports the pod's end. So the successor has a Job of its own,
+with the worker's host name and index.
 """
 
 import hashlib
-from collections.abc import Sequence
 
 from airflow_mpi_provider.job.stored.status import JobRef
 from airflow_mpi_provider.kubernetes.client.client import Client
 from airflow_mpi_provider.kubernetes.client.errors import ignore_not_found
 from airflow_mpi_provider.kubernetes.client.resources import JOBS, Json
 from airflow_mpi_provider.kubernetes.controllers import NATIVE
-from airflow_mpi_provider.kubernetes.render import scheduling
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod
 
 _SET_BY_KUBERNETES = ("controller-uid", "job-name")
 
 
-async def create_successor(client: Client, ref: JobRef, pod: Pod, avoid_nodes: Sequence[str]) -> None:
+async def create_successor(client: Client, ref: JobRef, pod: Pod) -> None:
     """Create the successor's Job. Its name follows from the pod's UID, so a pod never gets two."""
     owner = await client.get(JOBS, ref.namespace, pod.owner)
     if owner is None:
         return
     with ignore_not_found(409):
-        await client.create(JOBS, _successor_job(ref, owner, pod, avoid_nodes))
+        await client.create(JOBS, _successor_job(ref, owner, pod))
 
 
-def _successor_job(ref: JobRef, owner: Json, pod: Pod, avoid_nodes: Sequence[str]) -> Json:
+def _successor_job(ref: JobRef, owner: Json, pod: Pod) -> Json:
     """:param owner: the Job of the pod that is replaced."""
     template = owner["spec"]["template"]
     pod_labels = _without_generated(template["metadata"]["labels"])
     pod_labels[NATIVE.index_label] = str(pod.index)
     template["metadata"]["labels"] = pod_labels
     template["spec"]["hostname"] = pod.hostname
-    scheduling.avoid_nodes(template, avoid_nodes)
 
     spec = {"backoffLimit": 0, "template": template}
     for inherited in ("podFailurePolicy", "activeDeadlineSeconds"):

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-from airflow_mpi_provider.agent.events import SIGTERM_EXIT
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.spec.groups import Group, by_key
 from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec, Scheduling
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.job.spec.quantities import amount
 from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.kubernetes.controllers import job_policies
 from airflow_mpi_provider.kubernetes.controllers.base import TemplateWrapper
 from airflow_mpi_provider.kubernetes.render import dns, scheduling
 from airflow_mpi_provider.kubernetes.render.context import KUEUE_PREFIX, RenderContext
@@ -21,9 +21,6 @@ from airflow_mpi_provider.kubernetes.transports.base import Network
 from airflow_mpi_provider.kubernetes.transports.ssh import OpenSsh
 
 _KUEUE_POD_SETS = 8
-_UNLIMITED = 2**31 - 1
-_STOPPED_EXITS = (128, 137, SIGTERM_EXIT, 255)
-"""A container's exit codes when its start is cancelled, it is killed or told to stop, or its node reboots."""
 _POLICY = "manifest.spec.runPolicy"
 
 
@@ -53,7 +50,8 @@ class Native(TemplateWrapper):
             # For programs that call a pod by the bare name it gives for itself, as Hydra's proxies do.
             searches = pods.spec.setdefault("dnsConfig", {}).setdefault("searches", [])
             searches.append(f"{context.domain}.cluster.local")
-        lead.spec.setdefault("hostname", context.root_name)
+        if not lead.is_renumbered:
+            lead.spec.setdefault("hostname", context.root_name)
         gang = _pod_groups(context, all_pods)
         if self.queues_pods(context):
             for pods in all_pods:
@@ -63,14 +61,18 @@ class Native(TemplateWrapper):
         deadline = {} if self.queues_pods(context) else context.deadline
         root = {
             "suspend": True,
-            "backoffLimit": retries,
             **deadline,
-            "podFailurePolicy": {"rules": _lead_rules(lead, retries)},
+            **job_policies.of_lead(lead, retries),
             "template": lead.template,
         }
         service = dns.headless_service({tracking.JOB: context.root_name}, dns.service_ports())
+        services = [context.child("v1", "Service", "", spec=service)]
+        if lead.is_renumbered:
+            # Workers find each of the job's leads by this name.
+            service = dns.headless_service({self.job_label: context.root_name}, dns.service_ports())
+            services.append(context.child("v1", "Service", lead.group.role, spec=service))
         jobs = (_job(context, pods, deadline) for pods in others)
-        return root, [context.child("v1", "Service", "", spec=service), *gang, *jobs]
+        return root, [*services, *gang, *jobs]
 
     def queues_pods(self, context: RenderContext) -> bool:
         return bool(context.queue) and len(context.groups) > 1
@@ -161,7 +163,7 @@ def _subdomain(context: RenderContext, pods: Pods) -> str:
 def _job(context: RenderContext, pods: Pods, deadline: dict[str, int]) -> Manifest:
     """An Indexed Job for the group, or a plain one for a pod that has a Job to itself."""
     group = pods.group
-    spec = {**_failure_policy(context, pods), "template": pods.template}
+    spec = {**job_policies.of_group(context, pods), "template": pods.template}
     # Idle workers are meant to outlive the job under the policy None.
     if not (context.spec.clean_pod_policy == "None" and pods.only_hosts):
         # These Jobs start before the lead's, and must not be stopped before it.
@@ -171,48 +173,10 @@ def _job(context: RenderContext, pods: Pods, deadline: dict[str, int]) -> Manife
             "batch/v1", "Job", f"{context.replica_type(group)}-{group.first_index}", spec=spec
         )
     indexed = {"completionMode": "Indexed", "completions": group.replicas, "parallelism": group.replicas}
-    return context.child("batch/v1", "Job", group.name, spec=indexed | spec)
-
-
-def _failure_policy(context: RenderContext, pods: Pods) -> Manifest:
-    """What the group's Job does when one of its pods fails or is evicted."""
-    if pods.spec["restartPolicy"] != "Never":
-        # A Job accepts no rules for pods that restart in place.
-        return {"backoffLimit": _UNLIMITED}
-    limit = "backoffLimit" if pods.group.separate_jobs else "backoffLimitPerIndex"
-    if pods.is_replaced:
-        rules = [_on_disruption("Ignore"), _on_exit(pods, SIGTERM_EXIT, "Ignore")]
-    elif context.spec.elastic:
-        rules = [_on_disruption("Ignore")]
-    elif pods.has_lead and pods.group.replicas > 1:
-        # A Job that fails deletes its other pods, whose ranks may be able to finish.
-        rules = [_on_disruption("FailIndex")]
-    else:
-        # Without a rule, a Job answers an eviction by deleting its other pods and forgets why.
-        limit = "backoffLimit"
-        rules = [_on_disruption("FailJob")]
-    return {limit: 0, "podFailurePolicy": {"rules": rules}}
-
-
-def _lead_rules(lead: Pods, retries: int) -> list[Manifest]:
-    """The Job's condition quotes the first rule that matches, and so says why even once the pod has gone."""
-    if retries:
-        # After either of these the workers have gone, so a retry would wait for them in vain.
-        return [_on_disruption("FailJob"), _on_exit(lead, SIGTERM_EXIT)]
-    if tracking.WRAPPED not in lead.annotations:
-        return [_on_disruption("FailJob")]
-    # Our lead exits with the program's own code only if the program had failed before any disruption.
-    codes = {"containerName": lead.main["name"], "operator": "NotIn", "values": list(_STOPPED_EXITS)}
-    return [{"action": "FailJob", "onExitCodes": codes}, _on_disruption("FailJob")]
-
-
-def _on_disruption(action: str) -> Manifest:
-    return {"action": action, "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-
-
-def _on_exit(pods: Pods, code: int, action: str = "FailJob") -> Manifest:
-    codes = {"containerName": pods.main["name"], "operator": "In", "values": [code]}
-    return {"action": action, "onExitCodes": codes}
+    job = context.child("batch/v1", "Job", group.name, spec=indexed | spec)
+    if pods.is_renumbered:
+        job["metadata"]["annotations"] = {tracking.WORKERS: str(group.replicas)}
+    return job
 
 
 def _pod_groups(context: RenderContext, all_pods: Sequence[Pods]) -> list[Manifest]:

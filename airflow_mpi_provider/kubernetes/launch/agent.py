@@ -10,6 +10,7 @@ from airflow_mpi_provider.job.agent_files import new_key
 from airflow_mpi_provider.job.launch_plan import LaunchPlan, agent_job, agent_role
 from airflow_mpi_provider.job.spec.command_line import routes_output
 from airflow_mpi_provider.job.spec.job import MpirunSpec
+from airflow_mpi_provider.kubernetes.launch.replacement import Replacement
 from airflow_mpi_provider.kubernetes.render import dns, storage, wrapper
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
@@ -32,7 +33,7 @@ class Arrangement:
     """Workers with Python dial the lead by its name, without waiting for a call by SSH or kubectl."""
     prints_in_pods: bool
     keeps_workers: bool
-    replaces_workers: bool
+    replacement: Replacement
 
 
 def tell_identities(
@@ -47,9 +48,9 @@ def tell_identities(
                 "AIRFLOW_MPI_GROUP": _role_name(context, pods),
             }
         )
-    if not dials:
-        return
-    for pods in all_pods[1:]:
+    for pods in all_pods:
+        if not (pods.is_renumbered or (dials and pods is not all_pods[0])):
+            continue
         index: str | Manifest = _field(f"metadata.labels['{network.index_label}']")
         if pods.group.separate_jobs:
             index = str(pods.group.first_index)
@@ -83,6 +84,8 @@ def lead_host(context: RenderContext, lead: Pods, network: Network) -> str:
     """The first pod's name in DNS. Empty if it has none."""
     if lead.has_service:
         return context.host_name(lead.group, 0)
+    if lead.is_renumbered:
+        return f"{context.root_name}.{context.namespace}.svc"
     host_name = lead.spec.get("hostname", context.root_name)
     return (network.lead_host or "").format(name=context.name, lead=host_name, domain=context.domain)
 
@@ -98,7 +101,7 @@ def settings(
     spec = context.spec
     lead = all_pods[0]
     roles = [_role(context, pods, plan) for pods in all_pods]
-    job = agent_job(spec, plan, context.name, roles, context.attempt.restarts)._replace(
+    job = agent_job(spec, plan, context.name, roles, context.attempt)._replace(
         lead_host=lead_host(context, lead, network),
         port=port,
         key_file=f"{_KEYS}/{_KEY}",
@@ -107,8 +110,11 @@ def settings(
         grace=wrapper.grace(all_pods),
         start_timeout=wrapper.start_timeout(context),
         run_limit=context.run_seconds,
-        replaces_workers=arrangement.replaces_workers,
-        is_watched=context.attempt.supervised,
+        replaces_workers=arrangement.replacement.replaces_workers,
+        renumbers_workers=arrangement.replacement.renumbers_workers,
+        replaces_lead=arrangement.replacement.replaces_lead,
+        # Kueue admits no successor for a pod that a dead node has not reported as ended.
+        leaves_nodes=context.attempt.supervised and not context.queue,
         keeps_workers=arrangement.keeps_workers,
         keeps_programs=spec.clean_pod_policy == "None",
         prints_in_pods=arrangement.prints_in_pods,
@@ -131,7 +137,7 @@ def _alone(context: RenderContext, job: Job, network: Network) -> Job:
     """No pod sees the whole job, so there is no proof, and Airflow sees to restarts and stalls."""
     roles = [role._replace(defaults={}) for role in job.roles]
     job = job._replace(
-        alone=True, roles=roles, stall_limit=None, max_restarts=job.restarts, needs_proof=False
+        alone=True, roles=roles, stall_limit=None, budget=job.budget.used_up(), needs_proof=False
     )
     if not network.lists_pods or context.pod_counts.total() == 1:
         return job._replace(lead_host="")

@@ -10,6 +10,7 @@ from airflow_mpi_provider.job.spec.job import MpirunSpec
 from airflow_mpi_provider.job.spec.parsed_manifest import runs_its_arguments
 from airflow_mpi_provider.job.stored.tracking import Roles
 from airflow_mpi_provider.kubernetes.launch import agent, events_container, mpirun, variables
+from airflow_mpi_provider.kubernetes.launch.replacement import replacement
 from airflow_mpi_provider.kubernetes.render import devices, dns, wrapper
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
@@ -53,9 +54,15 @@ class Launch:
         self._setup = Setup()
         self.has_events = False
         """The lead's pod has the container for the agent's events."""
-        self.replaces_workers = False
+        self.replacement = replacement(context, all_pods, plan, network)
 
     def wrap_commands(self, all_pods: Sequence[Pods]) -> None:
+        lead, *workers = all_pods
+        lead.is_renumbered = self.replacement.replaces_lead
+        for pods in workers:
+            pods.is_replaced = self.replacement.replaces_workers
+            pods.is_renumbered = self.replacement.renumbers_workers
+            pods.has_agent = self._needs_agent
         if self._plan.mpirun:
             self._setup = mpirun.configure(self._context, all_pods, self._plan.mpirun, self._network)
             return
@@ -81,11 +88,9 @@ class Launch:
         lead, *workers = all_pods
         arrangement = self._arrangement(all_pods)
         self.has_events = arrangement.is_linked and lead.wrapped
-        self.replaces_workers = arrangement.replaces_workers
         for pods in workers:
             pods.has_lead = self._plan.lead_speaks_for_all and self.has_events
             pods.only_hosts = self._plan.lead_speaks_for_all
-            pods.is_replaced = arrangement.replaces_workers
         if not self._plan.lead_speaks_for_all:
             if self._network.lists_pods:
                 lead.spec.setdefault("hostname", context.host_name(lead.group, 0))
@@ -124,31 +129,20 @@ class Launch:
             workers_dial=workers_dial,
             prints_in_pods=not self._plan.lead_speaks_for_all,
             keeps_workers=keeps_workers,
-            replaces_workers=self._may_replace_workers(),
+            replacement=self.replacement,
         )
 
-    def _may_replace_workers(self) -> bool:
-        context = self._context
-        spec = context.spec
-        conditions = (
-            self._network.replaces_workers,
-            self._plan.lead_speaks_for_all and not (spec.manifest or spec.elastic),
-            context.attempt.restarts < spec.max_restarts,
-            context.pod_counts.total() > 1,
-            # A queue has admitted these very pods.
-            not context.queue,
-            # A lead that is tried again must find its workers as it left them.
-            not spec.backoff_limit,
-        )
-        return all(conditions)
+    @property
+    def _needs_agent(self) -> bool:
+        spec = self._context.spec
+        return self._plan.needs_agent or (isinstance(spec, MpirunSpec) and spec.transport == "agent")
 
     def _script_settings(self, all_pods: Sequence[Pods], arrangement: agent.Arrangement) -> Settings:
-        spec = self._context.spec
-        asks_for_agent = isinstance(spec, MpirunSpec) and spec.transport == "agent"
         settings = {
             **self._setup.settings,
             "events": self.has_events,
-            "needs_agent": self._plan.needs_agent or asks_for_agent,
+            "needs_agent": self._needs_agent,
+            "renumbers": self.replacement.renumbers_workers,
             "may_dial": arrangement.workers_dial,
             "keep_workers": arrangement.keeps_workers,
         }

@@ -207,7 +207,8 @@ def _hostfile(context: RenderContext, all_pods: Sequence[Pods], *, hydra: bool) 
     if not lead.group.slots:
         return text
     # On the node's network, the pod has the node's host name.
-    myself = context.root_name if workers and not lead.spec.get("hostNetwork") else "localhost"
+    host_name = f"{context.root_name}-0" if lead.is_renumbered else context.root_name
+    myself = host_name if workers and not lead.spec.get("hostNetwork") else "localhost"
     return f"{myself}{separator}{lead.group.slots}\n{text}"
 
 
@@ -217,9 +218,14 @@ def _mount_hostfile(context: RenderContext, all_pods: Sequence[Pods]) -> None:
         {"key": "discover_hosts.sh", "path": "discover_hosts.sh", "mode": 0o555},
     ]
     source = {"name": f"{context.name}-{wrapper.CONFIG_MAP}", "items": items}
+    changes = any(pods.is_renumbered for pods in all_pods)
     for pods in all_pods:
         pods.add_volume("mpi-job-config", {"configMap": source})
-        pods.mount("mpi-job-config", "/etc/mpi")
+        pods.mount("mpi-job-config", f"{wrapper.HOME}-hosts" if changes else "/etc/mpi")
+        if changes:
+            # start.sh copies the files here, and the agent writes the hostfile again for new host names.
+            pods.add_volume("airflow-mpi-hosts", {"emptyDir": {}})
+            pods.mount("airflow-mpi-hosts", "/etc/mpi")
 
 
 def _add_lead_sidecar(lead: Pods) -> None:

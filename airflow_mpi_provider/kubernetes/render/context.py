@@ -29,6 +29,8 @@ class RenderContext:
     """The Kueue LocalQueue that admits the job."""
     container_minimum: Mapping[str, str] | None = None
     """The least resources that the namespace's LimitRanges allow a container. None if it has none."""
+    has_success_policy: bool = True
+    """The cluster's Jobs know ``successPolicy``."""
 
     @property
     def small_requests(self) -> Manifest:

@@ -6,12 +6,11 @@ Service is a further name for all its pods, so plain.sh asks for another of thos
 
 from collections.abc import Sequence
 
+from airflow_mpi_provider.agent.job import SERVICE_PORTS
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
 
-PORTS = 32
-"""A name comes round again only after a cached answer for it has expired."""
 MAX_PODS = 256
 """Of a job that waits in this way, since each answer lists them all."""
 _BRIEFLY = 10
@@ -21,7 +20,7 @@ SHORTEST_RUN = 8
 
 def service_ports() -> list[Manifest]:
     """Nothing listens on them. They are UDP, which service meshes leave alone."""
-    return [{"name": f"n{number}", "port": number + 1, "protocol": "UDP"} for number in range(PORTS)]
+    return [{"name": f"n{number}", "port": number + 1, "protocol": "UDP"} for number in range(SERVICE_PORTS)]
 
 
 def headless_service(selector: dict[str, str], ports: list[Manifest]) -> Manifest:
@@ -36,7 +35,7 @@ def settings(context: RenderContext, all_pods: Sequence[Pods], timeout: int = 60
     uncountable = context.spec.elastic or any(each.spec.get("hostNetwork") for each in all_pods)
     if uncountable or not 1 < pods <= MAX_PODS:
         return {}
-    return {"listed": pods, "listings": PORTS, "listing_limit": timeout}
+    return {"listed": pods, "listings": SERVICE_PORTS, "listing_limit": timeout}
 
 
 def peer_settings(
@@ -52,7 +51,7 @@ def peer_settings(
     if context.spec.manifest is None or pods > MAX_PODS:
         return found
     # Where the pods cannot be counted, the first that is listed shows that the server has such names.
-    found = found or {"listed": 1, "listings": PORTS, "listing_limit": timeout}
+    found = found or {"listed": 1, "listings": SERVICE_PORTS, "listing_limit": timeout}
     return found | {
         "lead_service": f"{context.host_name(all_pods[0].group, 0)}.{context.namespace}.svc",
         "lead_service_limit": lead_timeout,

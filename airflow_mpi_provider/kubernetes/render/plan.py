@@ -37,6 +37,8 @@ class Plan:
     """The root is a suspended batch Job, to be resumed once its children exist."""
     avoids_default_queue: bool = False
     """Kueue would put each of the plan's Jobs into the namespace's default queue, apart from the others."""
+    blockers: tuple[Manifest, ...] = ()
+    """They keep the job off the nodes that have failed it, and are created before all else."""
 
     @property
     def manifests(self) -> tuple[Manifest, ...]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.quantities import GPU
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.kubernetes.render import scheduling, spot, storage
+from airflow_mpi_provider.kubernetes.render import spot, storage
 from airflow_mpi_provider.kubernetes.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods, merged
@@ -68,7 +68,6 @@ def pod_template(context: RenderContext, group: Group, main: MainContainer) -> P
     _pod_fields(pods)
     _container_fields(context, pods)
     _devices(context, pods)
-    scheduling.avoid_nodes(template, context.attempt.avoid_nodes)
     storage.attach_given(context, pods)
     return pods
 

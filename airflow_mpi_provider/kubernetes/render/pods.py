@@ -12,6 +12,8 @@ COMPLETION_INDEX: Manifest = {
     "fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
 }
 """The ``valueFrom`` for a pod's number in an Indexed Job."""
+INDEXES = 10_000
+"""The ``completions`` of a Job that gives each successor a new index."""
 
 
 def merged(under: Iterable[Manifest] | None, over: Iterable[Manifest], key: str = "name") -> list[Manifest]:
@@ -36,6 +38,10 @@ class Pods:
     """The pods only host ranks for the lead, and never end by themselves."""
     is_replaced: bool = False
     """A pod that is told to stop gets a successor, while the job's other pods stay."""
+    is_renumbered: bool = False
+    """That successor may have a new index."""
+    has_agent: bool = False
+    """The job cannot run without the agent. Otherwise only the pod can tell whether its image has Python."""
 
     @property
     def spec(self) -> Manifest:

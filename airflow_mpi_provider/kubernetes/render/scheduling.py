@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from airflow_mpi_provider.job.spec.job import JobSpec, Scheduling
-from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.render.context import KUEUE_PREFIX, RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
@@ -32,22 +31,6 @@ def make_pod_group(context: RenderContext, all_pods: Sequence[Pods]) -> None:
         pods.annotations[f"{KUEUE_PREFIX}pod-group-total-count"] = str(context.pod_counts.total())
         # Otherwise Kueue keeps the quota and the pods of a failed group, for replacements that never come.
         pods.annotations[f"{KUEUE_PREFIX}retriable-in-group"] = "false"
-
-
-def avoid_nodes(template: Manifest, nodes: Sequence[str]) -> None:
-    """Keep a template's pods off these nodes, unless it names its node."""
-    if not nodes or template["spec"].get("nodeName"):
-        return
-    affinity = template["spec"].setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-    terms = required.setdefault("nodeSelectorTerms", [])
-    if not terms:
-        terms.append({})
-    # A node needs to satisfy only one of the terms, so each of them must exclude the nodes.
-    for term in terms:
-        fields = ({"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes)
-        term["matchFields"] = [*term.get("matchFields", ()), *fields]
-    template["metadata"].setdefault("annotations", {})[tracking.AVOIDS] = ", ".join(nodes)
 
 
 def set_priority(spec: JobSpec, all_pods: Sequence[Pods]) -> None:

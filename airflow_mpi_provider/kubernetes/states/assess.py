@@ -52,7 +52,12 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
         verdict = replace(verdict, started_at=running_since(current))
     if verdict.state.terminal:
         return replace(verdict, finished_at=now) if verdict.finished_at is None else verdict
-    rechecks = (verdict.recheck_at, healing.next_replacement(snapshot, now), next_node_loss(current, now))
+    rechecks = (
+        verdict.recheck_at,
+        healing.next_replacement(snapshot, now),
+        healing.handover_due(snapshot),
+        next_node_loss(current, now),
+    )
     return replace(verdict, recheck_at=min(filter(None, rechecks), default=None))
 
 
@@ -91,7 +96,7 @@ def _end_of_attempt(snapshot: Snapshot, current: Snapshot, now: float) -> Verdic
         return verdict
     if verdict := termination_verdict(current, now):
         return verdict
-    return healing.verdict(snapshot, now)
+    return healing.verdict(snapshot)
 
 
 def _pending_or_timed_out(snapshot: Snapshot, now: float, timers: Timers | None) -> Verdict:

@@ -73,9 +73,17 @@ def _began_at(pod: Pod, mark: Condition) -> float:
     return mark.at
 
 
+def is_requeued(pod: Pod) -> bool:
+    """Whether Kueue is stopping the pod's whole group, which it will admit again."""
+    mark = pod.disruption
+    if mark is None or mark.type != "TerminationTarget":
+        return False
+    return any(reason in mark.reason for reason in _REQUEUED)
+
+
 def _verdict_of_mark(pod: Pod, mark: Condition, began_at: float) -> Verdict:
     why = mark.message or mark.reason
-    if mark.type == "TerminationTarget" and any(reason in mark.reason for reason in _REQUEUED):
+    if is_requeued(pod):
         reason = f"Kueue took its quota back ({why})"
         return Verdict(State.DISRUPTED, reason, Cause.SUSPENSION, finished_at=began_at)
     what = _DESCRIPTIONS.get(mark.reason, "was evicted")
@@ -110,9 +118,14 @@ def counted_as_failure(snapshot: Snapshot) -> Verdict | None:
     if not snapshot.controller.root_is_lead_job:
         owners.extend(snapshot.children)
     for job in owners:
-        if job and job.failed and job.failed.reason == "BackoffLimitExceeded":
+        if job and job.failed and _has_no_reason(job.failed):
             return deleted([lead], job.failed.at + SIMULTANEOUS)
     return None
+
+
+def _has_no_reason(failed: Condition) -> bool:
+    """Whether a Job says only that a pod has failed. One that renumbers has a last rule for that."""
+    return failed.reason == "BackoffLimitExceeded" or "has condition PodScheduled" in failed.message
 
 
 def deleted_while_running(pod: Pod) -> bool:

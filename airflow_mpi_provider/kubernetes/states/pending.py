@@ -99,6 +99,11 @@ def _running_since_by_pods(snapshot: Snapshot) -> float | None:
     if record.pods and lead_role not in record.pods:
         # The job has only workers, so the first of them stands for the lead.
         lead_starts = other_starts
+    if record.replaces_lead and snapshot.root and snapshot.root.failed_indexes:
+        # An earlier lead has handed over.
+        if snapshot.agent:
+            return snapshot.agent.started_at
+        return min((*lead_starts, *other_starts), default=snapshot.root.created_at)
     if not lead_starts:
         return None
     lead_started_at = min(lead_starts)
@@ -121,7 +126,7 @@ def _running_since_by_pods(snapshot: Snapshot) -> float | None:
 def _restarting(snapshot: Snapshot, events: list[Event]) -> str:
     if snapshot.agent is None or snapshot.agent.phase != "restarting":
         return ""
-    return f"its ranks wait for a new worker: {_pending_reason(snapshot, events)}"
+    return f"its ranks wait for a new pod: {_pending_reason(snapshot, events)}"
 
 
 def _retrying(snapshot: Snapshot) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from airflow_mpi_provider.agent.events import AgentState
+from airflow_mpi_provider.agent.budget import Budget
+from airflow_mpi_provider.agent.events import AgentState, Tally
 from airflow_mpi_provider.job.stored.status import Cause, JobRef, Outcome, State
 from airflow_mpi_provider.job.stored.tracking import Record, Roles
 from airflow_mpi_provider.kubernetes.controllers import controller_of
@@ -16,6 +17,7 @@ from airflow_mpi_provider.kubernetes.states.roles import roles_of
 
 _STAMP_DELAY = 2.0
 """Seconds by which a controller may record a resumption later than it creates the new pods."""
+_NO_RESTARTS = Tally()
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ class Container:
     started_at: float | None = None
     finished_at: float | None = None
     restarts: int = 0
-    job_restarts: int = 0
+    tally: Tally = _NO_RESTARTS
     """How often the whole job has restarted, according to the agent's termination message."""
 
 
@@ -90,8 +92,6 @@ class Pod:
     """Kueue manages it."""
     owner: str = ""
     """The name of its batch Job."""
-    avoids: str = ""
-    """The nodes that we keep it off."""
     gpus: int = 0
     memory_limit: str = ""
     claims: tuple[str, ...] = ()
@@ -131,6 +131,9 @@ class JobObject:
     """The host name of its pod, if it is a batch Job with a single one."""
     failed_indexes: tuple[int, ...] = ()
     """The indexes for which an Indexed Job makes no further pod."""
+    parallelism: int = 1
+    workers: int | None = None
+    """How many pods it is to have, if it is a Job that renumbers its workers."""
     positions: str | None = None
     progress: str | None = None
     outcome: str | None = None
@@ -241,14 +244,23 @@ class Snapshot:
         return self.root.record
 
     @property
-    def restarts(self) -> int:
+    def tally(self) -> Tally:
         """How often the job has restarted, both in earlier attempts and in place."""
-        counts = [self.record.restarts]
+        tallies = [Tally(self.record.restarts, self.record.uncounted_restarts)]
         if self.agent:
-            counts.append(self.agent.restarts)
+            tallies.append(self.agent.tally)
         if self.record.agent:
-            counts.extend(pod.main.job_restarts for pod in self.pods)
-        return max(counts)
+            tallies.extend(pod.main.tally for pod in self.pods)
+        return max(tallies)
+
+    @property
+    def restarts(self) -> int:
+        return self.tally.restarts
+
+    @property
+    def budget(self) -> Budget:
+        tally = self.tally
+        return Budget(self.record.max_restarts, self.record.rewards_progress, tally.restarts, tally.uncounted)
 
     def with_role(self, *roles: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role in roles]
@@ -256,7 +268,7 @@ class Snapshot:
     @property
     def lead(self) -> Pod | None:
         """The newest pod of the leading role; in-cluster retries leave older ones."""
-        return max(self.with_role(self.roles.lead), key=lambda pod: pod.created_at, default=None)
+        return max(self.with_role(self.roles.lead), key=lambda pod: (pod.created_at, pod.index), default=None)
 
     def with_deleted_from(self, earlier: "Snapshot", now: float) -> "Snapshot":
         """This snapshot, with the last that was seen of whatever has vanished since ``earlier``."""
@@ -290,6 +302,5 @@ class Verdict:
     """When time alone will change this verdict."""
     lost_node: str | None = None
     """A node that has stopped answering, so that nothing can be read from it or waited for there."""
-    needs_avoided_nodes: bool = False
     idle_seconds: float = 0
     """For how long the job had not been training when it ended."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pydantic import JsonValue
 
 from airflow_mpi_provider.agent import events
+from airflow_mpi_provider.agent.budget import Budget
 from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.agent.output.lines import CONTROL
 from airflow_mpi_provider.agent.output.mpirun_tags import RANK_TAG, LineJoiner
@@ -93,7 +94,9 @@ class JobLogs:
         """The snapshot with what the logs have shown."""
         lead = snapshot.lead
         is_of_earlier_lead = self.agent and lead and self.agent.pod not in ("", lead.name)
-        snapshot = replace(snapshot, agent=None if is_of_earlier_lead else self.agent)
+        # A lead that has handed over has passed its state on.
+        is_outdated = is_of_earlier_lead and not self.record.replaces_lead
+        snapshot = replace(snapshot, agent=None if is_outdated else self.agent)
         if not any(pod.node_lost_at for pod in snapshot.pods):
             return snapshot
         return replace(snapshot, pods=tuple(map(self._without_stale_mark, snapshot.pods)))
@@ -179,8 +182,9 @@ class JobLogs:
         known = {fault.at for fault in earlier.faults} if earlier else set()
         for fault in event.faults:
             if fault.at not in known:
-                sequel = f"restart {fault.restart + 1} of {self.record.max_restarts} follows, in place"
-                self.reporter.info(f"Job {self.ref.name}: {fault.reason.rstrip('.')}; {sequel}.")
+                budget = Budget(self.record.max_restarts, restarts=fault.restart, uncounted=fault.uncounted)
+                sequel = budget.next_restart(is_counted=fault.is_counted)
+                self.reporter.info(f"Job {self.ref.name}: {fault.reason.rstrip('.')}; {sequel}, in place.")
         self._moved(earlier is None or _course(event) != _course(earlier))
 
     def read_report(self, text: str, timestamp: bytes | None, matched: Mapping[str, JsonValue]) -> str | None:

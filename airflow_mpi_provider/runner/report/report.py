@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from airflow_mpi_provider.agent import culprits
 from airflow_mpi_provider.agent.events import Culprit
 from airflow_mpi_provider.agent.output.findings import read_findings
-from airflow_mpi_provider.agent.output.rank_output import Line
+from airflow_mpi_provider.agent.output.rank_output import Line, split_by_rank
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport
 from airflow_mpi_provider.kubernetes.states.snapshot import (
     Container,
@@ -157,6 +157,21 @@ def _stacks_were_taken(ended: _Ended) -> _Finding | None:
     return _Finding(headline, pod, Culprit(hang.rank), _shown(own), [advice], hang.stacks)
 
 
+def _a_gpu_is_faulty(ended: _Ended) -> _Finding | None:
+    snapshot = ended.snapshot
+    told = snapshot.agent.verdict if snapshot.agent and ended.pod is snapshot.lead else None
+    if told is None or not told.gpu_faults:
+        return None
+    first, *others = told.gpu_faults
+    headline = f"P{first.description[1:]}"
+    if others:
+        headline += f"; so have {', '.join(each.pod for each in others)}"
+    culprit = replace(told.culprit or Culprit(), code=told.exit_code)
+    output = _shown(split_by_rank(told.output).lines)
+    advice = [known_errors.FAULTY_GPU.advice]
+    return _Finding(headline, pod_at(snapshot, first.pod), culprit, output, advice, is_hardware=True)
+
+
 def _ranks_did_not_work_together(ended: _Ended) -> _Finding | None:
     """The remedy is part of the headline, since no output of the program's hints at it."""
     snapshot = ended.snapshot
@@ -221,6 +236,7 @@ def _below_the_lead(snapshot: Snapshot, account: Account, culprit: Culprit, code
 _Rule = Callable[[_Ended], _Finding | None]
 _RULES_AFTER_A_TIME_LIMIT: tuple[_Rule, ...] = (_raised_and_did_not_end, _stacks_were_taken)
 _RULES_AFTER_A_FAILURE: tuple[_Rule, ...] = (
+    _a_gpu_is_faulty,
     _ranks_did_not_work_together,
     _stacks_were_taken,
     _one_of_the_pods_failed,

@@ -1,16 +1,27 @@
 """A job whose agent restarts its ranks in place: which pods still count, and what is left for us to do."""
 
+from airflow_mpi_provider.kubernetes.states.healing.budget import is_counted
 from airflow_mpi_provider.kubernetes.states.healing.current_pods import current
 from airflow_mpi_provider.kubernetes.states.healing.idle_time import idle_seconds, silent_since
+from airflow_mpi_provider.kubernetes.states.healing.leads import handover_due
 from airflow_mpi_provider.kubernetes.states.healing.new_attempt import is_restarted, verdict
-from airflow_mpi_provider.kubernetes.states.healing.replacement import next_replacement, to_replace
+from airflow_mpi_provider.kubernetes.states.healing.parallelism import wanted_parallelism
+from airflow_mpi_provider.kubernetes.states.healing.replacement import (
+    longest_unscheduled,
+    next_replacement,
+    to_replace,
+)
 
 __all__ = [
     "current",
+    "handover_due",
     "idle_seconds",
+    "is_counted",
     "is_restarted",
+    "longest_unscheduled",
     "next_replacement",
     "silent_since",
     "to_replace",
     "verdict",
+    "wanted_parallelism",
 ]

@@ -1,9 +1,11 @@
-"""Which workers we replace, and when. A successor is a new pod with the host name of the lost one."""
+"""Which pods we take off their nodes, and when."""
 
 import math
 from collections.abc import Iterable
 
+from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.kubernetes.states import cleanup, nodes
+from airflow_mpi_provider.kubernetes.states.healing import leads
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 
 _MAX_SUCCESSORS = 3
@@ -14,13 +16,13 @@ _NEVER = math.inf
 
 
 def to_replace(snapshot: Snapshot, now: float) -> list[Pod]:
-    """The workers whose nodes have failed them, and for which we start successors."""
+    """The pods whose nodes have failed them, and whose successors must go elsewhere."""
     agent = snapshot.agent
     if agent and agent.phase == "ended":
         return []
     asked_by_agent = agent.replace if agent else ()
     workers = _replaceable(snapshot)
-    overdue = _overdue(snapshot, workers, now)
+    overdue = _overdue(leads.with_current_lead(snapshot, now), workers, now)
     return [pod for pod in workers if pod.name in asked_by_agent or pod.uid in overdue]
 
 
@@ -31,10 +33,24 @@ def next_replacement(snapshot: Snapshot, now: float) -> float | None:
 
 
 def _replaceable(snapshot: Snapshot) -> list[Pod]:
-    if not snapshot.record.replaces_workers:
+    if not _leaves_nodes(snapshot):
         return []
     hosting = snapshot.roles.hosting
-    return [pod for pod in snapshot.pods if pod.role in hosting and not pod.gone]
+    existing = (pod for pod in snapshot.pods if not pod.gone)
+    return [pod for pod in existing if pod.role in hosting or leads.has_handed_over(pod)]
+
+
+def _leaves_nodes(snapshot: Snapshot) -> bool:
+    """Under Kueue a job leaves a node only as a whole."""
+    return snapshot.record.replaces_workers and not snapshot.record.pod_group
+
+
+def longest_unscheduled(snapshot: Snapshot) -> Pod | None:
+    """The pod that has waited for a node for the longest time."""
+    waiting = (
+        pod for pod in snapshot.pods if pod.unscheduled and not (pod.gated or pod.gone or pod.deleted_at)
+    )
+    return min(waiting, key=lambda pod: pod.created_at, default=None)
 
 
 def _overdue(snapshot: Snapshot, workers: list[Pod], now: float) -> set[str]:
@@ -58,12 +74,13 @@ def job_continues(snapshot: Snapshot) -> bool:
 
 def due_at(snapshot: Snapshot, worker: Pod) -> float:
     """From when we replace a worker without being asked by the agent. Infinity means never."""
+    if not _leaves_nodes(snapshot):
+        return _NEVER
+    if worker.main.message == agent_events.FAULTY_NODE:
+        return _NEVER if worker.deleted_at else _AT_ONCE
     cannot_start_from = _AT_ONCE if worker.node_fault else nodes.unreported_until(worker)
     if cannot_start_from is not None:
-        successors = sum(job.hostname == worker.hostname for job in snapshot.children)
-        if successors >= _MAX_SUCCESSORS and not worker.deleted_at:
-            return _NEVER
-        return cannot_start_from
+        return cannot_start_from if worker.deleted_at or _may_start_elsewhere(snapshot, worker) else _NEVER
     agent = snapshot.agent
     if agent and agent.phase == "running":
         # While the ranks run, the agent knows better than the cluster which workers answer.
@@ -76,6 +93,19 @@ def due_at(snapshot: Snapshot, worker: Pod) -> float:
     if agent and agent.phase and nodes.is_marked(worker):
         return _AT_ONCE
     return _NEVER
+
+
+def _may_start_elsewhere(snapshot: Snapshot, worker: Pod) -> bool:
+    if not snapshot.record.renumbers_workers:
+        return sum(job.hostname == worker.hostname for job in snapshot.children) < _MAX_SUCCESSORS
+    if worker.unreported_since and snapshot.agent is None:
+        # Its Job never repeats the index of a pod on a dead node, and only the agent can use another.
+        return False
+    refused = (pod for pod in snapshot.pods if pod.node_fault and pod.owner == worker.owner)
+    earlier = [pod for pod in refused if pod.deleted_at and pod.deleted_at <= worker.created_at]
+    is_tied_to_node = any(pod.node == worker.node for pod in earlier)
+    workers = snapshot.record.pods.get(worker.role, 1)
+    return not is_tied_to_node and len(earlier) < _MAX_SUCCESSORS * workers
 
 
 def with_successor(snapshot: Snapshot) -> set[str]:

@@ -16,6 +16,7 @@ from airflow_mpi_provider.runner.report.known_errors.advice import (
     UNKNOWN,
 )
 from airflow_mpi_provider.runner.report.known_errors.cluster import CLUSTER
+from airflow_mpi_provider.runner.report.known_errors.gpu import FAULTY_GPU
 from airflow_mpi_provider.runner.report.known_errors.launch import LAUNCH
 from airflow_mpi_provider.runner.report.known_errors.matching import KnownError, match_known
 
@@ -24,6 +25,7 @@ __all__ = [
     "CAUSE_ADVICE",
     "CLUSTER",
     "CRASH",
+    "FAULTY_GPU",
     "KILLED_WITHOUT_LIMIT",
     "LAUNCH",
     "MORE_MEMORY",

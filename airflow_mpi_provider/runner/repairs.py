@@ -1,0 +1,87 @@
+"""What a waiting task does for a job that heals in place: it blocks failed nodes, and asks for pods."""
+
+from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.kubernetes.states import healing, nodes
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
+from airflow_mpi_provider.runner.backend import Backend
+from airflow_mpi_provider.runner.reporter import Reporter
+
+_RETRY_SECONDS = 10.0
+_OTHER_NODE_SECONDS = 180.0
+"""How long a pod waits for another node when nothing shows that one is being added."""
+_SCALE_UP_SECONDS = 30.0
+"""How often an autoscaler's promise of a node is looked at again."""
+
+
+class Repairs:
+    def __init__(self, backend: Backend, reporter: Reporter, avoid_nodes: dict[str, None]) -> None:
+        """:param avoid_nodes: the nodes that the job is kept off. They are changed in place."""
+        self.due_at: float | None = None
+        """When time alone will call for a repair."""
+        self._backend = backend
+        self._reporter = reporter
+        self._avoid_nodes = avoid_nodes
+        self._replaced: set[str] = set()
+        self._parallelism: dict[str, int] = {}
+        """What was last asked of each Job. The watch shows it later."""
+        self._node_promised_until = 0.0
+
+    async def carry_out(self, snapshot: Snapshot) -> None:
+        self.due_at = None
+        try:
+            # A node is blocked before its pod's successor is asked for.
+            await self._replace_pods(snapshot)
+            await self._set_parallelism(snapshot)
+            await self._return_to_avoided_nodes(snapshot)
+        except ClusterError as error:
+            self._reporter.warn(f"Could not replace a pod; trying again. {error}")
+            self.due_at = self._backend.now() + _RETRY_SECONDS
+
+    async def _replace_pods(self, snapshot: Snapshot) -> None:
+        for pod in healing.to_replace(snapshot, self._backend.now()):
+            if pod.uid in self._replaced:
+                continue
+            await self._backend.replace(snapshot, pod)
+            self._replaced.add(pod.uid)
+            self._avoid_nodes[pod.node] = None
+            why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
+            self._reporter.info(f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}")
+            if not _is_on_live_node(snapshot, pod) and (warning := nodes.held_claims([pod])):
+                self._reporter.warn(warning)
+
+    async def _set_parallelism(self, snapshot: Snapshot) -> None:
+        for job, wanted in healing.wanted_parallelism(snapshot, self._backend.now()):
+            if wanted != self._parallelism.get(job.uid, job.parallelism):
+                # A request whose reply is lost may have been carried out.
+                self._parallelism[job.uid] = -1
+                await self._backend.set_parallelism(snapshot, job, wanted)
+                self._parallelism[job.uid] = wanted
+
+    async def _return_to_avoided_nodes(self, snapshot: Snapshot) -> None:
+        pod = healing.longest_unscheduled(snapshot) if self._avoid_nodes else None
+        if pod is None or pod.unscheduled is None:
+            return
+        start_limit = snapshot.record.limits.start
+        seconds = min(_OTHER_NODE_SECONDS, start_limit / 2) if start_limit else _OTHER_NODE_SECONDS
+        self.due_at = max(pod.unscheduled.at + seconds, self._node_promised_until)
+        if self._backend.now() < self.due_at:
+            return
+        avoided = ", ".join(self._avoid_nodes)
+        if await self._backend.is_node_coming(snapshot, pod):
+            if not self._node_promised_until:
+                self._reporter.info(f"A node is being added for pod {pod.name}, so it stays off {avoided}.")
+            self._node_promised_until = self._backend.now() + _SCALE_UP_SECONDS
+            self.due_at = self._node_promised_until
+            return
+        await self._backend.unblock_nodes(snapshot.ref)
+        self._avoid_nodes.clear()
+        self.due_at = None
+        self._reporter.warn(
+            f"For {seconds:.0f} s pod {pod.name} has had nowhere else to go than {avoided}, where the job "
+            "has met a fault, and no node is being added. So it may return there."
+        )
+
+
+def _is_on_live_node(snapshot: Snapshot, pod: Pod) -> bool:
+    is_faulty = snapshot.agent is not None and pod.node in snapshot.agent.faulty_nodes
+    return is_faulty or bool(pod.node_fault)
