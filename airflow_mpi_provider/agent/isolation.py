@@ -17,6 +17,7 @@ CUT_OFF_SECONDS = 53.0
 """From the last answer. This exceeds the 50 s that Kubernetes takes to mark a silent node."""
 _PROBE_SECONDS = 3.0
 _API_RETRY_SECONDS = 60.0
+_REDIAL_SECONDS = 2.5
 
 
 class Isolation:
@@ -29,6 +30,7 @@ class Isolation:
         self._api_server_tried_at = -math.inf
         self._answered_at = now()
         self._unanswered_at = -math.inf
+        self._mended_at = -math.inf
         self._unanswered_probes = 0
 
     @property
@@ -37,7 +39,9 @@ class Isolation:
         return self._reached_dns and self._reached_api_server
 
     def was_cut_off_since(self, moment: float) -> bool:
-        return self._unanswered_at >= moment
+        """A cut does not count once every live worker has had the time to call again."""
+        is_over = not self.is_cut_off and now() > self._mended_at + _REDIAL_SECONDS
+        return self._unanswered_at >= moment and not is_over
 
     async def wait_until_replaced(self) -> None:
         """Return when the node has been cut off for so long that Airflow may have replaced the job."""
@@ -68,6 +72,8 @@ class Isolation:
         return dns_answers or api_server_answers
 
     def _note_answer(self, moment: float) -> None:
+        if self.is_cut_off:
+            self._mended_at = now()
         self._answered_at = moment
         self._unanswered_probes = 0
         self.is_cut_off = False

@@ -6,12 +6,12 @@ docs/agent.md has its phases.
 from __future__ import annotations
 
 import asyncio
-import math
 from dataclasses import replace
-from typing import Container, Sequence
+from typing import Sequence
 
 from . import events, judge, messages
 from .console import Console
+from .dismissals import Dismissals
 from .events import Interruption, Verdict
 from .gpu_checks import GpuChecks
 from .host import LeadHost
@@ -26,15 +26,13 @@ from .pod import Pod
 from .positions import Position
 from .publisher import Publisher
 from .run import Run
-from .succession import Handover
+from .succession import Succession
 from .waiting import Changes, background, now
 
 _FIRST_NOTICE_SECONDS = 10.0
 _NOTICE_SECONDS = 30.0
 _AFTER_SETUP_FAILURE_SECONDS = 5.0
 """How long a lead whose ``setup`` has failed waits for the workers, so that it can release them."""
-_HANDOVER_SECONDS = 1.5
-"""A lead that has less of its grace period left would be killed before it had handed over."""
 _MOST_FAILED_CHECKS = 3
 """How often pods are replaced for their GPUs before one start of the ranks. This uses no restart."""
 
@@ -59,6 +57,8 @@ class Lead:
         self._members = Members(job, positions, host, self._changes, self._receive, self._departed)
         self._isolation = Isolation(host, self._changes.notify)
         self._gpu_checks = GpuChecks(job, self._members, self._console)
+        self._dismissals = Dismissals(job, self._members, self._publisher, self._console)
+        self._succession = Succession(job, host.identity.pod_index, self._members, self._publisher)
         self._has_found_launcher = False
         self._has_run_limit = False
         self._must_leave_node = False
@@ -66,15 +66,9 @@ class Lead:
         self._run: Run | None = None
         """The run that has started and has not been stopped."""
         self._interruption: Interruption | None = None
-        self._terminated_at = math.inf
+        self._is_terminating = False
         self._may_be_replaced = False
         """Airflow may have started another attempt by now."""
-        self._has_vacancy = False
-        """A worker has left after its ranks had succeeded, and no other will take its place."""
-
-    @property
-    def _is_terminating(self) -> bool:
-        return self._terminated_at < math.inf
 
     async def run(self) -> int:
         """Returns the exit code."""
@@ -129,7 +123,7 @@ class Lead:
                 self._end_after(verdict, stuck)
                 return self._as_lead_ends(verdict)
             self._leave_nodes(faulty, has_run=True)
-            self._dismiss_leaving()
+            self._dismissals.dismiss_leaving()
             self._publisher.restart(fault)
             if self._must_leave_node:
                 return _HANDOVER
@@ -163,40 +157,28 @@ class Lead:
             stall_limit=job.stall_limit,
             replaces_evicted=job.replaces_workers,
             replaces_any=job.replaces_workers and job.leaves_nodes,
-            replaces_lead=self._can_hand_over(),
+            replaces_lead=self._succession.can_hand_over(),
         )
 
-    def _can_hand_over(self) -> bool:
-        is_late = now() > self._terminated_at + self._job.grace - _HANDOVER_SECONDS
-        is_possible = self._job.replaces_lead and self._members.can_carry_handover
-        return is_possible and not (is_late or self._publisher.lacks_history)
-
     async def _hand_over(self) -> int:
-        """The ranks have been stopped. Leave the job's state with the workers, for the next lead."""
+        """The ranks have been stopped. Returns the exit code."""
         self._console.say("the workers stay, and wait for a pod in this one's place")
         self._set_termination_message(events.FAULTY_NODE if self._must_leave_node else events.HANDED_OVER)
-        self._publisher.note_left(self._members.own.pod, needs_successor=False)
-        self._publisher.publish()
-        handover = Handover.of(self._publisher.state, has_found_launcher=self._has_found_launcher)
-        await self._close(Bye(events.HANDED_OVER, is_final=False, handover=handover))
+        await self._close(self._succession.hand_over(has_found_launcher=self._has_found_launcher))
         return events.SUCCESSOR_EXIT
 
     def _take_over(self) -> None:
-        """Go on from where the last lead has stopped, once a worker has told of that."""
-        handover = self._members.handover
-        if handover is None or self._publisher.has_inherited:
-            return
-        self._publisher.inherit(handover.state)
-        self._start_run_limit()
-        if handover.has_found_launcher:
-            self._use_launcher()
+        if handover := self._succession.take_over():
+            self._start_run_limit()
+            if handover.has_found_launcher:
+                self._use_launcher()
 
     async def _gather(self) -> Verdict | None:
         """Wait until every position has a worker with sound GPUs. Returns the verdict if that fails."""
         while True:
             if obstacle := await self._wait_for_workers():
                 return obstacle
-            if self._publisher.lacks_history:
+            if self._succession.lacks_history:
                 return _NO_HISTORY
             if not self._gpu_checks.unchecked:
                 return None
@@ -217,7 +199,7 @@ class Lead:
         conditions = (
             state.failed_checks < _MOST_FAILED_CHECKS,
             all(member.node not in state.faulty_nodes for member in faults),
-            self._members.own not in faults or self._can_leave_node(faults, policy),
+            self._members.own not in faults or self._succession.can_hand_over(faults),
             judge.restarts_in_place(verdict, evidence, policy, leaves_nodes=True),
         )
         if not all(conditions):
@@ -239,12 +221,12 @@ class Lead:
             final = [each for each in departures if not judge.is_replaced(each, policy)]
             is_terminated = self._interruption is not None and self._interruption.word == events.TERMINATED
             if is_terminated and policy.replaces_lead and not final:
-                self._dismiss_leaving()
+                self._dismissals.dismiss_leaving()
                 return _HANDOVER
             if self._interruption or (final and not self._job.elastic):
                 return judge.judge(Evidence(departures=final, interruption=self._interruption))
             if departures:
-                self._dismiss_leaving()
+                self._dismissals.dismiss_leaving()
                 self._publisher.publish()
             if members.is_complete or (self._job.elastic and members.workers):
                 return None
@@ -330,18 +312,13 @@ class Lead:
     ) -> bool:
         own = self._members.own
         conditions = (
-            own not in faulty or (own not in stuck and self._can_leave_node(faulty, policy)),
-            not self._has_vacancy,
+            own not in faulty or (own not in stuck and self._succession.can_hand_over(faulty)),
+            not self._dismissals.has_vacancy,
             # Only a new attempt can end the ranks of a worker without the agent.
             all(member.has_agent for member in run.positions),
             judge.restarts_in_place(verdict, run.evidence(), policy, leaves_nodes=bool(faulty)),
         )
         return all(conditions)
-
-    def _can_leave_node(self, faulty: Container[Member], policy: Policy) -> bool:
-        """Whether a worker with sound GPUs stays to meet a lead on another node."""
-        sound = (member for member in self._members.workers.values() if member not in faulty)
-        return policy.replaces_lead and any(member.departure is None for member in sound)
 
     def _end_after(self, verdict: Verdict, stuck: list[Member]) -> None:
         if verdict.termination_message and not self._interruption:
@@ -362,57 +339,19 @@ class Lead:
         return verdict
 
     def _leave_nodes(self, faulty: Sequence[Member], *, has_run: bool) -> None:
-        self._publisher.note_faulty([member.node for member in faulty], has_run=has_run)
-        for member in faulty:
-            if member is self._members.own:
-                self._must_leave_node = True
-                continue
-            self._members.dismiss(member, events.FAULTY_NODE)
-            self._publisher.note_left(member.pod, needs_successor=_word(member) != events.WORKER_TERMINATED)
-
-    def _dismiss_leaving(self) -> None:
-        for member in self._members.leaving:
-            if _word(member) == events.WORKER_FENCED:
-                member.departure = None
-            else:
-                self._dismiss(member, needs_successor=_needs_successor(member))
-
-    def _dismiss(self, member: Member, *, needs_successor: bool) -> None:
-        self._members.dismiss(member)
-        self._publisher.note_left(member.pod, needs_successor=needs_successor)
+        self._dismissals.dismiss_faulty(faulty, has_run=has_run)
+        self._must_leave_node = self._members.own in faulty
 
     def _departed(self, member: Member) -> None:
-        """Let a worker go at once if the run does not need it."""
-        run = self._run
-        departure = member.departure
-        if run is None or departure is None:
+        if self._run is None:
             return
         self._blame_own_node_if_cut_off()
-        if self._interruption is _CUT_OFF:
-            return
-        if self._job.elastic:
-            background(self._drain_and_dismiss(member))
-        elif member not in run.positions:
-            self._dismiss(member, needs_successor=False)
-        elif run.go_on_without(member):
-            is_replaced = judge.is_replaced(departure, self._policy())
-            self._has_vacancy |= not is_replaced
-            if departure.word == events.WORKER_FENCED:
-                member.departure = None
-                return
-            self._console.say(f"pod {member.pod} has left after its ranks had succeeded; the job goes on")
-            self._dismiss(member, needs_successor=is_replaced and _needs_successor(member))
-            self._publisher.publish()
-
-    async def _drain_and_dismiss(self, member: Member) -> None:
-        if _word(member) == events.WORKER_FENCED:
-            member.departure = None
-            return
-        await self._members.ask([member], messages.DRAIN, self._job.grace)
-        self._members.dismiss(member)
+        if self._interruption is not _CUT_OFF:
+            self._dismissals.dismiss_if_not_needed(member, self._run, self._policy())
 
     def _terminate(self) -> None:
-        self._terminated_at = min(self._terminated_at, now())
+        self._is_terminating = True
+        self._succession.note_sigterm()
         self._interrupt(
             Interruption(events.TERMINATED, f"pod {self._members.own.pod} was evicted or deleted", now())
         )
@@ -453,19 +392,7 @@ class Lead:
             self._console.print(data.payload, credit)
 
 
-def _word(member: Member) -> str:
-    return member.departure.word if member.departure else ""
-
-
 def _has_ended_on_request(member: Member) -> bool:
     """Such a worker reports only that it was told to stop, and its silence says nothing about the lead."""
     is_gone = member.is_out_of_touch or not member.link.is_connected
-    return is_gone and _word(member) == events.WORKER_TERMINATED
-
-
-def _needs_successor(member: Member) -> bool:
-    """A pod that was told to stop is replaced by its Job. Any other waits for whoever watches the job."""
-    departure = member.departure
-    return (
-        departure is not None and departure.word != events.WORKER_TERMINATED and not departure.has_successor
-    )
+    return is_gone and member.departure_word == events.WORKER_TERMINATED

@@ -13,7 +13,6 @@ from .job import FENCE_SILENCE, LOST_SILENCE, Job
 from .link import Connection, Link, join
 from .messages import Answer, Ask, Bye, Envelope, Hello, Message, Terminating, Welcome
 from .positions import Position, deal, group_of
-from .succession import Handover
 from .waiting import Changes, background, now
 
 _GOODBYE_SECONDS = 4.0
@@ -36,6 +35,10 @@ class Member:
         self.is_lost = False
         """Nothing more is expected from it, and its ranks have stopped."""
         self.answers: dict[str, Any] = {}
+
+    @property
+    def departure_word(self) -> str:
+        return self.departure.word if self.departure else ""
 
     @property
     def seconds_out_of_touch(self) -> float:
@@ -65,7 +68,7 @@ class Members:
         self.positions = positions
         self.workers: dict[str, Member] = {}
         """Those that have called and have not been dismissed, by their ids."""
-        self.handover: Handover | None = None
+        self.handover: Sequence[Any] | None = None
         """What the last lead has left with the workers."""
         self._job = job
         self._host = host
@@ -96,13 +99,6 @@ class Members:
     def vacant(self) -> list[Position]:
         dealt = self._dealt()
         return [position for position in self.positions if position not in dealt]
-
-    @property
-    def can_carry_handover(self) -> bool:
-        """Whether a worker will stay to meet the next lead."""
-        staying = [member for member in self.workers.values() if not member.departure]
-        is_heard = any(each.link.is_connected and not each.is_out_of_touch for each in staying)
-        return is_heard and all(member.has_agent for member in staying)
 
     def renamed_hosts(self) -> dict[str, str]:
         """For each position that a pod of another name holds, the two host names."""
@@ -189,8 +185,7 @@ class Members:
         """Learn what a worker knows from the last lead."""
         if hello.position in self._by_name:
             self._held.setdefault(self._by_name[hello.position], hello.worker_id)
-        if hello.handover and self.handover is None:
-            self.handover = Handover(*hello.handover)
+        self.handover = self.handover or hello.handover
 
     def admit_plain(self, name: str, link: Link) -> Callable[[], None]:
         host_name = f"{self._job.name}-{name}"

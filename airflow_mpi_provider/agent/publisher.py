@@ -38,7 +38,6 @@ class Publisher:
             restarts=job.budget.restarts,
             uncounted=job.budget.uncounted,
         )
-        self.has_inherited = False
         self._job = job
         self._host = host
         self._console = console
@@ -50,14 +49,8 @@ class Publisher:
     def budget(self) -> Budget:
         return self._job.budget._replace(restarts=self.state.restarts, uncounted=self.state.uncounted)
 
-    @property
-    def lacks_history(self) -> bool:
-        """This lead follows another, and has yet to learn that one's state. Until then it publishes none."""
-        return self._job.replaces_lead and self._host.identity.pod_index > 0 and not self.has_inherited
-
     def inherit(self, state: AgentState) -> None:
         self.state = replace(state, pod=self.state.pod, number=max(state.number, self.state.number))
-        self.has_inherited = True
         self.publish()
 
     def start(self) -> None:
@@ -165,7 +158,7 @@ class Publisher:
             self._console.write(f"{AGAIN}::result::{text}\n".encode())
 
     def publish(self) -> None:
-        if self._job.alone or self.lacks_history:
+        if self._job.alone:
             return
         text = self._encoded_state()
         self._host.write_state(text)
@@ -187,8 +180,7 @@ class Publisher:
     async def _repeat(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            is_due = self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS
-            if is_due and not self.lacks_history:
+            if self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS:
                 self._host.write_state(self._encoded_state())
 
     def _in_unix_time(self, verdict: Verdict) -> Verdict:

@@ -323,17 +323,28 @@ class Run:
         self._is_taking_stacks = True
         is_stall = self._evidence.stalled_at is not None
         timed_out = list if is_stall else self._timed_out_ranks
-        hang = await self._inspection.examine_hang(list(self.positions), self._ended_ranks, timed_out)
+        examining = background(
+            self._inspection.examine_hang(list(self.positions), self._ended_ranks, timed_out)
+        )
+        examining.add_done_callback(lambda _: self._changes.notify())
+        # A lead that is cut off has to kill its ranks at once, since a new attempt may be about to start.
+        await self._changes.until(lambda: examining.done() or self._is_cut_off())
+        is_abandoned = examining.cancel()
         self._is_taking_stacks = False
         has_timed_out = self._has_timed_out
         self._has_timed_out = False
-        if not (is_stall or has_timed_out) or not self._are_all_reachable():
+        if is_abandoned or not (is_stall or has_timed_out) or not self._are_all_reachable():
             return
+        hang = examining.result()
         if hang.pod is None and (member := self._started.get(str(hang.rank))):
             hang = replace(hang, pod=member.pod)
         self._evidence = replace(self._evidence, hang=hang)
         for line in hang.stacks:
             self._console.say(line)
+
+    def _is_cut_off(self) -> bool:
+        interruption = self._evidence.interruption
+        return interruption is not None and interruption.word == events.CUT_OFF
 
     def _release_held(self) -> None:
         """Let a launcher go on that was kept waiting only for the stacks."""

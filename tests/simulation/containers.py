@@ -1,6 +1,7 @@
 """A pod's container, which runs the real agent and is its `host.Host`. It follows `system.hosts`."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from airflow_mpi_provider.agent import events
@@ -49,7 +50,7 @@ class Container:
         self.gpus = FakeGpus(node)
         self.process = Process()
         self.sockets: list[network.Socket] = []
-        self.has_started = False
+        self.started_at = math.inf
         self.exit_code: int | None = None
         """The agent's. The container outlasts the agent if a process in it is stuck."""
         self.termination_message = ""
@@ -61,12 +62,16 @@ class Container:
         self._on_sigterm: Callable[[], None] = lambda: None
 
     @property
+    def has_started(self) -> bool:
+        return self.started_at < math.inf
+
+    @property
     def has_ended(self) -> bool:
         return self.exit_code is not None and not self.programs.has_stuck_process
 
     def start(self) -> None:
         if self.exit_code is None:
-            self.has_started = True
+            self.started_at = self._world.now
             self._world.note(self.pod, f"starts on {self.node.name}")
             self._world.loop.within(self.process, lambda: background(self._run()))
 

@@ -94,7 +94,12 @@ def every_run_ends(run: Simulation) -> Iterator[str]:
     if not run.is_over():
         yield "the attempt has not ended"
     verdict = run.state.verdict
-    if verdict and verdict.cause == events.TIME_LIMIT and run.schedule.replaces_workers:
+    if (
+        verdict
+        and verdict.cause == events.TIME_LIMIT
+        and run.schedule.replaces_workers
+        and not run.task.lost_node
+    ):
         yield f"the lead has waited in vain for a worker: {verdict.termination_message}"
 
 
@@ -248,7 +253,9 @@ def _had_finished(run: Simulation, eviction: Hit) -> bool:
 def healthy_nodes_are_kept(run: Simulation) -> Iterator[str]:
     replaced = {pod for state in run.cluster.states for pod in state.replace}
     for worker in run.cluster.workers:
-        if worker.pod in replaced and not _is_faulty(run, worker.node):
+        # Airflow does not act on the lead's request for a pod that has said that it was told to stop.
+        is_given_up = worker.pod in replaced and worker.termination_message != events.TERMINATED
+        if is_given_up and not _is_faulty(run, worker.node):
             yield f"{worker.pod} was given up, although {worker.node.name} is healthy"
 
 
@@ -293,7 +300,9 @@ def _grace_owed(run: Simulation, rank: Rank) -> float:
 def _may_be_reported_lost(run: Simulation, lead: LeadContainer, moment: float) -> bool:
     """Whether no other node hears the lead, and it cannot rule out that Airflow has replaced it."""
     is_deleted = lead.deleted_at is not None and lead.deleted_at <= moment
-    elsewhere = (each for each in run.cluster.workers if each.node is not lead.node and each.has_started)
+    elsewhere = (
+        each for each in run.cluster.workers if each.node is not lead.node and each.started_at <= moment
+    )
     is_unheard = all(_outage_of(run, each.node, before=moment) > _HARMLESS_OUTAGE for each in elsewhere)
     may_be_cut_off = _outage_of(run, lead.node, before=moment) > 0 or not lead.has_reached_api_server
     return is_unheard and (is_deleted or may_be_cut_off)

@@ -70,6 +70,8 @@ class Task:
         cluster = self._cluster
         lead = cluster.lead
         current = [worker for worker in cluster.workers if cluster.newest(worker.position) is worker]
+        if not cluster.is_workers_job_complete:
+            current = [worker for worker in current if worker.exit_code != events.SUCCESSOR_EXIT]
         reachable = [each for each in current if each.node is not lead.node and each.node.marked_at is None]
         ended = filter(cluster.is_seen_ended, reachable)
         reporting = [worker for worker in ended if worker.termination_message == events.LEAD_LOST]

@@ -31,7 +31,7 @@ REGRESSIONS = {
         "success after a restart",
     ),
     "a worker returns to mpirun without its daemon": (
-        Schedule((Cut(10, (1,), 17.5),), has_launcher=True, save_seconds=25, victims_fail=False),
+        Schedule((Cut(10, (1,), 13.9),), has_launcher=True, save_seconds=25, victims_fail=False),
         "success after a restart",
     ),
     "a lost worker returns to mpirun while the others save": (
@@ -39,7 +39,7 @@ REGRESSIONS = {
         "success after a restart",
     ),
     "two cuts that the workers survive outlast the stall limit": (
-        Schedule((Cut(15.7, (0, 1, 2), 14, "out"), Cut(30.5, (2,), 12.7, "in")), seed=4675),
+        Schedule((Cut(15.7, (0, 1, 2), 11, "out"), Cut(29, (2,), 11, "in")), stall_limit=22),
         "success",
     ),
     "the lead is evicted after its only worker": (

@@ -51,7 +51,7 @@ def test_a_lead_that_is_lost_with_any_of_its_workers_restarts_within_a_minute_of
         def seen(pod, cut):
             if cut is not None:
                 return marked(pod, CUT + cut + 50) if now >= CUT + cut + 50 else pod
-            ended_at = CUT + cuts[0] + 22
+            ended_at = CUT + cuts[0] + 17
             return exited(pod, 0, ended_at, agent_events.LEAD_LOST) if reports and now >= ended_at else pod
 
         return job(*map(seen, (LEAD, W0, W1), cuts), **{"clean_pod_policy": "All"} | record)
@@ -63,7 +63,7 @@ def test_a_lead_that_is_lost_with_any_of_its_workers_restarts_within_a_minute_of
     assert (status.cause, status.will_restart) == (Cause.DISRUPTION, True)
     assert "lead" in status.avoid_nodes
     assert set(status.avoid_nodes) <= dead
-    assert status.lost_seconds >= 22
+    assert status.lost_seconds >= 17
 
 
 @pytest.mark.parametrize("kind", ["mxnet", "pytorch"])

@@ -168,7 +168,7 @@ def test_slots_follow_gpus_and_a_literal_count_stands():
     plan = plan_of({"kind": "chainer", "worker_sets": sets, "mpirun_args": "-np 3"})
 
     assert one(plan, "ConfigMap")["data"]["hostfile"].replace(NAME, "N").splitlines() == [
-        "N-master slots=1",
+        "N-master-0 slots=1",
         "N-worker-gpu-0.N.ns.svc slots=4",
         "N-worker-cpu-0.N.ns.svc slots=1",
         "N-worker-cpu-1.N.ns.svc slots=1",

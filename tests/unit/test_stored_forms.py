@@ -49,7 +49,10 @@ def test_a_sample_opens_whole_also_with_keys_of_a_later_release(model, sample):
     dumped = opened.model_dump(mode="json", exclude_unset=True)
     if "agent" in sample and model is Progress:
         # The agent's state is no model, so it is dumped with the fields that have been added since.
-        dumped["agent"] = {key: dumped["agent"][key] for key in sample["agent"]}
+        agent = sample["agent"]
+        dumped["agent"] = {key: dumped["agent"][key] for key in agent}
+        faults = zip(dumped["agent"]["faults"], agent["faults"], strict=True)
+        dumped["agent"]["faults"] = [{key: new[key] for key in old} for new, old in faults]
     assert dumped == sample
 
 

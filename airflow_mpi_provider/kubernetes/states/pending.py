@@ -100,8 +100,8 @@ def _running_since_by_pods(snapshot: Snapshot) -> float | None:
         # The job has only workers, so the first of them stands for the lead.
         lead_starts = other_starts
     if record.replaces_lead and snapshot.root and snapshot.root.failed_indexes:
-        # An earlier lead has handed over.
-        if snapshot.agent:
+        # An earlier lead has handed over. Its successor lists it as having left, once it has its state.
+        if snapshot.agent and (snapshot.agent.started_at or snapshot.agent.left):
             return snapshot.agent.started_at
         return min((*lead_starts, *other_starts), default=snapshot.root.created_at)
     if not lead_starts:

@@ -177,6 +177,8 @@ class JobLogs:
         earlier = self.agent
         if earlier and (event.at, event.number) < (earlier.at, earlier.number):
             return
+        if earlier and earlier.open_fault and event.phase == events.WAITING and self.record.replaces_lead:
+            return  # The next lead has yet to learn what we know.
         self.agent = event
         self.results.take_from(event)
         known = {fault.at for fault in earlier.faults} if earlier else set()

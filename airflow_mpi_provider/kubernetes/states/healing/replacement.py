@@ -20,8 +20,10 @@ def to_replace(snapshot: Snapshot, now: float) -> list[Pod]:
     agent = snapshot.agent
     if agent and agent.phase == "ended":
         return []
-    asked_by_agent = agent.replace if agent else ()
     workers = _replaceable(snapshot)
+    # The lead can miss that a worker was told to stop. A kubelet that has reported it shows a sound node.
+    unexplained = (pod for pod in workers if pod.main.message != agent_events.TERMINATED)
+    asked_by_agent = {pod.name for pod in unexplained if agent and pod.name in agent.replace}
     overdue = _overdue(leads.with_current_lead(snapshot, now), workers, now)
     return [pod for pod in workers if pod.name in asked_by_agent or pod.uid in overdue]
 
