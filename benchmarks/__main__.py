@@ -10,6 +10,7 @@ import tempfile
 import traceback
 from collections.abc import AsyncIterator, Collection
 from contextlib import nullcontext
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from benchmarks import (
     scale,
     waiting,
 )
+from benchmarks.healing.cases import Selection
 from benchmarks.table import HEADER, Row
 from benchmarks.testbed import Settings, Testbed, bare_testbed, note
 
@@ -39,7 +41,7 @@ ROWS = {
     "pytorch": "the time to the first step, and steps a second; needs the sandbox with all images",
     "probe": "what the probe costs a rank; needs that too",
     "hangs": "how often the report of a hang is right; needs that too",
-    "healing": "the time lost to four faults; needs that too, with three nodes and their taint",
+    "healing": "the time lost to six faults; needs that too, with three nodes and their taint",
     "waiting": "requests, CPU, memory, delays and stalls with 1,000 jobs",
     "talkative": "requests while 1,000 logs are followed, as they grow and while they are quiet",
     "flood": "200 MB of output",
@@ -69,7 +71,7 @@ class _Table:
             self.broken = True
 
 
-async def _measure(settings: Settings, table: _Table) -> None:
+async def _measure(settings: Settings, table: _Table, healing_selection: Selection) -> None:
     packages = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes")
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n\n{HEADER}", flush=True)
@@ -83,7 +85,7 @@ async def _measure(settings: Settings, table: _Table) -> None:
         "pytorch": first_output.pytorch,
         "probe": inspection.cost,
         "hangs": inspection.hangs,
-        "healing": healing.measure,
+        "healing": partial(healing.measure, selection=healing_selection),
     }
     for name, measure in alone.items():
         await table.add(name, measure(settings))
@@ -123,6 +125,7 @@ def main() -> int:
         "--profiles", type=Path, metavar="FOLDER", help="profile our triggerers into this folder"
     )
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a goal is missed")
+    Selection.add_options(parser)
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(rows)}")
@@ -130,6 +133,8 @@ def main() -> int:
         parser.error("backfill runs alone")
     if options.scale <= 0:
         parser.error("--scale must be above 0")
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
     if options.profiles:
         options.profiles.mkdir(parents=True, exist_ok=True)
     # Every log stream and every trigger of the peer's holds a socket.
@@ -139,7 +144,7 @@ def main() -> int:
         if options.rows == ["backfill"]:
             return int(not asyncio.run(backfill.run(settings)))
         table = _Table(options.rows or ROWS)
-        asyncio.run(_measure(settings, table))
+        asyncio.run(_measure(settings, table, Selection.from_options(options)))
     return int(table.broken or (options.strict and table.missed))
 
 

@@ -13,57 +13,45 @@ PYTORCH_JOBS = Resource("kubeflow.org/v1", "pytorchjobs")
 MPI_IMAGE, TORCH_IMAGE = "airflow-mpi-demo:dev", "airflow-mpi-torch:dev"
 # What an image made for mpi-operator has built in.
 _SSH = "-o ConnectionAttempts=10 -o StrictHostKeyChecking=no -o ServerAliveInterval=5"
-_SSHD = ["/usr/sbin/sshd", "-De", "-f", "/dev/null", "-h", "/root/.ssh/id_rsa", "-o", "StrictModes=no"]
+SSHD = ["/usr/sbin/sshd", "-De", "-f", "/dev/null", "-h", "/root/.ssh/id_rsa", "-o", "StrictModes=no"]
 
 
-def _role(name: str, replicas: int, main: Json, pod: Json | None = None) -> Json:
+def role(name: str, replicas: int, main: Json, pod: Json | None = None) -> Json:
+    """:param pod: further fields of the pods."""
     spec = {**(pod or {}), "containers": [main]}
     return {"replicas": replicas, "template": {"metadata": {"labels": {tracking.ROLE: name}}, "spec": spec}}
 
 
-def mpi_job(command: Sequence[str], *, workers: int = 2, pod: Json | None = None, **main: object) -> Json:
-    """:param pod: further fields of the workers' pods, and ``main`` those of their containers."""
-    mpirun = ["mpirun", "--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_args", _SSH, *command]
-    container = {"name": "main", "image": MPI_IMAGE}
+def mpirun(command: Sequence[str], ssh_options: str = _SSH) -> list[str]:
+    options = ["--allow-run-as-root", "--bind-to", "none", "--mca", "plm_rsh_args", ssh_options]
+    return ["mpirun", *options, *command]
+
+
+def mpi_job(command: Sequence[str], *, workers: int = 2) -> Json:
+    container: Json = {"name": "main", "image": MPI_IMAGE}
     roles = {
-        "Launcher": _role("launcher", 1, container | {"command": mpirun}),
-        "Worker": _role("worker", workers, {**container, **main, "command": _SSHD}, pod),
+        "Launcher": role("launcher", 1, container | {"command": mpirun(command)}),
+        "Worker": role("worker", workers, container | {"command": SSHD}),
     }
     # A launcher that asks for its workers' names too early fails until the DNS caches have forgotten that.
-    return _job(
-        MPI_JOBS, "MPIJob", {"mpiReplicaSpecs": roles, "launcherCreationPolicy": "WaitForWorkersReady"}
-    )
+    spec = {"mpiReplicaSpecs": roles, "launcherCreationPolicy": "WaitForWorkersReady"}
+    return job(MPI_JOBS, "MPIJob", spec)
 
 
-def pytorch_job(
-    command: Sequence[str], *, elastic: bool = False, pod: Json | None = None, **main: object
-) -> Json:
-    """Two pods of one rank. ``pod`` is for the second."""
-    container = {"name": "pytorch", "image": TORCH_IMAGE, "command": ["torchrun", *command], **main}
-    first = {"volumes": pod["volumes"]} if pod else None
-    roles = {"Master": _role("master", 1, container, first), "Worker": _role("worker", 1, container, pod)}
-    spec: Json = {"pytorchReplicaSpecs": roles, "nprocPerNode": "1"}
-    if elastic:
-        # As quick to notice a lost peer as its settings allow without false alarms.
-        settings = {"keep_alive_interval": "2", "last_call_timeout": "1"}
-        spec["elasticPolicy"] = {
-            "minReplicas": 2,
-            "maxReplicas": 2,
-            "maxRestarts": 100,
-            "rdzvHost": "plain-master-0",
-            "rdzvConf": [{"key": key, "value": value} for key, value in settings.items()],
-        }
-    return _job(PYTORCH_JOBS, "PyTorchJob", spec)
+def pytorch_job(command: Sequence[str]) -> Json:
+    """Two pods of one rank."""
+    container = {"name": "pytorch", "image": TORCH_IMAGE, "command": ["torchrun", *command]}
+    roles = {"Master": role("master", 1, container), "Worker": role("worker", 1, container)}
+    return job(PYTORCH_JOBS, "PyTorchJob", {"pytorchReplicaSpecs": roles, "nprocPerNode": "1"})
 
 
-def _job(resource: Resource, kind: str, spec: Json) -> Json:
+def job(resource: Resource, kind: str, spec: Json) -> Json:
     return {"apiVersion": resource.api_version, "kind": kind, "metadata": {"name": "plain"}, "spec": spec}
 
 
-async def submit(testbed: Testbed, namespace: str, job: Json) -> None:
-    await testbed.admin.call(
-        "POST", MPI_JOBS if job["kind"] == "MPIJob" else PYTORCH_JOBS, namespace, body=job
-    )
+async def submit(testbed: Testbed, namespace: str, manifest: Json) -> None:
+    resource = MPI_JOBS if manifest["kind"] == "MPIJob" else PYTORCH_JOBS
+    await testbed.admin.call("POST", resource, namespace, body=manifest)
 
 
 async def is_served(testbed: Testbed, resource: Resource) -> bool:

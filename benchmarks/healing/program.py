@@ -8,16 +8,33 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-FOLDER, STARTED = Path("/shared"), time.time()
+STARTED = time.time()
+FOLDER = Path("/shared")
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
 
 
-def mark(what: str) -> None:
+def mark(what: str, at: float) -> None:
     with (FOLDER / "marks").open("a") as file:
-        file.write(f"{what} {time.time()} {STARTED}\n")
+        file.write(f"{what} {at} {STARTED}\n")
 
 
-mark("start")
+def container_start() -> float:
+    """When this container's first process started. The kubelet reports that late, and in whole seconds."""
+    fields = Path("/proc/1/stat").read_text().rpartition(") ")[2].split()
+    since_boot = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + since_boot
+
+
+def is_asked_to(fault: str) -> bool:
+    request = FOLDER / fault
+    if RANK != 1 or not request.exists():
+        return False
+    request.unlink()
+    return True
+
+
+mark("container", container_start())
 if "OMPI_COMM_WORLD_RANK" in os.environ:
     from mpi4py import MPI
 
@@ -38,11 +55,11 @@ else:
 
 while True:
     time.sleep(0.2)
-    for fault in ("crash", "hang") if RANK == 1 else ():
-        if (FOLDER / fault).exists():
-            (FOLDER / fault).unlink()
-            os._exit(42) if fault == "crash" else time.sleep(3600)
+    if is_asked_to("crash"):
+        os._exit(42)
+    if is_asked_to("hang"):
+        time.sleep(3600)
     synchronise()
     if RANK == 0:
-        mark("step")
+        mark("step", time.time())
         print("step", flush=True)
