@@ -41,6 +41,7 @@ WORKER_MISSING = "worker-missing"  # The host name of a worker that never called
 RUN_TIMEOUT = "run-timeout"  # time_limits.run has passed.
 STALL = "stall"  # time_limits.stall has passed.
 HANDED_OVER = "handed-over"  # This pod was told to stop, and the workers wait for its successor.
+NO_HISTORY = "no-history"  # The last lead has handed over, but none of its workers has met this one.
 FAULTY_NODE = "faulty-node"  # This pod makes way for one on another node. A worker says it too.
 
 # A worker's termination message.

@@ -40,7 +40,7 @@ _HANDOVER = Verdict(events.DISRUPTION, "another lead goes on with the job")
 _NO_HISTORY = Verdict(
     events.DISRUPTION,
     "the last lead was lost together with all its workers",
-    termination_message=events.TERMINATED,
+    termination_message=events.NO_HISTORY,
 )
 _CUT_OFF = Interruption(events.CUT_OFF, "this pod's node was cut off from the cluster")
 _RUN_TIMEOUT = Interruption(events.RUN_TIMEOUT, "time_limits.run has passed")

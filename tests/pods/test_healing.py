@@ -205,12 +205,13 @@ def test_a_job_leaves_a_faulty_gpus_node(runner, kube, nodes):
 
 @pytest.mark.matrix
 def test_with_nowhere_else_to_go_it_returns_and_says_so(runner):
-    running = runner.run(**faulty(ECC))
+    running = runner.run(**faulty(ECC, time_limits={"start": 30}))
 
     outcome = running.result()
 
     assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
     assert "nowhere else to go than sandbox" in running.log
+    assert running.log.count("Created job") == 1 and outcome.avoid_nodes == ()
 
 
 @pytest.mark.matrix

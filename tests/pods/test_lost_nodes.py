@@ -104,7 +104,10 @@ def test_a_pod_that_is_deleted_before_it_starts_is_a_disruption(
     absent = {"volumes": [{"name": "absent", "secret": {"secretName": "absent"}}]}
     absent["volume_mounts"] = [{"name": "absent", "mountPath": "/absent"}]
     options = {"template": SLOW_INIT} if waits_for == "init" else absent
-    ref = runner.start(workers=2, transport=transport, **{role: options | {"termination_grace_period": 1}})
+    options |= {"termination_grace_period": 1}
+    # With a restart left, a worker would be replaced by one that does not start either.
+    restarts = 0 if role == "worker" else 1
+    ref = runner.start(workers=2, transport=transport, max_restarts=restarts, **{role: options})
     watching = runner.supervise(ref) if watched else None
 
     def waiting():
@@ -119,8 +122,20 @@ def test_a_pod_that_is_deleted_before_it_starts_is_a_disruption(
     wait_for(lambda: not kube.get("pods", name), "the pod to go")
 
     outcome = (watching or runner.supervise(ref)).result()
-    assert (outcome.state, outcome.will_restart) == ("Disrupted", True)
+    assert (outcome.state, outcome.will_restart) == ("Disrupted", bool(restarts))
     assert "deleted" in outcome.report.headline
+
+
+@pytest.mark.parametrize("image", [IMAGE, pytest.param("airflow-mpi-nopython:dev", marks=pytest.mark.matrix)])
+def test_a_worker_that_is_deleted_before_it_starts_is_replaced_without_a_restart(runner, kube, image):
+    slow = {"spec": {"initContainers": [{"name": "slow", "image": IMAGE, "command": ["sleep", "4"]}]}}
+    running = runner.run(image=image, worker={"template": slow, "termination_grace_period": 1})
+    (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])
+
+    kube.delete("pods", worker["metadata"]["name"])
+
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts) == ("Succeeded", 0)
 
 
 def bind(kube, node):
@@ -133,22 +148,18 @@ def bind(kube, node):
     return pod
 
 
-@pytest.mark.parametrize(
-    ("transport", "restarts"), [("agent", 0), pytest.param("ssh", 1, marks=pytest.mark.matrix)]
-)
-def test_a_worker_that_its_kubelet_refuses_is_replaced_on_another_node(
-    runner, kube, nodes, transport, restarts
-):
+@pytest.mark.parametrize("transport", ["agent", pytest.param("ssh", marks=pytest.mark.matrix)])
+def test_a_worker_that_its_kubelet_refuses_is_replaced_on_another_node(runner, kube, nodes, transport):
     wrong, right = nodes.names
     worker = nodes.on(right) | {"template": {"spec": {"schedulerName": "by-hand"}}}
     running = runner.run(worker=worker, transport=transport)
 
     bind(kube, wrong)
 
-    successor = bind(kube, right)
+    bind(kube, right)
     outcome = running.result()
-    assert successor["metadata"]["annotations"][tracking.AVOIDS] == wrong
-    assert (outcome.state, outcome.restarts) == ("Succeeded", restarts)
+    assert outcome.avoid_nodes == (wrong,)
+    assert (outcome.state, outcome.restarts) == ("Succeeded", 0)
     assert "Pod was rejected" in running.log
 
 

@@ -1,4 +1,4 @@
-"""Evictions restart the whole job, within a budget that bugs do not use."""
+"""Evictions restart the job, within a budget that bugs do not use."""
 
 import pytest
 
@@ -63,7 +63,7 @@ def test_a_deleted_launcher_restarts_the_job_however_long_the_program_saves(runn
 
 
 UNWATCHED = {
-    "deleted while it runs": ({"command": PROGRAM}, "Running", "Disrupted"),
+    "deleted while it runs": ({"command": PROGRAM, "max_restarts": 0}, "Running", "Disrupted"),
     "deleted before it starts": ({"launcher": {"image": "airflow-mpi-absent:dev"}}, "Pending", "Disrupted"),
     "deleted after it failed": ({"command": "exit 3"}, "Failed", "Failed"),
 }

@@ -132,7 +132,7 @@ def attempts_never_overlap(run: Simulation) -> Iterator[str]:
 
 def budget_holds(run: Simulation) -> Iterator[str]:
     state = run.state
-    if state.restarts > run.schedule.max_restarts:
+    if state.restarts - state.uncounted > run.schedule.max_restarts:
         yield f"{state.restarts} restarts were used"
     for restarts, generation in run.cluster.training.generations.items():
         numbers = [rank.number for rank in generation.ranks]

@@ -121,6 +121,7 @@ class Schedule:
     stall_limit: float | None = 30
     restart_on: tuple[str | int, ...] = ("hardware",)
     max_restarts: int = 3
+    rewards_progress: bool = False
     replaces_workers: bool = True
     renumbers: bool = False
     """Successors have new indexes, and the lead gets one too."""
@@ -146,7 +147,7 @@ class Schedule:
             start_timeout=150,
             stall_limit=self.stall_limit,
             restart_on=self.restart_on,
-            budget=Budget(self.max_restarts),
+            budget=Budget(self.max_restarts, self.rewards_progress),
             replaces_workers=self.replaces_workers,
             renumbers_workers=self.renumbers,
             replaces_lead=self.renumbers,

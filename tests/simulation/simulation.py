@@ -20,7 +20,9 @@ class Simulation:
         self.task = Task(self.world, self.cluster)
         self.hits = Faults(self.world, self.cluster).hits
         self.world.loop.after(0, self.cluster.start)
-        self.world.loop.simulate(self.is_over, TIME_LIMIT)
+        self.world.loop.simulate(
+            self.is_over, TIME_LIMIT + max((fault.at for fault in schedule.faults), default=0)
+        )
 
     def is_over(self) -> bool:
         if self.task.next_attempt_at is None:

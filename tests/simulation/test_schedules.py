@@ -2,8 +2,9 @@
 
 import pytest
 
+from airflow_mpi_provider.agent import budget
 from tests.simulation import invariants, schedules
-from tests.simulation.schedules import FOR_GOOD, Break, Cut, Evict, Raise, Schedule
+from tests.simulation.schedules import FOR_GOOD, Break, Cut, Evict, Hang, Raise, Schedule
 from tests.simulation.simulation import Simulation
 
 SCHEDULES = 400
@@ -52,6 +53,20 @@ REGRESSIONS = {
         Schedule((Cut(10, (2,), FOR_GOOD), Evict(15, 1), Cut(19, (0,), 10)), save_seconds=25),
         "disruption",
     ),
+    "the lead is cut off while it takes the stacks": (
+        Schedule(
+            (Hang(26, 0, survives_sigkill=True), Cut(43.6, (1,), FOR_GOOD, "out")),
+            nodes=(0, 0, 1),
+            has_launcher=True,
+            steps=20,
+            victims_fail=False,
+        ),
+        "lead lost",
+    ),
+    "a worker's node dies between two leads": (
+        Schedule((Evict(10, 0), Cut(11, (1,), FOR_GOOD)), nodes=(0, 1), renumbers=True),
+        "disruption",
+    ),
     "the only pod is deleted while its node is cut off": (
         Schedule((Cut(10, (0,), FOR_GOOD), Evict(11, 0)), nodes=(0,), steps=30, grace=5),
         "disruption",
@@ -77,6 +92,33 @@ def test_regression(name: str) -> None:
     schedule, outcome = REGRESSIONS[name]
     run = check(schedule)
     assert run.outcome == outcome, run.report()
+
+
+@pytest.mark.parametrize("direction", ["both", "in", "out"])
+@pytest.mark.parametrize("pod", [0, 1])
+def test_a_cut_of_ten_seconds_raises_no_alarm_whenever_it_begins(pod: int, direction: str) -> None:
+    for tenths in range(100, 120):
+        run = check(Schedule((Cut(tenths / 10, (pod,), 10.5, direction),), renumbers=True))
+        assert run.outcome == "success", run.report()
+
+
+@pytest.mark.parametrize(
+    ("rewards_progress", "seconds_apart", "outcome", "restarts"),
+    [
+        (True, 100, "success after a restart", 6),
+        (True, 30, "disruption after a restart", 3),
+        (False, 100, "disruption after a restart", 3),
+    ],
+)
+def test_evictions_after_progress_are_not_counted(
+    monkeypatch: pytest.MonkeyPatch, rewards_progress: bool, seconds_apart: int, outcome: str, restarts: int
+) -> None:
+    monkeypatch.setattr(budget, "PROGRESS_SECONDS", 60)
+    evictions = tuple(Evict(number * seconds_apart, number % 3) for number in range(1, 7))
+
+    run = check(Schedule(evictions, steps=200, renumbers=True, rewards_progress=rewards_progress))
+
+    assert (run.outcome, run.state.restarts) == (outcome, restarts)
 
 
 def test_a_seed_always_gives_the_same_timeline() -> None:

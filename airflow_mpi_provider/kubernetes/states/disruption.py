@@ -202,6 +202,8 @@ def reported_by_lead(snapshot: Snapshot) -> Verdict | None:
     message = termination_message(snapshot)
     if message.word == agent_events.TERMINATED and snapshot.lead:
         return disrupted(f"{_describe(snapshot.lead)} was told to stop", snapshot.lead)
+    if message.word == agent_events.NO_HISTORY:
+        return disrupted("its lead and then all its workers were evicted or deleted")
     if message.word == agent_events.WORKER_TERMINATED:
         return disrupted(f"worker {message.host} was evicted or deleted")
     if message.word == agent_events.CUT_OFF and snapshot.lead:
