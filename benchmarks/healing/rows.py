@@ -78,7 +78,8 @@ def _comparison(faults: str, kind: str, ours: _Lost | None, plain: _Lost | None,
     ratio = ours.median / plain.median
     if goal < 1:
         return Row(measure, our_text, plain_text, figure(ratio), f"≤ {goal}", ratio <= goal)
-    is_within_spread = ours.median <= plain.most
+    # The spread is that of our own runs, since a single slow run of a peer would excuse any loss.
+    is_within_spread = ours.least <= plain.median
     return Row(measure, our_text, plain_text, figure(ratio), "≤ 1, within the spread", is_within_spread)
 
 
