@@ -50,7 +50,7 @@ async def finalize(
             await backend.unblock_nodes(ref)
     policy = cleanup.effective_policy(policy or snapshot.record.clean_pod_policy, outcome)
     if policy != "None":
-        await _clean(backend, snapshot, policy, outcome.avoid_nodes, deletion_seconds)
+        await _clean(backend, snapshot, policy, outcome.nodes_not_to_wait_for, deletion_seconds)
     if ref.ours:
         try:
             await backend.expire(ref, keep)

@@ -2,7 +2,7 @@
 
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kubernetes.states import healing, nodes
-from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
+from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.reporter import Reporter
 
@@ -18,6 +18,8 @@ class Repairs:
         """:param avoid_nodes: the nodes that the job is kept off. They are changed in place."""
         self.due_at: float | None = None
         """When time alone will call for a repair."""
+        self.verdict: Verdict | None = None
+        """Set if only a new attempt can do what is needed."""
         self._backend = backend
         self._reporter = reporter
         self._avoid_nodes = avoid_nodes
@@ -58,7 +60,8 @@ class Repairs:
                 self._parallelism[job.uid] = wanted
 
     async def _return_to_avoided_nodes(self, snapshot: Snapshot) -> None:
-        pod = healing.longest_unscheduled(snapshot) if self._avoid_nodes else None
+        waiting = healing.unscheduled(snapshot) if self._avoid_nodes else []
+        pod = min(waiting, key=lambda each: each.created_at, default=None)
         if pod is None or pod.unscheduled is None:
             return
         start_limit = snapshot.record.limits.start
@@ -75,11 +78,22 @@ class Repairs:
             return
         await self._backend.unblock_nodes(snapshot.ref)
         self._avoid_nodes.clear()
-        self.due_at = None
         self._reporter.warn(
             f"For {seconds:.0f} s pod {pod.name} has had nowhere else to go than {avoided}, where the job "
             "has met a fault, and no node is being added. So it may return there."
         )
+        await self._make_waiting_pods_again(snapshot)
+
+    async def _make_waiting_pods_again(self, snapshot: Snapshot) -> None:
+        """The scheduler can take five minutes to notice that a blocker has gone."""
+        waiting = healing.unscheduled(snapshot)
+        are_workers = all(pod.role in snapshot.roles.hosting for pod in waiting)
+        if snapshot.record.renumbers_workers and are_workers:
+            await self._backend.remove(snapshot, waiting)
+            self.due_at = None
+        else:
+            self.verdict = healing.returning_to_avoided_nodes(snapshot)
+            self.due_at = self._backend.now()
 
 
 def _is_on_live_node(snapshot: Snapshot, pod: Pod) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError
@@ -55,7 +55,10 @@ async def start(
             info(f"The parameters have changed since job {snapshot.ref.name} was made; replacing it.")
         after = outcome
 
-    ref, plan = await _create(backend, spec, _successor(attempt, earlier, after), earlier, reporter)
+    lost_nodes = after.nodes_not_to_wait_for if after and after.will_restart else ()
+    ref, plan = await _create(
+        backend, spec, _successor(attempt, earlier, after), earlier, lost_nodes, reporter
+    )
     if after and after.will_restart:
         await _carry_over_progress(backend, ref, after)
     await _remove_superseded(backend, earlier, reporter)
@@ -63,7 +66,12 @@ async def start(
 
 
 async def _create(
-    backend: Backend, spec: JobSpec, attempt: Attempt, earlier: list[JobRef], reporter: Reporter
+    backend: Backend,
+    spec: JobSpec,
+    attempt: Attempt,
+    earlier: list[JobRef],
+    lost_nodes: Collection[str],
+    reporter: Reporter,
 ) -> tuple[JobRef, JobPlan]:
     """Plan the attempt, stop the earlier ones, and create it. An invalid job therefore stops nothing."""
     info = reporter.info
@@ -74,7 +82,7 @@ async def _create(
     for earlier_ref in earlier:
         await stop(backend, earlier_ref, stop_kept_pods=True)
     async with _within_start_limit(spec):
-        await backend.wait_until_stopped(attempt.job_id, spec.namespace, info, attempt.avoid_nodes)
+        await backend.wait_until_stopped(attempt.job_id, spec.namespace, info, lost_nodes)
     ref = await backend.create(plan)
     if ref.is_local:
         info(f"Created job {ref.name}.")

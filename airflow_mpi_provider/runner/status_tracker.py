@@ -156,6 +156,7 @@ class StatusTracker:
             lost_seconds=lost,
             goodput=None if self._started_at is None else round(1 - lost / (elapsed or 1), 4),
             avoid_nodes=self._nodes_to_avoid(snapshot, verdict, report),
+            lost_nodes=_lost_nodes(snapshot, verdict) if verdict.state.terminal else (),
             warnings=tuple(self.results.warnings),
             result=self.results.result,
             metrics=self.results.metrics,
@@ -169,7 +170,7 @@ class StatusTracker:
     def _nodes_to_avoid(
         self, snapshot: Snapshot, verdict: Verdict, report: FailureReport | None
     ) -> tuple[str, ...]:
-        if not verdict.state.terminal:
+        if verdict.needs_avoided_nodes or not verdict.state.terminal:
             return tuple(self.avoid_nodes)
         agent = snapshot.agent
         found = [*self.avoid_nodes, *nodes.silent_nodes(snapshot, verdict)]
@@ -195,6 +196,16 @@ class StatusTracker:
             # The status has the result and the metrics, and a job with a verdict is about to have an outcome.
             agent=replace(agent, result=None, metrics={}, verdict=None) if agent else None,
         )
+
+
+def _lost_nodes(snapshot: Snapshot, verdict: Verdict) -> tuple[str, ...]:
+    agent = snapshot.agent
+    found = nodes.silent_nodes(snapshot, verdict)
+    if agent:
+        found += [pod.node for pod in snapshot.pods if pod.name in agent.stuck]
+        given_up = (pod.node for pod in snapshot.pods if pod.name in agent.replace)
+        found += [node for node in given_up if node not in agent.faulty_nodes]
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
 def _restart_note(snapshot: Snapshot, verdict: Verdict, *, will_restart: bool, is_counted: bool) -> str:

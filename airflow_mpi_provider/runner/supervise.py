@@ -213,7 +213,10 @@ class _Supervisor:
         timers = Timers(
             self._tracker.banked_seconds, silent_since, deadline, self._tracker.starting_since(snapshot, now)
         )
-        return assess(snapshot, now, timers)
+        verdict = assess(snapshot, now, timers)
+        if self._repairs.verdict and not verdict.state.terminal:
+            return replace(self._repairs.verdict, started_at=verdict.started_at, finished_at=now)
+        return verdict
 
     async def _confirm(self, seen: Snapshot, *, fresh: bool) -> tuple[Snapshot, Verdict]:
         """Judge again on what the cluster says now: watches lag, each by its own measure."""

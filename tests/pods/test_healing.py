@@ -204,14 +204,20 @@ def test_a_job_leaves_a_faulty_gpus_node(runner, kube, nodes):
 
 
 @pytest.mark.matrix
-def test_with_nowhere_else_to_go_it_returns_and_says_so(runner):
-    running = runner.run(**faulty(ECC, time_limits={"start": 30}))
+@pytest.mark.parametrize(("kind", "attempts"), [("mpi", 1), ("chainer", 3)], ids=["in place", "as a whole"])
+def test_with_nowhere_else_to_go_it_returns_and_says_so(runner, kube, kind, attempts):
+    job = faulty(ECC, time_limits={"start": 30})
+    if kind == "chainer":
+        del job["workers"]
+        job |= {"kind": kind, "master": {"slots": 2}}
+    running = runner.run(**job)
 
     outcome = running.result()
 
     assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
     assert "nowhere else to go than sandbox" in running.log
-    assert running.log.count("Created job") == 1 and outcome.avoid_nodes == ()
+    assert running.log.count("Created job") == attempts and outcome.avoid_nodes == ()
+    kube.wait_for_no_pods()
 
 
 @pytest.mark.matrix

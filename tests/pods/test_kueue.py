@@ -9,6 +9,7 @@ from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
 from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.runner.parsing.parse import parse_job
 from sandbox.layout import CHECKOUT
+from tests.pods.test_replacement import Notes, lead_of
 from tests.support.kube import wait_for
 from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring
 
@@ -97,7 +98,11 @@ def test_a_second_job_queues_and_a_preempted_one_resumes(queued_backend, queue, 
         (signals / name).touch()
     ends = [running.wait() for running in (urgent, first, second)]
 
-    assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 3, ends
+    assert [(end.code, end.value["restarts"]) for end in ends] == [
+        (0, 0),
+        (0, queued_backend == "native"),
+        (0, 0),
+    ], ends
     assert len(starts("first", signals)) == 4
     assert len(set(starts("first", signals))) == 1, "The checkpoint key must survive the preemption."
     kube.wait_for_no_pods()
@@ -173,7 +178,7 @@ def test_a_native_job_of_any_kind_is_preempted_and_resumes_whole(queue, kube, st
         (signals / name).touch()
     ends = [running.wait() for running in (urgent, first)]
 
-    assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0)] * 2, ends
+    assert [(end.code, end.value["restarts"]) for end in ends] == [(0, 0), (0, 1)], ends
     assert starts("first", signals) == starts("first", signals)[:1] * 2 * pods
     kube.wait_for_no_pods()
 
@@ -188,6 +193,25 @@ def test_pods_on_a_dead_node_give_their_quota_to_the_restart(queue, kube, nodes,
 
     outcome = running.result()
     assert (outcome.state, outcome.restarts) == ("Succeeded", 1)
+    wait_for(lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "free quota")
+    kube.wait_for_no_pods()
+
+
+@pytest.mark.matrix
+def test_evicted_pods_are_replaced_singly_within_the_jobs_quota(queue, kube, runner, tmp_path):
+    notes = Notes(tmp_path / "notes")
+    running = runner.run(**notes.job(**JOB))
+    kept, taken = notes.pods(0)
+    (workload,) = kube.list("workloads")
+
+    kube.evict(taken)
+    assert notes.pods(1)[0] == kept
+    kube.evict(lead_of(kube))
+    assert notes.pods(2)[0] == kept
+
+    assert [each["metadata"]["uid"] for each in kube.list("workloads")] == [workload["metadata"]["uid"]]
+    notes.end()
+    assert (running.result().state, running.result().restarts) == ("Succeeded", 2)
     wait_for(lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "free quota")
     kube.wait_for_no_pods()
 

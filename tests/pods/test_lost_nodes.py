@@ -12,6 +12,7 @@ from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring
 from tests.support.runs import Runner
 
 HEALTHY = "sandbox"
+SLOW_SUCCESSOR = '[ "$AIRFLOW_MPI_INDEX" = 0 ] || sleep 10'
 SLOW_INIT = {"spec": {"initContainers": [{"name": "slow", "image": IMAGE, "command": ["sleep", "900"]}]}}
 
 
@@ -53,7 +54,7 @@ def test_a_job_restarts_when_nothing_is_left_to_tell_of_its_lead(run_all, kube, 
     calls = run_all(
         {
             "together": three_pods(first, second, HEALTHY),
-            "evicted": three_pods(first, HEALTHY, HEALTHY),
+            "evicted": three_pods(first, HEALTHY, HEALTHY) | {"setup": SLOW_SUCCESSOR},
             "alone": {"pod": preferring(first, "all"), "launcher": preferring(first, "all")},
         }
     )

@@ -111,14 +111,16 @@ def test_a_bug_after_a_lost_lead_and_worker_is_still_a_bug(runner, kube, notes, 
     first = notes.pods(0)
 
     kube.evict(lead_of(kube))
+    notes.pods(1)
     kube.evict(first[-1])
 
-    assert notes.pods(1)[-2] == first[-2]
+    assert notes.pods(2)[-2] == first[-2]
     notes.end(code)
     outcome = running.result()
-    assert (outcome.state, outcome.cause, outcome.restarts) == ("Failed", "program", 1)
+    assert (outcome.state, outcome.cause, outcome.restarts) == ("Failed", "program", 2)
     assert outcome.report.exit_code == code
     assert running.log.count("Created job") == running.log.count("restart 1 of 3 follows, in place") == 1
+    assert "Starting" not in running.log.partition("Running")[2]
     assert kube.pods() == []
 
 

@@ -149,6 +149,7 @@ def test_a_rank_that_handles_sigterm_has_the_grace_period_before_a_restart(runne
         "workers": 2,
         "restart_on": [42, "hardware"],
         "pod": {"termination_grace_period": 120},
+        "time_limits": {"start": 30},
     }
 
     running = runner.run(command=["python", "-c", SAVES, words], **job)
@@ -246,7 +247,10 @@ def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, ku
 def test_a_failure_stands_when_the_lead_is_evicted_and_gone_before_anyone_looks(
     runner, kube, restart_on, state
 ):
-    ref = runner.start(command=["python", "-c", SAVES, "failed"], workers=2, restart_on=restart_on)
+    # A lead that is tied to its node has no successor.
+    launcher = {"node_name": "sandbox"} if restart_on else {}
+    job = {"workers": 2, "restart_on": restart_on, "launcher": launcher}
+    ref = runner.start(command=["python", "-c", SAVES, "failed"], **job)
     lead = kube.wait_for_pods(role="launcher")[0]["metadata"]["name"]
     wait_for(lambda: "failed" in kube.log(lead), "the rank to fail")
     time.sleep(5)

@@ -12,7 +12,7 @@ from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.kubernetes.states import healing
 from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.runner.parsing.parse import parse_job
-from tests.support.snapshots import NAME, T0, child, deleted, evicted, exited, holds, job, running
+from tests.support.snapshots import NAME, T0, child, deleted, evicted, exited, holds, job, pending, running
 from tests.unit.test_lost_nodes import marked, status_at
 
 LEAD = running("launcher", node="lead", owner=NAME)
@@ -106,6 +106,7 @@ def test_a_lead_gets_its_grace_period_to_hand_over_and_no_start_limit_follows(ag
         renumbering(taken, W0, W1, agent=agent),
         renumbering(handed_over, W0, W1, agent=agent),
         gone,
+        renumbering(pending("launcher", 1, created=NOW + 3), W0, W1, agent=agent),
     ):
         assert assess(snapshot, T0 + NOW + 30).state == "Running"
     assert assess(renumbering(taken, W0, W1, agent=agent), T0 + NOW + 40).state == "Disrupted"

@@ -148,6 +148,8 @@ class Status(Stored):
     """The share of the time since the first start that was not lost."""
     avoid_nodes: tuple[str, ...] = ()
     """The nodes that the job is kept off, since they have failed it."""
+    lost_nodes: tuple[str, ...] | None = None
+    """The nodes that will not report the end of its pods. None if 0.2.0 or an earlier release wrote this."""
     warnings: tuple[str, ...] = ()
     result: JsonValue = None
     metrics: dict[str, JsonValue] = {}
@@ -164,6 +166,10 @@ class Status(Stored):
     @classmethod
     def submitted(cls, job: JobRef) -> "Status":
         return cls(job=job, state=State.STARTING)
+
+    @property
+    def nodes_not_to_wait_for(self) -> tuple[str, ...]:
+        return self.avoid_nodes if self.lost_nodes is None else self.lost_nodes
 
     def headline(self) -> str:
         return f"Job {self.job.name}: {self.state}" + f", {self.reason}".rstrip(",. ") + "."

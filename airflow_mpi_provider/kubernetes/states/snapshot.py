@@ -302,5 +302,6 @@ class Verdict:
     """When time alone will change this verdict."""
     lost_node: str | None = None
     """A node that has stopped answering, so that nothing can be read from it or waited for there."""
+    needs_avoided_nodes: bool = False
     idle_seconds: float = 0
     """For how long the job had not been training when it ended."""

@@ -4,12 +4,16 @@ from airflow_mpi_provider.kubernetes.states.healing.budget import is_counted
 from airflow_mpi_provider.kubernetes.states.healing.current_pods import current
 from airflow_mpi_provider.kubernetes.states.healing.idle_time import idle_seconds, silent_since
 from airflow_mpi_provider.kubernetes.states.healing.leads import handover_due
-from airflow_mpi_provider.kubernetes.states.healing.new_attempt import is_restarted, verdict
+from airflow_mpi_provider.kubernetes.states.healing.new_attempt import (
+    is_restarted,
+    returning_to_avoided_nodes,
+    verdict,
+)
 from airflow_mpi_provider.kubernetes.states.healing.parallelism import wanted_parallelism
 from airflow_mpi_provider.kubernetes.states.healing.replacement import (
-    longest_unscheduled,
     next_replacement,
     to_replace,
+    unscheduled,
 )
 
 __all__ = [
@@ -18,10 +22,11 @@ __all__ = [
     "idle_seconds",
     "is_counted",
     "is_restarted",
-    "longest_unscheduled",
     "next_replacement",
+    "returning_to_avoided_nodes",
     "silent_since",
     "to_replace",
+    "unscheduled",
     "verdict",
     "wanted_parallelism",
 ]

@@ -25,13 +25,13 @@ def with_current_lead(snapshot: Snapshot, now: float) -> Snapshot:
     if disruption.is_requeued(newest):
         return snapshot
     others = [pod for pod in snapshot.pods if pod.role != newest.role]
+    # The Job records the indexes that it has given up only a moment later.
+    root = replace(root, failed_indexes=tuple(range(newest.index + has_handed_over(newest))))
     if has_handed_over(newest):
-        # The Job records this a moment later.
-        root = replace(root, failed_indexes=(*root.failed_indexes, newest.index))
         return replace(snapshot, root=root, pods=tuple(others))
     if now < (handover_due(snapshot) or 0):
         newest = replace(newest, deleted_at=None, disruption=None)
-    return replace(snapshot, pods=(newest, *others))
+    return replace(snapshot, root=root, pods=(newest, *others))
 
 
 def handover_due(snapshot: Snapshot) -> float | None:

@@ -43,6 +43,14 @@ def verdict(snapshot: Snapshot) -> Verdict | None:
     return Verdict(State.DISRUPTED, f"{loss}, and its Job makes no other pod in its place", Cause.DISRUPTION)
 
 
+def returning_to_avoided_nodes(snapshot: Snapshot) -> Verdict:
+    # A fault of an earlier attempt has used its restart already, and a suspension uses none.
+    is_new_fault = snapshot.agent is not None and snapshot.agent.open_fault is not None
+    cause = Cause.DISRUPTION if is_new_fault else Cause.SUSPENSION
+    reason = "it has to return to the nodes that it was kept off"
+    return Verdict(State.DISRUPTED, reason, cause, needs_avoided_nodes=True)
+
+
 def _lost_worker(snapshot: Snapshot) -> str | None:
     if snapshot.record.renumbers_workers:
         return next((f"a pod of {job.name}" for job in snapshot.children if job.failed), None)

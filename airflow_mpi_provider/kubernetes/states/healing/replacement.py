@@ -47,12 +47,9 @@ def _leaves_nodes(snapshot: Snapshot) -> bool:
     return snapshot.record.replaces_workers and not snapshot.record.pod_group
 
 
-def longest_unscheduled(snapshot: Snapshot) -> Pod | None:
-    """The pod that has waited for a node for the longest time."""
-    waiting = (
-        pod for pod in snapshot.pods if pod.unscheduled and not (pod.gated or pod.gone or pod.deleted_at)
-    )
-    return min(waiting, key=lambda pod: pod.created_at, default=None)
+def unscheduled(snapshot: Snapshot) -> list[Pod]:
+    """The pods for which the scheduler has found no node."""
+    return [pod for pod in snapshot.pods if pod.unscheduled and not (pod.gated or pod.gone or pod.deleted_at)]
 
 
 def _overdue(snapshot: Snapshot, workers: list[Pod], now: float) -> set[str]:
