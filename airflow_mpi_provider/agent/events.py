@@ -237,6 +237,8 @@ class Verdict:
     """The last lines of the culprit and of the launcher, with their rank tags."""
     mistake: Mistake | None = None
     gpu_faults: tuple[GpuFault, ...] = ()
+    nodes: dict[str, str] = field(default_factory=dict)
+    """The nodes of the pods that it blames. Their Job may have deleted them before Airflow looks."""
 
     @property
     def container_exit_code(self) -> int:

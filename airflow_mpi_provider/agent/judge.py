@@ -191,6 +191,7 @@ def _gpu_is_faulty(evidence: Evidence) -> Verdict | None:
         culprit=suspect if is_in_that_pod else Culprit(host=faults[0].pod),
         began_at=evidence.silent_since if evidence.hang or evidence.stalled_at is not None else None,
         gpu_faults=faults,
+        nodes={fault.pod: fault.node for fault in faults},
     )
 
 

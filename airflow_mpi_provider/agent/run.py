@@ -377,7 +377,11 @@ class Run:
 
     def verdict(self) -> Verdict:
         verdict = judge.judge(self.evidence())
-        return replace(verdict, output=self.transcript.last_lines(verdict))
+        blamed = {part.pod for part in (verdict.hang, verdict.mistake, *verdict.gpu_faults) if part}
+        if verdict.culprit:
+            blamed.add(verdict.culprit.host)
+        nodes = {member.pod: member.node for member in self.positions if member.pod in blamed}
+        return replace(verdict, output=self.transcript.last_lines(verdict), nodes=nodes)
 
     async def _guard_launcher(self) -> None:
         """Pause mpirun while a worker may have killed its daemon, or it would kill all ranks at once."""

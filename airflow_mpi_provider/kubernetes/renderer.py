@@ -27,7 +27,7 @@ from airflow_mpi_provider.kubernetes.manifests import (
     pytorch_variables,
     references,
 )
-from airflow_mpi_provider.kubernetes.render import pod_template, scheduling, storage, tensorboard
+from airflow_mpi_provider.kubernetes.render import devices, pod_template, scheduling, storage, tensorboard
 from airflow_mpi_provider.kubernetes.render.blocker import blocker
 from airflow_mpi_provider.kubernetes.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
@@ -123,6 +123,8 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         launch = Launch(context, all_pods, plan, controller.network_for(context.groups))
         fields, children = _launched(context, all_pods, controller, launch)
         known |= {"agent": launch.has_events, **asdict(launch.replacement)}
+        if launch.replacement.renumbers_workers:
+            known["gpus"] = sum(pods.group.replicas * devices.gpus_of(pods.main) for pods in all_pods)
 
     record = _record(spec, context, controller).model_copy(update=known)
     is_pod_group = controller.queues_pods(context)

@@ -114,9 +114,7 @@ class StatusTracker:
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
         lead_role = snapshot.roles.lead
-        lead = snapshot.lead
-        current = healing.current(snapshot, now).pods
-        gpus = sum(pod.gpus for pod in current if pod.role != lead_role or pod is lead)
+        gpus = _gpus_of_pods(snapshot, now) if record.gpus is None else record.gpus
         idle = min(
             run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
         )
@@ -196,6 +194,12 @@ class StatusTracker:
             # The status has the result and the metrics, and a job with a verdict is about to have an outcome.
             agent=replace(agent, result=None, metrics={}, verdict=None) if agent else None,
         )
+
+
+def _gpus_of_pods(snapshot: Snapshot, now: float) -> int:
+    lead = snapshot.lead
+    current = healing.current(snapshot, now).pods
+    return sum(pod.gpus for pod in current if pod.role != snapshot.roles.lead or pod is lead)
 
 
 def _lost_nodes(snapshot: Snapshot, verdict: Verdict) -> tuple[str, ...]:

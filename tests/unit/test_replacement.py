@@ -12,6 +12,7 @@ from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.kubernetes.states import healing
 from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.runner.parsing.parse import parse_job
+from airflow_mpi_provider.runner.report.report import diagnose
 from tests.support.snapshots import NAME, T0, child, deleted, evicted, exited, holds, job, pending, running
 from tests.unit.test_lost_nodes import marked, status_at
 
@@ -145,3 +146,18 @@ def test_a_worker_that_runs_out_of_memory_fails_the_job_although_its_job_would_m
     verdict = assess(renumbering(LEAD, W0, killed), T0 + NOW + 1)
 
     assert (verdict.cause, verdict.pod.name) == ("program", W1.name)
+
+
+def test_the_workers_that_their_job_has_deleted_still_count_and_can_still_be_blamed():
+    culprit = events.Culprit(1, W1.name, 7)
+    told = events.Verdict(events.EXIT, exit_code=7, culprit=culprit, nodes={W1.name: W1.node})
+    gpus = plan_of(workers=2, resources_per_worker={"gpu": 4}).record.gpus
+    snapshot = renumbering(exited(LEAD, 7, NOW), exited(W0, 0, NOW, events.RELEASED), agent=None, gpus=gpus)
+    complete = replace(snapshot.children[0], conditions=(holds("SuccessCriteriaMet", NOW),))
+    snapshot = replace(snapshot, children=(complete,))
+    informed = replace(snapshot, agent=replace(RUNNING, phase=events.ENDED, verdict=told))
+
+    report = diagnose(informed, assess(informed, T0 + NOW + 60), {})
+
+    assert (report.rank, report.pod, report.node) == (1, W1.name, W1.node)
+    assert status_at(snapshot, NOW + 60).gpu_seconds == 8 * (NOW - 5)

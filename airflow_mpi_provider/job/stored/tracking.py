@@ -245,6 +245,8 @@ class Record(Stored):
     limits: Limits = Limits()
     pods: dict[str, int] = {}
     """How many pods each role has."""
+    gpus: int | None = None
+    """Of all its pods together, if pods come and go. With None, they are counted on the pods."""
     roles: Roles | None = None
     """None if 0.2.0 or an earlier release made the job."""
     backoff_limit: int | None = None

@@ -19,6 +19,7 @@ from airflow_mpi_provider.kubernetes.client.resources import Json
 from airflow_mpi_provider.kubernetes.controllers import CONTROLLERS, api_kinds, custom_controllers
 from airflow_mpi_provider.kubernetes.controllers.base import Controller, CustomController
 from airflow_mpi_provider.kubernetes.render.context import KUEUE_PREFIX
+from airflow_mpi_provider.kubernetes.render.devices import gpus_of
 from airflow_mpi_provider.kubernetes.render.scheduling import QUEUE
 from airflow_mpi_provider.kubernetes.states.snapshot import (
     Condition,
@@ -245,7 +246,7 @@ def pod(raw: Json) -> Pod | None:
         restartable=spec.get("restartPolicy") != "Never",
         wrapped=tracking.WRAPPED in annotations,
         in_gang="scheduling.k8s.io/group-name" in annotations or "scheduling.x-k8s.io/pod-group" in labels,
-        gpus=sum(int(count) for name, count in limits.items() if name.endswith("/gpu") and count.isdigit()),
+        gpus=gpus_of(main),
         memory_limit=limits.get("memory", ""),
         claims=tuple(claim["claimName"] for claim in claims if claim),
     )

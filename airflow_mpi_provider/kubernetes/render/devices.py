@@ -3,6 +3,7 @@
 import re
 
 from airflow_mpi_provider.job.spec.quantities import amount, is_device
+from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
 
 _NOT_FOR_COMPUTING = re.compile(r"(?i)rdma|roce|sriov|infiniband|mlnx|hostdev|/(efa|fuse|hca|ib)")
@@ -46,3 +47,8 @@ def cores(pods: Pods) -> int | None:
         if limit := holder.get("resources", {}).get("limits", {}).get("cpu"):
             return max(1, int(amount(str(limit))))
     return None
+
+
+def gpus_of(container: Manifest) -> int:
+    limits = container.get("resources", {}).get("limits", {})
+    return sum(int(count) for name, count in limits.items() if name.endswith("/gpu") and str(count).isdigit())

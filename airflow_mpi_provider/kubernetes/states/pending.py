@@ -117,7 +117,11 @@ def _running_since_by_pods(snapshot: Snapshot) -> float | None:
             return lead_started_at
     ranks_started_at = agent.started_at if agent else None
     expected_others = sum(count for role, count in record.pods.items() if role != lead_role)
-    if len(other_starts) < expected_others:
+    # A Job that renumbers deletes the workers that have not ended when it is complete.
+    may_be_deleted = any(
+        job.workers and job.true_condition("SuccessCriteriaMet") for job in snapshot.children
+    )
+    if len(other_starts) < expected_others and not may_be_deleted:
         return ranks_started_at or None
     all_started_at = max([lead_started_at, *other_starts])
     return min(ranks_started_at, all_started_at) if ranks_started_at else all_started_at

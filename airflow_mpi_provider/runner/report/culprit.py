@@ -12,7 +12,7 @@ from airflow_mpi_provider.agent import culprits, events, judge
 from airflow_mpi_provider.agent.events import Culprit, Hang, Mistake
 from airflow_mpi_provider.agent.output.findings import read_findings
 from airflow_mpi_provider.agent.output.rank_output import RankOutput, split_by_rank
-from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
+from airflow_mpi_provider.kubernetes.states.snapshot import Container, Pod, Snapshot
 from airflow_mpi_provider.runner.logs import format_1
 
 Output = Mapping[str, Sequence[str]]
@@ -29,6 +29,21 @@ class Account:
     hang: Hang | None = None
     is_hardware: bool = False
     mistake: Mistake | None = None
+
+
+def with_blamed_pods(snapshot: Snapshot) -> Snapshot:
+    """The snapshot with a stand-in for each worker that the agent blames and that no longer exists."""
+    told = snapshot.agent.verdict if snapshot.agent else None
+    if told is None or not snapshot.roles.hosting:
+        return snapshot
+    known = {pod.name for pod in snapshot.pods}
+    role = snapshot.roles.hosting[0]
+    deleted = (
+        Pod(name, uid="", role=role, created_at=0, main=Container(""), node=node, gone=True)
+        for name, node in told.nodes.items()
+        if name not in known
+    )
+    return replace(snapshot, pods=(*snapshot.pods, *deleted))
 
 
 def account_of(

@@ -26,6 +26,7 @@ from airflow_mpi_provider.runner.report.culprit import (
     logged,
     own_failure,
     pod_at,
+    with_blamed_pods,
 )
 
 # Linux's numbers, whatever system Airflow runs on.
@@ -78,6 +79,7 @@ class _Finding:
 
 def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> FailureReport:
     """Explain a terminal verdict that is not a success."""
+    snapshot = with_blamed_pods(snapshot)
     ended = _Ended(snapshot, verdict, output)
     rules: Sequence[_Rule] = ()
     if verdict.cause in _HANGS:
@@ -268,6 +270,8 @@ def _reason(
         return (f": {quoted} ({known[0].cause})", known[0].advice) if known else (f": {quoted}", None)
     if culprit.signal == culprits.SIGKILL and pod and pod.memory_limit:
         return f", most likely for lack of memory{_limit(pod)}", known_errors.MORE_MEMORY
+    if culprit.signal == culprits.SIGKILL and pod and not pod.uid:
+        return ", most likely for lack of memory", known_errors.MORE_MEMORY
     if culprit.signal == culprits.SIGKILL:
         reason = "; the pod has no memory limit and was not OOMKilled, so the sender is not known"
         return reason, known_errors.KILLED_WITHOUT_LIMIT
