@@ -119,6 +119,20 @@ def test_a_new_attempt_is_kept_off_a_faulty_gpu(runner, kube, nodes, gpus, kind)
     assert_nothing_is_left(kube)
 
 
+@pytest.mark.matrix
+def test_a_job_under_its_controller_is_kept_off_a_faulty_gpu(runner, kube, nodes, gpus, need_controller):
+    need_controller("mpi")
+    bad = nodes.names[0]
+    gpus.set(NEEDS_RESET, node=bad)
+
+    running = runner.run(**job(gpus, worker=preferring(bad), backend="kubeflow"))
+
+    outcome = running.result()
+    assert (outcome.state, outcome.restarts, outcome.avoid_nodes) == ("Succeeded", 1, (bad,))
+    assert len(runs(running)) == 1 and bad not in runs(running)[0]
+    assert_nothing_is_left(kube)
+
+
 def test_the_failure_names_the_node_of_the_gpu_and_not_the_rank_that_noticed(runner, kube, nodes, gpus):
     bad = nodes.names[0]
     pods = {"kind": "chainer", "master": preferring(HEALTHY), "worker_sets": {"a": preferring(bad)}}
