@@ -12,7 +12,7 @@ from subprocess import DEVNULL
 
 from airflow_mpi_provider.agent.job import PER_RANK, Job, Role
 from airflow_mpi_provider.agent.link import Connection, Link
-from airflow_mpi_provider.agent.messages import Begin, Envelope, Hello, Message, Welcome
+from airflow_mpi_provider.agent.messages import Answer, Ask, Begin, Envelope, Hello, Message, Welcome
 from airflow_mpi_provider.agent.positions import worker_positions
 from airflow_mpi_provider.agent.system import tls
 from airflow_mpi_provider.job.agent_files import agent_archive, new_key
@@ -67,6 +67,9 @@ class _SimulatedWorker:
     def _receive(self, message: Message) -> None:
         if isinstance(message, Begin):
             self._has_begun.set()
+        elif isinstance(message, Ask):
+            # Before a start the lead asks only for a check of the GPUs, which finds no fault and no warning.
+            self._link.send(Answer(message.task, ("", "")))
 
 
 async def _start(settings: Settings, count: int) -> float:

@@ -18,14 +18,11 @@ class Execution:
 
     run: str
     pods: str
-    """Those of its ranks, with commas between them."""
+    """Those of its ranks and of its launcher, with commas between them."""
     ended: bool
 
     def involves(self, victim: str) -> bool:
-        """:param victim: the name of a pod, which begins PREFIX-ID-ATTEMPT-ROLE, or the id of a run."""
-        attempt, is_launcher, _ = victim.partition("-launcher")
-        if is_launcher:
-            return self.pods.startswith(f"{attempt}-")
+        """:param victim: the name of a pod, or the id of a run."""
         return victim in (self.run, *self.pods.split(","))
 
 

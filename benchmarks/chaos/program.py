@@ -55,6 +55,9 @@ def meet(step: int) -> None:
 def mark(what: str) -> None:
     if RANK == 0:
         pods = ",".join(str((OWN / f"0.{rank}").readlink()) for rank in RANKS)
+        if "OMPI_COMM_WORLD_RANK" in os.environ:
+            # mpirun gives the ranks its own value of each variable whose name starts with OMPI_.
+            pods += f",{os.environ['OMPI_LAUNCHER_POD']}"
         with (MARKS / "marks").open("a") as file:
             file.write(f"{what} {run} {pods}\n")
 

@@ -100,7 +100,7 @@ def test_a_submission_that_died_between_two_objects_is_completed(runner, kube, p
 
     assert runner.start(workers=2).uid == half["metadata"]["uid"]
     assert not roots(kube)[0]["spec"]["suspend"]
-    assert [len(kube.list(plural, tracking.JOB)) for plural in ("jobs", "secrets", "services")] == [2, 2, 1]
+    assert [len(kube.list(plural, tracking.JOB)) for plural in ("jobs", "secrets", "services")] == [2, 2, 2]
 
 
 def test_a_submission_that_is_refused_half_way_is_removed(runner, kube, proxy):

@@ -35,7 +35,7 @@ class Stage:
 
     def _templates(self):
         if self.ref.backend == "native":
-            return [(job["spec"]["template"], job["spec"].get("completions", 1)) for job in self._jobs()]
+            return [(job["spec"]["template"], job["spec"].get("parallelism", 1)) for job in self._jobs()]
         roles = next(value for key, value in self.root["spec"].items() if key.endswith("ReplicaSpecs"))
         return [(role["template"], role["replicas"]) for role in roles.values()]
 

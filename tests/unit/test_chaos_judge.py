@@ -24,7 +24,9 @@ CRASH_ERROR = f"JobFailedError: Rank 1 ended with exit code {CRASH_CODE}"
 def evidence(marks, job=JOB, state="success", tries=1, strikes=(), **fields):
     """``marks`` are words such as ``start:0``, whose number is both the run and its attempt."""
     pairs = (word.split(":") for word in marks.split())
-    text = "".join(f"{what} run{run} job0-abc-{run}-worker-0-xyz\n" for what, run in pairs)
+    text = "".join(
+        f"{what} run{run} job0-abc-{run}-worker-0-xyz,job0-abc-{run}-launcher-xyz\n" for what, run in pairs
+    )
     return Evidence(job, executions(text), state, tries, tuple(strikes), **fields)
 
 
@@ -127,7 +129,7 @@ def test_second_runs(case, count):
     assert len(list(second_runs(case))) == count
 
 
-def test_a_launcher_belongs_to_every_run_of_its_attempt():
+def test_a_launcher_belongs_to_the_runs_that_it_has_started():
     first, second = evidence("start:0 start:1").executions
     assert first.involves(LEAD.victim)
     assert not second.involves(LEAD.victim)
