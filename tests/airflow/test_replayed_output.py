@@ -10,11 +10,13 @@ from airflow_mpi_provider.triggers.log_copy import MAX_JOB_BYTES
 pytestmark = pytest.mark.timeout(900)
 
 WORDS = "of training " * 16
+TIED_TO_ITS_NODE = {"node_name": "sandbox"}
+"""Such a lead has no successor, so its loss makes the job again."""
 
 
 @pytest.mark.parametrize("stage", ["native"], indirect=True)
 def test_the_loss_of_the_lead_keeps_an_earlier_restart_in_the_log_with_its_levels_and_times(stage):
-    task = stage.begin(deferrable=True)
+    task = stage.begin(deferrable=True, launcher=TIED_TO_ITS_NODE)
     stage.tell('if [ "$AIRFLOW_MPI_RESTART" = 2 ]; then exit 0; fi; echo "100%s in run $AIRFLOW_MPI_RESTART"')
     stage.tell("echo '::metric::not JSON'")
     task.wait_for_log("Ignoring a malformed report")
@@ -47,7 +49,7 @@ def seconds(record):
 @pytest.mark.matrix
 @pytest.mark.parametrize("stage", ["native"], indirect=True)
 def test_the_first_and_last_lines_are_logged_again_and_the_others_are_counted(stage):
-    task = stage.begin(deferrable=True)
+    task = stage.begin(deferrable=True, launcher=TIED_TO_ITS_NODE)
     stage.tell(
         'if [ "$AIRFLOW_MPI_RESTART" != 0 ]; then exit 0; fi; '
         f"for part in $(seq 30); do seq -f 'step %g {WORDS}' 2000; sleep 1; done; echo the last line"

@@ -96,14 +96,17 @@ def test_the_second_container_ends_when_the_lead_is_killed(runner, kube):
     assert runner.supervise(ref).result().report.exit_code == 137
 
 
-def test_the_log_says_that_an_evicted_leads_output_was_never_read(runner, kube):
-    ref = runner.start(command="echo began; sleep 600")
+@pytest.mark.parametrize(("restarts", "state"), [(0, "Disrupted"), (1, "Succeeded")])
+def test_the_log_says_that_an_evicted_leads_output_was_never_read(runner, kube, restarts, state):
+    ref = runner.start(
+        command='echo began; [ "$AIRFLOW_MPI_RESTART" = 1 ] || sleep 600', max_restarts=restarts
+    )
     lead = lead_of(kube)
     wait_for(lambda: "began" in kube.log(lead), "the program")
     kube.evict(lead)
-    kube.wait_for_no_pods("launcher")
+    wait_for(lambda: kube.get("pods", lead) is None, "the lead to go")
 
     watching = runner.supervise(ref)
 
-    assert watching.result().state == "Disrupted"
-    assert "is missing: the pod was lost before its log was read" in watching.log
+    assert watching.result().state == state
+    assert f"{lead} is missing: the pod was lost before its log was read" in watching.log

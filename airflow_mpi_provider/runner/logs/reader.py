@@ -59,6 +59,8 @@ class JobLogs:
         self._lost_nodes: Collection[str] = ()
         self._inherited = cursors
         self._warnings = 0
+        self._former_leads: list[str] = []
+        """Those that have handed over since an earlier reader last looked."""
 
     @property
     def cursors(self) -> dict[str, Cursor]:
@@ -149,6 +151,8 @@ class JobLogs:
         if not self.reporter.output:
             return
         unread = [log.pod.name for log in self.pods.values() if not log.is_up_to_date]
+        known = {log.pod.name for log in self.pods.values()}
+        unread += [name for name in self._former_leads if name not in known]
         if snapshot.lead is None and snapshot.lost_pod:
             unread.append(snapshot.lost_pod)
         for name in unread[:_MAX_WARNINGS]:
@@ -181,6 +185,9 @@ class JobLogs:
             return  # The next lead has yet to learn what we know.
         self.agent = event
         self.results.take_from(event)
+        if self.record.replaces_lead:
+            newly_left = (name for name in event.left if not (earlier and name in earlier.left))
+            self._former_leads += [name for name in newly_left if name.startswith(f"{self.ref.name}-")]
         known = {fault.at for fault in earlier.faults} if earlier else set()
         for fault in event.faults:
             if fault.at not in known:
