@@ -45,6 +45,9 @@ def needed(backend, **options):
 def test_a_back_ends_role_is_exactly_what_its_jobs_need(role):
     optional = {("list", "", "limitranges"), ("list", "", "resourcequotas")}
     optional.add(("delete", "kueue.x-k8s.io", "workloads"))  # Only after a node has died under Kueue.
+    if role == "kubeflow":
+        # Only for the blocker of a node that has failed the job.
+        optional |= {(verb, "batch", "jobs") for verb in ("create", "delete")}
     of_manifests = {
         (verb, group, "trainjobs")
         for verb, group, _ in rbac.permissions(role)

@@ -21,7 +21,7 @@ def test_chainermn_trains_across_the_master_and_differing_worker_sets(run_job):
     assert result["loss"] < result["first_loss"] / 2
     assert result["in_step"]
     roles = [host.split("-", 3)[3] for host in result["hosts"]]
-    assert roles == ["master", "worker-small-0", "worker-large-0", "worker-large-0"]
+    assert roles == ["master-0", "worker-small-0", "worker-large-0", "worker-large-0"]
 
 
 def test_a_chainer_job_without_sets_runs_on_one_pod_and_needs_no_sshd(run_job, kube):
