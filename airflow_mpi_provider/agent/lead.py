@@ -67,6 +67,8 @@ class Lead:
         """The run that has started and has not been stopped."""
         self._interruption: Interruption | None = None
         self._is_terminating = False
+        self._was_cut_off = False
+        """Workers have fallen silent for that reason. Another interruption may have come first."""
         self._may_be_replaced = False
         """Airflow may have started another attempt by now."""
 
@@ -157,7 +159,7 @@ class Lead:
             stall_limit=job.stall_limit,
             replaces_evicted=job.replaces_workers,
             replaces_any=job.replaces_workers and job.leaves_nodes,
-            replaces_lead=self._succession.can_hand_over(),
+            replaces_lead=self._succession.can_hand_over() and not self._was_cut_off,
         )
 
     async def _hand_over(self) -> int:
@@ -289,13 +291,17 @@ class Lead:
                 continue
             is_unheard = departure.word in (events.WORKER_SILENT, events.WORKER_LOST)
             if is_unheard and self._isolation.was_cut_off_since(departure.began_at):
-                self._interrupt(_CUT_OFF)
+                self._note_cut_off()
 
     async def _watch_isolation(self) -> None:
         await self._isolation.wait_until_replaced()
         self._may_be_replaced = True
-        self._interrupt(_CUT_OFF)
+        self._note_cut_off()
         self._changes.notify()
+
+    def _note_cut_off(self) -> None:
+        self._was_cut_off = True
+        self._interrupt(_CUT_OFF)
 
     def _faulty_pods(self, run: Run, verdict: Verdict, stuck: list[Member]) -> list[Member]:
         """The pods in which no rank may start again. If a faulty GPU's pod is not known, any may have it."""
@@ -346,7 +352,7 @@ class Lead:
         if self._run is None:
             return
         self._blame_own_node_if_cut_off()
-        if self._interruption is not _CUT_OFF:
+        if not self._was_cut_off:
             self._dismissals.dismiss_if_not_needed(member, self._run, self._policy())
 
     def _terminate(self) -> None:

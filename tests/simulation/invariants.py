@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from airflow_mpi_provider.agent import events
-from tests.simulation.containers import EPOCH, LeadContainer
+from tests.simulation.containers import EPOCH, Container, LeadContainer
 from tests.simulation.faults import Hit
 from tests.simulation.schedules import FROM_THE_START, Break, BreakGpu, Cut, Evict, Hang, Kill, Raise
 from tests.simulation.simulation import Simulation
@@ -303,9 +303,17 @@ def _may_be_reported_lost(run: Simulation, lead: LeadContainer, moment: float) -
     elsewhere = (
         each for each in run.cluster.workers if each.node is not lead.node and each.started_at <= moment
     )
-    is_unheard = all(_outage_of(run, each.node, before=moment) > _HARMLESS_OUTAGE for each in elsewhere)
+    is_unheard = all(_has_fallen_silent(run, each, moment) for each in elsewhere)
     may_be_cut_off = _outage_of(run, lead.node, before=moment) > 0 or not lead.has_reached_api_server
     return is_unheard and (is_deleted or may_be_cut_off)
+
+
+def _has_fallen_silent(run: Simulation, worker: Container, moment: float) -> bool:
+    """A worker that is evicted during a cut can end without the lead ever learning why."""
+    if _outage_of(run, worker.node, before=moment) > _HARMLESS_OUTAGE:
+        return True
+    evictions = (hit for hit in _evictions(run) if hit.container is worker and hit.fault.at <= moment)
+    return any(_is_cut_off_from_lead(run, hit) for hit in evictions)
 
 
 def _has_daemon_gone_unannounced(run: Simulation, moment: float) -> bool:

@@ -71,6 +71,17 @@ REGRESSIONS = {
         Schedule((Cut(10, (0,), FOR_GOOD), Evict(11, 0)), nodes=(0,), steps=30, grace=5),
         "disruption",
     ),
+    "an evicted lead is cut off before it can hand over": (
+        Schedule(
+            (Evict(10, 0), Cut(12.6, (1,), 36, "in"), Cut(12.7, (1,), 14.6)),
+            nodes=(0, 0, 2),
+            steps=3,
+            save_seconds=3,
+            victims_fail=False,
+            renumbers=True,
+        ),
+        "lead lost",
+    ),
 }
 
 
