@@ -159,6 +159,9 @@ class StatusTracker:
             result=self.results.result,
             metrics=self.results.metrics,
             history=self.results.curves.history(),
+            usage=self.results.measurements.usage,
+            stragglers=self.results.measurements.stragglers,
+            overview=self.results.measurements.overview,
             timeline=tuple(self._timeline),
             pods=tuple(map(_summary, pods[:MAX_PODS])),
             pod_count=len(pods),
@@ -191,6 +194,8 @@ class StatusTracker:
             cursors=cursors,
             curve_cursors=self.results.curves.cursors_beyond(cursors),
             banked_idle_seconds=self._banked_idle,
+            lead_usage=self.results.measurements.lead_usage,
+            banked_usage=self.results.measurements.banked_usage,
             # The status has the result and the metrics, and a job with a verdict is about to have an outcome.
             agent=replace(agent, result=None, metrics={}, verdict=None) if agent else None,
         )

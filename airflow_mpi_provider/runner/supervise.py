@@ -321,7 +321,9 @@ class _Supervisor:
         if publish := self._reporter.publish:
             results = self._tracker.results
             pods = hash(tuple((pod.uid, pod.node, pod.main.state) for pod in snapshot.pods))
-            value = (verdict.reason, pods, snapshot.restarts, dict(results.metrics), results.result)
+            overview = results.measurements.overview
+            reported = (dict(results.metrics), results.result, overview and overview.at)
+            value = (verdict.reason, pods, snapshot.restarts, reported)
             if self._publishing.is_due(value) or verdict.state is not self._published:
                 self._publishing.done(value)
                 self._published = verdict.state

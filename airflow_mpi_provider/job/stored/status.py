@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._python import StrEnum
 from airflow_mpi_provider.agent.events import AgentState
+from airflow_mpi_provider.agent.measures import Overview, Straggler, Usage
 from airflow_mpi_provider.job.stored.tracking import Stored
 
 BackendName = Literal["kubeflow", "native", "local"]
@@ -43,6 +44,9 @@ class Cause(StrEnum):
     START_TIMEOUT = "start-timeout"
     RUN_TIMEOUT = "run-timeout"
     STALL_TIMEOUT = "stall-timeout"
+    IDLE_TIMEOUT = "idle-timeout"
+    METRIC = "metric"
+    """A metric was NaN, or outside its ``metric_limits``."""
     DEADLINE = "deadline"
     """The task's ``execution_timeout``."""
 
@@ -155,6 +159,12 @@ class Status(Stored):
     metrics: dict[str, JsonValue] = {}
     history: dict[str, tuple[tuple[float, float], ...]] = {}
     """For numeric metrics, a thinned series of (Unix time, value)."""
+    usage: Usage | None = None
+    """Summed over restarts. It is None if no agent has measured the job."""
+    stragglers: tuple[Straggler, ...] = ()
+    """All that have been named."""
+    overview: Overview | None = None
+    """The ranks as they were last seen, and the usage over time."""
     timeline: tuple[Step, ...] = ()
     pods: tuple[PodSummary, ...] = ()
     """The pods that matter most, if there are too many to list."""
@@ -189,6 +199,8 @@ class Status(Stored):
             "metrics": self.metrics,
             "gpu_seconds": self.gpu_seconds,
             "goodput": self.goodput,
+            "stragglers": sorted(each.rank for each in self.stragglers),
+            "usage": _usage_summary(self.usage),
             "failure": self.failure(),
         }
 
@@ -240,6 +252,10 @@ class Progress(Stored):
     """How far ``status.history`` covers the logs in which an earlier reader got further than this one."""
     banked_idle_seconds: float = 0
     """``idle_seconds`` of the earlier attempts."""
+    lead_usage: Usage | None = None
+    """The part of ``status.usage`` that the current lead has counted, if it has counted any."""
+    banked_usage: Usage | None = None
+    """The other part."""
     agent: AgentState | None = None
 
 
@@ -252,8 +268,18 @@ _ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {
     Cause.START_TIMEOUT: exceptions.JobTimeoutError,
     Cause.RUN_TIMEOUT: exceptions.JobTimeoutError,
     Cause.STALL_TIMEOUT: exceptions.JobTimeoutError,
+    Cause.IDLE_TIMEOUT: exceptions.JobTimeoutError,
     Cause.DEADLINE: exceptions.JobTimeoutError,
 }
+
+
+def _usage_summary(usage: Usage | None) -> dict[str, float | None]:
+    return {
+        "cpu_seconds": round(usage.cpu_seconds, 2) if usage else None,
+        "peak_memory_bytes": usage.peak_memory_bytes if usage else None,
+        "gpu_utilization": usage.gpu_utilization if usage else None,
+        "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes if usage else None,
+    }
 
 
 def _iso(moment: float | None) -> str | None:

@@ -8,6 +8,7 @@ from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.agent.output.reports import MAX_METRIC_BYTES, MAX_METRICS, Reports, find_report
 from airflow_mpi_provider.job.stored.status import Progress
 from airflow_mpi_provider.runner.logs.curves import Curves
+from airflow_mpi_provider.runner.logs.measurements import Measurements
 
 _MAX_WARNINGS = 5
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -17,6 +18,7 @@ class ResultsAndMetrics(Reports):
     def __init__(self, earlier: Progress | None = None) -> None:
         super().__init__()
         self.curves = Curves(earlier)
+        self.measurements = Measurements(earlier)
         self.warnings: list[str] = []
         if earlier:
             self.result = earlier.status.result
