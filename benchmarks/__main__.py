@@ -20,7 +20,6 @@ from benchmarks import (
     fleet,
     healing,
     imports,
-    inspection,
     logs,
     many_workers,
     rendering,
@@ -28,6 +27,7 @@ from benchmarks import (
     waiting,
 )
 from benchmarks.healing.cases import Selection
+from benchmarks.inspection import cost, hangs, stragglers
 from benchmarks.table import HEADER, Row
 from benchmarks.testbed import Settings, Testbed, bare_testbed, note
 
@@ -41,6 +41,9 @@ ROWS = {
     "pytorch": "the time to the first step, and steps a second; needs the sandbox with all images",
     "probe": "what the probe costs a rank; needs that too",
     "hangs": "how often the report of a hang is right; needs that too",
+    "stragglers": "how soon a slow rank is named; needs that too",
+    "even": "whether a job without a slow rank names one; needs that too",
+    "busy-even": "the same, while a process spins on each core",
     "healing": "the time lost to six faults; needs that too, with three nodes and their taint",
     "waiting": "requests, CPU, memory, delays and stalls with 1,000 jobs",
     "talkative": "requests while 1,000 logs are followed, as they grow and while they are quiet",
@@ -83,8 +86,11 @@ async def _measure(settings: Settings, table: _Table, healing_selection: Selecti
         "output": first_output.output,
         "idle": first_output.idle,
         "pytorch": first_output.pytorch,
-        "probe": inspection.cost,
-        "hangs": inspection.hangs,
+        "probe": cost.cost,
+        "hangs": hangs.hangs,
+        "stragglers": stragglers.stragglers,
+        "even": stragglers.even_jobs,
+        "busy-even": stragglers.busy_even_jobs,
         "healing": partial(healing.measure, selection=healing_selection),
     }
     for name, measure in alone.items():

@@ -7,12 +7,14 @@ events: ``::airflow-mpi::event POD VERSION KIND PIECE PIECES TEXT``.
 
 from __future__ import annotations
 
-import dataclasses
+import base64
 import json
 import re
+import zlib
 from typing import NamedTuple
 
 from . import events
+from .measures import Overview
 from .output.lines import CONTROL
 
 CONTAINER = "airflow-mpi-events"
@@ -21,6 +23,7 @@ PIECE_LENGTH = 15_000
 STATE_TAILS = (4, 96)
 """The first number of last lines of that log holds a usual state, and the second the largest."""
 
+_MAX_OVERVIEW_BYTES = 4 * 1024 * 1024
 _PIECE = re.compile(r"(\d{1,4}) (\w{1,40}) (\d{1,4}) (\d{1,4}) (.*)", re.DOTALL)
 
 
@@ -34,8 +37,25 @@ def line_start(pod: str) -> str:
     return f"{CONTROL}event {pod} "
 
 
-def encode(event: events.AgentState | events.ReturnValue, pod: str) -> bytes:
-    text = json.dumps(dataclasses.asdict(event), separators=(",", ":"))
+def _json(value: object) -> str:
+    """Dataclasses become objects."""
+    return json.dumps(value, separators=(",", ":"), default=vars)
+
+
+def pack(overview: Overview) -> events.PackedOverview:
+    return events.PackedOverview(base64.b64encode(zlib.compress(_json(overview).encode())).decode())
+
+
+def unpack(event: events.PackedOverview) -> bytes:
+    """The overview's JSON.
+
+    :raises ValueError: or ``zlib.error``, if it is damaged.
+    """
+    return zlib.decompressobj().decompress(base64.b64decode(event.packed), _MAX_OVERVIEW_BYTES)
+
+
+def encode(event: events.Event, pod: str) -> bytes:
+    text = _json(event)
     pieces = [text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)]
     start = f"{line_start(pod)}{events.VERSION} {type(event).__name__}"
     lines = (f"{start} {number} {len(pieces)} {piece}\n" for number, piece in enumerate(pieces))

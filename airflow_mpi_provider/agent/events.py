@@ -1,15 +1,16 @@
 """What the agent tells Airflow, and the facts that a verdict is made from. Both sides import this module.
 
-`AgentState` and `ReturnValue` travel in the lead pod's logs, and `channel` gives them their form there. They
-are stored forms: a reader ignores fields that it does not know, and a change that an older reader would
-misread raises `VERSION`.
+Each `Event` travels in the lead pod's logs, and `channel` gives it its form there. They are stored forms: a
+reader ignores fields that it does not know, and a change that an older reader would misread raises `VERSION`.
 """
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
+
+from .measures import Straggler, Usage
 
 VERSION = 1
 
@@ -27,6 +28,8 @@ STALLED = "stall"
 COLLECTIVE_TIMEOUT = "collective-timeout"
 EXIT = "exit"
 TIME_LIMIT = "time-limit"
+METRIC = "metric"  # A metric has broken its metric_limits.
+IDLE = "idle"  # time_limits.idle has passed.
 MISTAKE = "mistake"  # No rank has failed by itself, but they do not work together.
 LAUNCHER = "launcher"  # The command starts a launcher, so it is started again, once in each pod.
 
@@ -180,6 +183,18 @@ class Mistake:
 
 
 @dataclass(frozen=True)
+class Breach:
+    """A limit of the user's that a running program has broken."""
+
+    cause: str
+    """`METRIC` or `IDLE`."""
+    reason: str
+    rank: int | None = None
+    """The one that has reported the metric."""
+    pod: str | None = None
+
+
+@dataclass(frozen=True)
 class GpuFault:
     """What ``nvidia-smi`` has shown in one pod."""
 
@@ -205,6 +220,8 @@ class Culprit:
     raised: PrintedException | None = None
     last_output: tuple[str, ...] = ()
     """Set if it left no exception."""
+    memory_bytes: int | None = None
+    """The most that it has held."""
 
     @property
     def words(self) -> str:
@@ -298,6 +315,12 @@ class AgentState:
     """The nodes that pods have left for their GPUs."""
     failed_checks: int = 0
     """How often pods have been replaced for their GPUs since the ranks last started, or before they did."""
+    usage: Usage | None = None
+    memory_peaks: dict[str, int] = field(default_factory=dict)
+    """The most bytes that the fullest pods, and any that a verdict blames, have held in the current run."""
+    stragglers: tuple[Straggler, ...] = ()
+    """Each as it was first found."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def open_fault(self) -> Fault | None:
@@ -315,3 +338,27 @@ class ReturnValue:
     """What a task's function returned, if that is too large for a result."""
 
     packed: str
+
+
+@dataclass(frozen=True)
+class PackedOverview:
+    """A `measures.Overview`. It is sent often, and most readers pass it over."""
+
+    packed: str
+    """Its JSON, in zlib and base64."""
+
+
+@dataclass(frozen=True)
+class LogEntry:
+    at: float
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TrainerLog:
+    """What Hugging Face's Trainer has logged since the last such event."""
+
+    entries: tuple[LogEntry, ...]
+
+
+Event = Union[AgentState, ReturnValue, PackedOverview, TrainerLog]

@@ -1,4 +1,4 @@
-"""What the output of ``nvidia-smi --query-gpu`` says about the health of a pod's GPUs.
+"""What the output of ``nvidia-smi --query-gpu`` says about the health and the load of a pod's GPUs.
 
 A fault costs the job a pod, so whatever is not understood counts as healthy.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import re
 from typing import Iterator, Mapping, NamedTuple, Sequence
+
+from .readings import GpuLoad
 
 _INDEX = "index"
 _UUID = "uuid"
@@ -27,6 +29,8 @@ FIELDS = (
     _REMAP_FAILURE,
     _RECOVERY_ACTION,
 )
+_UTILIZATION = "utilization.gpu"
+LOAD_FIELDS = (_INDEX, _MEMORY, _UTILIZATION)
 
 MAX_OUTPUT = 64 * 1024
 """Bytes of output above which none of it is used."""
@@ -69,6 +73,7 @@ class Gpu(NamedTuple):
     name: str
     """Such as ``GPU 3 (GPU-1234)``, with the whole UUID."""
     used_mib: int | None = None
+    utilization: int | None = None
     uncorrected_errors: int | None = None
     is_remap_pending: bool | None = None
     has_remap_failed: bool | None = None
@@ -85,6 +90,14 @@ class Reading(NamedTuple):
     """Whether a GPU that is not in `gpus` is known to be absent."""
     unreachable: Sequence[str] = ()
     """The messages about GPUs that nvidia-smi could not open."""
+
+    @property
+    def loads(self) -> list[GpuLoad]:
+        """Empty unless every GPU is known."""
+        return [
+            GpuLoad(gpu.utilization, None if gpu.used_mib is None else gpu.used_mib * 2**20)
+            for gpu in (self.gpus if self.lists_all else ())
+        ]
 
 
 def arguments(fields: Sequence[str]) -> list[str]:
@@ -138,6 +151,7 @@ def _parse_row(fields: Sequence[str], line: str, position: int) -> Gpu | None:
     return Gpu(
         name=f"GPU {index} ({uuid})" if _GPU_ID.fullmatch(uuid) else f"GPU {index}",
         used_mib=_number(cells.get(_MEMORY, "")),
+        utilization=_number(cells.get(_UTILIZATION, "")),
         uncorrected_errors=_number(cells.get(_UNCORRECTED_ERRORS, "")),
         is_remap_pending=_FLAGS.get(cells.get(_REMAP_PENDING, "")),
         has_remap_failed=_FLAGS.get(cells.get(_REMAP_FAILURE, "")),

@@ -7,6 +7,7 @@ import re
 from typing import Iterable, Mapping, NamedTuple, Sequence
 
 from .events import Hang
+from .probe import is_library
 
 _COLLECTIVE = re.compile(
     r"(?i)(?:\b|_)(?:all_?(?:reduce|gather|to_?all)|barrier|bcast|broadcast|gather|scatter|reduce_scatter"
@@ -21,10 +22,10 @@ _MAY_WAIT = re.compile(r"/torch/(?:autograd|nn/parallel|cuda)/|/jax/")
 """Gradients are reduced, and GPUs are waited for, inside these."""
 _SYNCHRONIZES = re.compile(r"\.(?:item|cpu|tolist|numpy|to|cuda|synchronize)\(")
 """Under NCCL a collective returns at once, and the rank waits at the next of these calls."""
-_LIBRARY = re.compile(r"-packages/|/lib/python[\d.]+/|^<frozen|^/etc/airflow-mpi|/airflow_mpi_probe/")
 _MAX_SPANS = 12
 _MAX_GROUPS = 6
 _MAX_FRAMES = 8
+_MAX_DESCRIPTION = 300
 
 
 class Frame(NamedTuple):
@@ -38,6 +39,15 @@ class Frame(NamedTuple):
     @property
     def shown_text(self) -> str:
         return "" if self.is_secret else self.text
+
+    @property
+    def description(self) -> str:
+        place = f"{self.path}, line {self.number}, in {self.function}"
+        return (f"{place}: {self.shown_text}" if self.shown_text else place)[:_MAX_DESCRIPTION]
+
+    @property
+    def short_place(self) -> str:
+        return f"{self.path.rpartition('/')[2]:.80}:{self.number} in {self.function:.80}"
 
 
 Frames = Sequence[Frame]
@@ -252,7 +262,7 @@ def _waits(frames: Frames) -> bool:
     innermost = frames[0]
     if _WAITING_LIBRARY.search(innermost.path):
         return True
-    if _LIBRARY.search(innermost.path) and _COLLECTIVE.search(innermost.function):
+    if is_library(innermost.path) and _COLLECTIVE.search(innermost.function):
         return True
     # Python's import machinery has no source, so the line that imports is the one that counts.
     return bool(_COLLECTIVE.search(_without_frozen(frames)[0].text))
@@ -266,9 +276,13 @@ def _without_frozen(frames: Frames) -> Frames:
     return [frame for frame in frames if not frame.path.startswith("<frozen")] or frames
 
 
-def _place(frames: Frames) -> str:
+def own_frame(frames: Frames) -> Frame:
     """The innermost line of the user's own code."""
-    frame = next((each for each in frames if not _LIBRARY.search(each.path)), frames[0])
+    return next((each for each in frames if not is_library(each.path)), frames[0])
+
+
+def _place(frames: Frames) -> str:
+    frame = own_frame(frames)
     place = f"at {frame.path}, line {frame.number}, in {frame.function}"
     return f"{place} (`{frame.shown_text}`)" if frame.shown_text else place
 
@@ -277,9 +291,7 @@ def _shown(ranks: Sequence[int], frames: Frames) -> list[str]:
     if not frames:
         return [f"{spans(ranks)}: no Python stack"]
     frames = _without_frozen(frames)
-    own = [frame for frame in frames[_MAX_FRAMES - 2 :] if not _LIBRARY.search(frame.path)]
+    own = [frame for frame in frames[_MAX_FRAMES - 2 :] if not is_library(frame.path)]
     lines = [f"{spans(ranks)}, innermost call first:"]
-    for frame in (*frames[: _MAX_FRAMES - 2], *own[:2]):
-        place = f"  {frame.path}, line {frame.number}, in {frame.function}"
-        lines.append((f"{place}: {frame.shown_text}" if frame.shown_text else place)[:300])
+    lines += [f"  {frame.description}" for frame in (*frames[: _MAX_FRAMES - 2], *own[:2])]
     return lines

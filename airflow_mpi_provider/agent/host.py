@@ -12,6 +12,7 @@ from .gpus import Health
 from .hangs import Frame
 from .link import Connection, Link
 from .messages import Hello, Message
+from .readings import GpuLoad, Reading
 
 
 class RankStart(NamedTuple):
@@ -73,6 +74,9 @@ class Programs(Protocol):
     def sample(self, pod: str) -> Sample:
         """Where the ranks are, as far as their probes say."""
 
+    def measure(self) -> Reading:
+        """What the program uses and does, without its GPUs."""
+
     def freeze(self) -> None:
         """Stop the ranks where they are, so that their stacks can be compared."""
 
@@ -90,6 +94,9 @@ class Gpus(Protocol):
         """Wait for earlier ranks' memory to be freed first."""
 
     async def check_after_run(self) -> Health: ...
+
+    async def read_loads(self) -> Sequence[GpuLoad]:
+        """Empty if the pod has no GPUs, or they cannot be read."""
 
 
 class Identity(NamedTuple):

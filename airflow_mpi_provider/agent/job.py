@@ -24,6 +24,9 @@ PER_RANK = "per-rank"
 PER_POD = "per-pod"
 BY_LAUNCHER = "by-launcher"
 
+_SHORTEST_READING_SECONDS = 2.0
+_RANKS_READ_A_SECOND = 128
+"""A large job is read less often, so that its lead stays under 1% of a core."""
 _LISTS_OF_ROLES = ("roles", "roles_with_launcher")
 
 
@@ -49,6 +52,7 @@ class Role(NamedTuple):
     """``/dev/shm`` is a volume of ours, which nothing outside the container uses."""
     most_ranks: int | None = None
     """The slots or devices that the task has asked for in each pod, if it has asked."""
+    asks_for_gpus: bool = False
 
 
 class Job(NamedTuple):
@@ -76,6 +80,9 @@ class Job(NamedTuple):
     """How long the pods wait for one another."""
     run_limit: float | None = None
     stall_limit: float | None = None
+    idle_limit: float | None = None
+    metric_limits: Mapping[str, Sequence[float | None]] = {}
+    """The fields of a `limits.Bounds`, by the metrics' names."""
     progress_pattern: str | None = None
     metric_patterns: Mapping[str, str] = {}
     restart_on: Sequence[str | int] = ()
@@ -128,6 +135,16 @@ class Job(NamedTuple):
     @property
     def has_launcher(self) -> bool:
         return self.roles[0].start == BY_LAUNCHER
+
+    @property
+    def reading_seconds(self) -> float:
+        """The time between a pod's readings."""
+        ranks = sum(role.pods * max(1, role.ranks) for role in self.roles)
+        return max(_SHORTEST_READING_SECONDS, ranks / _RANKS_READ_A_SECOND)
+
+    def reads_gpus(self, role: Role) -> bool:
+        """A launcher's pod may see all GPUs of its node, and uses none."""
+        return role.ranks > 0 and (self.checks_gpus or self.idle_limit is not None)
 
     def with_launcher(self) -> Job:
         return self._replace(roles=self.roles_with_launcher or self.roles, roles_with_launcher=())

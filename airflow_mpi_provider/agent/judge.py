@@ -13,7 +13,7 @@ from typing import Callable, Sequence
 
 from . import events
 from .culprits import Findings, culprit, culprit_of_wait, is_victim, last_output
-from .events import Culprit, Departure, GpuFault, Hang, Interruption, Mistake, Verdict
+from .events import Breach, Culprit, Departure, GpuFault, Hang, Interruption, Mistake, Verdict
 from .output import patterns
 
 _SIMULTANEOUS_SECONDS = 2.0
@@ -51,6 +51,7 @@ class Evidence:
     hang: Hang | None = None
     mistake: Mistake | None = None
     """What the probes prove."""
+    breach: Breach | None = None
     starts_launcher: bool = False
     """The command runs once for each rank, and has turned out to start a launcher."""
     gpu_faults: Sequence[GpuFault] = ()
@@ -76,7 +77,8 @@ class Policy:
 
 def _stop_for_news(evidence: Evidence, policy: Policy) -> float:
     has_ended = evidence.program_code is not None
-    news = (has_ended, evidence.interruption, evidence.departures, evidence.mistake, evidence.starts_launcher)
+    findings = (evidence.mistake, evidence.breach, evidence.starts_launcher)
+    news = (has_ended, evidence.interruption, evidence.departures, *findings)
     return -math.inf if any(news) else math.inf
 
 
@@ -93,7 +95,8 @@ def _stop_for_failure(evidence: Evidence, policy: Policy) -> float:
 
 def lacks_culprit(evidence: Evidence) -> bool:
     """Whether ranks have failed for the loss of a peer, and nothing shows what has happened to that peer."""
-    if evidence.failed_at is None or evidence.interruption or evidence.departures or evidence.hang:
+    is_explained = evidence.interruption or evidence.departures or evidence.hang or evidence.breach
+    if evidence.failed_at is None or is_explained:
         return False
     suspect = culprit(evidence.findings)
     return suspect is not None and is_victim(suspect)
@@ -119,6 +122,14 @@ def _had_failed_before(evidence: Evidence, moment: float, margin: float = _SIMUL
     moments = (evidence.caught_up_at, evidence.failed_at, evidence.stalled_at)
     trouble_at = next((each for each in moments if each is not None), math.inf)
     return moment > trouble_at + margin
+
+
+def _broke_a_limit(evidence: Evidence) -> Verdict | None:
+    """It stands whatever has happened since. A restart would go on from a model that has diverged."""
+    breach = evidence.breach
+    if breach is None:
+        return None
+    return Verdict(breach.cause, breach.reason, 1, culprit=Culprit(breach.rank, breach.pod))
 
 
 def _interrupted(evidence: Evidence) -> Verdict | None:
@@ -262,6 +273,7 @@ def _program_failed(evidence: Evidence) -> Verdict:
 
 
 VERDICT_RULES: Sequence[Callable[[Evidence], Verdict | None]] = (
+    _broke_a_limit,
     _interrupted,
     _worker_left_first,
     _started_a_launcher,
@@ -312,7 +324,7 @@ def is_restartable(verdict: Verdict, restart_on: Sequence[str | int]) -> bool:
     """Whether the job restarts after this verdict while restarts are left, in place or as a new attempt."""
     if verdict.cause == events.DISRUPTION:
         return True
-    if verdict.cause in (events.MISTAKE, events.LAUNCHER):
+    if verdict.cause in (events.MISTAKE, events.LAUNCHER, events.METRIC, events.IDLE):
         return False
     return _NAMES_IN_RESTART_ON.get(verdict.cause) in restart_on or verdict.exit_code in restart_on
 

@@ -20,11 +20,13 @@ from .job import Job
 from .judge import Evidence, Policy
 from .members import Member, Members
 from .messages import Bye, Message
+from .monitor import Monitor
 from .output.lines import untagged
 from .output.progress import Progress
 from .pod import Pod
 from .positions import Position
 from .publisher import Publisher
+from .readings import Reading, reading_from
 from .run import Run
 from .succession import Succession
 from .waiting import Changes, background, now
@@ -53,7 +55,8 @@ class Lead:
         self._changes = Changes()
         self._console = Console(host)
         self._progress = Progress(job, self._console.say)
-        self._publisher = Publisher(job, host, self._console, self._progress)
+        self._monitor = Monitor(job, host.unix_time)
+        self._publisher = Publisher(job, host, self._console, self._progress, self._monitor)
         self._members = Members(job, positions, host, self._changes, self._receive, self._departed)
         self._isolation = Isolation(host, self._changes.notify)
         self._gpu_checks = GpuChecks(job, self._members, self._console)
@@ -254,7 +257,16 @@ class Lead:
         self._set_termination_message("")
         self._gpu_checks.note_start()
         tally = self._publisher.state.tally
-        run = Run(self._job, self._host, self._members, self._console, self._progress, self._changes, tally)
+        run = Run(
+            self._job,
+            self._host,
+            self._members,
+            self._console,
+            self._progress,
+            self._monitor,
+            self._changes,
+            tally,
+        )
         self._run = run
         run.start()
         return run
@@ -349,6 +361,7 @@ class Lead:
         self._must_leave_node = self._members.own in faulty
 
     def _departed(self, member: Member) -> None:
+        self._monitor.note_departure(member.pod)
         if self._run is None:
             return
         self._blame_own_node_if_cut_off()
@@ -381,8 +394,23 @@ class Lead:
     def _receive(self, member: Member, message: Message) -> None:
         if isinstance(message, messages.Data):
             self._receive_output(member, message)
+        elif self._run and isinstance(message, messages.Measured):
+            self._receive_reading(self._run, member, reading_from(message.reading))
         elif self._run:
             self._run.receive(member, message)
+
+    def _receive_reading(self, run: Run, member: Member, reading: Reading) -> None:
+        if member not in run.positions:
+            return
+        self._monitor.add(member.pod, reading)
+        if reading.seconds_since_step is not None:
+            self._progress.note_step(now() - reading.seconds_since_step)
+        if reading.trainer:
+            self._publisher.add_logged(reading.trainer.logged)
+            run.check_metrics(member.pod, reading.trainer.rank)
+        # Once for all pods is enough, since each of them has to be idle.
+        if member is self._members.own:
+            run.check_idle_limit()
 
     def _receive_output(self, member: Member, data: messages.Data) -> None:
         def credit() -> None:
@@ -392,6 +420,7 @@ class Lead:
         self._progress.read(data.payload if is_rank else untagged(data.payload, data.label), now())
         if self._run:
             self._run.printed(member.pod, data.label, data.payload)
+            self._run.check_metrics(member.pod, int(data.label) if is_rank else None)
         if self._job.prints_in_pods:
             credit()
         else:

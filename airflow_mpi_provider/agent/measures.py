@@ -7,6 +7,7 @@ that could not be measured.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Iterable
 
 MAX_STRAGGLERS = 16
 MAX_POINTS = 60
@@ -72,6 +73,12 @@ class Straggler:
         )
 
 
+def with_new_stragglers(named: tuple[Straggler, ...], found: Iterable[Straggler]) -> tuple[Straggler, ...]:
+    """Each rank is named once."""
+    ranks = {each.rank for each in named}
+    return (*named, *(each for each in found if each.rank not in ranks))[:MAX_STRAGGLERS]
+
+
 @dataclass(frozen=True)
 class Training:
     """How far the training is: by Hugging Face's Trainer if that runs, or else by the optimizers' steps."""
@@ -80,6 +87,20 @@ class Training:
     steps_per_second: float | None = None
     total_steps: int | None = None
     seconds_left: float | None = None
+
+    @property
+    def description(self) -> str:
+        """
+        >>> Training(1200, 2.5, 9000, 3120).description
+        'step 1,200 of 9,000, 2.5 steps/s, about 0:52:00 left'
+        """
+        parts = [f"step {self.steps:,}" + (f" of {self.total_steps:,}" if self.total_steps else "")]
+        if self.steps_per_second is not None:
+            parts.append(f"{self.steps_per_second:g} steps/s")
+        if self.seconds_left:
+            minutes, seconds = divmod(round(self.seconds_left), 60)
+            parts.append(f"about {minutes // 60}:{minutes % 60:02}:{seconds:02} left")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -264,7 +264,9 @@ class Members:
     def _receive(self, member: Member, message: Message) -> None:
         if member.is_lost:
             return
-        if isinstance(message, messages.Data) and message.stream == messages.OUTPUT:
+        is_output = isinstance(message, messages.Data) and message.stream == messages.OUTPUT
+        if is_output or isinstance(message, messages.Measured):
+            # These come all the time, and seldom change what anyone waits for.
             self._receiver(member, message)
             return
         if isinstance(message, (messages.Data, messages.CommandExited)):

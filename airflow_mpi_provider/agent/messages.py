@@ -12,6 +12,7 @@ KILL = "kill"
 FREEZE = "freeze"
 STACKS = "stacks"
 SAMPLE = "sample"
+MEASURE = "measure"  # A `Measured` comes before the answer.
 CHECK_BEFORE_START = "check-before-start"  # This and the next two check the GPUs.
 CHECK_BEFORE_RESTART = "check-before-restart"
 CHECK_AFTER_RUN = "check-after-run"
@@ -107,6 +108,11 @@ class Probed(NamedTuple):
     """The fields of a `facts.Process`."""
 
 
+class Measured(NamedTuple):
+    reading: Sequence[Any]
+    """The fields of a `readings.Reading`."""
+
+
 class Release(NamedTuple):
     pid: int
 
@@ -174,6 +180,7 @@ Message = Union[
     RankStarted,
     RankExited,
     Probed,
+    Measured,
     Release,
     Finished,
     LeftoversStopped,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any, Mapping
 
-from . import frames, messages
+from . import culprits, frames, messages
 from .console import Console
 from .events import Tally
 from .facts import Process
@@ -14,6 +14,7 @@ from .job import BY_LAUNCHER, PER_RANK, Job
 from .link import Link
 from .messages import Answer, Ask, Begin, Data, Message, Release
 from .output.lines import untagged
+from .reading_sender import ReadingSender
 from .waiting import background
 
 _MAX_ANSWER_BYTES = frames.MAX_BYTES - 1024
@@ -38,6 +39,9 @@ class Pod:
         self._releases: dict[int, asyncio.Event] = {}
         self._running: asyncio.Future[None] | None = None
         self._draining: asyncio.Future[None] | None = None
+        self._readings: ReadingSender | None = None
+        self._pids: set[int] = set()
+        """Of the ranks and programs that run."""
 
     async def listen(self) -> None:
         await self._programs.listen(self)
@@ -65,6 +69,7 @@ class Pod:
     async def run_to_end(self) -> None:
         """Let the program go on now that the lead has gone, and return when it has ended."""
         self._has_lead = False
+        self._stop_readings()
         self._release_all()
         if self._running:
             await asyncio.wait([self._running])
@@ -86,6 +91,7 @@ class Pod:
     async def kill(self) -> bool:
         """Returns False if a process has not ended."""
         self.has_run = False
+        self._stop_readings()
         for task in (self._running, self._draining):
             if task:
                 task.cancel()
@@ -95,11 +101,21 @@ class Pod:
         self._release_all()
         return has_ended
 
+    def _send_reading(self) -> None:
+        if self._readings:
+            self._readings.send_reading()
+
+    def _stop_readings(self) -> None:
+        if self._readings:
+            self._readings.close()
+        self._readings = None
+
     def _release_all(self) -> None:
         while self._releases:
             self._releases.popitem()[1].set()
 
     def rank_started(self, label: str, pid: int) -> None:
+        self._pids.add(pid)
         self.link.send(messages.RankStarted(label, pid))
 
     async def rank_printed(self, label: str, text: bytes) -> None:
@@ -112,6 +128,10 @@ class Pod:
     async def rank_exited(self, label: str, pid: int, code: int | None) -> None:
         if not self._has_lead:
             return
+        self._pids.discard(pid)
+        # The verdict needs the last metrics of a program that has ended, and the memory of a killed rank.
+        if not self._pids or culprits.signal_of(code) == culprits.SIGKILL:
+            self._send_reading()
         released = self._releases[pid] = asyncio.Event()
         self.link.send(messages.RankExited(label, pid, code))
         if self._holds_exits:
@@ -132,6 +152,8 @@ class Pod:
             value = await self.kill()
         elif task == messages.SAMPLE:
             value = self._programs.sample(self._host.identity.pod).fitting(_MAX_ANSWER_BYTES)
+        elif task == messages.MEASURE:
+            self._send_reading()
         elif task == messages.FREEZE:
             self._programs.freeze()
         elif task == messages.STACKS:
@@ -156,6 +178,9 @@ class Pod:
         if self._job.renumbers_workers and self._job.has_launcher:
             self._host.rename_hosts(begin.renamed_hosts)
         self._programs.begin(self.tally.restarts, owns_shared_memory=role.owns_shared_memory)
+        self._stop_readings()
+        self._pids.clear()
+        self._readings = ReadingSender(self._job, role, self._host, self.link.send)
         if role.start == BY_LAUNCHER:
             self._running = background(self._programs.host_ranks())
         else:

@@ -2,36 +2,48 @@
 
 Every state goes to the log of the pod's second container, whose last lines are thus enough for any reader.
 A change of the job's course also goes to the main log, where a reader that follows the output finds it.
+The overview of the ranks goes to the second log whole, for `airflow-mpi top`, and now and then to the main
+log as a summary, for the page.
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
+import math
 from dataclasses import replace
 from typing import Sequence
 
 from . import channel, events
 from .budget import Budget
 from .console import Console
-from .events import AgentState, Fault, Hang, ReturnValue, Verdict
+from .events import AgentState, Fault, Hang, LogEntry, ReturnValue, TrainerLog, Verdict
 from .host import LeadHost
 from .job import Job
+from .measures import Overview, with_new_stragglers
+from .monitor import Monitor
 from .output.progress import Progress
 from .output.reports import AGAIN
+from .readings import Logged
 from .waiting import background, now
 
-_REPORT_SECONDS = 2.0
-"""New metrics and results are published at most this often."""
+_FIRST_OVERVIEW_SECONDS = 1.25
+"""By then the pods' first readings of a run have arrived."""
+_SUMMARY_SECONDS = (5.0, 60.0)
+"""The time between summaries grows with the lead's age, from the first of these to the second."""
 _REPEAT_SECONDS = 15.0
 """The state is repeated this often, since the kubelet rotates the second log too."""
 _MAX_FAULTS = 20
 _MAX_LEFT = 256
 _MAX_REASON = 700
+_MAX_LOG_ENTRIES = 64
+_HIDDEN_GPUS = "time_limits.idle cannot stop this job while nvidia-smi cannot read the use of all its GPUs."
 
 
 class Publisher:
-    def __init__(self, job: Job, host: LeadHost, console: Console, progress: Progress) -> None:
+    def __init__(
+        self, job: Job, host: LeadHost, console: Console, progress: Progress, monitor: Monitor
+    ) -> None:
         self.state = AgentState(
             events.WAITING,
             pod=host.identity.pod,
@@ -44,6 +56,13 @@ class Publisher:
         self._progress = progress
         self._repeating: asyncio.Future[None] | None = None
         self._published_at = now()
+        self._monitor = monitor
+        self._encoded_overview = b""
+        self._overview: Overview | None = None
+        self._has_new_overview = False
+        """The main log has no summary of it."""
+        self._began_at = now()
+        self._summary_due_at = now()
 
     @property
     def budget(self) -> Budget:
@@ -51,10 +70,16 @@ class Publisher:
 
     def inherit(self, state: AgentState) -> None:
         self.state = replace(state, pod=self.state.pod, number=max(state.number, self.state.number))
+        self._monitor.log.usage = state.usage
         self.publish()
 
     def start(self) -> None:
         self.publish()
+        self._start_repeating()
+
+    def _start_repeating(self) -> None:
+        if self._repeating:
+            self._repeating.cancel()
         self._repeating = background(self._repeat())
 
     def resume(self) -> None:
@@ -74,6 +99,7 @@ class Publisher:
             )
         self.state = state
         self.publish()
+        self._start_repeating()
 
     def fail(self, verdict: Verdict, failed_at: float) -> None:
         """The ranks are about to be stopped, and will not start again."""
@@ -131,6 +157,17 @@ class Publisher:
     def note_stuck(self, pods: Sequence[str]) -> None:
         self.state = replace(self.state, stuck=tuple(pods[:_MAX_LEFT]))
 
+    def add_logged(self, logged: Sequence[Logged]) -> None:
+        """Take what Hugging Face's Trainer has logged. The program prints no line that would make a curve."""
+        moment = self._host.unix_time()
+        entries = [
+            LogEntry(moment - each.seconds_ago, self._progress.add_logged(each.values)) for each in logged
+        ]
+        entries = [entry for entry in entries if entry.metrics]
+        if entries and not self._job.alone:
+            stride = math.ceil(len(entries) / _MAX_LOG_ENTRIES)
+            self._console.write(self._encoded(TrainerLog(tuple(entries[::-stride][::-1]))))
+
     def end(self, verdict: Verdict | None) -> None:
         if self._repeating:
             self._repeating.cancel()
@@ -143,11 +180,12 @@ class Publisher:
         if self._job.alone:
             self._repeat_result()
             return
-        text = self._encoded_state()
+        self._take_overview()
+        text = self._encoded_summary() + self._encoded_state()
         self._console.write(text)
         packed = self._progress.reports.return_value()
         if packed and verdict and verdict.cause == events.SUCCESS:
-            text = channel.encode(ReturnValue(packed), self._host.identity.pod) + text
+            text = self._encoded(ReturnValue(packed)) + text
         self._host.write_state(text)
 
     def _repeat_result(self) -> None:
@@ -161,11 +199,36 @@ class Publisher:
         if self._job.alone:
             return
         text = self._encoded_state()
-        self._host.write_state(text)
-        self._console.write(text)
+        self._host.write_state(self._encoded_overview + text)
+        self._console.write(self._encoded_summary() + text if self._has_new_overview else text)
+
+    def _encoded(self, event: events.Event) -> bytes:
+        return channel.encode(event, self._host.identity.pod)
+
+    def _encoded_summary(self) -> bytes:
+        if self._overview is None:
+            return b""
+        self._has_new_overview = False
+        shortest, longest = _SUMMARY_SECONDS
+        self._summary_due_at = now() + max(shortest, min(longest, (now() - self._began_at) / 4))
+        summary = replace(self._overview.summary(), history=self._monitor.log.history)
+        return self._encoded(channel.pack(summary))
+
+    def _take_overview(self) -> bool:
+        """Returns whether there is a new one."""
+        overview = self._monitor.take_overview()
+        if overview is None:
+            return False
+        self._overview = overview
+        self._has_new_overview = True
+        self._encoded_overview = self._encoded(channel.pack(overview))
+        stragglers = with_new_stragglers(self.state.stragglers, overview.stragglers)
+        self.state = replace(self.state, stragglers=stragglers)
+        return True
 
     def _encoded_state(self) -> bytes:
         reports = self._progress.reports
+        verdict = self.state.verdict
         self._progress.has_new_reports = False
         self._published_at = now()
         self.state = replace(
@@ -174,14 +237,28 @@ class Publisher:
             at=max(self._host.unix_time(), self.state.at),
             result=reports.result,
             metrics=dict(reports.metrics),
+            usage=self._monitor.log.usage,
+            memory_peaks=self._monitor.memory_peaks(verdict.nodes if verdict else ()),
         )
-        return channel.encode(self.state, self._host.identity.pod)
+        return self._encoded(self.state)
 
     async def _repeat(self) -> None:
-        while True:
-            await asyncio.sleep(_REPORT_SECONDS)
-            if self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS:
-                self._host.write_state(self._encoded_state())
+        await asyncio.sleep(_FIRST_OVERVIEW_SECONDS)
+        while not self._job.alone:
+            self._publish_news()
+            await asyncio.sleep(self._job.reading_seconds)
+
+    def _publish_news(self) -> None:
+        earlier = self.state
+        has_overview = self._take_overview()
+        if self._job.idle_limit and self._monitor.hides_idleness:
+            self.state = replace(self.state, warnings=(_HIDDEN_GPUS,))
+        if (self.state.stragglers, self.state.warnings) != (earlier.stragglers, earlier.warnings):
+            self.publish()
+        elif has_overview or self._progress.has_new_reports or now() > self._published_at + _REPEAT_SECONDS:
+            self._host.write_state(self._encoded_overview + self._encoded_state())
+        if self._has_new_overview and now() >= self._summary_due_at:
+            self._console.write(self._encoded_summary())
 
     def _in_unix_time(self, verdict: Verdict) -> Verdict:
         if verdict.began_at is None:

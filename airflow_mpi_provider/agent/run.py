@@ -9,7 +9,7 @@ from typing import Callable, Sequence
 
 from . import culprits, events, hangs, judge, messages
 from .console import Console
-from .events import GpuFault, Hang, Interruption, Tally, Verdict
+from .events import Breach, GpuFault, Hang, Interruption, Tally, Verdict
 from .facts import Process
 from .host import LeadHost
 from .inspection import Inspection
@@ -17,6 +17,7 @@ from .job import FENCE_SILENCE, LOST_SILENCE, PER_POD, PER_RANK, Job
 from .judge import Evidence, Policy
 from .members import Member, Members
 from .messages import Begin, Message, RankExited, RankStarted, Release
+from .monitor import Monitor
 from .output.progress import Progress
 from .output.transcript import LAUNCHER, Transcript
 from .positions import Position
@@ -25,6 +26,7 @@ from .waiting import Changes, background, now
 _REACHABLE_SILENCE = 5.0
 _EARLY_EXIT_SECONDS = 30.0
 _LAST_OUTPUT_SECONDS = 1.0
+_MEASURE_SECONDS = 1.0
 _PAUSE_SILENCE = FENCE_SILENCE - 4
 """A worker can count its silence from a few seconds earlier than the lead does."""
 _CATCH_UP_SECONDS = LOST_SILENCE + 5
@@ -41,6 +43,7 @@ class Run:
         members: Members,
         console: Console,
         progress: Progress,
+        monitor: Monitor,
         changes: Changes,
         tally: Tally,
     ) -> None:
@@ -52,6 +55,7 @@ class Run:
         self._members = members
         self._console = console
         self._progress = progress
+        self._monitor = monitor
         self._changes = changes
         self._tally = tally
         self._evidence = Evidence()
@@ -75,6 +79,8 @@ class Run:
 
     def start(self) -> None:
         self._progress.alive_at = now()
+        self._progress.take_broken_limit()  # An earlier run's last lines may have arrived after its end.
+        self._monitor.begin_run()
         self.add_members()
         if self._job.has_launcher:
             self._launcher = background(self._launch())
@@ -90,6 +96,8 @@ class Run:
             if member not in self.positions:
                 self.positions[member] = position
                 self._labels[member] = set()
+                role = roles[position.role]
+                self._monitor.add_pod(member.pod, member.node, number, role, has_agent=member.has_agent)
                 begin = Begin(
                     tally=self._tally,
                     name=position.name,
@@ -101,7 +109,7 @@ class Run:
                     size=size,
                     address=self._host.identity.address,
                     port=self._port,
-                    is_per_pod=roles[position.role].start == PER_POD,
+                    is_per_pod=role.start == PER_POD,
                     renamed_hosts=renamed_hosts,
                 )
                 member.link.send(begin)
@@ -109,6 +117,26 @@ class Run:
 
     def interrupt(self, interruption: Interruption) -> None:
         self._evidence = replace(self._evidence, interruption=interruption)
+
+    def check_metrics(self, pod: str | None, rank: int | None) -> None:
+        """To be called after this process has reported metrics."""
+        if broken := self._progress.take_broken_limit():
+            self._note_breach(Breach(events.METRIC, broken, rank, pod))
+
+    def check_idle_limit(self) -> None:
+        limit = self._job.idle_limit
+        if limit and self._monitor.idle_seconds >= limit:
+            reason = f"all its GPUs were idle for {limit:g} s (time_limits.idle)"
+            self._note_breach(
+                Breach(events.IDLE, "; ".join(filter(None, (reason, self._monitor.usual_place()))))
+            )
+
+    def _note_breach(self, breach: Breach) -> None:
+        """Once the ranks are being stopped, their metrics and their GPUs say nothing of the training."""
+        if not self._is_stopping and self._evidence.breach is None and self._evidence.stalled_at is None:
+            self._evidence = replace(self._evidence, breach=breach)
+            self._console.say(f"stopping the job, since {breach.reason}")
+            self._changes.notify()
 
     def add_gpu_faults(self, faults: Sequence[GpuFault]) -> None:
         self._evidence = replace(self._evidence, gpu_faults=faults)
@@ -265,6 +293,9 @@ class Run:
             if not self._are_all_reachable():
                 self._evidence = replace(self._evidence, unreachable_at=now())
             evidence = self.evidence()
+            if now() >= judge.stall_time(evidence, policy):
+                await self._ask_for_steps()
+                evidence = self.evidence()
             stop_time = judge.stop_time(evidence, policy)
             proof_time = math.inf if evidence.failed_at else self._inspection.tell_of_proof()
             if now() >= stop_time or (evidence.hang and evidence.failed_at is not None):
@@ -286,6 +317,12 @@ class Run:
             self._is_stopping = True
             self._evidence = replace(self._evidence, findings=self.transcript.findings(fresh=True))
         return has_succeeded
+
+    async def _ask_for_steps(self) -> None:
+        """A pod's last reading may be older than its last optimizer step."""
+        if self._job.inspects_ranks:
+            pods = [member for member in self.positions if member.has_agent]
+            await self._members.ask(pods, messages.MEASURE, _MEASURE_SECONDS)
 
     async def _catch_up(self) -> None:
         """Wait for the reports that a broken connection has held up."""
@@ -380,6 +417,9 @@ class Run:
         blamed = {part.pod for part in (verdict.hang, verdict.mistake, *verdict.gpu_faults) if part}
         if verdict.culprit:
             blamed.add(verdict.culprit.host)
+        if verdict.culprit and verdict.culprit.rank is not None:
+            memory_bytes = self._monitor.memory_of(verdict.culprit.rank)
+            verdict = replace(verdict, culprit=replace(verdict.culprit, memory_bytes=memory_bytes))
         nodes = {member.pod: member.node for member in self.positions if member.pod in blamed}
         return replace(verdict, output=self.transcript.last_lines(verdict), nodes=nodes)
 
@@ -417,6 +457,7 @@ class Run:
 
     async def _print_launcher_lines(self, text: bytes) -> None:
         self._progress.read(text, now())
+        self.check_metrics(None, None)
         self.printed("", LAUNCHER, text)
         self._console.print(text)
         await self._console.flush()

@@ -9,6 +9,7 @@ from typing import Any, Container, Mapping, NamedTuple
 from . import events
 from .events import AgentState, Fault
 from .job import Job
+from .measures import Straggler, Usage
 from .members import Member, Members
 from .messages import Bye
 from .publisher import Publisher
@@ -31,6 +32,8 @@ class Handover(NamedTuple):
             for name, value in self.state_fields.items()
         }
         fields["faults"] = tuple(Fault(**fault) for fault in fields["faults"])
+        fields["stragglers"] = tuple(Straggler(**straggler) for straggler in fields["stragglers"])
+        fields["usage"] = fields["usage"] and Usage(**fields["usage"])
         return AgentState(**fields)
 
 

@@ -100,6 +100,12 @@ def parser() -> argparse.ArgumentParser:
     logs.add_argument("name")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
 
+    ranks = command("top_command:top", "show what each rank of a running job does, and what it uses")
+    ranks.add_argument("name")
+    ranks.add_argument("--json", action="store_true", help="print one sample of all ranks")
+    ranks.add_argument("--once", action="store_true", help="print the table once, as in a pipe")
+    ranks.add_argument("--all", action="store_true", help="print the table once, with a row for every rank")
+
     why = command("cluster_commands:why", "say why a job failed, or what it waits for")
     why.add_argument("name")
     why.add_argument("--json", action="store_true")

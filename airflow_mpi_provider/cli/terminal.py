@@ -72,6 +72,8 @@ def _progress(status: Status) -> str:
         parts.append(f"{running}/{status.pod_count} pods")
     if status.restarts:
         parts.append(f"restart {status.restarts}")
+    if status.overview and status.overview.training:
+        parts.append(status.overview.training.description)
     for name, value in list(status.metrics.items())[:_SHOWN_METRICS]:
         if isinstance(value, int | float) and name.isprintable():
             parts.append(f"{name} {value:.4g}")

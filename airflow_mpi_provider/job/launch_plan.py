@@ -153,6 +153,7 @@ def record_roles(
 
 def agent_role(group: Group, plan: LaunchPlan) -> agent.Role:
     role = agent.Role(group.name, group.replicas, 0, "", first_index=group.first_index)
+    role = role._replace(asks_for_gpus=group.resources.gpus > 0)
     return _carrying_out(plan.roles[group.name], role)
 
 
@@ -179,6 +180,8 @@ def agent_job(
         roles=roles,
         run_limit=spec.limits.run,
         stall_limit=spec.limits.stall,
+        idle_limit=spec.limits.idle,
+        metric_limits=spec.metric_bounds,
         progress_pattern=spec.progress_pattern,
         metric_patterns=spec.metric_patterns,
         restart_on=spec.restart_on,

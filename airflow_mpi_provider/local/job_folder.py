@@ -14,6 +14,8 @@ from pathlib import Path, PurePosixPath
 from airflow_mpi_provider.job.launch_plan import HOSTFILE
 from airflow_mpi_provider.job.spec.job import JobSpec
 
+_PREFIX = "airflow-mpi-"
+_FALLBACK = "/tmp"
 _MAX_SOCKET_PATH = 107
 _LONGEST_SOCKET = "999/run/ranks.socket"
 """Below the job's folder."""
@@ -112,13 +114,19 @@ def write_file(path: Path, content: str | bytes, *, executable: bool = False) ->
     path.chmod(0o700 if executable else 0o600)
 
 
+def existing_folders() -> list[Path]:
+    """Those of all users' jobs, as far as this process shares their temporary folder."""
+    parents = dict.fromkeys((tempfile.gettempdir(), _FALLBACK))
+    return [folder for parent in parents for folder in Path(parent).glob(f"{_PREFIX}*")]
+
+
 def _new_folder() -> Path:
     """In the system's temporary folder, or in /tmp if the job could not use a path below that."""
-    name = f"airflow-mpi-{secrets.token_hex(8)}"
+    name = f"{_PREFIX}{secrets.token_hex(8)}"
     folder = Path(tempfile.gettempdir(), name)
     fits_socket = len(os.fsencode(folder / _LONGEST_SOCKET)) <= _MAX_SOCKET_PATH
     # The path is put into shell lines, inside and outside of quotes.
-    return folder if fits_socket and _is_plain_word(str(folder)) else Path("/tmp", name)
+    return folder if fits_socket and _is_plain_word(str(folder)) else Path(_FALLBACK, name)
 
 
 def _is_plain_word(text: str) -> bool:

@@ -28,6 +28,15 @@ class PodFolder:
         return self.path / "log"
 
     @property
+    def agent_settings(self) -> Path:
+        return self.scripts / "agent.json"
+
+    @property
+    def events(self) -> Path:
+        """The lead's latest, which in a cluster its second container prints."""
+        return self.run / "state"
+
+    @property
     def torchrun_rank_script(self) -> Path:
         return self.scripts / "torchrun_rank.sh"
 
@@ -46,7 +55,7 @@ class PodFolder:
             write_file(self.scripts / name, text, executable=True)
         write_file(self.torchrun_rank_script, SCRIPTS["rank.sh"], executable=True)
         write_file(self.scripts / "settings.sh", settings_text(settings))
-        write_file(self.scripts / "agent.json", job.to_json())
+        write_file(self.agent_settings, job.to_json())
         _link_agent(self.scripts / "agent.zip")
 
     def termination_message(self) -> str:

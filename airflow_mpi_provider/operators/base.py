@@ -72,6 +72,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         restart_on: "types.RestartOn" = None,
         log_ranks: "types.LogRanks" = None,
         metric_patterns: "types.MetricPatterns" = None,
+        metric_limits: "types.MetricLimits" = None,
         progress_pattern: "types.ProgressPattern" = None,
         inspect_ranks: "types.InspectRanks" = None,
         job_defaults: "types.JobDefaults" = None,
@@ -111,6 +112,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         self.restart_on = restart_on
         self.log_ranks = log_ranks
         self.metric_patterns = metric_patterns
+        self.metric_limits = metric_limits
         self.progress_pattern = progress_pattern
         self.inspect_ranks = inspect_ranks
         self.job_defaults = job_defaults

@@ -116,7 +116,13 @@ class TimeLimitsKeys(TypedDict, total=False):
     start: float | str | PathLike[str] | timedelta | Later
     run: float | str | PathLike[str] | timedelta | Later
     stall: float | str | PathLike[str] | timedelta | Later
+    idle: float | str | PathLike[str] | timedelta | Later
     keep: float | str | PathLike[str] | timedelta | Later
+
+
+class MetricLimitKeys(TypedDict, total=False):
+    min: float | str | Later
+    max: float | str | Later
 
 
 class SchedulingKeys(TypedDict, total=False):
@@ -193,6 +199,7 @@ RestartOn: TypeAlias = Sequence[str | PathLike[str] | int | Later] | str | PathL
 BackoffLimit: TypeAlias = int | str | Later
 LogRanks: TypeAlias = Sequence[int | str | Later] | str | int | Later
 MetricPatterns: TypeAlias = Mapping[Any, Text | Later] | str | Later
+MetricLimits: TypeAlias = Mapping[Any, MetricLimitKeys | str | Later] | str | Later
 ProgressPattern: TypeAlias = Text | Later
 InspectRanks: TypeAlias = bool | str | Later
 Scheduling: TypeAlias = SchedulingKeys | str | Later
@@ -311,6 +318,7 @@ class _Job(Airflow, total=False):
     restart_on: RestartOn
     log_ranks: LogRanks
     metric_patterns: MetricPatterns
+    metric_limits: MetricLimits
     progress_pattern: ProgressPattern
     inspect_ranks: InspectRanks
     job_defaults: JobDefaults

@@ -11,6 +11,7 @@ from airflow_mpi_provider import _python
 from airflow_mpi_provider.agent.output import patterns
 from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport, JobRef, Outcome, State, Status
+from airflow_mpi_provider.job.stored.tracking import Record
 from airflow_mpi_provider.kubernetes.states import nodes
 from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
 from airflow_mpi_provider.kubernetes.states.disruption import may_have_lost_a_node
@@ -20,6 +21,7 @@ from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_excep
 from airflow_mpi_provider.runner.logs import format_1
 from airflow_mpi_provider.runner.logs.reader import JobLogs
 from airflow_mpi_provider.runner.repairs import Repairs
+from airflow_mpi_provider.runner.report.usage import unused_requests
 from airflow_mpi_provider.runner.reporter import Reporter, Throttle
 from airflow_mpi_provider.runner.status_tracker import StatusTracker
 
@@ -175,6 +177,7 @@ class _Supervisor:
             self._logs.abandon(silent)
             await self._logs.read_to_end(snapshot)
             self._logs.warn_of_unread_output(snapshot)
+            verdict = self._with_broken_limit(verdict)
         snapshot = self._logs.informed(snapshot)
         report = None
         if verdict.state.terminal and verdict.state is not State.SUCCEEDED:
@@ -204,6 +207,8 @@ class _Supervisor:
         self._logs.agent = earlier.agent if earlier and cursors else None
         if reader := self._reporter.reader:
             self._logs.shown = self._backend.noted_position(self._ref, reader)
+        if snapshot.record.limits.idle and not snapshot.record.agent and not snapshot.outcome:
+            self._reporter.warn("time_limits.idle cannot stop this job, since no agent sees all its GPUs.")
 
     def _assess(self, snapshot: Snapshot, *, log_reachable: bool = True) -> Verdict:
         now = self._backend.now()
@@ -216,7 +221,16 @@ class _Supervisor:
         verdict = assess(snapshot, now, timers)
         if self._repairs.verdict and not verdict.state.terminal:
             return replace(self._repairs.verdict, started_at=verdict.started_at, finished_at=now)
-        return verdict
+        return self._with_broken_limit(verdict)
+
+    def _with_broken_limit(self, verdict: Verdict) -> Verdict:
+        reason = self._logs.broken_limit
+        if reason is None or verdict.cause is Cause.DELETED:
+            return verdict
+        finished_at = verdict.finished_at or self._backend.now()
+        return Verdict(
+            State.FAILED, reason, Cause.METRIC, started_at=verdict.started_at, finished_at=finished_at
+        )
 
     async def _confirm(self, seen: Snapshot, *, fresh: bool) -> tuple[Snapshot, Verdict]:
         """Judge again on what the cluster says now: watches lag, each by its own measure."""
@@ -253,9 +267,18 @@ class _Supervisor:
         if report is None and snapshot.record.warnings and (raised := await printed_exception(self._logs)):
             warnings = " ".join(snapshot.record.warnings)
             self._reporter.warn(f"The job succeeded, but printed a traceback: {raised}\n{warnings}")
-        return await self._report_outcome(
-            Outcome.of(self._tracker.status(snapshot, verdict, self._backend.now(), report))
-        )
+        outcome = Outcome.of(self._tracker.status(snapshot, verdict, self._backend.now(), report))
+        if outcome.state is State.SUCCEEDED:
+            self._give_advice(snapshot.record, outcome)
+        return await self._report_outcome(outcome)
+
+    def _give_advice(self, record: Record, outcome: Outcome) -> None:
+        if unseen := [name for name in record.metric_limits if name not in outcome.metrics]:
+            self._reporter.warn(
+                f"metric_limits names {', '.join(unseen):.300}, which the job never reported."
+            )
+        if unused := unused_requests(outcome.usage, record.requests, outcome.gpus):
+            self._reporter.info(unused)
 
     async def _report_outcome(self, outcome: Outcome) -> Outcome:
         # The caller raises any other report, and it need not be there twice.
@@ -289,6 +312,7 @@ class _Supervisor:
             is_queued,
             faults,
             tuple(self._tracker.avoid_nodes),
+            self._tracker.results.measurements.stragglers,
         )
 
     async def _save(self, *, at_once: bool = False) -> None:

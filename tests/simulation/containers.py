@@ -11,6 +11,7 @@ from airflow_mpi_provider.agent.lead import Lead
 from airflow_mpi_provider.agent.link import Connection
 from airflow_mpi_provider.agent.messages import Envelope, Hello, Message
 from airflow_mpi_provider.agent.positions import worker_positions
+from airflow_mpi_provider.agent.readings import GpuLoad
 from airflow_mpi_provider.agent.waiting import background
 from airflow_mpi_provider.agent.worker import Worker
 from airflow_mpi_provider.runner.logs.agent_events import EventLines
@@ -37,6 +38,9 @@ class FakeGpus:
     async def check_after_run(self) -> Health:
         await asyncio.sleep(_CHECK_SECONDS)
         return Health("GPU 0 needs a reset" if self._node.has_faulty_gpu else "")
+
+    async def read_loads(self) -> list[GpuLoad]:
+        return []
 
 
 class Container:

@@ -10,6 +10,7 @@ from airflow_mpi_provider.agent.host import RankObserver, RankStart, Reception
 from airflow_mpi_provider.agent.link import Link
 from airflow_mpi_provider.agent.messages import Message, RunCommand
 from airflow_mpi_provider.agent.positions import worker_positions
+from airflow_mpi_provider.agent.readings import Reading
 from airflow_mpi_provider.agent.waiting import Changes, background
 from tests.simulation.launcher import Daemon, Mpirun
 from tests.simulation.training import Activity, Rank, Training
@@ -110,6 +111,9 @@ class FakePrograms:
 
     def sample(self, pod: str) -> Sample:
         return Sample()
+
+    def measure(self) -> Reading:
+        return Reading()
 
     async def terminate(self) -> None:
         ranks = self._running()

@@ -31,3 +31,14 @@ def send_metrics(task: TaskKey, outcome: Outcome) -> None:
     Stats.incr("mpi.gpu_seconds", round(outcome.gpu_seconds), tags=tags)
     if outcome.goodput is not None:
         Stats.gauge("mpi.goodput", outcome.goodput, tags=tags)
+    if usage := outcome.usage:
+        Stats.incr("mpi.cpu_seconds", round(usage.cpu_seconds), tags=tags)
+        Stats.gauge("mpi.stragglers", len(outcome.stragglers), tags=tags)
+        gauges = {
+            "mpi.peak_memory_bytes": usage.peak_memory_bytes,
+            "mpi.gpu_utilization": usage.gpu_utilization,
+            "mpi.peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
+        }
+        for name, value in gauges.items():
+            if value is not None:
+                Stats.gauge(name, value, tags=tags)

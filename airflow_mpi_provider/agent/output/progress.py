@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 import signal
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from ..job import Job
+from ..limits import broken_limit
 from . import patterns
-from .reports import PART, Reports, find_report, metric_value
+from .reports import PART, Reports, find_report, metric_value, storable
 
 _TAG = re.compile(f"(?m)^{patterns.TAG}")
 _STALL_WARNING = re.compile(patterns.STALL_WARNING)
@@ -31,6 +32,10 @@ class Progress:
         self.reports = Reports()
         self.has_new_reports = False
         self._say = say
+        self._limits = job.metric_limits
+        self._broken_limit: str | None = None
+        self._printed_names = set(job.metric_patterns)
+        self._counts_steps = job.progress_pattern is None
         self._progress_pattern: re.Pattern[str] | None = None
         self._metric_patterns: dict[str, re.Pattern[str]] = {}
         try:
@@ -58,6 +63,27 @@ class Progress:
         if has_marker:
             self._read_reports(lines)
 
+    def note_step(self, at: float) -> None:
+        if self._counts_steps:
+            self.alive_at = max(self.alive_at, at)
+
+    def add_logged(self, values: Mapping[str, float]) -> dict[str, Any]:
+        """Take an entry of the Trainer's log, and return those metrics that the program does not print."""
+        metrics = {name: storable(value) for name, value in values.items() if name not in self._printed_names}
+        self._check(metrics)
+        refused = self.reports.add_metrics(metrics)
+        self.has_new_reports |= bool(metrics)
+        return {name: value for name, value in metrics.items() if name not in refused}
+
+    def take_broken_limit(self) -> str | None:
+        """What is wrong with the first value since the last call that ``metric_limits`` does not allow."""
+        broken = self._broken_limit
+        self._broken_limit = None
+        return broken
+
+    def _check(self, values: Mapping[str, Any]) -> None:
+        self._broken_limit = self._broken_limit or broken_limit(self._limits, values)
+
     def _shows_life(self, lines: list[str]) -> bool:
         if self._progress_pattern:
             return any(map(self._progress_pattern.search, lines))
@@ -67,9 +93,12 @@ class Progress:
     def _match_metrics(self, lines: list[str]) -> bool:
         values: dict[str, Any] = {}
         for name, pattern in self._metric_patterns.items():
-            matches = filter(None, map(pattern.search, reversed(lines)))
-            if last := next((match for match in matches if match[1] is not None), None):
-                values[name] = metric_value(last[1])
+            if name in self._limits:
+                for text in _groups(pattern, lines):
+                    values[name] = metric_value(text)
+                    self._check(values)
+            elif (last := next(_groups(pattern, reversed(lines)), None)) is not None:
+                values[name] = metric_value(last)
         self.reports.add_metrics(values)
         self.has_new_reports |= bool(values)
         return bool(values)
@@ -89,7 +118,9 @@ class Progress:
         if report and report.is_result:
             self.reports.result = report.value
         elif report:
-            self.reports.add_metrics(report.value)
+            self._check(report.value)
+            refused = self.reports.add_metrics(report.value)
+            self._printed_names.update(name for name in report.value if name not in refused)
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:
@@ -108,6 +139,10 @@ class Progress:
         self._progress_pattern = None
         self._metric_patterns = {}
         self._say(f"progress_pattern or metric_patterns {why}, so any line counts as progress")
+
+
+def _groups(pattern: re.Pattern[str], lines: Iterable[str]) -> Iterator[str]:
+    return (match[1] for match in map(pattern.search, lines) if match and match[1] is not None)
 
 
 def _raise_too_slow(*_: object) -> None:

@@ -30,6 +30,9 @@ _MARKER = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+# A whole string matches too, so that no word inside one is changed.
+_NOT_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"?|-?\bnan\b|\binf\b')
+_JSON_WORDS = {"nan": "NaN", "-nan": "NaN", "inf": "Infinity"}
 # Airflow's serializer would read these as instructions to build an object.
 _RESERVED_KEYS = frozenset(("__classname__", "__id__", "__type", "__var", "__cache__"))
 
@@ -50,7 +53,7 @@ def find_report(line: str) -> Report | None:
     text = line[marker.end() :]
     _check_size(text)
     try:
-        value = storable(json.loads(text))
+        value = storable(_parsed(text))
     except (json.JSONDecodeError, RecursionError):
         raise ValueError(f"what follows {marker.group()} is not JSON") from None
     is_result = marker.group(1) == "result"
@@ -60,6 +63,14 @@ def find_report(line: str) -> Report | None:
     elif not isinstance(value, dict):
         raise ValueError('::metric:: takes an object, such as {"loss": 0.1}')
     return Report(is_result, value, line[: marker.start()], text)
+
+
+def _parsed(text: str) -> Any:
+    """A number that is formatted into the line reads ``nan`` or ``inf`` just when it matters most."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return json.loads(_NOT_FINITE.sub(lambda found: _JSON_WORDS.get(found[0], found[0]), text))
 
 
 class Reports:

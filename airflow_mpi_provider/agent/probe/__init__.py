@@ -10,3 +10,18 @@ LAUNCH_VARIABLE = "AIRFLOW_MPI_LAUNCH"
 """The fields of a `launchers._Place`, with spaces between them, or else `UNDECIDED`."""
 UNDECIDED = "undecided"
 """The command runs once for each rank, unless the lead finds that it starts a launcher."""
+
+
+def is_library(path: str) -> bool:
+    """Whether this source file is not the user's own."""
+    return (
+        "-packages/" in path
+        or "/lib/python3" in path
+        or "/airflow_mpi_probe/" in path
+        or path.startswith(("<frozen", "/etc/airflow-mpi"))
+    )
+
+
+def valid_text(text: str) -> str:
+    """A file's name can hold surrogates, which would make the agent's events invalid JSON."""
+    return text.encode(errors="backslashreplace").decode()

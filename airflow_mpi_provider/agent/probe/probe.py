@@ -1,4 +1,4 @@
-"""A thread that looks at its process up to four times a second, and writes what it sees to a file.
+"""A thread that samples its process, and writes what it sees to a file up to four times a second.
 
 The pod's agent reads that file into a `system.probe_reports.Report`, which describes each field. The file
 outlasts the process, so a rank that is killed has still said where it was.
@@ -14,8 +14,9 @@ import os
 import sys
 import time
 
-from . import PROBE_VARIABLE
+from . import PROBE_VARIABLE, valid_text
 from .pytorch import PyTorch, frames_from
+from .samples import Samples, short_stack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _SECONDS = 0.25
 _TRAINING_SECONDS = 1.0
-"""Each look costs a busy rank about a millisecond, so one that is making progress gets fewer."""
+"""Each report costs a busy rank about a millisecond, so one that is making progress writes fewer."""
 _STOP_SECONDS = 1.0
 _MARSHAL_VERSION = 4
 _WARNS_OF_THREADS = (3, 12)
@@ -53,7 +54,8 @@ class Probe:
         self._started_at = time.monotonic()
         self._is_forked = False
         self._pytorch = PyTorch()
-        self.interval = _SECONDS
+        self._samples = Samples(_thread.get_native_id())
+        self._report_at = self._started_at + _SECONDS
         self._stack: object = None
         self._counts: object = None
         self._moved_at = 0.0
@@ -110,6 +112,7 @@ class Probe:
         self._launched_as = None
         self._thread = None
         self._pytorch.forget_parent()
+        self._samples = Samples(_thread.get_native_id())
         self._resume()
 
     def _end(self) -> None:
@@ -118,7 +121,31 @@ class Probe:
         self._pause()
         self.report()
 
+    @property
+    def _may_be_rank(self) -> bool:
+        return not self._is_launcher and (self._pytorch.has_facts or not self._is_forked)
+
+    @property
+    def pause(self) -> float:
+        """The seconds until the thread is to call `look`."""
+        return self._samples.pause if self._may_be_rank else _SECONDS
+
+    def look(self) -> None:
+        try:
+            if self._may_be_rank:
+                self._sample()
+        except Exception:
+            pass
+        if time.monotonic() + self.pause / 2 >= self._report_at:
+            self.report()
+
+    def _sample(self) -> None:
+        stack = short_stack(sys._current_frames()[self._main_thread])
+        self._samples.take(stack, is_overdue=self._pytorch.steps.is_overdue())
+        self._pytorch.look_at_trainer()
+
     def report(self) -> None:
+        self._report_at = time.monotonic() + _SECONDS
         try:
             self._report()
         except Exception:
@@ -137,9 +164,9 @@ class Probe:
         pytorch.look()
         if self._is_forked and not pytorch.has_facts:
             return
-        counts = (pytorch.collectives, pytorch.steps)
-        is_training = counts != self._counts and pytorch.steps > 0
-        self.interval = _TRAINING_SECONDS if is_training else _SECONDS
+        counts = (pytorch.collectives, pytorch.steps.count)
+        if counts != self._counts and pytorch.steps.count:
+            self._report_at = time.monotonic() + _TRAINING_SECONDS
         if (stack, counts) != (self._stack, self._counts):
             self._stack = stack
             self._counts = counts
@@ -156,6 +183,8 @@ class Probe:
             "at": time.monotonic(),
             "moved_at": self._moved_at,
             "stack": stack,
+            "sample_count": self._samples.count,
+            "samples": self._samples.latest,
             "exception": _described(error),
             **pytorch.fields(),
         }
@@ -185,8 +214,8 @@ class _Thread:
 
     def _run(self) -> None:
         self._native_id = _thread.get_native_id()
-        while not self._go_on.acquire(timeout=self._probe.interval):
-            self._probe.report()
+        while not self._go_on.acquire(timeout=self._probe.pause):
+            self._probe.look()
         self._running.release()
 
     def stop(self) -> None:
@@ -225,13 +254,8 @@ def _stack(frames: list[FrameType]) -> tuple[tuple[str, int, str], ...]:
     """A deep stack loses its middle, since the user's own lines are usually at its outer end."""
     kept = frames[:_INNER_FRAMES] + frames[_INNER_FRAMES:][-_OUTER_FRAMES:]
     return tuple(
-        (_unicode(each.f_code.co_filename), each.f_lineno or 0, each.f_code.co_name) for each in kept
+        (valid_text(each.f_code.co_filename), each.f_lineno or 0, each.f_code.co_name) for each in kept
     )
-
-
-def _unicode(text: str) -> str:
-    """A file's name can hold surrogates, which would make the agent's events invalid JSON."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _uncaught_exception() -> BaseException | None:
@@ -265,7 +289,7 @@ def _described(error: BaseException | None) -> tuple[str, ...]:
 
 def _message(error: BaseException) -> str:
     try:
-        text = _unicode(str(error))
+        text = valid_text(str(error))
     except Exception:
         return ""
     half = _MAX_MESSAGE // 2

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import sys
 
+from .steps import Steps
+from .trainer import Trainer
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
@@ -29,14 +32,14 @@ class PyTorch:
         self._is_hooked = False
         self._is_worker = "--multiprocessing-fork" in sys.argv
         """It may be one of a loader or a pool."""
-        self._is_compiling: Any = bool
+        self.steps = Steps(self._look_at_first_step)
         self._reset()
 
     def _reset(self) -> None:
-        self.steps = 0
+        self.steps.reset()
+        self._trainer = Trainer()
         self.collectives: dict[str, int] = {}
         self.is_launcher = False
-        self._has_compiled_step = False
         self._is_inherited = False
         self._has_joined = False
         self._is_in_group = False
@@ -60,7 +63,7 @@ class PyTorch:
 
     @property
     def has_facts(self) -> bool:
-        return bool(self._has_joined or self.steps or self._alone or self._rendezvous)
+        return bool(self._has_joined or self.steps.count or self._alone or self._rendezvous)
 
     def fields(self) -> dict[str, object]:
         return {
@@ -71,7 +74,10 @@ class PyTorch:
             "largest_group": self._largest_group,
             "backend": self._backend,
             "collectives": self.collectives,
-            "steps": self.steps,
+            "steps": self.steps.count,
+            "stepped_at": self.steps.last_at,
+            "has_exact_steps": self.steps.is_exact,
+            "trainer": self._trainer.fields(),
             "alone": self._alone,
             "has_other_collectives": self._has_other_collectives,
             "rendezvous": self._rendezvous,
@@ -86,11 +92,16 @@ class PyTorch:
         self._rendezvous = None
         if self._is_loaded:
             _attempt(self._look_for_lightning, frames)
+            _attempt(self._trainer.look_at_frames, frames)
             _attempt(self._look_at_launcher, frames)
             _attempt(self._look_at_rendezvous, frames)
 
+    def look_at_trainer(self) -> None:
+        _attempt(self._trainer.look)
+
     def look(self) -> None:
         if self._is_loaded:
+            self.look_at_trainer()
             _attempt(self._count_steps)
             _attempt(self._look_at_group)
             _attempt(self._count_collectives)
@@ -104,27 +115,18 @@ class PyTorch:
             is_compiling = _name("torch.compiler", "is_compiling") or _name("torch._utils", "is_compiling")
             # PyTorch imports its compiler's module after its optimizers, so that name may be yet to come.
             if register and not _is_being_imported("torch"):
-                self._is_compiling = is_compiling or bool
+                self.steps.is_compiling = is_compiling or bool
                 self._is_hooked = True
-                register(self._stepped)
-        if self._has_compiled_step:
-            self._has_compiled_step = False
-            self.steps += 1
-
-    def _stepped(self, optimizer: object, args: object, kwargs: object) -> None:
-        """PyTorch calls this in the program's thread, after each step of any optimizer."""
-        if self._is_compiling():
-            # A count would make torch.compile compile again at each step, so the thread counts instead.
-            self._has_compiled_step = True
-            return
-        self.steps += 1
-        if self.steps == 1 and not self._is_inherited:
-            _attempt(self._look_at_first_step)
+                register(self.steps.hook)
+        self.steps.look()
 
     def _look_at_first_step(self) -> None:
         """A short training may be over before the thread looks again."""
-        self._look_at_group()
-        self._look_for_lightning(frames_from(sys._getframe()))
+        if not self._is_inherited:
+            frames = frames_from(sys._getframe(1))
+            _attempt(self._look_at_group)
+            _attempt(self._look_for_lightning, frames)
+            _attempt(self._trainer.look_at_frames, frames)
 
     def _look_at_group(self) -> None:
         is_initialized = _name("torch.distributed", "is_initialized")
@@ -169,7 +171,7 @@ class PyTorch:
 
     def _look_at_libraries(self) -> None:
         self._alone = ""
-        only_helps = self._is_worker and not self.steps
+        only_helps = self._is_worker and not self.steps.count
         if only_helps or self._uses_its_group():
             return
         if _accelerate_state().get("num_processes") == 1:
@@ -188,8 +190,8 @@ class PyTorch:
             return False
         if self._most_collectives is None:
             return True
-        keeps_up = self._most_collectives > self.steps
-        self._has_trained_in_group |= keeps_up and self.steps >= _TELLING_STEPS
+        keeps_up = self._most_collectives > self.steps.count
+        self._has_trained_in_group |= keeps_up and self.steps.count >= _TELLING_STEPS
         return keeps_up or self._has_trained_in_group
 
     def _look_for_lightning(self, frames: list[FrameType]) -> None:

@@ -2,6 +2,7 @@
 stopped= code=$(cat "$am_run/setup-failed" 2>/dev/null)
 mkdir "$am_run/to" "$am_run/ready" "$am_run/drained"
 [ -z "$am_transport" ] || echo "${am_control}transport $am_transport${am_may_dial:+, since the image has no Python 3.8 or later}"
+[ -z "$am_idle_limit" ] || say "time_limits.idle cannot stop this job, since no agent reads its GPUs"
 trap 'ending terminated; stopped=1' TERM
 interrupt() { ending "$1" && say "$2" && kill -TERM $$; }
 count() { ls "$am_run/$1" | wc -l; }

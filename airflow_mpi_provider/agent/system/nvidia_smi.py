@@ -8,6 +8,7 @@ import shutil
 from typing import NamedTuple, Sequence
 
 from .. import gpus
+from ..readings import GpuLoad
 from ..waiting import background, now
 from . import streams
 from .processes import Processes
@@ -29,8 +30,8 @@ class NvidiaSmi:
         self._processes = processes
         self._program = shutil.which("nvidia-smi", path=environment.get("PATH", os.defpath))
         self._history = gpus.History(environment.get("NVIDIA_VISIBLE_DEVICES"))
-        self._fields: Sequence[str] = gpus.FIELDS
-        """Those that the driver has not refused."""
+        self._refused: set[str] = set()
+        """The fields that the driver does not know."""
         self._query: asyncio.Future[gpus.Reading] | None = None
         self._last_pid: int | None = None
 
@@ -51,7 +52,10 @@ class NvidiaSmi:
     async def check_after_run(self) -> gpus.Health:
         return self._history.after_run(await self._read())
 
-    async def _read(self) -> gpus.Reading:
+    async def read_loads(self) -> list[GpuLoad]:
+        return (await self._read(gpus.LOAD_FIELDS)).loads
+
+    async def _read(self, fields: Sequence[str] = gpus.FIELDS) -> gpus.Reading:
         """A query goes on when its caller is cancelled, and the next one starts after it.
 
         If it were killed instead, the next query would find its process still there and would be left out.
@@ -60,21 +64,22 @@ class NvidiaSmi:
             return gpus.Reading()
         while self._query and not self._query.done():
             await asyncio.wait([self._query])
-        self._query = background(self._ask(self._program))
+        self._query = background(self._ask(self._program, fields))
         return await asyncio.shield(self._query)
 
-    async def _ask(self, program: str) -> gpus.Reading:
+    async def _ask(self, program: str, wanted: Sequence[str]) -> gpus.Reading:
         while True:
+            fields = tuple(field for field in wanted if field not in self._refused)
             if self._last_pid and self._processes.has_helper(self._last_pid):
                 return gpus.Reading()
             try:
-                answer = await self._call([program, *gpus.arguments(self._fields)])
+                answer = await self._call([program, *gpus.arguments(fields)])
             except (OSError, asyncio.TimeoutError):
                 return gpus.Reading()
-            remaining = gpus.without_refused(self._fields, answer.output)
-            if remaining == self._fields:
-                return gpus.parse(self._fields, answer.output, answer.exit_code)
-            self._fields = remaining
+            refused = set(fields).difference(gpus.without_refused(fields, answer.output))
+            if not refused:
+                return gpus.parse(fields, answer.output, answer.exit_code)
+            self._refused |= refused
 
     async def _call(self, argv: Sequence[str]) -> _Answer:
         reader, writer = os.pipe()

@@ -6,7 +6,7 @@ import os
 
 from ..probe import LAUNCH_VARIABLE, PROBE_VARIABLE
 
-_MODULES = ("__init__", "startup", "probe", "pytorch", "launchers")
+_MODULES = ("__init__", "startup", "probe", "samples", "pytorch", "steps", "trainer", "launchers")
 _PACKAGE = "airflow_mpi_probe"
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 _PYTHONS = ("python", "python3")

@@ -5,10 +5,30 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
-from typing import Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 _MAX_BYTES = 1024 * 1024
 _READ_TRIES = 3
+
+
+class Sample(NamedTuple):
+    stack: tuple[tuple[str, int, str], ...]
+    """The innermost frame, and then those of the user's own code."""
+    is_computing: bool
+    """It is in a backward pass, and keeps a processor busy."""
+    is_overdue: bool
+    """The current step has taken longer than usual."""
+
+
+class Trainer(NamedTuple):
+    """The state of Hugging Face's Trainer."""
+
+    step: int
+    total: int
+    stepped_at: float
+    log_count: int
+    logs: Sequence[tuple[float, dict[str, float]]]
+    """The last entries of its log, with their times."""
 
 
 class Report(NamedTuple):
@@ -30,6 +50,9 @@ class Report(NamedTuple):
     """When its stack or a count last changed."""
     stack: Sequence[tuple[str, int, str]]
     """The path, line and function of the main thread's frames, the innermost first."""
+    sample_count: int
+    samples: Sequence[Any]
+    """The fields of the last few of them, each a `Sample`."""
     exception: Sequence[str]
     has_joined: bool
     is_in_group: bool
@@ -39,7 +62,11 @@ class Report(NamedTuple):
     backend: str
     collectives: Mapping[str, int]
     steps: int
-    """Under ``torch.compile``, one is counted for each look."""
+    stepped_at: float
+    has_exact_steps: bool
+    """Of an optimizer that ``torch.compile`` has compiled, at most one step is counted for each report."""
+    trainer: Sequence[Any] | None
+    """The fields of a `Trainer`."""
     alone: str
     has_other_collectives: bool
     rendezvous: tuple[int | None, int, str] | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import time
@@ -9,9 +10,10 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 
 from .. import facts, hangs
 from ..facts import Place, Rendezvous
+from .activity import Activity
 from .probe_reports import Report, pids_in, read_report, remove_report
 from .process_table import read_process
-from .stacks import Source
+from .stacks import KnownLines, Source
 
 _FRESH_SECONDS = 2.0
 """A probe that has been silent for longer cannot run, because the GIL is held or the process is stopped."""
@@ -31,13 +33,17 @@ class Wrapper(NamedTuple):
     is_running: bool
 
 
-class _Probed:
-    def __init__(self, pid: int, report: Report, wrapper: Wrapper, ancestor: _Probed | None) -> None:
+class Probed:
+    def __init__(
+        self, pid: int, report: Report, wrapper: Wrapper, ancestor: Probed | None, lines: KnownLines
+    ) -> None:
         self.pid = pid
         self.report = report
         self.wrapper = wrapper
         self.ancestor = ancestor
         self.source = Source(pid, report.folder)
+        self.activity = Activity(functools.partial(lines.frames, self.source))
+        self.activity.add(report)
         self.ended_at: float | None = None
         self.is_superseded = False
         """Its rank has gone on to another program."""
@@ -63,6 +69,11 @@ class _Probed:
         if self.launched_as:
             return self.launched_as[0]
         return int(self.wrapper.label) if self.is_first and self.wrapper.label.isdigit() else None
+
+    @property
+    def is_nested(self) -> bool:
+        """If it is a rank, it has no wrapper of its own."""
+        return self.rank is None or not self.is_first
 
     @property
     def may_be_step(self) -> bool:
@@ -104,11 +115,16 @@ class ProbedProcesses:
         tell: Callable[[facts.Process], None],
     ) -> None:
         """It serves one run, and removes the reports of earlier ones."""
+        self.stepped_at: float | None = None
+        """When an optimizer last made a step, in any process."""
+        self.trainer: Probed | None = None
+        """The process in which Hugging Face's Trainer runs or last ran as the first of its group."""
         self._folder = folder
+        self._lines = KnownLines(secret_mounts)
         self._secret_mounts = secret_mounts
         self._wrapper_of = wrapper_of
         self._tell = tell
-        self._processes: dict[int, _Probed] = {}
+        self._processes: dict[int, Probed] = {}
         self._last_starts: dict[int, float] = {}
         """When each wrapper's program last started a Python."""
         self._failed_launches: dict[int, float] = {}
@@ -152,11 +168,20 @@ class ProbedProcesses:
         known = self._processes.get(pid)
         if known and known.ended_at is None:
             known.report = report
+            known.activity.add(report)
         elif wrapper := self._wrapper_of(report.wrapper):
-            process = _Probed(pid, report, wrapper, self._processes.get(report.ancestor))
+            process = Probed(pid, report, wrapper, self._processes.get(report.ancestor), self._lines)
             self._processes[pid] = process
+        if pid in self._processes:
+            self._note_progress(self._processes[pid])
 
-    def _note_start(self, process: _Probed) -> None:
+    def _note_progress(self, process: Probed) -> None:
+        if process.report.steps:
+            self.stepped_at = max(self.stepped_at or 0, process.report.stepped_at)
+        if process.report.trainer and (self.trainer is None or self.trainer.ended_at is not None):
+            self.trainer = process
+
+    def _note_start(self, process: Probed) -> None:
         report = process.report
         if process.is_first:
             self._last_starts[report.wrapper] = max(
@@ -166,17 +191,17 @@ class ProbedProcesses:
         if is_new_launch and (report.is_launcher or process.launched_as):
             del self._failed_launches[report.wrapper]
 
-    def _first_below(self, wrapper: int) -> list[_Probed]:
+    def _first_below(self, wrapper: int) -> list[Probed]:
         return [each for each in self._processes.values() if each.report.wrapper == wrapper and each.is_first]
 
     @staticmethod
-    def _is_still_of_use(ended: _Probed) -> bool:
+    def _is_still_of_use(ended: Probed) -> bool:
         """A rank's last Python may yet explain that rank's exit, or a time-out."""
         if ended.is_first:
             return not ended.is_superseded
         return ended.report.is_in_group or ended.launched_as is not None
 
-    def _tell_of(self, process: _Probed) -> None:
+    def _tell_of(self, process: Probed) -> None:
         report = process.report
         fact = facts.Process(
             pid=process.pid,
@@ -205,14 +230,14 @@ class ProbedProcesses:
             process.told = fact
             self._tell(fact)
 
-    def _may_explain_exit(self, process: _Probed) -> bool:
+    def _may_explain_exit(self, process: Probed) -> bool:
         if process.is_superseded or not (process.is_first or process.launched_as):
             return False
         wrapper = self._wrapper_of(process.report.wrapper)
         is_outlived = process.ended_at is not None and time.monotonic() > process.ended_at + _HANDLED_SECONDS
         return not (is_outlived and wrapper and wrapper.is_running)
 
-    def _is_blocked(self, process: _Probed) -> bool:
+    def _is_blocked(self, process: Probed) -> bool:
         report = process.report
         if process.ended_at is not None:
             return False
@@ -260,7 +285,7 @@ class ProbedProcesses:
                 pod=pod,
                 rank=rank,
                 is_launcher=process.report.is_launcher,
-                is_nested=process.rank is None or not process.is_first,
+                is_nested=process.is_nested,
                 is_running=process.ended_at is None,
                 is_current=process.is_current,
                 frames=process.source.frames(process.report.stack, secret_files),
@@ -272,10 +297,18 @@ class ProbedProcesses:
             for rank, process in self._ranks_and_launchers()
         ]
 
-    def _running(self) -> list[_Probed]:
+    def ranks(self) -> dict[Probed, int]:
+        return {process: rank for rank, process in self._ranks_and_launchers() if rank is not None}
+
+    def program_below(self, wrapper: int) -> Probed | None:
+        """The last Python that a wrapper's program has started, unless that is a launcher."""
+        programs = (each for each in self._first_below(wrapper) if not each.report.is_launcher)
+        return max(programs, key=lambda each: each.report.started_at, default=None)
+
+    def _running(self) -> list[Probed]:
         return [process for process in self._processes.values() if process.ended_at is None]
 
-    def _ranks_and_launchers(self) -> Iterator[tuple[int | None, _Probed]]:
+    def _ranks_and_launchers(self) -> Iterator[tuple[int | None, Probed]]:
         """A rank that has handed its work to other processes, as with ``spawn``, gives way to those."""
         running_first = sorted(self._processes.values(), key=lambda each: each.ended_at is not None)
         members = [each for each in running_first if each.group and not each.report.is_launcher]

@@ -9,7 +9,17 @@ from typing import Iterator, NamedTuple
 
 _FORKED_WITHOUT_EXEC = 0x40
 """The kernel's PF_FORKNOEXEC."""
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _MPI_DAEMON = re.compile(r"orted|prted|orterun|prterun|prte|mpirun.*|mpiexec.*|.*pmi_proxy")
+
+
+class Memory(NamedTuple):
+    """The bytes that a process has resident."""
+
+    private: int = 0
+    mapped: int = 0
+    """Of files and of shared memory."""
 
 
 class Process(NamedTuple):
@@ -20,6 +30,8 @@ class Process(NamedTuple):
     sleeps: bool
     has_executed: bool
     """Whether it has called ``execve`` since it was forked."""
+    cpu_seconds: float = 0
+    """With those of its children that have ended."""
 
     @property
     def leads_group(self) -> bool:
@@ -36,6 +48,14 @@ class Process(NamedTuple):
             program = os.path.basename(os.readlink(f"/proc/{self.pid}/exe"))
             return program.startswith(("python", "platform-python"))
         return False
+
+    def memory(self) -> Memory:
+        pages = _read(f"/proc/{self.pid}/statm").split()
+        if not pages:
+            return Memory()
+        resident = int(pages[1]) * _PAGE_BYTES
+        mapped = int(pages[2]) * _PAGE_BYTES
+        return Memory(resident - mapped, mapped)
 
     def has_argument(self, part: bytes) -> bool:
         return part in _read(f"/proc/{self.pid}/cmdline")
@@ -99,6 +119,7 @@ def read_process(pid: int) -> Process | None:
         group=int(fields[2]),
         sleeps=fields[0] == b"S",
         has_executed=not int(fields[6]) & _FORKED_WITHOUT_EXEC,
+        cpu_seconds=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
     )
 
 

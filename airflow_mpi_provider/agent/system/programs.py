@@ -17,9 +17,11 @@ from ..job import PER_POD, Job
 from ..link import Link
 from ..messages import Message
 from ..output.lines import Lines
+from ..readings import Reading
 from ..waiting import Changes, background, now
 from . import leftovers, streams
 from .commands import CommandServer
+from .pod_reading import PodReader, Wrapped
 from .probe_folder import ProbeFolder
 from .probed import ProbedProcesses, Wrapper
 from .process_table import Process, ProcessTable, send_signal
@@ -40,6 +42,9 @@ class _Rank:
         self.wrapper = wrapper
         self.output = output
         self.is_running = True
+        self.exit_memory_bytes = 0
+        self.has_printed = False
+        """Since the last reading."""
         self.is_current = True
         """It belongs to a run that has not been killed."""
         self.dump: bytes | None = None
@@ -85,6 +90,7 @@ class RealPrograms:
         self._probed = ProbedProcesses(
             self._probe_folder.reports, self._job.secret_mounts, self._wrapper_of, self._observer.probed
         )
+        self._reader = PodReader(self._probed)
 
     def _wrapper_of(self, pid: int) -> Wrapper | None:
         rank = self._by_wrapper.get(pid)
@@ -103,6 +109,15 @@ class RealPrograms:
         processes = self._processes.of_program(table, self._wrappers())
         is_settled = only_wait(table, processes, probed.at_rendezvous(), probed.waiting_for_children())
         return Sample(probed.places(pod), is_settled)
+
+    def measure(self) -> Reading:
+        wrapped = {}
+        for pid, rank in self._by_wrapper.items():
+            wrapped[pid] = Wrapped(rank.label, rank.is_running, rank.exit_memory_bytes, rank.has_printed)
+            rank.has_printed = False
+        self._probed.read()
+        table = ProcessTable.read()
+        return self._reader.read(wrapped, table, self._processes.of_program(table, self._wrappers()))
 
     def begin(self, restarts: int, *, owns_shared_memory: bool) -> None:
         self._reported.clear()
@@ -287,9 +302,11 @@ class RealPrograms:
                         self._observer.rank_started(rank.label, rank.pid)
                         self._changes.notify()
                     elif header["kind"] == "exited":
+                        rank.exit_memory_bytes = header["memory"]
                         await self._rank_exited(rank, header["code"])
                         writer.write(b"\n")
                     elif rank.dump is None:
+                        rank.has_printed = True
                         await self._observer.rank_printed(rank.label, payload)
                     else:
                         rank.dump = (rank.dump + payload)[-_MAX_DUMP:]

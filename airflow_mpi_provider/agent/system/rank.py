@@ -58,9 +58,9 @@ class _Agent:
             text = text[end:]
         self._send({"kind": "output"}, text)
 
-    def exited(self, code: int | None) -> None:
+    def exited(self, code: int | None, peak_memory_bytes: int) -> None:
         """Returns when the lead lets the launcher know. Until then that leaves the other ranks alone."""
-        self._send({"kind": "exited", "code": code})
+        self._send({"kind": "exited", "code": code, "memory": peak_memory_bytes})
         with contextlib.suppress(OSError):
             self._socket.recv(1)
 
@@ -184,7 +184,7 @@ def _run(folder: str, label: str, argv: Sequence[str], env: dict[bytes, bytes], 
 
     copier = _Copier(label, [reader for reader, _ in pipes], agent)
     while True:
-        ended, status = os.waitpid(pid, os.WNOHANG)
+        ended, status, usage = os.wait4(pid, os.WNOHANG)
         if ended:
             break
         copier.copy(wakeup)
@@ -196,7 +196,7 @@ def _run(folder: str, label: str, argv: Sequence[str], env: dict[bytes, bytes], 
     if os.WIFSIGNALED(status):
         time.sleep(0.05)
     # If our parent has gone too, the launcher has killed both, and the rank is not at fault.
-    agent.exited(exit_code_of(status) if os.getppid() == parent else None)
+    agent.exited(exit_code_of(status) if os.getppid() == parent else None, 1024 * usage.ru_maxrss)
     if copier.streams and not os.fork():
         while copier.streams:
             copier.copy()

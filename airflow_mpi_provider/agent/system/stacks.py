@@ -14,6 +14,7 @@ import signal
 from typing import TYPE_CHECKING, Sequence
 
 from ..hangs import Frame
+from ..probe import valid_text
 from .process_table import ProcessTable, send_signal
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ _FRAME = r'  File "(.{1,500})", line (\d{1,9}) in (.{1,200})$'
 _THREAD = r"(?:Current thread|Thread) 0x|Stack \(most recent"
 _MAX_FRAMES = 30
 _MAX_TEXT = 200
+_MAX_KNOWN_LINES = 4096
 
 
 def python_at_or_below(table: ProcessTable, program: int) -> int | None:
@@ -51,10 +53,38 @@ class Source:
             frames.append(Frame(path, number, function, text[:_MAX_TEXT], is_secret))
         return frames
 
+    def origin(self, path: str) -> str:
+        """The same for processes in which this path stands for the same text."""
+        return self._program if path == "<string>" else self._folder
+
     def _text(self, path: str) -> str:
         from .secret_files import read_text
 
         return self._program if path == "<string>" else read_text(os.path.join(self._folder, path))
+
+
+class KnownLines:
+    """The lines that a pod's samples have shown. Ranks keep to few lines, so their files are seldom read."""
+
+    def __init__(self, secret_mounts: Sequence[str]) -> None:
+        self._secret_mounts = secret_mounts
+        self._secret_files: SecretFiles | None = None
+        self._frames: dict[tuple[str, tuple[str, int, str]], Frame] = {}
+
+    def frames(self, source: Source, stack: Sequence[tuple[str, int, str]]) -> list[Frame]:
+        return [self._frame(source, line) for line in stack]
+
+    def _frame(self, source: Source, line: tuple[str, int, str]) -> Frame:
+        from .secret_files import SecretFiles
+
+        key = (source.origin(line[0]), line)
+        if key not in self._frames:
+            if len(self._frames) >= _MAX_KNOWN_LINES:
+                self._frames.clear()
+            self._secret_files = self._secret_files or SecretFiles(self._secret_mounts)
+            [frame] = source.frames([line], self._secret_files)
+            self._frames[key] = frame._replace(path=valid_text(frame.path))
+        return self._frames[key]
 
 
 class Target:

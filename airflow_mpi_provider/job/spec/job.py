@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence, Set
 from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import Self
 
@@ -57,7 +57,7 @@ from airflow_mpi_provider.job.spec.values import (
     short_names,
     whole_number,
 )
-from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Limits, Record
+from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Limits, Record, Requests
 
 BackendChoice = Literal["auto", "kubeflow", "native", "local"]
 
@@ -113,12 +113,35 @@ def _one_group(text: str) -> str:
     return text
 
 
+def _bound(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {value}")
+    return numeric_value(value)
+
+
 _RestartCause = Annotated[str | int, BeforeValidator(_restart_cause)]
 _Pattern = Annotated[Text, matching("(?s).+", 1000, "a regular expression"), AfterValidator(_pattern)]
 _MetricName = Annotated[Text, matching(r".*\S.*", 100, "a name on one line")]
+_Bound = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_bound)]
 _MetricPatterns = Annotated[
     dict[_MetricName, Annotated[_Pattern, AfterValidator(_one_group)]], Field(max_length=20), ParsedLiteral
 ]
+
+
+class MetricLimit(Value):
+    """With neither bound, only NaN stops the job."""
+
+    min: _Bound | None = None
+    max: _Bound | None = None
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}), so no value would be allowed")
+        return self
+
+
+_MetricLimits = Annotated[dict[_MetricName, MetricLimit], Field(max_length=100), ParsedLiteral]
 
 
 class TimeLimits(Value):
@@ -126,6 +149,7 @@ class TimeLimits(Value):
     start: _Limit = 1800
     run: _Limit = None
     stall: _Limit = None
+    idle: _Limit = None
     keep: Seconds = None
 
 
@@ -190,6 +214,7 @@ class JobSpec(Value):
     backoff_limit: Whole = 0
     log_ranks: Annotated[tuple[Whole, ...], as_list] | None = None
     metric_patterns: _MetricPatterns = {}
+    metric_limits: _MetricLimits = {}
     progress_pattern: _Pattern | None = None
     inspect_ranks: bool = True
     scheduling: Scheduling | None = None
@@ -279,6 +304,18 @@ class JobSpec(Value):
         return Limits(**(self.time_limits or TimeLimits()).model_dump(exclude_none=True))
 
     @property
+    def metric_bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        return {name: (limit.min, limit.max) for name, limit in self.metric_limits.items()}
+
+    @property
+    def requests(self) -> Requests:
+        groups = self.groups()
+        return Requests(
+            cpus=sum(group.replicas * group.resources.requested("cpu") for group in groups),
+            memory_bytes=max(int(group.resources.requested("memory")) for group in groups),
+        )
+
+    @property
     def metadata(self) -> dict[str, dict[str, str]]:
         """The user's labels and annotations for the job object."""
         return {"labels": by_key({}, self.labels), "annotations": by_key({}, self.annotations)}
@@ -329,6 +366,8 @@ class JobSpec(Value):
             avoid_nodes=attempt.avoid_nodes,
             log_ranks=self.log_ranks,
             metric_patterns=self.metric_patterns,
+            metric_limits=self.metric_bounds,
+            requests=self.requests,
             progress_pattern=self.progress_pattern,
         )
 

@@ -121,6 +121,10 @@ class Resources(Value):
                 raise ValueError(f"the request for {name} must not exceed its limit, {limits[name]}")
         return self
 
+    def requested(self, name: str) -> float:
+        """Kubernetes takes the limit for the request, where there is none."""
+        return float(amount((self.limits | self.requests).get(name, "0")))
+
     @property
     def gpus(self) -> int:
         return sum(int(amount(count)) for name, count in self.limits.items() if name.endswith("/gpu"))

@@ -208,7 +208,17 @@ class Limits(Stored):
     start: float | None = None
     run: float | None = None
     stall: float | None = None
+    idle: float | None = None
     keep: float = 86400
+
+
+class Requests(Stored):
+    """What the job has asked the cluster to set aside for it."""
+
+    cpus: float = 0
+    """For all pods together."""
+    memory_bytes: int = 0
+    """For the largest pod."""
 
 
 class Roles(Stored):
@@ -275,4 +285,7 @@ class Record(Stored):
     avoid_nodes: tuple[str, ...] = ()
     log_ranks: tuple[int, ...] | None = None
     metric_patterns: dict[str, str] = {}
+    metric_limits: dict[str, tuple[float | None, float | None]] = {}
+    """The lowest and the highest value."""
+    requests: Requests = Requests()
     progress_pattern: str | None = None

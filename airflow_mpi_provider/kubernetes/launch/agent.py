@@ -137,7 +137,12 @@ def _alone(context: RenderContext, job: Job, network: Network) -> Job:
     """No pod sees the whole job, so there is no proof, and Airflow sees to restarts and stalls."""
     roles = [role._replace(defaults={}) for role in job.roles]
     job = job._replace(
-        alone=True, roles=roles, stall_limit=None, budget=job.budget.used_up(), needs_proof=False
+        alone=True,
+        roles=roles,
+        stall_limit=None,
+        idle_limit=None,
+        budget=job.budget.used_up(),
+        needs_proof=False,
     )
     if not network.lists_pods or context.pod_counts.total() == 1:
         return job._replace(lead_host="")

@@ -117,6 +117,7 @@ def config_map(
         "pythons": _PYTHONS,
         "linger": 1,
         "mounts": " ".join(sorted(mounts)),
+        "idle_limit": context.spec.limits.idle is not None,
         "run_limit": context.run_seconds or "",
         "backoff_limit": spec.backoff_limit,
         "elastic": spec.elastic,

@@ -6,6 +6,7 @@ Time limits count from the cluster's timestamps, so they survive a change of sup
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
+from airflow_mpi_provider.agent import events
 from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.job.stored.tracking import Limits
@@ -17,6 +18,8 @@ from airflow_mpi_provider.kubernetes.states.termination import (
     over_own_limit,
     termination_verdict,
 )
+
+_LIMITS_OF_AGENT = {events.METRIC: Cause.METRIC, events.IDLE: Cause.IDLE_TIMEOUT}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,7 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
     if verdict is None:
         verdict = _pending_or_timed_out(current, now, timers)
     else:
-        verdict = replace(verdict, started_at=running_since(current))
+        verdict = replace(_with_agents_limit(snapshot, verdict), started_at=running_since(current))
     if verdict.state.terminal:
         return replace(verdict, finished_at=now) if verdict.finished_at is None else verdict
     rechecks = (
@@ -80,6 +83,17 @@ def _with_agents_verdict(snapshot: Snapshot) -> Snapshot:
     )
     ended = replace(lead, main=main, phase="Failed")
     return replace(snapshot, pods=tuple(ended if pod is lead else pod for pod in snapshot.pods))
+
+
+def _with_agents_limit(snapshot: Snapshot, verdict: Verdict) -> Verdict:
+    """A lead that stops the job at one of these limits exits as if the program had failed.
+
+    So the failure stands, and the job is not run again, even if that pod is gone before anyone looks.
+    """
+    told = snapshot.agent.verdict if snapshot.agent else None
+    if verdict.cause is not Cause.PROGRAM or told is None or told.cause not in _LIMITS_OF_AGENT:
+        return verdict
+    return replace(verdict, cause=_LIMITS_OF_AGENT[told.cause], reason=told.reason)
 
 
 def _is_disrupted_after_failure(snapshot: Snapshot, agent: AgentState, lead: Pod) -> bool:

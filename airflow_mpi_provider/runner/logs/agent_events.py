@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import zlib
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
+from typing import get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.agent import channel, events
-from airflow_mpi_provider.agent.events import AgentState, ReturnValue
+from airflow_mpi_provider.agent.events import AgentState, Event, PackedOverview, ReturnValue
+from airflow_mpi_provider.agent.measures import Overview
 from airflow_mpi_provider.agent.output.reports import AGAIN
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.job.backend_values import LogGoneError, LogQuery
@@ -18,16 +21,20 @@ from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.logs.lines import LogLines
 
-Event = AgentState | ReturnValue
-
 WHOLE_END = 1200
 """This many last lines hold the largest return value and the state after it."""
 _READ_SECONDS = 10.0
 _LAST_READ_TRIES = 5
-_ADAPTERS: dict[str, TypeAdapter[AgentState] | TypeAdapter[ReturnValue]] = {
-    AgentState.__name__: TypeAdapter(AgentState),
-    ReturnValue.__name__: TypeAdapter(ReturnValue),
-}
+_ADAPTERS: dict[str, TypeAdapter[Event]] = {kind.__name__: TypeAdapter(kind) for kind in get_args(Event)}
+_OVERVIEW = TypeAdapter(Overview)
+
+
+def unpacked(event: PackedOverview) -> Overview | None:
+    """None if it is damaged."""
+    try:
+        return _OVERVIEW.validate_json(channel.unpack(event))
+    except (ValueError, zlib.error):
+        return None
 
 
 class EventLines:
@@ -50,7 +57,7 @@ class EventLines:
 
 async def read_events(
     backend: Backend, ref: JobRef, lead: Pod, tail: int, *, follow: bool = False
-) -> AsyncIterator[Event | str]:
+) -> AsyncGenerator[Event | str, None]:
     """The events at the end of the second log. A lead without Python leaves lines of its output there.
 
     :raises ClusterError: or `LogGoneError`, if it cannot be read.
@@ -70,7 +77,7 @@ async def read_events(
 class AgentLog:
     """The log of the second container of one job's lead."""
 
-    def __init__(self, backend: Backend, ref: JobRef, take: Callable[[AgentState | str], None]) -> None:
+    def __init__(self, backend: Backend, ref: JobRef, take: Callable[[Event | str], None]) -> None:
         self._backend = backend
         self._ref = ref
         self._take = take
@@ -134,7 +141,7 @@ async def with_agent_state(backend: Backend, snapshot: Snapshot) -> Snapshot:
     """The snapshot with what the agent knows, at the price of one short read."""
     states: list[AgentState] = []
 
-    def take(event: AgentState | str) -> None:
+    def take(event: Event | str) -> None:
         if isinstance(event, AgentState):
             states.append(event)
 

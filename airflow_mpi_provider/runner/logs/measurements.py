@@ -3,7 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from airflow_mpi_provider.agent.measures import MAX_POINTS, MAX_STRAGGLERS, Overview, Point, Straggler, Usage
+from airflow_mpi_provider.agent.measures import (
+    MAX_POINTS,
+    Overview,
+    Point,
+    Straggler,
+    Usage,
+    with_new_stragglers,
+)
 from airflow_mpi_provider.job.stored.status import Progress
 
 
@@ -36,12 +43,8 @@ class Measurements:
             self.banked_usage = self.usage
         self.lead_usage = usage
 
-    def take_stragglers(self, stragglers: Iterable[Straggler]) -> list[Straggler]:
-        """Returns those whose ranks have not been named before."""
-        named = {each.rank for each in self.stragglers}
-        new = [each for each in stragglers if each.rank not in named][: MAX_STRAGGLERS - len(named)]
-        self.stragglers += tuple(new)
-        return new
+    def take_stragglers(self, stragglers: Iterable[Straggler]) -> None:
+        self.stragglers = with_new_stragglers(self.stragglers, stragglers)
 
     def take_overview(self, overview: Overview) -> None:
         self.take_usage(overview.usage)

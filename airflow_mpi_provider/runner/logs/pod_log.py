@@ -12,7 +12,7 @@ from typing import Protocol
 
 from pydantic import JsonValue
 
-from airflow_mpi_provider.agent.events import AgentState
+from airflow_mpi_provider.agent.events import Event, TrainerLog
 from airflow_mpi_provider.agent.output.lines import BEGIN, CONTROL, FILLER
 from airflow_mpi_provider.agent.output.mpirun_tags import RANK_TAG, LineJoiner
 from airflow_mpi_provider.agent.output.reports import AGAIN, PART
@@ -55,7 +55,7 @@ class Owner(Protocol):
         self, text: str, timestamp: bytes | None, matched: Mapping[str, JsonValue]
     ) -> str | None: ...
 
-    def take_event(self, event: AgentState | str) -> None: ...
+    def take_event(self, event: Event | str) -> None: ...
 
     def note_output(self) -> None: ...
 
@@ -93,6 +93,11 @@ class PodLog:
     def follow(self) -> None:
         if self._follower is None and not self.is_complete:
             self._follower = asyncio.create_task(self._follow())
+
+    def unfollow(self) -> None:
+        if self._follower:
+            self._follower.cancel()
+        self._follower = None
 
     async def pause(self, *, drain: bool = False) -> None:
         if follower := self._follower:
@@ -204,7 +209,7 @@ class PodLog:
                 if whole.startswith(self._own_starts) and self._is_ours(whole, text):
                     self._output(output)
                     output = []
-                    self._control(whole, line.timestamp)
+                    self._control(whole, line)
                 else:
                     output.append(line if whole == line.text else line._replace(text=whole))
         if last and (cursor := self.lines.cursor):
@@ -263,7 +268,7 @@ class PodLog:
             if write:
                 write([label + text if label and not RANK_TAG.match(text) else text for _, text in run])
 
-    def _control(self, line: str, timestamp: bytes) -> None:
+    def _control(self, line: str, source: Line) -> None:
         owner = self._owner
         word, _, rest = line.removeprefix(CONTROL).partition(" ")
         if line.startswith(PART):
@@ -277,12 +282,13 @@ class PodLog:
         elif word == "fold" and not owner.has_several_logs:
             self._fold(rest or None)
         elif self._is_format_1:
-            self._control_of_format_1(line, timestamp)
+            self._control_of_format_1(line, source.timestamp)
         elif line.startswith(AGAIN):
             owner.take_event(line)
-        elif word == "event" and isinstance(event := self._events.feed(line), AgentState):
-            self._note_life(timestamp)
-            owner.take_event(event)
+        elif word == "event" and (event := self._events.feed(line)):
+            self._note_life(source.timestamp)
+            if not isinstance(event, TrainerLog) or source.position > self._in_curves_until:
+                owner.take_event(event)
 
     def _control_of_format_1(self, line: str, timestamp: bytes) -> None:
         said = format_1.read(line, self._owner.record)

@@ -9,7 +9,7 @@ from pydantic import JsonValue
 
 from airflow_mpi_provider.agent import events
 from airflow_mpi_provider.agent.budget import Budget
-from airflow_mpi_provider.agent.events import AgentState
+from airflow_mpi_provider.agent.events import AgentState, Event, PackedOverview, TrainerLog
 from airflow_mpi_provider.agent.output.lines import CONTROL
 from airflow_mpi_provider.agent.output.mpirun_tags import RANK_TAG, LineJoiner
 from airflow_mpi_provider.agent.output.reports import AGAIN, PART
@@ -17,7 +17,7 @@ from airflow_mpi_provider.job.stored.status import Cursor
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.logs import format_1
-from airflow_mpi_provider.runner.logs.agent_events import AgentLog, shows_trouble
+from airflow_mpi_provider.runner.logs.agent_events import AgentLog, shows_trouble, unpacked
 from airflow_mpi_provider.runner.logs.lines import unix_time
 from airflow_mpi_provider.runner.logs.patterns import Patterns
 from airflow_mpi_provider.runner.logs.pod_log import PodLog
@@ -48,6 +48,7 @@ class JobLogs:
         self.record = snapshot.record
         self.reporter = reporter
         self.results = results
+        self.results.limits = self.record.metric_limits
         self.patterns = Patterns(self.record, reporter.warn)
         self.has_several_logs = len(snapshot.roles.deciding) > 1
         self.agent: AgentState | None = None
@@ -83,14 +84,22 @@ class JobLogs:
         if needs_agent and snapshot.lead:
             self._agent_log.follow(snapshot.lead)
         needs_output = (follow and self.reporter.output) or (needs_agent and format_1.is_used_by(self.record))
+        keeps_limits = follow and bool(self.record.metric_limits) and self.agent is None
         for pod in sorted(started, key=lambda pod: pod.created_at):
             if pod.uid not in self.pods:
                 self.pods[pod.uid] = PodLog(self, pod, self._inherited.get(pod.uid))
             log = self.pods[pod.uid]
             log.pod = pod
             log.is_complete |= pod.gone or pod.node in self._lost_nodes
-            if needs_output and pod.uid in followed:
+            if (needs_output or keeps_limits) and pod.uid in followed:
                 log.follow()
+            elif follow and self.record.metric_limits:
+                log.unfollow()
+
+    @property
+    def broken_limit(self) -> str | None:
+        """We keep ``metric_limits`` ourselves only for a job whose lead has no agent."""
+        return None if self.agent else self.results.broken_limit
 
     def informed(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with what the logs have shown."""
@@ -170,14 +179,30 @@ class JobLogs:
         del self._moved
 
     def note_output(self) -> None:
-        self._moved(False)
+        self._moved(self.broken_limit is not None)
 
-    def take_event(self, event: AgentState | str) -> None:
-        """Take a state of the agent, or a line that a pod without one has printed again."""
+    def take_event(self, event: Event | str) -> None:
+        """Take an event of the agent, or a line that a pod without one has printed again."""
         if isinstance(event, str):
             for line in LineJoiner().feed(event.removeprefix(AGAIN)):
                 self.read_report(line if PART in line else f"{AGAIN}{line}", None, {})
-            return
+        elif isinstance(event, AgentState):
+            with self._telling_of_findings():
+                self._take_state(event)
+        elif isinstance(event, TrainerLog):
+            with self._telling_of_findings():
+                self.results.take_logged(event)
+        elif isinstance(event, PackedOverview):
+            self._take_overview(event)
+
+    def _take_overview(self, event: PackedOverview) -> None:
+        if overview := unpacked(event):
+            summary = overview.summary()
+            redact = self.reporter.redact
+            stacks = (replace(stack, frames=tuple(map(redact, stack.frames))) for stack in summary.stacks)
+            self.results.measurements.take_overview(replace(summary, stacks=tuple(stacks)))
+
+    def _take_state(self, event: AgentState) -> None:
         earlier = self.agent
         if earlier and (event.at, event.number) < (earlier.at, earlier.number):
             return
@@ -213,16 +238,27 @@ class JobLogs:
 
     @contextlib.contextmanager
     def _warning_of(self, text: str) -> Iterator[None]:
-        known = len(self.results.warnings)
         try:
-            yield
+            with self._telling_of_findings():
+                yield
         except ValueError as error:
             self._warnings += 1
             # A line of ours only repeats what the program has printed before.
             if self._warnings <= _MAX_WARNINGS and not text.startswith(CONTROL):
                 self.reporter.warn(f"Ignoring a malformed report, since {error}: {text:.120}")
-        for warning in self.results.warnings[known:]:
-            self.reporter.warn(warning)
+
+    @contextlib.contextmanager
+    def _telling_of_findings(self) -> Iterator[None]:
+        """Say each warning, and name each straggler, when it first appears."""
+        warnings = len(self.results.warnings)
+        stragglers = len(self.results.measurements.stragglers)
+        try:
+            yield
+        finally:
+            for warning in self.results.warnings[warnings:]:
+                self.reporter.warn(warning)
+            for straggler in self.results.measurements.stragglers[stragglers:]:
+                self.reporter.warn(f"{straggler.description}.")
 
 
 def _course(state: AgentState) -> tuple[object, ...]:

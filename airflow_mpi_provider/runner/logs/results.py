@@ -1,10 +1,12 @@
 """A job's result, metrics and curves, from the lines that it prints and from the agent's state."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 
 from pydantic import JsonValue
 
-from airflow_mpi_provider.agent.events import AgentState
+from airflow_mpi_provider.agent.events import AgentState, TrainerLog
+from airflow_mpi_provider.agent.limits import broken_limit
 from airflow_mpi_provider.agent.output.reports import MAX_METRIC_BYTES, MAX_METRICS, Reports, find_report
 from airflow_mpi_provider.job.stored.status import Progress
 from airflow_mpi_provider.runner.logs.curves import Curves
@@ -20,6 +22,9 @@ class ResultsAndMetrics(Reports):
         self.curves = Curves(earlier)
         self.measurements = Measurements(earlier)
         self.warnings: list[str] = []
+        self.limits: Mapping[str, Sequence[float | None]] = {}
+        self.broken_limit: str | None = None
+        """What is wrong with the first value in the log that the limits do not allow."""
         if earlier:
             self.result = earlier.status.result
             self.metrics = dict(earlier.status.metrics)
@@ -51,9 +56,19 @@ class ResultsAndMetrics(Reports):
         if state.result is not None:
             self.result = state.result
         self.add_metrics(state.metrics)
+        self.measurements.take_usage(state.usage)
+        self.measurements.take_stragglers(state.stragglers)
+        for warning in state.warnings:
+            self._warn(warning)
+
+    def take_logged(self, log: TrainerLog) -> None:
+        for entry in log.entries:
+            with contextlib.suppress(ValueError):
+                self._measure(entry.metrics, entry.at)
 
     def _measure(self, values: dict[str, JsonValue], at: float | None) -> None:
         """:raises ValueError: if one is past a limit. The others are taken."""
+        self.broken_limit = self.broken_limit or broken_limit(self.limits, values)
         refused = self.add_metrics(values)
         for name, value in values.items():
             if name in refused:

@@ -6,7 +6,7 @@ events, and given to the same judge.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from airflow_mpi_provider.agent import culprits, events, judge
 from airflow_mpi_provider.agent.events import Culprit, Hang, Mistake
@@ -29,6 +29,8 @@ class Account:
     hang: Hang | None = None
     is_hardware: bool = False
     mistake: Mistake | None = None
+    memory_peaks: Mapping[str, int] = field(default_factory=dict)
+    """The most bytes that some of the job's pods have held."""
 
 
 def with_blamed_pods(snapshot: Snapshot) -> Snapshot:
@@ -50,6 +52,11 @@ def account_of(
     snapshot: Snapshot, pod: Pod | None, output: Output, *, has_timed_out: bool = False
 ) -> Account:
     """:param has_timed_out: a time limit has ended the job, and no failure."""
+    account = _account_of(snapshot, pod, output, has_timed_out=has_timed_out)
+    return replace(account, memory_peaks=snapshot.agent.memory_peaks) if snapshot.agent else account
+
+
+def _account_of(snapshot: Snapshot, pod: Pod | None, output: Output, *, has_timed_out: bool) -> Account:
     agent = snapshot.agent if pod is snapshot.lead else None
     told = agent.verdict if agent else None
     if told and told.cause not in (events.SUCCESS, events.DISRUPTION):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from airflow_mpi_provider.agent import culprits
+from airflow_mpi_provider.agent import culprits, units
 from airflow_mpi_provider.agent.events import Culprit
 from airflow_mpi_provider.agent.output.findings import read_findings
 from airflow_mpi_provider.agent.output.rank_output import Line, split_by_rank
@@ -84,6 +84,8 @@ def diagnose(snapshot: Snapshot, verdict: Verdict, output: Output) -> FailureRep
     rules: Sequence[_Rule] = ()
     if verdict.cause in _HANGS:
         rules = _RULES_AFTER_A_TIME_LIMIT
+    elif verdict.cause in (Cause.METRIC, Cause.IDLE_TIMEOUT):
+        rules = (_a_limit_was_broken,)
     elif verdict.cause is Cause.PROGRAM and not (
         ended.pod and exceeds_own_limit(ended.pod.reason, ended.pod.message)
     ):
@@ -157,6 +159,18 @@ def _stacks_were_taken(ended: _Ended) -> _Finding | None:
     elif ended.verdict.cause is Cause.STALL_TIMEOUT:
         advice = known_errors.CAUSE_ADVICE[Cause.STALL_TIMEOUT]
     return _Finding(headline, pod, Culprit(hang.rank), _shown(own), [advice], hang.stacks)
+
+
+def _a_limit_was_broken(ended: _Ended) -> _Finding:
+    snapshot = ended.snapshot
+    account = account_of(snapshot, snapshot.lead, ended.output, has_timed_out=True)
+    culprit = account.culprit or Culprit()
+    pod = pod_at(snapshot, culprit.host) if culprit.host else None
+    headline = f"Job {snapshot.ref.name} was stopped: {clip(ended.verdict.reason, 2 * _QUOTE)}"
+    if pod or culprit.rank is not None:
+        headline += f", as {_subject(culprit, pod).lower()}{_place(pod, culprit.host)} reported"
+    advice = known_errors.CAUSE_ADVICE[ended.verdict.cause or Cause.METRIC]
+    return _Finding(headline, pod, culprit, _shown(account.output.of(culprit.rank)), [advice])
 
 
 def _a_gpu_is_faulty(ended: _Ended) -> _Finding | None:
@@ -268,13 +282,14 @@ def _reason(
         quoted = clip(raised.chain, _QUOTE if raised.chain == raised.exception else 2 * _QUOTE)
         known = known_errors.match_known(known_errors.PROGRAM, raised.text.splitlines())
         return (f": {quoted} ({known[0].cause})", known[0].advice) if known else (f": {quoted}", None)
+    held = _held(pod, culprit, account)
     if culprit.signal == culprits.SIGKILL and pod and pod.memory_limit:
-        return f", most likely for lack of memory{_limit(pod)}", known_errors.MORE_MEMORY
+        return f", most likely for lack of memory{_limit(pod)}{held}", known_errors.MORE_MEMORY
     if culprit.signal == culprits.SIGKILL and pod and not pod.uid:
-        return ", most likely for lack of memory", known_errors.MORE_MEMORY
+        return f", most likely for lack of memory{held}", known_errors.MORE_MEMORY
     if culprit.signal == culprits.SIGKILL:
         reason = "; the pod has no memory limit and was not OOMKilled, so the sender is not known"
-        return reason, known_errors.KILLED_WITHOUT_LIMIT
+        return reason + held, known_errors.KILLED_WITHOUT_LIMIT
 
     if known := _known_in_last_output(culprit, account, notes, is_container=is_container):
         error, line = known
@@ -313,7 +328,7 @@ def _out_of_memory(snapshot: Snapshot, failed: Pod, account: Account) -> _Findin
             subject = f"Container {container.name}" if is_container else _subject(culprit, pod)
             headline = (
                 f"{subject}{_place(pod, None)} ran out of memory and was OOMKilled "
-                f"with exit code {container.exit_code}{_limit(pod)}"
+                f"with exit code {container.exit_code}{_limit(pod)}{_held(pod, culprit, account)}"
             )
             output = _shown(account.output.of(culprit.rank))
             return _Finding(headline, pod, culprit, output, [known_errors.MORE_MEMORY])
@@ -410,6 +425,17 @@ def _limit(pod: Pod | None) -> str:
     return (
         f": the pod's memory limit is {pod.memory_limit}" if pod.memory_limit else ": no memory limit is set"
     )
+
+
+def _held(pod: Pod | None, culprit: Culprit, account: Account) -> str:
+    """The end of a headline, with the memory that the agent has measured."""
+    of_pod = account.memory_peaks.get(pod.name) if pod else None
+    parts = []
+    if culprit.memory_bytes:
+        parts.append(f"the rank had held {units.size(culprit.memory_bytes)}")
+    if of_pod:
+        parts.append(f"the pod had held up to {units.size(of_pod)}")
+    return f"; {', and '.join(parts)}" if parts else ""
 
 
 def _quote(line: str) -> str:

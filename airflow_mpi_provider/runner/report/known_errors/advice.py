@@ -46,5 +46,9 @@ CAUSE_ADVICE = {
     Cause.RUN_TIMEOUT: "If the job only needs longer, raise `time_limits.run`.",
     Cause.STALL_TIMEOUT: "Check that every rank makes the same collective calls. If the program is only "
     "quiet, print progress or raise `time_limits.stall`.",
+    Cause.IDLE_TIMEOUT: "Check that the program uses its GPUs, and does not wait for data or for a rank. "
+    "If it only needs longer to prepare or to save, raise `time_limits.idle`.",
+    Cause.METRIC: "If the training has diverged, resume from a checkpoint that is older than this value, "
+    "and not from one that the ranks saved as they were stopped. Otherwise widen `metric_limits`.",
     Cause.DEADLINE: "If the job only needs longer, raise the task's `execution_timeout`.",
 }
