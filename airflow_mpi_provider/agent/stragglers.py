@@ -14,16 +14,16 @@ from typing import Collection, Counter, Iterable, Mapping, NamedTuple, Sequence
 
 from .readings import Profile
 
-_ROUND_SAMPLES = 40
-"""A round ends when each rank has this many samples, which takes four seconds or more."""
-_WINDOWS = (5, 8, 12)
+_ROUND_SAMPLES = 30
+"""A round ends when each rank has this many samples, which usually takes two readings."""
+_WINDOWS = (5, 7, 10, 14)
 """How many of the last rounds are judged together. A small difference shows only in many."""
 _SMALLEST_LOSS = 0.12
 """A rank that is 30% slower costs the others 23% of their time."""
-_STANDARD_ERRORS = 6.0
+_STANDARD_ERRORS = 5.5
 """Chance does not give such a difference even once in a long run of a large job."""
 _STEADY_SHARE = 0.8
-"""The difference must show in this share of the rounds."""
+"""The difference must show in this share of the rounds. Without steps it must show in all of them."""
 _CLOSE_TO_SLOWEST = 2 / 3
 """A rank that is much faster than the slowest keeps nobody waiting."""
 _ONLY_WAITS = 0.97
@@ -82,7 +82,12 @@ class Stragglers:
         self._rounds: collections.deque[_Round] = collections.deque(maxlen=max(_WINDOWS))
 
     def add(self, rank: int, profile: Profile) -> None:
-        self._ranks[rank].add(profile)
+        known = self._ranks[rank]
+        if profile.has_steps and not known.has_steps:
+            # What the ranks did before the training says nothing about it.
+            known.begin_round()
+            self._rounds.clear()
+        known.add(profile)
 
     def judge(self, running: Collection[int]) -> None:
         """End the round if it is full.
@@ -113,9 +118,10 @@ class Stragglers:
     def _find(self, ranks: Mapping[int, _Rank]) -> list[Finding]:
         rounds = list(self._rounds)
         losses: dict[int, float] = {}
+        steady_share = _STEADY_SHARE if all(rank.has_steps for rank in ranks.values()) else 1
         for length in _WINDOWS:
             if length <= len(rounds):
-                losses.update(_losses(rounds[-length:]))
+                losses.update(_losses(rounds[-length:], steady_share))
         others = [rank for number, rank in ranks.items() if number not in losses]
         if not losses or not others:
             return []
@@ -154,20 +160,22 @@ def _mean_lines(ranks: Sequence[_Rank]) -> dict[str, float]:
     return means
 
 
-def _losses(rounds: Sequence[_Round]) -> dict[int, float]:
+def _losses(rounds: Sequence[_Round], steady_share: float) -> dict[int, float]:
     """The ranks that have waited clearly and steadily less than most, and by how much."""
     samples = {rank: sum(each.samples[rank] for each in rounds) for rank in rounds[0].samples}
     shares = {rank: sum(each.waiting[rank] for each in rounds) / samples[rank] for rank in samples}
     usual = _upper_median(shares.values())
     smallest_loss = max(_SMALLEST_LOSS, _CLOSE_TO_SLOWEST * (usual - min(shares.values())))
     fewest = min(samples.values())
+    # The median of many ranks is known better than one rank's share.
+    usual_variance = usual * (1 - usual) / max(1, len(samples) / 2)
 
     def is_clear(share: float) -> bool:
-        error = math.sqrt((share * (1 - share) + usual * (1 - usual)) / fewest)
+        error = math.sqrt((share * (1 - share) + usual_variance) / fewest)
         return usual - share >= max(smallest_loss, _STANDARD_ERRORS * error)
 
     def is_steady(rank: int) -> bool:
         losses = (each.usual_share - each.waiting[rank] / each.samples[rank] for each in rounds)
-        return sum(loss >= _SMALLEST_LOSS / 2 for loss in losses) >= _STEADY_SHARE * len(rounds)
+        return sum(loss >= _SMALLEST_LOSS / 2 for loss in losses) >= steady_share * len(rounds)
 
     return {rank: usual - share for rank, share in shares.items() if is_clear(share) and is_steady(rank)}

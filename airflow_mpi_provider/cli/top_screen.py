@@ -24,13 +24,13 @@ class _Column(NamedTuple):
 
 
 def fitting(view: View, width: int, height: int) -> list[str]:
-    """The stacks get a third of the screen, or more if the ranks leave more."""
+    """The stacks may take two thirds of the screen, or more if the ranks leave more."""
     head = _head(view, width)
     overview = view.overview
     if overview is None:
         return head
     room = height - len(head) - 5
-    stack_room = min(len(_stack_lines(overview.stacks, None)), max(room // 3, room - len(overview.ranks)))
+    stack_room = min(len(_stack_lines(overview.stacks, None)), max(2 * room // 3, room - len(overview.ranks)))
     table = _table(view.name, overview, max(_FEWEST_RANKS, room - stack_room), width)
     return [_printable(line) for line in (*head, *table, *_stack_lines(overview.stacks, stack_room))][:height]
 

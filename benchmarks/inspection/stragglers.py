@@ -88,7 +88,9 @@ class _Trial:
         return [each.rank for each in self.named] == [self.pace.rank] and self.seconds <= _GOAL_SECONDS
 
 
-async def _trial(settings: Settings, namespace: str, pace: _Pace) -> _Trial:
+async def _trial(settings: Settings, namespace: str, pace: _Pace, turn: asyncio.Lock) -> _Trial:
+    """:param turn: jobs start one after another, since importing PyTorch takes a rank a second of a core."""
+    has_joined = asyncio.Event()
     found: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
     named_at = []
 
@@ -100,18 +102,26 @@ async def _trial(settings: Settings, namespace: str, pace: _Pace) -> _Trial:
         if "straggler" in text:
             named_at.append(time.time())
 
+    def read(lines: list[str]) -> None:
+        if any("have joined one process group" in line for line in lines):
+            has_joined.set()
+
+    await turn.acquire()
     job = asyncio.create_task(
         run_program(
             settings,
             namespace,
             _PROGRAM,
-            Reporter(warn=warn, output=lambda _: None, publish=publish),
+            Reporter(warn=warn, output=read, publish=publish),
             command=[pace.launcher, f"/{_PROGRAM}", json.dumps(asdict(pace))],
             workers=pace.pods,
             slots_per_worker=pace.slots,
             time_limits={"run": _EVEN_SECONDS if pace.rank is None else _GOAL_SECONDS},
         )
     )
+    job.add_done_callback(lambda _: has_joined.set())
+    await has_joined.wait()
+    turn.release()
     await asyncio.wait([job, found], return_when=asyncio.FIRST_COMPLETED)
     status = job.result() if job.done() else found.result()
     job.cancel()
@@ -127,15 +137,16 @@ async def _trial(settings: Settings, namespace: str, pace: _Pace) -> _Trial:
 async def _trials(settings: Settings, paces: Sequence[_Pace], *, is_busy: bool = False) -> list[_Trial]:
     """Jobs that compute have the machine to themselves, unless it is to be busy."""
     limit = asyncio.Semaphore(_AT_ONCE)
+    turn = asyncio.Lock()
     async with sandbox_namespace(settings) as (_, namespace):
 
         async def among_others(pace: _Pace) -> _Trial:
             async with limit:
-                return await _trial(settings, namespace, pace)
+                return await _trial(settings, namespace, pace, turn)
 
         alone = [pace for pace in paces if pace.computes and not is_busy]
         trials = await asyncio.gather(*(among_others(pace) for pace in paces if pace not in alone))
-        return [*trials, *[await _trial(settings, namespace, pace) for pace in alone]]
+        return [*trials, *[await _trial(settings, namespace, pace, turn) for pace in alone]]
 
 
 async def stragglers(settings: Settings) -> AsyncIterator[Row]:

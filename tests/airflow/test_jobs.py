@@ -69,6 +69,7 @@ def test_the_task_ends_as_its_job_does(dag_test, kube, backend, deferrable, poli
         assert (tested.state, status["state"]) == ("success", "Succeeded")
         value = tested.value
         assert value.pop("started_at") <= value.pop("finished_at")
+        assert value.pop("usage")["cpu_seconds"] > 0
         assert value == {
             "name": name,
             "namespace": kube.namespace,
@@ -80,6 +81,7 @@ def test_the_task_ends_as_its_job_does(dag_test, kube, backend, deferrable, poli
             "metrics": {"loss": 0.25},
             "gpu_seconds": 0,
             "goodput": 1,
+            "stragglers": [],
             "failure": None,
         }
         assert tested.xcom("train", "result") == value["result"]
