@@ -14,14 +14,29 @@ _STACKS = 6500
 
 
 def clip(text: str, size: int) -> str:
-    """``text`` as one printable line that takes at most ``size`` bytes of JSON."""
-    line = "".join(c if c.isprintable() else " " for c in text[: size + 1])
+    """``text`` as one printable line that takes at most ``size`` bytes of JSON.
+
+    A long text loses its middle, since many messages end with the name of a file.
+
+    >>> clip("No such file or directory in any of the folders: a.bin", 40)
+    'No such file or direct…ers: a.bin'
+    """
+    line = _printable(text[: size + 1])
     if len(json.dumps(line)) <= size:
         return line
-    while (excess := len(json.dumps(f"{line}…")) - size) > 0:
+    kept = min(size, len(text))
+    while True:
+        ending = kept // 3
+        line = _printable(f"{text[: kept - ending]}…{text[len(text) - ending :]}")
+        excess = len(json.dumps(line)) - size
+        if excess <= 0:
+            return line
         # No character takes more than 12 bytes.
-        line = line[: -max(1, excess // 12)]
-    return f"{line}…"
+        kept -= max(1, excess // 12)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def bounded_report(report: FailureReport) -> FailureReport:
