@@ -4,19 +4,11 @@ from dataclasses import replace
 from itertools import takewhile
 
 from airflow_mpi_provider.agent.events import AgentState, Fault
-from airflow_mpi_provider.job.stored.status import (
-    Cause,
-    Cursor,
-    FailureReport,
-    PodSummary,
-    Progress,
-    State,
-    Status,
-    Step,
-)
+from airflow_mpi_provider.job.stored.status import Cause, Cursor, FailureReport, Progress, State, Status, Step
 from airflow_mpi_provider.kubernetes.states import healing, nodes
-from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
+from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot, Verdict
 from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
+from airflow_mpi_provider.runner.pod_list import listed_pods, pod_summary
 
 MAX_STEPS = 40
 MAX_PODS = 64
@@ -89,11 +81,15 @@ class StatusTracker:
             State.STARTING: begun_at,
             State.RUNNING: verdict.started_at,
         }.get(verdict.state, verdict.finished_at)
-        step = Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart)
+        # The reason of a running verdict is about a fault that has just come, not about the time before it.
+        reason = "" if verdict.state is State.RUNNING else verdict.reason[:200]
+        step = Step(state=verdict.state, at=at or now, reason=reason, restart=restart)
         self._step(step, is_news=verdict.state.terminal)
 
     def _note_fault(self, fault: Fault) -> None:
-        self._step(Step(state=State.DISRUPTED, at=fault.at, reason=fault.reason[:200], restart=fault.restart))
+        # Time is lost from when training stopped, which can be long before the fault was noticed.
+        reason = fault.reason[:200]
+        self._step(Step(state=State.DISRUPTED, at=fault.began_at, reason=reason, restart=fault.restart))
         if fault.resumed_at:
             self._step(Step(state=State.RUNNING, at=fault.resumed_at, restart=fault.restart + 1))
 
@@ -113,7 +109,6 @@ class StatusTracker:
         record = snapshot.record
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
-        lead_role = snapshot.roles.lead
         gpus = _gpus_of_pods(snapshot, now) if record.gpus is None else record.gpus
         idle = min(
             run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
@@ -130,10 +125,7 @@ class StatusTracker:
         if report and could_restart and snapshot.ref.ours:
             sequel = _restart_note(snapshot, verdict, will_restart=will_restart, is_counted=is_counted)
             report = report.model_copy(update={"headline": f"{report.headline.rstrip('.')}; {sequel}"})
-        pods = sorted(
-            snapshot.pods,
-            key=lambda pod: (pod.name != (report and report.pod), pod.role != lead_role, pod.role, pod.index),
-        )
+        pods = listed_pods(snapshot, report.pod if report else None)
         return Status(
             job=snapshot.ref,
             state=verdict.state,
@@ -163,7 +155,7 @@ class StatusTracker:
             stragglers=self.results.measurements.stragglers,
             overview=self.results.measurements.overview,
             timeline=tuple(self._timeline),
-            pods=tuple(map(_summary, pods[:MAX_PODS])),
+            pods=tuple(pod_summary(pod, snapshot, verdict) for pod in pods[:MAX_PODS]),
             pod_count=len(pods),
             tensorboard=record.tensorboard,
         )
@@ -226,17 +218,3 @@ def _restart_note(snapshot: Snapshot, verdict: Verdict, *, will_restart: bool, i
     if verdict.cause is Cause.SUSPENSION:
         return "it starts again, without using a restart"
     return budget.next_restart(is_counted=is_counted)
-
-
-def _summary(pod: Pod) -> PodSummary:
-    if pod.disruption:
-        state = pod.disruption.reason
-    elif pod.node_fault:
-        state = pod.node_fault.partition(":")[0]
-    elif pod.main.state == "terminated":
-        state = f"{pod.main.reason or 'Exited'} ({pod.main.exit_code})" if pod.main.exit_code else "Completed"
-    elif pod.deleted_at:
-        state = "Deleted"
-    else:
-        state = "Running" if pod.main.state == "running" else pod.main.reason or pod.phase
-    return PodSummary(name=pod.name, role=pod.role, node=pod.node, state=state)
