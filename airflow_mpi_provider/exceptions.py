@@ -38,3 +38,9 @@ class JobDisruptedError(TrainingJobError):
 
 class JobTimeoutError(TrainingJobError):
     """One of the job's time limits, or the task's ``execution_timeout``, passed."""
+
+
+def public_name(error: BaseException) -> str:
+    """The name of the nearest of these classes, or else of the error's own class."""
+    ours = (cls.__name__ for cls in type(error).__mro__ if cls.__module__ == __name__)
+    return next(ours, type(error).__name__)

@@ -1,5 +1,6 @@
 """The task of a decorated function, which owes its caller a value."""
 
+import inspect
 import json
 from dataclasses import replace
 from functools import partial
@@ -7,10 +8,10 @@ from typing import Any
 
 from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._airflow.compat.names import airflow_errors
+from airflow_mpi_provider._airflow.tasks.identity import Identity
 from airflow_mpi_provider._airflow.tasks.operator_run import OperatorRun
-from airflow_mpi_provider._airflow.tasks.task_run import no_retry_if_invalid
 from airflow_mpi_provider.agent.output.reports import MAX_LINE_BYTES
-from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS
+from airflow_mpi_provider.decorators.on_rank import PACKED, PARTS, plain
 from airflow_mpi_provider.decorators.return_value import unpack
 from airflow_mpi_provider.job.stored.status import Outcome, State, Status
 from airflow_mpi_provider.runner.backend import Backend
@@ -26,13 +27,17 @@ class FunctionTask(OperatorRun):
     _packed: str | None = None
     """A value that came in parts. It is saved with the success, because the clean-up takes the log."""
 
-    def execute(self) -> Status:
-        with no_retry_if_invalid():
-            if not self._parameters.options.wait:
-                raise exceptions.InvalidJobError(
-                    f"@task.{self._kind} returns the function's value, so it cannot have wait=False."
-                )
-        return super().execute()
+    def _claim_job(self) -> Identity:
+        if not self._parameters.options.wait:
+            raise exceptions.InvalidJobError(
+                f"@task.{self._kind} returns the function's value, so it cannot have wait=False."
+            )
+        return super()._claim_job()
+
+    def arguments(self) -> dict[str, Any]:
+        operator: Any = self.operator
+        positional = inspect.signature(operator.python_callable).bind_partial(*operator.op_args).arguments
+        return {name: plain(value, name) for name, value in {**positional, **operator.op_kwargs}.items()}
 
     def reporter(self, *, get_logs: bool) -> Reporter:
         return replace(super().reporter(get_logs=get_logs), on_success=self._collect)

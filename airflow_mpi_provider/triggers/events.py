@@ -18,7 +18,7 @@ def outcome_event(outcome: Outcome) -> dict[str, Any]:
 
 def error_event(error: exceptions.TrainingJobError) -> dict[str, Any]:
     # The event names the nearest of our public classes, since the task can raise only those.
-    name = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == exceptions.__name__)
+    name = exceptions.public_name(error)
     return {"version": VERSION, "error": name, "message": str(error)}
 
 

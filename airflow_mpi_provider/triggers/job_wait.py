@@ -4,20 +4,21 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from airflow_mpi_provider._airflow.compat import store, xcom
+from airflow_mpi_provider._airflow.compat import store, try_records, xcom
 from airflow_mpi_provider._airflow.compat.connection import cluster_config
-from airflow_mpi_provider._airflow.compat.masking import mask_sources
+from airflow_mpi_provider._airflow.compat.masking import Redact, hide_all, mask_sources, redact
 from airflow_mpi_provider._airflow.compat.names import remote_logging
+from airflow_mpi_provider._airflow.compat.page_values import before_clean_up, masked_status
 from airflow_mpi_provider._airflow.compat.task_log import TaskLog, log_with_time, task_reporter
 from airflow_mpi_provider._airflow.compat.task_state import task_state, will_retry
 from airflow_mpi_provider._airflow.compat.triggerer import call_airflow, flush_log, shielded
 from airflow_mpi_provider.exceptions import ClusterError, TrainingJobError
-from airflow_mpi_provider.job.stored.status import JobRef, Outcome, State, Status
+from airflow_mpi_provider.job.stored.status import EarlierTry, JobRef, Outcome, State, Status
 from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 from airflow_mpi_provider.runner.backend import Cluster
@@ -51,11 +52,16 @@ class JobWait:
 
     _may_defer_again = True
 
-    def __init__(self, arguments: TriggerArguments, task: TaskKey | None, log: TaskLog) -> None:
+    def __init__(
+        self, arguments: TriggerArguments, task: TaskKey | None, try_number: int, log: TaskLog
+    ) -> None:
         """:param task: None under ``dag.test()``."""
         self._given = arguments
         self._task = task
+        self._try_number = try_number
         self._log = log
+        self._redact: Redact = redact
+        self._shown: Status | None = None
         self._config: ClusterConfig | None = None
         self._log_copy: LogCopy | None = None
         self._fired = False
@@ -133,7 +139,8 @@ class JobWait:
             self._log.warning(
                 "The job's output is hidden, since the triggerer cannot read a secret to mask: %s", error
             )
-            return replace(reporter, output=None, redact=lambda _: "***")
+            self._redact = hide_all
+            return replace(reporter, output=None, redact=hide_all)
         if remote_logging():
             # A log is uploaded only when its trigger ends, so a successor cannot continue it.
             return replace(reporter, reader=secrets.token_hex(8))
@@ -142,6 +149,7 @@ class JobWait:
     async def _wait(self, backend: Cluster, reporter: Reporter) -> Outcome:
         ref = JobRef.model_validate_json(self._given.job)
         outcome = await supervise(backend, ref, reporter, deadline=self._given.deadline)
+        await self._publish(before_clean_up(outcome))
         if outcome.state is not State.SUCCEEDED:
             # The job's pods may still run, and the task may wait long for a worker. So they are cleaned
             # here. If that fails, the task tries again.
@@ -155,10 +163,20 @@ class JobWait:
     async def _publish(self, status: Status) -> None:
         if self._task is None:
             return
-        value = status.model_dump(mode="json")
-        value["outlives_task"] = not self._given.delete_on_kill
+        self._shown = status.model_copy(update={"outlives_task": not self._given.delete_on_kill})
+        value = masked_status(self._shown, self._redact).model_dump(mode="json")
+        await self._update_page(partial(xcom.push_for_page, self._task, xcom.STATUS, value))
+
+    async def _keep_try(self, task: TaskKey) -> None:
+        """Store what the page shows of this try, which has been stopped from outside."""
+        if self._shown:
+            status = masked_status(try_records.shortened(self._shown), self._redact)
+            record = EarlierTry(number=self._try_number, status=status, ended_at=time.time())
+            await self._update_page(partial(try_records.leave_stopped, task, record))
+
+    async def _update_page(self, call: Callable[[], None]) -> None:
         try:
-            await call_airflow(partial(xcom.push_for_page, self._task, xcom.STATUS, value))
+            await call_airflow(call)
         except Exception as error:
             self._log.warning("The job's page is not being updated: %s", error)
 
@@ -182,7 +200,11 @@ class JobWait:
         state = await call_airflow(partial(task_state, task))
         if will_retry(state, in_trigger=True):
             self._log.info("Job %s keeps running, since the task's state is %s.", ref.name, state)
-        elif await self._stop(ref):
+            return
+        is_stopped = await self._stop(ref)
+        if state != "removed":
+            await self._keep_try(task)
+        if is_stopped:
             await call_airflow(partial(store.delete_variable_if_finished, task))
 
     async def _stop(self, ref: JobRef) -> bool:
@@ -209,7 +231,11 @@ class SensorWait(JobWait):
         address = Address.model_validate_json(self._given.job)
         outcome = await follow(backend, address, reporter, found=self._remember)
         assert outcome is not None
+        await self._publish(outcome)
         return outcome
+
+    async def _keep_try(self, task: TaskKey) -> None:
+        """A sensor's next try follows the same job, and so has its figures."""
 
     def _remember(self, ref: JobRef) -> None:
         self._found = ref

@@ -101,9 +101,9 @@ class TrainingJobTrigger(KillableTrigger):
 
         arguments = TriggerArguments(**TrainingJobTrigger.serialize(self)[1])
         task = task_key(self.task_instance) if self.task_instance else None
-        if isinstance(self, JobSensorTrigger):
-            return SensorWait(arguments, task, self.log)
-        return JobWait(arguments, task, self.log)
+        try_number = self.task_instance.try_number if self.task_instance else 1
+        wait = SensorWait if isinstance(self, JobSensorTrigger) else JobWait
+        return wait(arguments, task, try_number, self.log)
 
 
 class JobSensorTrigger(TrainingJobTrigger):

@@ -2,6 +2,8 @@
 
 import re
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID
@@ -14,7 +16,8 @@ from airflow_mpi_provider._airflow.compat import database
 from airflow_mpi_provider._airflow.compat.web import GetUserDep, SessionDep, may_read
 from airflow_mpi_provider.job.stored.tracking import Region, TaskKey
 from airflow_mpi_provider.ui import pages
-from airflow_mpi_provider.ui.pages import Entry
+from airflow_mpi_provider.ui.entries import Entry
+from airflow_mpi_provider.ui.tables import JobRow, Order
 
 PAGE_SIZE = 50
 _HEADERS = {
@@ -23,6 +26,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _Text = Annotated[str, Query(max_length=250, pattern=r"^[^\x00]*$")]
+_Column = Annotated[str, Query(max_length=1000)]
 
 # Airflow mounts a plugin's application without any check, so each route asks for the user.
 app = FastAPI(openapi_url=None)
@@ -50,16 +54,21 @@ def job(
     if region_id is not None and region_index is not None:
         region = Region(id=str(region_id), index=region_index)
     named = TaskKey(dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=index)
-    task = database.instance(session, named, region)
-    if task is None:
+    instance = database.instance(session, named, region)
+    if instance is None:
         return HTMLResponse(pages.job(None, pages.Details(), time.time()), headers=_HEADERS)
-    row = database.entry(session, task)
+    task = instance.task
+    submitted = database.submitted(session, task)
     details = pages.Details(
-        manifest=database.manifest(session, task),
-        tries=database.earlier_tries(session, task),
-        operator=database.operator_name(session, task),
+        manifest=submitted.yaml,
+        tries=[Entry.of_earlier(task, each) for each in database.earlier_tries(session, task)],
+        operator=instance.operator,
+        has_task_failed=instance.state in ("failed", "up_for_retry"),
     )
-    return HTMLResponse(pages.job(Entry(*row) if row else None, details, time.time()), headers=_HEADERS)
+    row_of_error, error = database.error(session, task) or (None, None)
+    row = database.entry(session, task) or row_of_error
+    entry = replace(_entry(row), error=error, arguments=submitted.arguments) if row else None
+    return HTMLResponse(pages.job(entry, details, time.time()), headers=_HEADERS)
 
 
 @app.get("/compare")
@@ -67,6 +76,7 @@ def compare(
     user: GetUserDep,
     session: SessionDep,
     job: Annotated[list[str], Query(max_length=PAGE_SIZE)] = [],  # noqa: B006
+    sort: _Column = "",
 ) -> HTMLResponse:
     try:
         tasks = [TaskKey.model_validate_json(each) for each in job[: pages.MAX_COMPARED]]
@@ -77,9 +87,10 @@ def compare(
     chosen = []
     for task in tasks:
         if row := database.entry(session, task):
-            entry = Entry(*row)
-            chosen.append((entry, database.parameters(session, entry.task)))
-    return HTMLResponse(pages.compare(chosen, len(job), time.time()), headers=_HEADERS)
+            submitted = database.submitted(session, row.task)
+            chosen.append((replace(_entry(row), arguments=submitted.arguments), submitted.parameters))
+    comparison = pages.Comparison(chosen, len(job), Order(sort))
+    return HTMLResponse(pages.compare(comparison, time.time()), headers=_HEADERS)
 
 
 @app.get("/jobs")
@@ -89,10 +100,37 @@ def jobs(
     search: _Text = "",
     active: bool = False,
     page: Annotated[int, Query(ge=1, le=10**6)] = 1,
+    sort: _Column = "",
 ) -> HTMLResponse:
+    now = time.time()
     readable = [dag_id for dag_id in database.dags_with_jobs(session) if may_read(user, dag_id)]
+    find = partial(database.entries, session, readable, search, active)
     offset = (page - 1) * PAGE_SIZE
-    found = database.entries(session, readable, search, active, offset=offset, limit=PAGE_SIZE + 1)
-    entries = [Entry(*row) for row in found[:PAGE_SIZE]]
-    listing = pages.Listing(entries, search, active, page, more=len(found) > PAGE_SIZE)
-    return HTMLResponse(pages.jobs(listing, time.time()), headers=_HEADERS)
+    order = Order(sort)
+    is_sorted_in_part = False
+    if order.column:
+        found = find(offset=0, limit=pages.MAX_SORTED + 1)
+        is_sorted_in_part = len(found) > pages.MAX_SORTED
+        found = _sorted(found[: pages.MAX_SORTED], order, now)[offset:]
+    else:
+        found = find(offset=offset, limit=PAGE_SIZE + 1)
+    entries = [_with_arguments(session, row) for row in found[:PAGE_SIZE]]
+    listing = pages.Listing(entries, search, active, page, len(found) > PAGE_SIZE, order, is_sorted_in_part)
+    return HTMLResponse(pages.jobs(listing, now), headers=_HEADERS)
+
+
+def _entry(row: database.Row) -> Entry:
+    return Entry(row.task, row.is_under_way, row.status, row.ended_at, row.number, row.is_next_try_due)
+
+
+def _with_arguments(session: SessionDep, row: database.Row) -> Entry:
+    """The arguments take a query for each row, so only the rows of functions get them."""
+    if "Function" not in (row.operator or ""):
+        return _entry(row)
+    return replace(_entry(row), arguments=database.submitted(session, row.task).arguments)
+
+
+def _sorted(found: list[database.Row], order: Order, now: float) -> list[database.Row]:
+    entries = map(_entry, found)
+    rows = [JobRow(entry, entry.at(now), position=index) for index, entry in enumerate(entries)]
+    return [found[row.position] for row in order.sorted(rows)]

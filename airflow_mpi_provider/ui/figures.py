@@ -1,10 +1,13 @@
 """Where things go in the timeline and the curves, in percent of the drawing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, NamedTuple
 
+from airflow_mpi_provider.agent import measures, units
 from airflow_mpi_provider.job.stored.status import Status, Step
+from airflow_mpi_provider.ui import words
 
 _Series = Sequence[tuple[float, float]]
 """The Unix times and the values of one metric."""
@@ -26,7 +29,8 @@ def timeline(status: Status) -> list[Interval]:
     if not steps:
         return []
     ends = [step.at for step in steps[1:]]
-    ends.append(steps[-1].at if status.state.terminal else status.updated_at)
+    has_ended = status.state.terminal and not status.will_restart
+    ends.append(steps[-1].at if has_ended else status.updated_at)
     lengths = [max(0, end - step.at) for step, end in zip(steps, ends, strict=True)]
     padding = _PADDING_SHARE * sum(lengths) or 1
     scale = 100 / (sum(lengths) + padding * len(steps))
@@ -34,7 +38,7 @@ def timeline(status: Status) -> list[Interval]:
     left = 0.0
     for step, length in zip(steps, lengths, strict=True):
         width = (length + padding) * scale
-        ends_the_job = step is steps[-1] and step.state.terminal
+        ends_the_job = step is steps[-1] and has_ended
         intervals.append(Interval(step, None if ends_the_job else length, left, width))
         left += width
     return intervals
@@ -62,13 +66,60 @@ class Curve:
         return " ".join(f"{point.x:.2f},{point.y:.2f}" for point in self.points)
 
 
-def curves(status: Status) -> dict[str, Curve]:
-    """A curve for each metric that has at least two points."""
-    steps = status.timeline
-    restarts = [step.at for before, step in pairwise(steps) if before.state.terminal]
-    return {
-        name: _curve(series, restarts) for name, series in sorted(status.history.items()) if len(series) > 1
-    }
+@dataclass(frozen=True, slots=True)
+class Plot:
+    title: str
+    curve: Curve
+    words: Callable[[Any], str]
+    """Writes one of its values."""
+    last: object
+
+
+def metric_curve(status: Status, name: str) -> Curve | None:
+    """None unless the metric has at least two points."""
+    series = status.history.get(name, ())
+    if len(series) < 2:
+        return None
+    values = [value for _, value in series]
+    return _curve(series, status, min(values), max(values))
+
+
+def metric_plots(status: Status) -> list[Plot]:
+    plots = []
+    for name in sorted(status.history):
+        if curve := metric_curve(status, name):
+            last = status.metrics.get(name, curve.points[-1].value)
+            plots.append(Plot(name, curve, words.telling_apart((curve.low, curve.high)), last))
+    return plots
+
+
+class _Measure(NamedTuple):
+    title: str
+    read: Callable[[measures.Point], float | None]
+    words: Callable[[float], str]
+    scale: float = 0
+    """The axis reaches at least this far."""
+
+
+_MEASURES = (
+    _Measure("Steps a second", lambda point: point.steps_per_second, words.rate),
+    _Measure("GPU use", lambda point: point.gpu_utilization, words.percent, scale=100),
+    _Measure("GPU memory", lambda point: point.gpu_memory_bytes, units.size),
+    _Measure("CPU cores", lambda point: point.cpus, words.cores),
+    _Measure("Pod memory", lambda point: point.memory_bytes, units.size),
+)
+
+
+def usage_plots(status: Status) -> list[Plot]:
+    """A plot for each measure that has two points. The axis begins at zero, so steady use looks steady."""
+    history = status.overview.history if status.overview else ()
+    plots = []
+    for measure in _MEASURES:
+        series = [(point.at, value) for point in history if (value := measure.read(point)) is not None]
+        if len(series) > 1:
+            high = max(measure.scale, *(value for _, value in series)) or 1
+            plots.append(Plot(measure.title, _curve(series, status, 0, high), measure.words, series[-1][1]))
+    return plots
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +131,9 @@ class Chart:
     low: float
     high: float
     seconds: float
+
+    def words(self, value: float) -> str:
+        return words.telling_apart((self.low, self.high))(value)
 
 
 def charts(statuses: Sequence[Status]) -> dict[str, Chart]:
@@ -114,11 +168,10 @@ def _chart(series_by_job: Mapping[int, _Series]) -> Chart:
     return Chart(lines, low, high, seconds)
 
 
-def _curve(series: _Series, restarts: Sequence[float]) -> Curve:
+def _curve(series: _Series, status: Status, low: float, high: float) -> Curve:
+    restarts = [step.at for before, step in pairwise(status.timeline) if before.state.terminal]
     start = series[0][0]
     end = series[-1][0]
-    low = min(value for _, value in series)
-    high = max(value for _, value in series)
     points = [
         Point(_percent(at, start, end), 100 - _percent(value, low, high), at - start, value)
         for at, value in series

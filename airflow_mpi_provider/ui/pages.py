@@ -2,70 +2,25 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime, timezone
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from urllib.parse import urlencode
 
 import jinja2
 
 from airflow_mpi_provider import __version__
-from airflow_mpi_provider.job.stored.status import EarlierTry, State, Status
-from airflow_mpi_provider.job.stored.tracking import TaskKey
-from airflow_mpi_provider.ui import figures
+from airflow_mpi_provider._airflow.compat.xcom import MAX_TRIES
+from airflow_mpi_provider.agent import units
+from airflow_mpi_provider.job.stored import tracking
+from airflow_mpi_provider.job.stored.status import EarlierTry
+from airflow_mpi_provider.ui import figures, tables, words
+from airflow_mpi_provider.ui.entries import Entry
+from airflow_mpi_provider.ui.rank_columns import measured_columns
+from airflow_mpi_provider.ui.tables import UNSORTED, JobRow, Order
 
 MAX_COMPARED = 12
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    task: TaskKey
-    watched: bool
-    """The task has not ended, so it keeps the status current."""
-    status: Status | None
-    """None if the XCom holds something that this release cannot read."""
-
-    ended_at: float | None = None
-
-    @property
-    def state(self) -> str:
-        """The state to show. If the task ended before its job did, the stored state is out of date."""
-        if self.status is None:
-            return "Unknown"
-        if self.watched or self.status.state.terminal:
-            return self.status.state
-        return "Unwatched" if self.status.outlives_task else "Stopped"
-
-    @property
-    def live(self) -> bool:
-        return self.watched and self.status is not None and not self.status.state.terminal
-
-    @property
-    def path(self) -> str:
-        """The path of the job's tab, below Airflow's base URL."""
-        return self.task.page_path
-
-    def at(self, now: float) -> Status | None:
-        """The status with its timers advanced to ``now``. A status is stored only when the job changes."""
-        status = self.status
-        if status is None:
-            return None
-        if self.state == "Stopped":
-            now = self.ended_at or status.updated_at
-            pods = (pod.model_copy(update={"state": "Stopped"}) for pod in status.pods)
-            status = status.model_copy(update={"pods": tuple(pods)})
-        elif not self.live:
-            return status
-        if now <= status.updated_at:
-            return status
-        ran = now - status.updated_at if status.state is State.RUNNING else 0
-        timers = {
-            "updated_at": now,
-            "run_seconds": status.run_seconds + ran,
-            "gpu_seconds": status.gpu_seconds + ran * status.gpus,
-        }
-        return status.model_copy(update=timers)
+MAX_SORTED = 500
+"""How many jobs the list sorts. The values are inside the XComs, so each of those has to be read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,16 +30,37 @@ class Listing:
     active: bool = False
     page: int = 1
     more: bool = False
+    order: Order = UNSORTED
+    is_sorted_in_part: bool = False
+    """More jobs match than were sorted."""
 
     def link(self, page: int) -> str:
-        return "jobs?" + urlencode({"search": self.search, "active": self.active, "page": page})
+        query = {"search": self.search, "active": self.active, "sort": self.order.text, "page": page}
+        return f"jobs?{urlencode(query)}"
+
+    def sort_link(self, column: str) -> str:
+        return replace(self, order=self.order.after_click(column)).link(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    chosen: Sequence[tuple[Entry, Mapping[str, str]]]
+    """Each job with its parameters."""
+    asked: int
+    """How many jobs the user has selected."""
+    order: Order = UNSORTED
+
+    def sort_link(self, column: str) -> str:
+        jobs = [entry.task.model_dump_json() for entry, _ in self.chosen]
+        return f"compare?{urlencode({'job': jobs, 'sort': self.order.after_click(column).text}, doseq=True)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Details:
     manifest: str | None = None
-    tries: Sequence[EarlierTry] = ()
+    tries: Sequence[Entry] = ()
     operator: str | None = None
+    has_task_failed: bool = False
 
     @property
     def is_foreign(self) -> bool:
@@ -93,69 +69,54 @@ class Details:
 
 
 def job(entry: Entry | None, details: Details, now: float) -> str:
-    status = entry.at(now) if entry else None
-    return _templates.get_template("job.html").render(entry=entry, status=status, details=details)
+    tries = {each.number: each for each in details.tries}
+    if entry:
+        # A try of which nothing was kept is listed too.
+        numbers = range(max(1, entry.number - MAX_TRIES), entry.number)
+        unknown = {number: Entry.of_earlier(entry.task, EarlierTry(number=number)) for number in numbers}
+        tries = unknown | tries
+    newest_first = [tries[number] for number in sorted(tries, reverse=True)]
+    template = _templates.get_template("job.html")
+    return template.render(entry=entry, details=details, tries=newest_first, now=now)
 
 
-class _ComparedJob(NamedTuple):
-    entry: Entry
-    status: Status
-    parameters: dict[str, str]
-
-
-def compare(chosen: Sequence[tuple[Entry, dict[str, str]]], asked: int, now: float) -> str:
-    """The page that compares jobs.
-
-    :param chosen: each job with its parameters.
-    :param asked: how many jobs the user has selected.
-    """
-    readable = []
-    for entry, parameters in chosen:
+def compare(comparison: Comparison, now: float) -> str:
+    rows: list[JobRow] = []
+    for entry, parameters in comparison.chosen:
         if status := entry.at(now):
-            readable.append(_ComparedJob(entry, status, parameters))
+            rows.append(JobRow(entry, status, _with_arguments(parameters, entry), position=len(rows)))
+    statuses = [row.status for row in rows if row.status]
     return _templates.get_template("compare.html").render(
-        jobs=readable,
-        differing=_differing_parameters(readable),
-        charts=figures.charts([each.status for each in readable]),
-        left_out=asked - len(readable),
+        comparison=comparison,
+        rows=comparison.order.sorted(rows),
+        differing=tables.differing_parameters(rows),
+        metrics=tables.metric_words(rows),
+        has_results=any(status.result is not None for status in statuses),
+        result_words=words.telling_apart(status.result for status in statuses),
+        charts=figures.charts(statuses),
+        left_out=comparison.asked - len(rows),
         most=MAX_COMPARED,
     )
 
 
-def _differing_parameters(compared: Sequence[_ComparedJob]) -> list[str]:
-    names = dict.fromkeys(name for each in compared for name in each.parameters)
-    differing = []
-    for name in names:
-        values = {each.parameters.get(name) for each in compared}
-        if len(values) > 1:
-            differing.append(name)
-    return differing
+def _with_arguments(parameters: Mapping[str, str], entry: Entry) -> dict[str, str]:
+    """A function's argument may have the name of one of the job's parameters."""
+    arguments = {
+        f"{name} (argument)" if name in parameters else name: text for name, text in entry.arguments.items()
+    }
+    return arguments | dict(parameters)
 
 
 def jobs(listing: Listing, now: float) -> str:
-    return _templates.get_template("jobs.html").render(listing=listing, now=now)
-
-
-def _duration(seconds: float) -> str:
-    if 0 < seconds < 1:
-        return f"{seconds:.2g} s"
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    parts = [(days, "d"), (hours, "h"), (minutes, "min"), (rest, "s")]
-    for index, (largest, _) in enumerate(parts):
-        if largest:
-            # Only the largest unit and the one after it are shown.
-            return " ".join(f"{count} {unit}" for count, unit in parts[index : index + 2] if count)
-    return "0 s"
-
-
-def _value(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
-    if type(value) is int:
-        return f"{value:,}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    rows = [JobRow(entry, entry.at(now)) for entry in listing.entries]
+    return _templates.get_template("jobs.html").render(
+        listing=listing,
+        rows=rows,
+        metrics=tables.metric_words(rows),
+        has_progress=any(entry.training for entry in listing.entries),
+        most_sorted=MAX_SORTED,
+        now=now,
+    )
 
 
 _templates = jinja2.Environment(
@@ -165,10 +126,22 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(version=__version__, timeline=figures.timeline, curves=figures.curves)
+_templates.globals.update(
+    version=__version__,
+    timeline=figures.timeline,
+    curve=figures.metric_curve,
+    metric_plots=figures.metric_plots,
+    usage_plots=figures.usage_plots,
+    measured_columns=measured_columns,
+)
 _templates.filters.update(
-    duration=_duration,
-    value=_value,
-    moment=lambda at: datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="seconds"),
+    duration=words.duration,
+    value=words.value,
+    rate=words.rate,
+    cores=words.cores,
+    percent=words.percent,
+    moment=words.moment,
+    size=units.size,
+    stem=tracking.stem,
     json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from urllib.parse import quote
 
 import httpx
@@ -9,9 +10,10 @@ import pytest
 from playwright.sync_api import expect
 
 from sandbox.airflow import Airflow
-from tests.support.airflow import AIRFLOW
+from tests.support.airflow import AIRFLOW, query
 from tests.support.browser import browser
-from tests.support.statuses import MARKUP, status
+from tests.support.matrix import usually
+from tests.support.statuses import MARKUP, measured, status
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(AIRFLOW < (3, 1), reason="Plugins have no views.")]
 
@@ -74,6 +76,121 @@ with DAG("page_history", default_args={"retry_delay": timedelta(0)}):
     sweep.expand(env_vars=[{"RATE": "3", "SAME": "1"}, {"RATE": "7", "SAME": "1"}])
 '''
 
+TRIES = '''
+from datetime import timedelta
+from airflow.sdk import DAG
+from airflow_mpi_provider import MPIJobOperator
+
+BY_TRY = """
+import sys
+if sys.argv[1] == "2":
+    raise FileNotFoundError("no shard, " + "for a long reason " * 30 + "/data/shard-17.bin")
+if sys.argv[1] == "3":
+    print("the vocabulary is empty\\\\nso there is nothing to learn")
+    sys.exit(4)
+"""
+
+job = dict(image="airflow-mpi-demo:dev", backend="native", kubernetes_conn_id=CONNECTION)
+with DAG("page_tries", default_args={"retry_delay": timedelta(0)}):
+    MPIJobOperator(
+        task_id="fails",
+        namespace="{{ 'default' if ti.try_number == 1 else '%s' }}" % CONNECTION,
+        command=["python", "-c", BY_TRY, "{{ ti.try_number }}"],
+        retries=3,
+        **job,
+    )
+    MPIJobOperator(task_id="invalid", command="true", workers="{{ -1 }}", **job)
+    MPIJobOperator(task_id="leaves", command="true", wait=False, **job)
+'''
+
+STOPPED = """
+from airflow.sdk import DAG
+from airflow_mpi_provider import MPIJobOperator
+
+with DAG(DAG_ID):
+    MPIJobOperator(
+        task_id="train",
+        image="airflow-mpi-demo:dev",
+        backend="native",
+        kubernetes_conn_id=CONNECTION,
+        command="echo loss 0.{{ ti.try_number }}5; sleep 3600",
+        metric_patterns={"loss": "loss (.*)"},
+        deferrable=DEFERRABLE,
+    )
+"""
+
+SECRETS = '''
+from airflow.sdk import DAG, task
+from airflow_mpi_provider import MPIJobOperator
+
+REPORTS = """
+import json, os, time
+found = {os.environ["A"]: "postgres://me:" + os.environ["B"] + "@db"}
+print("::metric::" + json.dumps(found), flush=True)
+print("::result::" + json.dumps([found]), flush=True)
+while not os.path.exists("/stage/end"):
+    time.sleep(0.2)
+"""
+
+job = dict(image="airflow-mpi-demo:dev", backend="native", kubernetes_conn_id=CONNECTION)
+with DAG("page_secrets"):
+    MPIJobOperator(
+        task_id="reports",
+        command=["python", "-c", REPORTS],
+        env_vars={"A": "{{ conn.page_a.password }}", "B": {"connection": "page_b", "field": "password"}},
+        mounts={"/stage": {"host_path": FOLDER}},
+        deferrable=True,
+        **job,
+    )
+
+    @task.mpi(**job)
+    def sweep(rate, login):
+        import json
+
+        print("::metric::" + json.dumps(dict(loss=2.30253 + rate / 1000)), flush=True)
+        return login
+
+    sweep.partial(login="{{ conn.page_a.password }}").expand(rate=[0.1, 0.05])
+'''
+
+INSIDE = '''
+from airflow.sdk import DAG
+from airflow_mpi_provider import PyTorchJobOperator
+
+TRAIN = """
+import os, time, torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+def load(rows):
+    time.sleep(0.3 if os.environ["RANK"] == "1" else 0.1)
+    return dict(input_ids=torch.stack(rows), labels=torch.stack(rows))
+
+class EndsWhenTold(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        is_told = torch.tensor(float(os.path.exists("/stage/end")))
+        torch.distributed.all_reduce(is_told)
+        control.should_training_stop |= bool(is_told)
+
+model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=1))
+rows = [torch.arange(start, start + 8) % 50 for start in range(4000)]
+options = TrainingArguments("/tmp/out", max_steps=5000, learning_rate=0.003, logging_steps=5)
+Trainer(model, options, load, rows, callbacks=[EndsWhenTold()]).train()
+"""
+
+with DAG("page_inside"):
+    PyTorchJobOperator(
+        task_id="train",
+        image="airflow-mpi-torch:dev",
+        backend="native",
+        kubernetes_conn_id=CONNECTION,
+        command="python /train.py",
+        files={"/train.py": {"text": TRAIN}},
+        workers=2,
+        mounts={"/stage": {"host_path": FOLDER}},
+        deferrable=True,
+    )
+'''
+
 # These tasks end at once; the tests then give them XComs through the REST API.
 IDLE = """
 from airflow.providers.standard.operators.empty import EmptyOperator
@@ -106,7 +223,10 @@ def window(airflow):
 
 @pytest.fixture(scope="module")
 def stored(airflow):
-    """In ``page_open``, t00 has no job, t01 one from a later release, and t02 one full of markup."""
+    """In ``page_open``, t00 has no job, t01 one from a later release, and t02 one full of markup.
+
+    t04 has 1,024 ranks, and t51, on the list's second page, has the only ``loss``.
+    """
     (airflow.dags / "page_idle.py").write_text(IDLE)
     runs = [airflow.api.trigger(f"page_{name}", run_id=RUN_ID) for name in ("hidden", "no_xcom", "open")]
     assert [run.wait() for run in runs] == ["success"] * 3
@@ -115,9 +235,11 @@ def stored(airflow):
         put(run.task("t00"), "mpi_status", plain)
     values = [
         plain | {"version": 2},
-        status(MARKUP, outlives_task=True).model_dump(mode="json"),
+        status(MARKUP, outlives_task=True, **measured(MARKUP)).model_dump(mode="json"),
         *[plain] * 50,
     ]
+    values[3] = status(**measured(outlives_task=True)).model_dump(mode="json")
+    values[50] = plain | {"job": plain["job"] | {"name": "needle-0123456789-0"}, "metrics": {"loss": 0.25}}
     for number, value in enumerate(values, 1):
         put(runs[2].task(f"t{number:02}"), "mpi_status", value)
     put(runs[2].task("t02"), "mpi_manifest", {"version": 1, "yaml": MARKUP})
@@ -128,16 +250,32 @@ def put(task, key, value):
     task.run.api.request("POST", f"{task.path}/xcomEntries", {"key": key, "value": value})
 
 
+def deploy(airflow, kube, kubeconfig, dag_id, source, **constants):
+    """Run a DAG whose source finds these constants, and in ``CONNECTION`` the test's namespace."""
+    extra = {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
+    airflow.api.add_connection(kube.namespace, extra)
+    lines = [f"{name} = {value!r}" for name, value in (constants | {"CONNECTION": kube.namespace}).items()]
+    (airflow.dags / f"{dag_id}.py").write_text("\n".join((*lines, source)))
+    return airflow.api.trigger(dag_id, run_id=RUN_ID)
+
+
+def in_both_themes(window, path):
+    for theme in ("light", "dark"):
+        window.page.evaluate(
+            f"dispatchEvent(new StorageEvent('storage', {{key: 'theme', newValue: '{theme}'}}))"
+        )
+        expect(window.frame.locator("html")).to_have_attribute("data-theme", theme)
+        assert window.frame.locator("html").evaluate("all => all.scrollWidth <= all.clientWidth"), path.name
+        window.page.screenshot(path=f"{path}-{theme}.png")
+
+
 def open_tab(window, url, run, task):
     window.page.goto(f"{url}/dags/{run.dag_id}/runs/{quote(run.run_id)}/tasks/{task}/plugin/mpi-job")
 
 
 def test_a_job_is_followed_live_and_outlives_its_pods(airflow, kube, kubeconfig, window, tmp_path):
-    airflow.api.add_connection(
-        kube.namespace, {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
-    )
-    (airflow.dags / "page_jobs.py").write_text(f"CONNECTION, MARKUP = {kube.namespace!r}, {MARKUP!r}{JOBS}")
-    run, page, frame = airflow.api.trigger("page_jobs", run_id=RUN_ID), window.page, window.frame
+    run = deploy(airflow, kube, kubeconfig, "page_jobs", JOBS, MARKUP=MARKUP)
+    page, frame = window.page, window.frame
 
     # From the list to a mapped task's failure.
     page.get_by_role("link", name="MPI Jobs").click()
@@ -151,7 +289,7 @@ def test_a_job_is_followed_live_and_outlives_its_pods(airflow, kube, kubeconfig,
 
     open_tab(window, airflow.url, run, "train")
     expect(frame.locator("#head .badge.live")).to_have_text("Running")
-    expect(frame.locator("figcaption")).to_have_text("loss 0.1")
+    expect(frame.locator("#metrics figcaption")).to_have_text("loss 0.1")
     frame.locator("#manifest summary").click()
     (worker,) = [
         pod for pod in kube.pods("worker", "Running") if pod["metadata"]["name"].startswith("train-")
@@ -162,11 +300,16 @@ def test_a_job_is_followed_live_and_outlives_its_pods(airflow, kube, kubeconfig,
     page.screenshot(path=tmp_path / "running.png")
 
     # No reload from here on.
+    kube.add("ResourceQuota", "full", spec={"hard": {"pods": "0"}})
     kube.evict(worker["metadata"]["name"])
+    expect(frame.locator("#head .badge.live")).to_have_text("Starting")
+    lost_at_first = frame.locator("#time-lost").inner_text()
+    expect(frame.locator("#time-lost")).not_to_have_text(lost_at_first)
+    kube.delete("resourcequotas", "full")
     expect(frame.locator("#head .badge")).to_have_text("Succeeded")
-    expect(frame.locator("figcaption")).to_have_text("loss 0.05")
-    expect(frame.locator("figure circle")).to_have_count(20)
-    expect(frame.locator("figure .restart")).to_have_count(1)
+    expect(frame.locator("#metrics figcaption")).to_have_text("loss 0.05")
+    expect(frame.locator("#metrics circle")).to_have_count(20)
+    expect(frame.locator("#metrics .restart")).to_have_count(1)
     expect(frame.locator("#timeline tr")).to_contain_text(["Running", "Disrupted", "restart 1", "Succeeded"])
     expect(frame.locator("#manifest pre")).to_be_visible()
 
@@ -177,16 +320,15 @@ def test_a_job_is_followed_live_and_outlives_its_pods(airflow, kube, kubeconfig,
     page.reload()
     expect(frame.locator("#result pre")).to_have_text('"trained"')
     expect(frame.locator("#pods tr")).to_contain_text(["launcher", "worker"])
+    expect(frame.locator("#pods")).not_to_contain_text(re.compile(f"Running|{worker['metadata']['name']}"))
+    expect(frame.locator("#pod-count")).to_have_text("2")
     expect(frame.locator("#manifest pre")).to_contain_text("kind: Job")
     page.screenshot(path=tmp_path / "succeeded.png")
 
 
 def test_stopped_jobs_earlier_tries_and_a_comparison(airflow, kube, kubeconfig, stored, window, tmp_path):
-    airflow.api.add_connection(
-        kube.namespace, {"kube_config_path": str(kubeconfig), "namespace": kube.namespace}
-    )
-    (airflow.dags / "page_history.py").write_text(f"CONNECTION = {kube.namespace!r}{HISTORY}")
-    run, page, frame = airflow.api.trigger("page_history", run_id=RUN_ID), window.page, window.frame
+    run = deploy(airflow, kube, kubeconfig, "page_history", HISTORY)
+    page, frame = window.page, window.frame
 
     open_tab(window, airflow.url, stored, "t00")
     expect(frame.locator("#empty")).to_have_text(
@@ -207,7 +349,7 @@ def test_stopped_jobs_earlier_tries_and_a_comparison(airflow, kube, kubeconfig, 
     expect(frame.locator("#goodput")).to_have_text("100%")
     frame.locator("#try-1 summary").click()
     expect(frame.locator("#try-1 summary")).to_contain_text(re.compile(r"Failed\s+Rank 1 .* hangs at"))
-    expect(frame.locator("#try-1 pre")).to_contain_text("rank 0, innermost call first")
+    expect(frame.locator("#try-1-stacks")).to_contain_text("rank 0, innermost call first")
     page.screenshot(path=tmp_path / "tries.png")
 
     page.get_by_role("link", name="MPI Jobs").click()
@@ -221,14 +363,216 @@ def test_stopped_jobs_earlier_tries_and_a_comparison(airflow, kube, kubeconfig, 
 
     page.set_viewport_size({"width": 700, "height": 1000})
     for view in ("compare", "hangs"):
-        for theme in ("light", "dark"):
-            page.evaluate(
-                f"dispatchEvent(new StorageEvent('storage', {{key: 'theme', newValue: '{theme}'}}))"
-            )
-            expect(frame.locator("html")).to_have_attribute("data-theme", theme)
-            assert frame.locator("html").evaluate("all => all.scrollWidth <= all.clientWidth"), view
-            page.screenshot(path=tmp_path / f"narrow-{view}-{theme}.png")
+        in_both_themes(window, tmp_path / f"narrow-{view}")
         open_tab(window, airflow.url, run, "hangs")
+
+
+def test_each_try_keeps_its_report_and_a_task_without_a_job_says_why(
+    airflow, kube, kubeconfig, window, tmp_path
+):
+    run = deploy(airflow, kube, kubeconfig, "page_tries", TRIES)
+    frame = window.frame
+
+    run.task("invalid").wait("failed")
+    open_tab(window, airflow.url, run, "invalid")
+    expect(frame.locator("#head .badge")).to_have_text("Failed")
+    expect(frame.locator("#error")).to_contain_text(re.compile("InvalidJobError.*workers", re.S))
+    in_both_themes(window, tmp_path / "invalid")
+
+    open_tab(window, airflow.url, run, "leaves")
+    expect(frame.locator("#head .notice")).to_contain_text(re.compile(r"submitted the job at \d{4}-"))
+    expect(frame.locator("#facts")).to_have_count(0)
+
+    run.task("fails").wait("success", try_number=4)
+    open_tab(window, airflow.url, run, "fails")
+    expect(frame.locator(".try .badge")).to_have_text(["Failed"] * 3)
+    expect(frame.locator("#try-2 summary")).to_contain_text("/data/shard-17.bin")
+    for number in (1, 2, 3):
+        frame.locator(f"#try-{number} summary").click()
+    expect(frame.locator("#try-1-error")).to_contain_text(re.compile("ClusterError.*default", re.S))
+    expect(frame.locator("#try-2-report pre")).to_contain_text("Traceback")
+    expect(frame.locator("#try-3-report pre")).to_contain_text("the vocabulary is empty")
+    expect(frame.locator("#try-3-pod-count")).to_have_text("2")
+    expect(frame.locator("#try-3-error")).to_have_count(0)
+    in_both_themes(window, tmp_path / "tries")
+
+
+@pytest.mark.parametrize(
+    ("deferrable", "is_marked"),
+    usually([(True, True)], among=[(True, True), (True, False), (False, True), (False, False)]),
+)
+def test_a_stopped_task_that_is_cleared_waits_and_then_keeps_its_figures(
+    airflow, kube, kubeconfig, window, tmp_path, deferrable, is_marked
+):
+    dag_id = f"page_stopped_{secrets.token_hex(3)}"
+    run = deploy(airflow, kube, kubeconfig, dag_id, STOPPED, DAG_ID=dag_id, DEFERRABLE=deferrable)
+    task, frame = run.task("train"), window.frame
+    open_tab(window, airflow.url, run, "train")
+    expect(frame.locator("#metrics")).to_contain_text("0.15")
+
+    airflow.api.request("PATCH", f"dags/{dag_id}", {"is_paused": True})
+    if is_marked:
+        task.mark("failed")
+        kube.wait_for_no_pods()
+    task.clear()
+
+    expect(frame.locator("#head .badge")).to_have_text("Waiting")
+    figures = frame.locator("#facts").inner_text()
+    for _ in range(2):
+        window.page.wait_for_event("requestfinished", lambda request: "/mpi/job?" in request.url)
+    assert frame.locator("#facts").inner_text() == figures
+    in_both_themes(window, tmp_path / "waiting")
+
+    airflow.api.request("PATCH", f"dags/{dag_id}", {"is_paused": False})
+    expect(frame.locator("#metrics")).to_contain_text("0.25")
+    expect(frame.locator("#head .badge.live")).to_have_text("Running")
+    expect(frame.locator("#try-1 .badge")).to_have_text("Stopped")
+    expect(frame.locator("#try-1-metrics")).to_contain_text("0.15")
+    expect(frame.locator("#try-1-pod-count")).to_have_text("2")
+    assert query(airflow, "SELECT key FROM variable WHERE description LIKE %s", f"%DAG {dag_id},%") == []
+    task.mark("failed")
+
+
+def test_passwords_are_masked_and_a_sweep_of_a_function_is_compared(
+    airflow, kube, kubeconfig, window, tmp_path
+):
+    passwords = {f"page_{name}": f"{name}-{secrets.token_hex(8)}" for name in "ab"}
+    for conn_id, password in passwords.items():
+        connection = {"connection_id": conn_id, "conn_type": "http", "password": password}
+        airflow.api.request("POST", "connections", connection)
+    run = deploy(airflow, kube, kubeconfig, "page_secrets", SECRETS, FOLDER=str(tmp_path))
+    page, frame = window.page, window.frame
+
+    def assert_masked(task):
+        stored = json.dumps([task.xcom(key) for key in ("mpi_status", "mpi_manifest", "mpi_tries")])
+        assert "***" in stored
+        assert [password for password in passwords.values() if password in stored] == []
+
+    # The trigger writes the status of the running job, and the resumed task that of the ended one.
+    open_tab(window, airflow.url, run, "reports")
+    expect(frame.locator("#metrics .values")).to_have_text("***postgres://me:***@db")
+    assert_masked(run.task("reports"))
+    (tmp_path / "end").touch()
+    assert run.wait() == "success"
+    expect(frame.locator("#result")).to_contain_text('"***": "postgres://me:***@db"')
+    assert_masked(run.task("reports"))
+    assert_masked(run.task("sweep", 0))
+    assert run.task("sweep", 0).xcom() == passwords["page_a"], "What the task returns is the user's data."
+
+    page.get_by_role("link", name="MPI Jobs").click()
+    frame.get_by_role("searchbox").fill(run.task("sweep", 1).xcom("mpi_status")["job"]["name"])
+    frame.get_by_role("searchbox").press("Enter")
+    expect(frame.locator("#jobs .task a")).to_have_text(["page_secrets / sweep [1]"])
+    frame.get_by_role("searchbox").fill("page_secrets sweep")
+    frame.get_by_role("searchbox").press("Enter")
+    expect(frame.locator(".arguments")).to_contain_text(["rate=0.1", "rate=0.05"])
+    expect(frame.locator("td.metric")).to_have_text(["loss 2.30263", "loss 2.30258"])
+    for index in (0, 1):
+        frame.get_by_label("Compare sweep").nth(index).check()
+    in_both_themes(window, tmp_path / "list")
+    frame.get_by_role("button", name="Compare chosen").click()
+    expect(frame.locator("td.parameter")).to_have_text(["0.1", "0.05"])
+    frame.get_by_role("link", name="loss").click()
+    expect(frame.locator("td.metric")).to_have_text(["2.30258", "2.30263"])
+    expect(frame.locator("td.parameter")).to_have_text(["0.05", "0.1"])
+    in_both_themes(window, tmp_path / "compare")
+
+
+def test_the_list_stays_as_the_reader_left_it(airflow, stored, window):
+    page, frame = window.page, window.frame
+    tasks = frame.locator("#jobs .task a")
+    page.set_viewport_size({"width": 800, "height": 700})
+    page.get_by_role("link", name="MPI Jobs").click()
+    frame.get_by_role("searchbox").fill("page_open")
+    frame.get_by_role("searchbox").press("Enter")
+    expect(frame.get_by_role("link", name="Older")).to_have_attribute("href", re.compile("search=page_open"))
+    frame.get_by_label("Compare t30").check()
+    frame.locator("#jobs").evaluate("table => table.scrollLeft = 20")
+
+    def scrolling():
+        return frame.locator("#jobs").evaluate("table => [scrollY, table.scrollLeft]")
+
+    def assert_is_kept():
+        expect(frame.get_by_role("searchbox")).to_have_value("page_open")
+        expect(frame.get_by_label("Compare t30")).to_be_checked()
+        assert scrolling() == scrolled
+
+    scrolled = scrolling()
+    assert min(scrolled) > 0
+
+    changed = status(outlives_task=True, pod_count=777).model_dump(mode="json")
+    task = stored.task("t30")
+    airflow.api.request("PATCH", f"{task.path}/xcomEntries/mpi_status", {"value": changed})
+    expect(frame.locator("tr", has_text="/ t30")).to_contain_text("777")
+    assert_is_kept()
+    expect(frame.get_by_label("Compare t30")).to_be_focused()
+
+    frame.get_by_role("link", name="page_open / t30").click()
+    expect(frame.locator("#pod-count")).to_have_text("777")
+    page.go_back()
+    assert_is_kept()
+    expect(frame.get_by_role("link", name="page_open / t30")).to_be_focused()
+
+    frame.get_by_role("link", name="Older").click()
+    frame.get_by_label("Compare t51").check()
+    frame.get_by_role("link", name="Newer").click()
+    expect(frame.get_by_label("Compare t30")).to_be_checked()
+    frame.get_by_role("button", name="Compare chosen").click()
+    expect(tasks).to_have_text(["page_open / t30", "page_open / t51"])
+    frame.get_by_role("link", name="All jobs").click()
+    expect(frame.get_by_role("searchbox")).to_have_value("page_open")
+    frame.get_by_role("button", name="Untick 2").click()
+    expect(frame.get_by_label("Compare t30")).not_to_be_checked()
+
+    # The order and the filter take in the jobs of all pages.
+    frame.get_by_role("link", name="Metric").click()
+    expect(tasks.first).to_have_text("page_open / t51")
+    frame.get_by_role("searchbox").fill("NEEDLE-0123456789")
+    frame.get_by_role("searchbox").press("Enter")
+    expect(tasks).to_have_text(["page_open / t51"])
+
+
+def test_a_trainers_straggler_and_estimate_are_shown_and_outlive_its_pods(
+    airflow, kube, kubeconfig, window, tmp_path
+):
+    run = deploy(airflow, kube, kubeconfig, "page_inside", INSIDE, FOLDER=str(tmp_path))
+    frame = window.frame
+    open_tab(window, airflow.url, run, "train")
+
+    expect(frame.locator("#progress")).to_contain_text(re.compile(r"Step \d+\s+of 5,000"))
+    expect(frame.locator("#estimate")).to_contain_text(re.compile(r"about \d+ (min|h).* left"))
+    expect(frame.locator("#stragglers")).to_contain_text(
+        re.compile(r"Rank 1 keeps.*train.py:\d+ in load", re.S)
+    )
+    expect(frame.locator("#rank-1")).to_contain_text("straggler")
+    expect(frame.locator("#metrics figcaption")).to_contain_text(["loss"])
+    in_both_themes(window, tmp_path / "training")
+
+    (tmp_path / "end").touch()
+    assert run.wait() == "success"
+    for name in kube.names("jobs"):
+        kube.delete("jobs", name)
+    kube.wait_for_no_pods()
+    window.page.reload()
+    expect(frame.locator("#stragglers")).to_contain_text("Rank 1 kept")
+    expect(frame.locator("#estimate")).to_have_count(0)
+    expect(frame.locator("#ranks tr")).to_have_count(1 + 2)
+    expect(frame.locator("#rank-stacks")).to_contain_text("train.py")
+    expect(frame.locator("#usage figcaption")).to_contain_text(["Steps a second", "CPU cores", "Pod memory"])
+    in_both_themes(window, tmp_path / "trained")
+
+
+def test_a_job_of_1024_ranks_fits_the_tab(airflow, stored, window, tmp_path):
+    open_tab(window, airflow.url, stored, "t04")
+    frame = window.frame
+
+    expect(frame.locator("#stragglers")).to_contain_text("Rank 517")
+    expect(frame.locator("#ranks tr")).to_have_count(1 + 32)
+    expect(frame.locator("#ranks .straggler")).to_contain_text("data.py:88 in decode")
+    expect(frame.locator("#usage polyline")).to_have_count(5)
+    for width in (1600, 700):
+        window.page.set_viewport_size({"width": width, "height": 2400})
+        in_both_themes(window, tmp_path / f"ranks-{width}")
 
 
 def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, stored, window, tmp_path):
@@ -237,7 +581,9 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
     # Airflow's own choice counts, not the system's.
     page.emulate_media(color_scheme="dark")
     open_tab(window, airflow.url, stored, "t02")
-    for part in ("h1", ".reason", "figcaption", "#timeline", "#pods", "#tensorboard", "#manifest"):
+    for part in ("h1", ".reason", "#metrics figcaption", "#timeline", "#pods", "#tensorboard", "#manifest"):
+        expect(frame.locator(part)).to_contain_text(MARKUP)
+    for part in ("#stragglers", "#ranks", "#rank-stacks"):
         expect(frame.locator(part)).to_contain_text(MARKUP)
     expect(frame.locator("main img, main script")).to_have_count(0)
     expect(frame.locator("#gpu-hours")).to_have_text("12.00")
@@ -253,15 +599,15 @@ def test_the_tab_shows_text_as_text_in_airflows_theme_and_time_zone(airflow, sto
     page.screenshot(path=tmp_path / "dark.png")
 
     page.get_by_role("link", name="MPI Jobs").click()
-    expect(frame.locator("#jobs a").first).to_be_visible()
+    expect(frame.locator("#jobs .task a").first).to_be_visible()
     frame.get_by_role("searchbox").fill("PAGE_OPEN night")
     frame.get_by_role("button", name="Filter").click()
     expect(frame.get_by_role("link", name="Older")).to_have_attribute("href", re.compile("search=PAGE_OPEN"))
-    expect(frame.locator("#jobs a")).to_have_count(50)
+    expect(frame.locator("#jobs .task a")).to_have_count(50)
     expect(frame.locator("tr", has_text="/ t01")).to_contain_text("cannot be read")
     page.screenshot(path=tmp_path / "list.png")
     frame.get_by_role("link", name="Older").click()
-    expect(frame.locator("#jobs a")).to_have_text(["page_open / t51", "page_open / t52"])
+    expect(frame.locator("#jobs .task a")).to_have_text(["page_open / t51", "page_open / t52"])
     frame.get_by_label("Active only").check()
     frame.get_by_role("button", name="Filter").click()
     expect(frame.locator("#jobs")).to_have_text("No jobs match.")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_mpi_provider._airflow.compat import store, xcom
+from airflow_mpi_provider._airflow.compat.page_values import manifest_value
 from airflow_mpi_provider._airflow.tasks import identity
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.job.stored import tracking
@@ -102,7 +103,7 @@ def test_events_open_and_give_the_same_return_value(forms):
 
 def test_the_keys_under_which_things_are_stored_stay():
     assert (xcom.STATUS, xcom.MANIFEST, store.KEY) == ("mpi_status", "mpi_manifest", "airflow-mpi")
-    manifest = xcom.manifest_value("kind: Job", parse_job("mpi", {"image": "a", "command": "b"}, Path()))
+    manifest = manifest_value("kind: Job", parse_job("mpi", {"image": "a", "command": "b"}, Path()))
     assert (manifest["version"], manifest["yaml"]) == (1, "kind: Job")
     for name in ("progress", "outcome", "incomplete", "wrapped", "role", "expires", "shared"):
         assert getattr(tracking, name.upper()) == f"airflow-mpi/{name}"

@@ -1,7 +1,7 @@
 """Hiding what Airflow knows to be secret."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -10,6 +10,9 @@ from airflow.sdk import Context, Variable
 from airflow_mpi_provider._airflow.compat import VERSION, needed_for
 from airflow_mpi_provider._airflow.compat.names import BaseHook
 from airflow_mpi_provider.exceptions import InvalidJobError
+
+HIDDEN = "***"
+Redact = Callable[[str], str]
 
 
 def redact(text: str, name: str | None = None) -> str:
@@ -20,6 +23,27 @@ def redact(text: str, name: str | None = None) -> str:
         else:
             from airflow.sdk.execution_time.secrets_masker import redact
     return str(redact(text, name))
+
+
+def hide_all(_: str) -> str:
+    """Stands in for `redact` in a process that cannot read one of the job's secrets."""
+    return HIDDEN
+
+
+def masked_data(value: Any, redact: Redact = redact) -> Any:
+    """A user's JSON value with the secrets hidden, also those that are keys or numbers.
+
+    >>> masked_data({"pin": [12345, 0.12345], "12345": None}, lambda text: text.replace("12345", HIDDEN))
+    {'pin': ['***', 0.12345], '***': None}
+    """
+    if isinstance(value, dict):
+        return {redact(str(key)): masked_data(item, redact) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked_data(item, redact) for item in value]
+    if isinstance(value, str):
+        return redact(value)
+    is_number = type(value) in (int, float)
+    return HIDDEN if is_number and redact(str(value).removesuffix(".0")) == HIDDEN else value
 
 
 def is_secret(text: str, name: str | None = None) -> bool:

@@ -17,17 +17,17 @@ CLEAR_NEEDS_VARIABLE = VERSION != (3, 3)
 """Whether the try after a clear has only the Variable to learn of the earlier job from."""
 
 
-def read_state(context: Context) -> str | None:
+def read_state(context: Context, key: str = KEY) -> str | None:
     if not HAS_STATE_STORE:
         return None
-    value = context["task_state_store"].get(KEY)
+    value = context["task_state_store"].get(key)
     return str(value) if value else None
 
 
-def write_state(context: Context, value: str) -> None:
+def write_state(context: Context, value: str, key: str = KEY) -> None:
     from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
 
-    context["task_state_store"].set(KEY, value, retention=NEVER_EXPIRE)
+    context["task_state_store"].set(key, value, retention=NEVER_EXPIRE)
 
 
 def read_variable(task: TaskKey) -> str | None:

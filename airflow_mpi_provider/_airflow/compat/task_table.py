@@ -7,7 +7,7 @@ its place in a region, and for a task in a loop that is the number of the pass.
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from sqlalchemy import and_, case, select
+from sqlalchemy import and_, case, func, or_, select
 from sqlalchemy.orm import aliased
 from sqlalchemy.sql import Select
 from sqlalchemy.sql.expression import ColumnElement
@@ -17,10 +17,12 @@ from airflow_mpi_provider.job.stored.tracking import LoopPass, Region, TaskKey
 
 if TYPE_CHECKING:
     TaskInstance: Any
+    TaskInstanceHistory: Any
     XComModel: Any
 else:
     with needed_for("the job pages"):
         from airflow.models.taskinstance import TaskInstance
+        from airflow.models.taskinstancehistory import TaskInstanceHistory
         from airflow.models.xcom import XComModel
 
 __all__ = ["TASKS", "TaskInstance", "XComModel"]
@@ -44,8 +46,27 @@ class TaskTable:
             XComModel, and_(same_task, XComModel.key == key)
         )
 
+    def replaced_try(self) -> tuple[Any, Any]:
+        """Columns for `xcoms`: the number and the end of the try that wrote the XCom.
+
+        They are NULL unless a retry or a clear has replaced that try. The XCom stays until the next one runs.
+        """
+        past = TaskInstanceHistory
+        # A task instance keeps the start of its last try for as long as it waits for the next.
+        is_writer = or_(past.start_date == TaskInstance.start_date, XComModel.timestamp <= past.end_date)
+        is_same_task = _same(past, "dag_id", "task_id", "run_id", "map_index")
+
+        def of_first_writer(column: Any) -> Any:
+            query = select(func.min(column)).where(is_same_task, is_writer)
+            return query.correlate(TaskInstance, XComModel).scalar_subquery()
+
+        return of_first_writer(past.try_number), of_first_writer(past.end_date)
+
     def earlier_xcoms(self, key: str) -> "Select[Any] | None":
-        """Like `xcoms`, for earlier tries, each with its ``try_number``. None if Airflow keeps none."""
+        """Like `xcoms`, for earlier tries, each with its ``try_number`` and its ``end_date``.
+
+        It is None if Airflow keeps none.
+        """
         return None
 
     def key(self, row: Any) -> TaskKey:
@@ -90,8 +111,12 @@ class RegionalTaskTable(TaskTable):
     def xcoms(self, key: str, *columns: Any) -> "Select[Any]":
         return self._xcoms_of_tries(key, *columns).where(self._try.try_number == self._last_begun_try())
 
+    def replaced_try(self) -> tuple[Any, Any]:
+        is_replaced = self._try.id != TaskInstance.id
+        return case((is_replaced, self._try.try_number)), case((is_replaced, self._try.end_date))
+
     def earlier_xcoms(self, key: str) -> "Select[Any]":
-        query = self._xcoms_of_tries(key, self._try.try_number)
+        query = self._xcoms_of_tries(key, self._try.try_number, self._try.end_date)
         return query.where(self._try.try_number < self._last_begun_try())
 
     def key(self, row: Any) -> TaskKey:

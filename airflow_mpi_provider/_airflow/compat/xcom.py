@@ -1,7 +1,5 @@
 """What a task keeps in XCom: its results, and all that the page shows."""
 
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import yaml
@@ -11,17 +9,16 @@ from airflow.sdk.bases.xcom import BaseXCom
 from airflow_mpi_provider._airflow.compat import VERSION
 from airflow_mpi_provider._airflow.compat.masking import redact
 from airflow_mpi_provider.job.backend_values import JobPlan
-from airflow_mpi_provider.job.spec.job import JobSpec
+from airflow_mpi_provider.job.stored.status import Status
 from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.kubernetes.render.wrapper import OUR_SOURCES
 
 STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
 TRIES = "mpi_tries"
+ERROR = "mpi_error"
 MAX_TRIES = 10
 """How many earlier tries the page shows."""
-_MAX_PARAMETERS = 100
-_MAX_PARAMETER_LENGTH = 300
 _MAX_MANIFEST = 48 * 1024
 
 
@@ -37,30 +34,18 @@ def push_for_page(task: TaskKey, key: str, value: Any) -> None:
     BaseXCom.set(key, value, **task.model_dump(exclude={"loop_pass"}))
 
 
+def shown_status(task: TaskKey) -> Status | None:
+    """The status that this try, or its trigger, has last put on the page."""
+    value = BaseXCom.get_one(key=STATUS, **task.model_dump(exclude={"loop_pass"}))
+    return None if value is None else Status.model_validate(value)
+
+
 def manifest_text(plan: JobPlan) -> str:
     """The job's objects as YAML, without our scripts, the contents of Secrets or anything that Airflow
     masks."""
     shown = [_masked(_without_our_sources(manifest)) for manifest in plan.shown()]
     text: str = yaml.dump_all(shown, Dumper=yaml.CSafeDumper, sort_keys=False)
     return text if len(text) <= _MAX_MANIFEST else f"{text[:_MAX_MANIFEST]}\n# cut here\n"
-
-
-def manifest_value(text: str, spec: JobSpec) -> dict[str, Any]:
-    given = spec.model_dump(mode="json", exclude_defaults=True, exclude={"manifest", "files"})
-    parameters = dict(islice(_flattened("", given), _MAX_PARAMETERS))
-    return {"version": 1, "yaml": text, "parameters": parameters}
-
-
-def _flattened(path: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Each parameter as its dotted path and its masked text."""
-    if not isinstance(value, dict):
-        text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-        yield path, redact(text, path)[:_MAX_PARAMETER_LENGTH]
-        return
-    for key, item in value.items():
-        # An environment variable is shown under its name, without ".value".
-        item_path = path if key == "value" else f"{path}.{key}".lstrip(".")
-        yield from _flattened(item_path, item)
 
 
 def _without_our_sources(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -1,21 +1,18 @@
 """Which job belongs to this task instance. It is stored in Airflow before anything is created."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from airflow.sdk import Context
 
 from airflow_mpi_provider._airflow.compat import store
 from airflow_mpi_provider._airflow.compat.task_state import task_key
-from airflow_mpi_provider._airflow.compat.xcom import MAX_TRIES
 from airflow_mpi_provider.job.spec import digest
 from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
-from airflow_mpi_provider.job.stored.status import EarlierTry, Outcome, Status
+from airflow_mpi_provider.job.stored.status import EarlierTry, Outcome
 from airflow_mpi_provider.job.stored.tracking import Stored, TaskKey, new_job_id
-
-_MAX_STACKS = 12
-"""How many stacks of an earlier try's report are kept."""
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +62,10 @@ class Identity(Stored):
     digest_rule: int = 1
     success: Outcome | None = None
     """Proof that outlasts the job object, in case the task fails after its job has succeeded."""
-
+    secret_sources: tuple[str, ...] = ()
+    """The connections and Variables whose secrets the job may have reported, by their names."""
     tries: tuple[EarlierTry, ...] = ()
-    """The earlier tries, for the page. They are kept here because each try clears the task's XComs."""
+    """The records of earlier tries, for the page, before Airflow 3.3 or from 0.2.0."""
 
     @classmethod
     def load(cls, context: Context) -> "Identity | None":
@@ -87,6 +85,7 @@ class Identity(Stored):
         earlier: "Identity | None",
         spec: JobSpec,
         options: TaskOptions,
+        secret_sources: Sequence[str] = (),
     ) -> "Identity":
         """The identity of this try: the last one's, unless the task was cleared since."""
         if earlier and not earlier._was_cleared(context):
@@ -99,9 +98,8 @@ class Identity(Stored):
             job_id=job_id, kubernetes_conn_id=options.kubernetes_conn_id, namespace=spec.namespace
         )
         earlier_places = (*earlier.abandoned, earlier.place) if earlier else ()
-        tries: tuple[EarlierTry, ...] = ()
-        if earlier and earlier.last_try and earlier.last_try.number < context["ti"].try_number:
-            tries = earlier.with_try(None)
+        # A first try finds an identity only if a deleted DAG run of the same id has left it.
+        tries = earlier.tries if earlier and context["ti"].try_number > 1 else ()
         identity = cls(
             max_tries=context["ti"].max_tries,
             last_try=Try.of(context),
@@ -111,6 +109,7 @@ class Identity(Stored):
             spec_hash=spec.digest(),
             digest_rule=digest.RULE,
             success=success,
+            secret_sources=tuple(secret_sources),
             tries=tries,
         )
         return identity.saved(context)
@@ -120,26 +119,20 @@ class Identity(Stored):
             return self.success
         return None
 
-    def for_restart(self, context: Context, spec: JobSpec, options: TaskOptions) -> "Identity":
+    def for_restart(
+        self, context: Context, spec: JobSpec, options: TaskOptions, secret_sources: Sequence[str]
+    ) -> "Identity":
         """A restart runs the task as it is now, which may have been edited while it was deferred."""
         return self.saved(
             context,
             spec_hash=spec.digest(),
             digest_rule=digest.RULE,
             stops_with_task=_stops_with_task(options),
+            secret_sources=tuple(dict.fromkeys((*self.secret_sources, *secret_sources))),
         )
 
     def holds(self, job_id: str) -> bool:
         return any(each.job_id == job_id for each in (self.place, *self.abandoned))
-
-    def with_try(self, status: Status | None) -> tuple[EarlierTry, ...]:
-        """The tries so far, with the last one unless it is among them."""
-        if self.last_try is None or any(each.number == self.last_try.number for each in self.tries):
-            return self.tries
-        status = status or self.success
-        shortened = _without_details(status) if status else None
-        last = EarlierTry(number=self.last_try.number, status=shortened)
-        return (*self.tries, last)[-MAX_TRIES:]
 
     def _was_cleared(self, context: Context) -> bool:
         if self.is_copy:
@@ -175,16 +168,6 @@ class Identity(Stored):
             store.write_variable(task, copy.model_dump_json())
         except Exception as error:
             log.warning("A later run of this task may be unable to stop its job. %s", error)
-
-
-def _without_details(status: Status) -> Status:
-    """As much of a status as the page shows of an earlier try."""
-    report = status.report
-    if report:
-        report = report.model_copy(update={"output": (), "events": (), "stacks": report.stacks[:_MAX_STACKS]})
-    return status.model_copy(
-        update={"history": {}, "pods": (), "result": None, "metrics": {}, "report": report}
-    )
 
 
 def _stops_with_task(options: TaskOptions) -> bool:

@@ -11,11 +11,20 @@ from typing import Any, NamedTuple, NoReturn
 
 from airflow.sdk import BaseOperator, Context
 
-from airflow_mpi_provider._airflow.compat import store, xcom
-from airflow_mpi_provider._airflow.compat.masking import is_secret, read_masked
+from airflow_mpi_provider._airflow.compat import store, try_records, xcom
+from airflow_mpi_provider._airflow.compat.masking import (
+    Redact,
+    hide_all,
+    is_secret,
+    mask_sources,
+    read_masked,
+    redact,
+)
 from airflow_mpi_provider._airflow.compat.metrics import send_metrics
 from airflow_mpi_provider._airflow.compat.names import airflow_errors, defaults
+from airflow_mpi_provider._airflow.compat.page_values import before_clean_up, manifest_value
 from airflow_mpi_provider._airflow.compat.rendering import context_variables, secret_sources
+from airflow_mpi_provider._airflow.tasks import tries
 from airflow_mpi_provider._airflow.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider._airflow.tasks.loop_thread import TaskKilledError
 from airflow_mpi_provider._airflow.tasks.orphans import Orphans
@@ -23,7 +32,7 @@ from airflow_mpi_provider._airflow.tasks.task_run import TaskRun, no_retry_if_in
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
 from airflow_mpi_provider.job.backend_values import JobPlan
 from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
-from airflow_mpi_provider.job.stored.status import JobRef, Outcome, State, Status
+from airflow_mpi_provider.job.stored.status import EarlierTry, JobRef, Outcome, State, Status, TaskError
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.runner.backend import Backend, Cluster
 from airflow_mpi_provider.runner.connect import with_local_backend
@@ -56,6 +65,7 @@ class OperatorRun(TaskRun):
     """Whether an error has left the job running, because a retry was expected to adopt it."""
     _pods_may_remain = False
     """Whether the job was left running on purpose, or could not be cleaned."""
+    _redaction: Redact | None = None
 
     def __init__(
         self,
@@ -76,6 +86,25 @@ class OperatorRun(TaskRun):
         return Parameters(spec, options)
 
     @property
+    def _secret_sources(self) -> tuple[str, ...]:
+        return (*secret_sources(self.operator), *self._parameters.spec.from_airflow)
+
+    def redaction(self) -> Redact:
+        """A task that resumes, or finds an earlier success, has not read the secrets of ``env_vars``."""
+        if self._redaction is None:
+            self._redaction = redact
+            try:
+                mask_sources(self._identity.secret_sources if self._identity else ())
+            except Exception as error:
+                self.log.warning("The page hides the job's texts, since a secret cannot be read: %s", error)
+                self._redaction = hide_all
+        return self._redaction
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of the task's function, if it has one."""
+        return {}
+
+    @property
     def _deadline(self) -> float | None:
         limit = self.operator.execution_timeout
         if not limit:
@@ -89,18 +118,49 @@ class OperatorRun(TaskRun):
 
     def execute(self) -> Status:
         with self.stopping_job_on_error():
-            spec, options = self._parameters
-            identity = Identity.claim(self.context, self._identity, spec, options)
-            self._identity = identity
-            if identity.tries:
-                tries = [each.model_dump(mode="json") for each in identity.tries]
-                self.push_for_page(xcom.TRIES, {"version": 1, "tries": tries})
-            if identity.abandoned:
-                self._stop_abandoned(identity, spec, options)
+            try:
+                identity = self._claim_job()
+            finally:
+                # The earlier job has been stopped by now, so its trigger has left the record of its try.
+                self._show_earlier_tries()
             if identity.success:
                 self.log.info("Job %s has succeeded in an earlier try.", identity.success.job.name)
                 return self._conclude(identity.success)
             return self._run()
+
+    def _claim_job(self) -> Identity:
+        spec, options = self._parameters
+        identity = Identity.claim(self.context, self._identity, spec, options, self._secret_sources)
+        self._identity = identity
+        if identity.abandoned:
+            self._stop_abandoned(identity, spec, options)
+        return identity
+
+    def _show_earlier_tries(self) -> None:
+        if self.ti.try_number == 1 or self.loop.killed:
+            return
+        with self.updating_page():
+            self._identity = tries.keep_stopped(self.context, self._identity)
+            records = [each.model_dump(mode="json") for each in tries.earlier(self.context, self._identity)]
+            if records:
+                self.push_for_page(xcom.TRIES, {"version": 1, "tries": records})
+
+    def _keep_try(self, error: TaskError | None = None) -> None:
+        """Store what the page shows of this try, which is about to end."""
+        if not try_records.ARE_NEEDED:
+            return
+        with self.updating_page():
+            status = self.shown or xcom.shown_status(self.key)
+            record = EarlierTry(
+                number=self.ti.try_number,
+                status=status and try_records.shortened(status),
+                error=error,
+                ended_at=time.time(),
+            )
+            if self.loop.killed:
+                try_records.leave_stopped(self.key, record)
+            else:
+                self._identity = tries.keep(self.context, self._identity, record)
 
     def resume(self, event: Any) -> Status:
         with self.stopping_job_on_error():
@@ -109,7 +169,9 @@ class OperatorRun(TaskRun):
                 self.show(outcome)
                 self.log.warning("%s", outcome.error())
                 if self._identity:
-                    self._identity = self._identity.for_restart(self.context, *self._parameters)
+                    self._identity = self._identity.for_restart(
+                        self.context, *self._parameters, self._secret_sources
+                    )
                 return self._run(after=outcome)
             return self._conclude(outcome)
 
@@ -126,7 +188,17 @@ class OperatorRun(TaskRun):
         except BaseException as error:
             if self._job_may_be_live and self._identity and self._must_stop(error):
                 self._stop_for_good(self._identity)
+            self._show_end(error)
             raise
+        else:
+            self._keep_try()
+
+    def _show_end(self, error: BaseException) -> None:
+        with self.updating_page():
+            is_job_kept = self._job_may_be_live and self._kept_for_retry
+            if is_job_kept and (status := self.shown or xcom.shown_status(self.key)):
+                self.show(status.model_copy(update={"outlives_task": True}))
+            self._keep_try(self.show_error(error))
 
     def after_try(self, retrying: bool) -> None:
         if self._identity is None or self.will_retry(retrying):
@@ -219,13 +291,14 @@ class OperatorRun(TaskRun):
         text = xcom.manifest_text(plan)
         for record in ("::group::Manifests", text, "::endgroup::"):
             self.log.info("%s", record)
-        value = xcom.manifest_value(text, self._parameters.spec)
-        self.loop.call_on_main_thread(lambda: self.push_for_page(xcom.MANIFEST, value))
+        self.loop.call_on_main_thread(lambda: self._show_manifest(text))
+
+    def _show_manifest(self, text: str) -> None:
+        with self.updating_page():
+            self.push_for_page(xcom.MANIFEST, manifest_value(text, self._parameters.spec, self.arguments()))
 
     def finish(self, outcome: Outcome) -> Outcome:
         send_metrics(self.key, outcome)
-        if outcome.state is not State.SUCCEEDED and self._identity:
-            self._identity = self._identity.saved(self.context, tries=self._identity.with_try(outcome))
         return super().finish(outcome)
 
     def _run(self, after: Outcome | None = None) -> Status:
@@ -283,6 +356,7 @@ class OperatorRun(TaskRun):
 
     def _ended(self, outcome: Outcome) -> None:
         self.loop.call_on_main_thread(lambda: self._save_success(outcome))
+        self.loop.call_on_main_thread(lambda: self.show(before_clean_up(outcome)))
 
     def _save_success(self, outcome: Outcome) -> None:
         if outcome.state is State.SUCCEEDED and self._identity and self._identity.success is None:
@@ -305,7 +379,7 @@ class OperatorRun(TaskRun):
         return self.finish(outcome)
 
     def _defer(self, ref: JobRef) -> NoReturn:
-        spec, options = self._parameters
+        options = self._parameters.options
         deadline = self._deadline
         seconds_left = math.inf
         timeout = None
@@ -321,6 +395,6 @@ class OperatorRun(TaskRun):
             reader=self.reader,
             in_loop=self.key.loop_pass is not None,
             not_before=self.earliest_resumption(seconds_left),
-            secret_sources=(*secret_sources(self.operator), *spec.from_airflow),
+            secret_sources=self._secret_sources,
         )
         self.defer_to(trigger, timeout)

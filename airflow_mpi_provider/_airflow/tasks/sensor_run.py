@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from airflow_mpi_provider._airflow.compat import loops, store
 from airflow_mpi_provider._airflow.compat.task_state import last_pass
 from airflow_mpi_provider._airflow.tasks.task_run import TaskRun, no_retry_if_invalid
-from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError, TrainingJobError
 from airflow_mpi_provider.job.spec.job import PolicyInAnyCase, TaskOptions
 from airflow_mpi_provider.job.spec.values import parse_literal
 from airflow_mpi_provider.job.stored.status import Outcome
@@ -145,9 +145,11 @@ class SensorRun(TaskRun):
             self.loop.check()
             with no_retry_if_invalid():
                 yield
-        except BaseException:
+        except BaseException as error:
             self._between_pokes = False
             self.after_try(None)
+            if isinstance(error, TrainingJobError):
+                self.show_error(error)
             raise
 
     def after_try(self, retrying: bool | None) -> None:

@@ -14,12 +14,14 @@ from airflow_mpi_provider._airflow.compat import xcom
 from airflow_mpi_provider._airflow.compat.connection import cluster_config
 from airflow_mpi_provider._airflow.compat.deferral import note_deferral
 from airflow_mpi_provider._airflow.compat.link import JobPageLink
+from airflow_mpi_provider._airflow.compat.masking import Redact, redact
 from airflow_mpi_provider._airflow.compat.names import airflow_errors, min_deferral
+from airflow_mpi_provider._airflow.compat.page_values import masked_status, task_error
 from airflow_mpi_provider._airflow.compat.task_log import task_reporter
 from airflow_mpi_provider._airflow.compat.task_state import task_key, task_state, will_retry
 from airflow_mpi_provider._airflow.tasks.detached import run_detached
-from airflow_mpi_provider._airflow.tasks.loop_thread import LoopThread
-from airflow_mpi_provider.job.stored.status import Outcome, Status
+from airflow_mpi_provider._airflow.tasks.loop_thread import LoopThread, TaskKilledError
+from airflow_mpi_provider.job.stored.status import Outcome, Status, TaskError
 from airflow_mpi_provider.runner.backend import Cluster
 from airflow_mpi_provider.runner.connect import with_cluster
 from airflow_mpi_provider.runner.reporter import Reporter
@@ -53,6 +55,10 @@ class TaskRun:
         """Names this try's log. Each try has a log of its own, which gets all that the cluster still has."""
         self._try_ended = False
         self._links_pushed = False
+        self.shown: Status | None = None
+        """The status that this process has last put on the page."""
+        self._reported: BaseException | None = None
+        """The error that the failure report on the page stands for."""
         for ending in ("success", "failure", "skipped", "retry"):
             attribute = f"on_{ending}_callback"
             our_callback = partial(self._on_callback, ending == "retry")
@@ -74,6 +80,10 @@ class TaskRun:
     def deletes_on_kill(self) -> bool:
         return bool(getattr(self.operator, "delete_on_kill", False))
 
+    def redaction(self) -> Redact:
+        """What hides the job's secrets in a text."""
+        return redact
+
     def show(self, status: Status) -> None:
         """Put this status on the job's page."""
         if not self._links_pushed:
@@ -81,7 +91,26 @@ class TaskRun:
             self._push_links()
         if not self.deletes_on_kill():
             status = status.model_copy(update={"outlives_task": True})
-        self.push_for_page(xcom.STATUS, status.model_dump(mode="json"))
+        with self.updating_page():
+            self.shown = masked_status(status, self.redaction())
+            self.push_for_page(xcom.STATUS, self.shown.model_dump(mode="json"))
+
+    def show_error(self, error: BaseException) -> TaskError | None:
+        """Put the error that ends this try on the page, unless the page tells of it already."""
+        is_reported = self._reported is not None and str(self._reported) == str(error)
+        if is_reported or isinstance(error, TaskKilledError):
+            return None
+        shown = task_error(error)
+        self.push_for_page(xcom.ERROR, shown.model_dump(mode="json"))
+        return shown
+
+    @contextlib.contextmanager
+    def updating_page(self) -> Iterator[None]:
+        """No trouble with the page may change how the task ends."""
+        try:
+            yield
+        except Exception as error:
+            self.log.warning("The job's page is not being updated: %s", error)
 
     def _push_links(self) -> None:
         """Airflow pushes a task's links only when the task ends, and the page is of use before that."""
@@ -92,10 +121,8 @@ class TaskRun:
     def push_for_page(self, key: str, value: Any) -> None:
         if self.loop.killed:
             return  # The few seconds that are left are needed to stop the job.
-        try:
+        with self.updating_page():
             xcom.push_for_page(self.key, key, value)
-        except Exception as error:
-            self.log.warning("The job's page is not being updated: %s", error)
 
     def on_cluster(
         self,
@@ -150,6 +177,7 @@ class TaskRun:
         self.loop.check()
         self.show(outcome)
         if error := outcome.error():
+            self._reported = error
             raise error
         self.push_results(outcome.summary())
         return outcome

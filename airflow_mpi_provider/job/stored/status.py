@@ -169,6 +169,7 @@ class Status(Stored):
     pods: tuple[PodSummary, ...] = ()
     """The pods that matter most, if there are too many to list."""
     pod_count: int = 0
+    """A pod that has a successor is neither counted nor listed, unless the report blames it."""
     tensorboard: str | None = None
     outlives_task: bool = False
     """For the page: the job is not stopped when its task ends."""
@@ -231,10 +232,21 @@ class Outcome(Status):
         return cls.model_validate(dict(status))
 
 
+class TaskError(Stored):
+    """What ended a try, if no failure report of its job says so."""
+
+    version: Literal[1] = 1
+    name: str
+    """The exception's class."""
+    message: str
+
+
 class EarlierTry(Stored):
     number: int
     status: Status | None = None
-    """None if the task ended before its job did."""
+    """The last that the try knew of its job, if it had one."""
+    error: TaskError | None = None
+    ended_at: float | None = None
 
 
 class Progress(Stored):

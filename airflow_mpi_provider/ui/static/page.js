@@ -38,34 +38,62 @@ function followPass() {
   location.replace(wanted);
 }
 
-function showTimes() {
+function showTimes(main) {
   // Airflow keeps the chosen zone here. The Swedish format is the ISO one, as in the rest of its UI.
   const timeZone = JSON.parse(localStorage.getItem("timezone")) ?? undefined;
-  for (const time of document.querySelectorAll("time")) {
+  for (const time of main.querySelectorAll("time")) {
     const text = new Date(time.dateTime).toLocaleString("sv", { timeZone });
     if (time.textContent !== text) time.textContent = text;
   }
 }
 
-// The HTML of each part of the page, as the server sent it.
-const served = new WeakMap();
+// The reader opens and closes a <details>, so that attribute is never taken from the server.
+function copyAttributes(old, fresh) {
+  for (const name of old.getAttributeNames()) {
+    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+}
 
-// Only parts that changed are replaced, so that selections, scrolling and typed text survive.
+// Each fresh child paired with the old one of the same id. Without an id it gets the next one of its kind.
+function pairChildren(old, fresh) {
+  const key = (node) => `${node.nodeName}#${node.id ?? ""}`;
+  const unpaired = new Map();
+  for (const node of old.childNodes) {
+    if (!unpaired.has(key(node))) unpaired.set(key(node), []);
+    unpaired.get(key(node)).push(node);
+  }
+  return [...fresh.childNodes].map((node) => ({ kept: unpaired.get(key(node))?.shift(), node }));
+}
+
+// Elements are changed in place, so that focus, scrolling, selections, ticks and typed text all survive.
+function update(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (old.hasAttribute("data-kept") || old.isEqualNode(fresh)) return;
+  copyAttributes(old, fresh);
+  const pairs = pairChildren(old, fresh);
+  const staying = new Set(pairs.map(({ kept }) => kept));
+  for (const node of [...old.childNodes]) if (!staying.has(node)) node.remove();
+  let place = old.firstChild;
+  for (const { kept, node } of pairs) {
+    if (kept) update(kept, node);
+    if (kept === place) place = place.nextSibling;
+    else old.insertBefore(kept ?? node, place);
+  }
+}
+
 function merge(main, fresh) {
-  const parts = [...fresh.children].map((part) => {
-    const old = document.getElementById(part.id);
-    if (served.get(old) === part.outerHTML) return old;
-    served.set(part, part.outerHTML);
-    if (old?.open) part.open = true;
-    const chosen = [...(old?.querySelectorAll("[name=job]:checked") ?? [])].map((box) => box.value);
-    for (const box of part.querySelectorAll("[name=job]")) box.checked = chosen.includes(box.value);
-    return part;
-  });
-  for (const old of [...main.children]) if (!parts.includes(old)) old.remove();
-  parts.forEach((part, index) => {
-    if (main.children[index] !== part) main.insertBefore(part, main.children[index] ?? null);
-  });
-  main.dataset.refresh = fresh.dataset.refresh;
+  const focused = document.activeElement;
+  showTimes(fresh);
+  update(main, fresh);
+  // An element loses the focus when its row moves.
+  if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
+  document.dispatchEvent(new Event("refreshed"));
 }
 
 async function refresh(main) {
@@ -91,9 +119,8 @@ if (framed) {
 
 document.addEventListener("DOMContentLoaded", async () => {
   const main = document.querySelector("main");
-  for (const part of main.children) served.set(part, part.outerHTML);
+  showTimes(main);
   for (;;) {
-    showTimes();
     await new Promise((resolve) => setTimeout(resolve, main.dataset.refresh * 1000));
     if (!document.hidden) await refresh(main);
   }
