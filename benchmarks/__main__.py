@@ -27,7 +27,7 @@ from benchmarks import (
     waiting,
 )
 from benchmarks.healing.cases import Selection
-from benchmarks.inspection import cost, hangs, stragglers
+from benchmarks.inspection import agent_cost, cost, hangs, stragglers
 from benchmarks.table import HEADER, Row
 from benchmarks.testbed import Settings, Testbed, bare_testbed, note
 
@@ -40,6 +40,7 @@ ROWS = {
     "idle": "what an idle agent costs; needs the sandbox",
     "pytorch": "the time to the first step, and steps a second; needs the sandbox with all images",
     "probe": "what the probe costs a rank; needs that too",
+    "agent": "what the agent costs while ranks train, also 1,024 simulated ones; needs that too",
     "hangs": "how often the report of a hang is right; needs that too",
     "stragglers": "how soon a slow rank is named; needs that too",
     "even": "whether a job without a slow rank names one; needs that too",
@@ -87,6 +88,7 @@ async def _measure(settings: Settings, table: _Table, healing_selection: Selecti
         "idle": first_output.idle,
         "pytorch": first_output.pytorch,
         "probe": cost.cost,
+        "agent": agent_cost.measure,
         "hangs": hangs.hangs,
         "stragglers": stragglers.stragglers,
         "even": stragglers.even_jobs,

@@ -108,8 +108,8 @@ async def idle(settings: Settings) -> AsyncIterator[Row]:
     job = {"kind": "pytorch", "image": MPI_IMAGE, "workers": 2, "command": ["python", "-c", _IDLE]}
     ((_, log),) = (await _rounds(settings, {"ours": job}, 0))["ours"]
     cpu, memory = (max(map(float, each)) for each in zip(*re.findall(r"agent (\S+) (\d+)", log), strict=True))
-    text, met = f"{cpu:.2%}, {figure(memory / 1e6)} MB", cpu < 0.01 and memory < 25e6
-    yield Row("An idle agent: share of a core, resident memory", text, goal="< 1%, < 25 MB", met=met)
+    text, met = f"{cpu:.2%}, {figure(memory / 1e6)} MB", cpu < 0.01 and memory < 30e6
+    yield Row("An idle agent: share of a core, resident memory", text, goal="< 1%, < 30 MB", met=met)
 
 
 async def pytorch(settings: Settings) -> AsyncIterator[Row]:

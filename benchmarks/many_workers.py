@@ -6,9 +6,10 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
-from subprocess import DEVNULL
+from typing import NamedTuple
 
 from airflow_mpi_provider.agent.job import PER_RANK, Job, Role
 from airflow_mpi_provider.agent.link import Connection, Link
@@ -40,12 +41,12 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
     )
 
 
-class _SimulatedWorker:
+class SimulatedWorker:
     """It dials the lead as a worker's agent does, and starts no rank."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._link = Link(self._receive, is_worker=True)
+        self.link = Link(self._receive, is_worker=True)
         self._has_begun = asyncio.Event()
         self._connection: Connection | None = None
 
@@ -62,14 +63,14 @@ class _SimulatedWorker:
 
     def _receive_welcome(self, envelope: Envelope) -> None:
         if self._connection and isinstance(envelope.message, Welcome):
-            self._link.attach(self._connection)
+            self.link.attach(self._connection)
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Begin):
             self._has_begun.set()
         elif isinstance(message, Ask):
             # Before a start the lead asks only for a check of the GPUs, which finds no fault and no warning.
-            self._link.send(Answer(message.task, ("", "")))
+            self.link.send(Answer(message.task, ("", "")))
 
 
 async def _start(settings: Settings, count: int) -> float:
@@ -77,16 +78,32 @@ async def _start(settings: Settings, count: int) -> float:
 
     `benchmarks.revisions.probe` calls this in every revision, so its name and parameters must stay.
     """
+    async with lead_with_workers(settings, count, ranks_in_pod=1) as running:
+        return running.start_seconds
+
+
+class RunningLead(NamedTuple):
+    pid: int
+    folder: Path
+    job: Job
+    workers: Sequence[SimulatedWorker]
+    start_seconds: float
+
+
+@asynccontextmanager
+async def lead_with_workers(settings: Settings, count: int, ranks_in_pod: int) -> AsyncIterator[RunningLead]:
+    """A real lead that has told each of its workers to start its ranks. Its log is in its folder."""
     folder = settings.new_folder("lead")
-    job = _write_job(folder, count)
+    job = _write_job(folder, count, ranks_in_pod)
     context = tls.context(job.key_file, server=False)
-    workers = [_SimulatedWorker(position.name) for position in worker_positions(job)]
-    lead = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", "agent.zip", "lead", "agent.json"),
-        cwd=folder,
-        env=os.environ | {"AIRFLOW_MPI_POD": "master", "AIRFLOW_MPI_POD_ADDRESS": LOOPBACK},
-        stdout=DEVNULL,
-    )
+    workers = [SimulatedWorker(position.name) for position in worker_positions(job)]
+    with (folder / "log").open("wb") as log:
+        lead = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", "agent.zip", "lead", "agent.json"),
+            cwd=folder,
+            env=os.environ | {"AIRFLOW_MPI_POD": "master", "AIRFLOW_MPI_POD_ADDRESS": LOOPBACK},
+            stdout=log,
+        )
     try:
         async with asyncio.timeout(120):
             # The lead writes its first state once it listens.
@@ -94,7 +111,7 @@ async def _start(settings: Settings, count: int) -> float:
                 await asyncio.sleep(0.05)
             began = time.monotonic()
             await asyncio.gather(*(worker.wait_for_begin(job.port, context) for worker in workers))
-            return time.monotonic() - began
+        yield RunningLead(lead.pid, folder, job, workers, time.monotonic() - began)
     finally:
         if lead.returncode is None:
             lead.kill()
@@ -103,12 +120,12 @@ async def _start(settings: Settings, count: int) -> float:
             worker.hang_up()
 
 
-def _write_job(folder: Path, workers: int) -> Job:
+def _write_job(folder: Path, workers: int, ranks_in_pod: int) -> Job:
     """Put the files there that the lead of such a job finds in its pod. The lead has no rank of its own."""
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     lead_role = Role("master", pods=1, ranks=0, start=PER_RANK)
-    worker_role = Role("worker", pods=workers, ranks=1, start=PER_RANK)
+    worker_role = Role("worker", pods=workers, ranks=ranks_in_pod, start=PER_RANK)
     job = Job(
         name="job",
         roles=[lead_role, worker_role],

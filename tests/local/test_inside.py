@@ -89,7 +89,7 @@ def test_top_shows_each_rank_and_the_result_has_the_usage(start_job, cli, tmp_pa
     usage = finished.value["usage"]
     own_seconds = sum(map(float, re.findall(r"cpu (\S+)", finished.log)))
     assert own_seconds - 0.1 < usage["cpu_seconds"] < own_seconds + 2
-    assert 200 * MIB < usage["peak_memory_bytes"] < 480 * MIB
+    assert 200 * MIB < usage["peak_memory_bytes"] < 280 * MIB
     assert (usage["gpu_utilization"], finished.value["stragglers"]) == (None, [])
     assert finished.log.count("used a small part of what it asked for: at most") == 1
 

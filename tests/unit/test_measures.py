@@ -24,7 +24,8 @@ from airflow_mpi_provider.runner.logs.measurements import Measurements
 from airflow_mpi_provider.runner.parsing.parse import parse_job
 from airflow_mpi_provider.runner.report.usage import unused_requests
 from airflow_mpi_provider.runner.watch_ranks import View
-from tests.support.overviews import NAME, monitored, reading
+from benchmarks.inspection.readings import reading
+from tests.support.overviews import NAME, monitored
 
 GIB = 2**30
 

@@ -37,13 +37,15 @@ class Meter:
         self._cpu_seconds = _cpu_seconds_of_ended_children()
         self._counts: dict[int, _Count] = {}
         self._readings: dict[int, RankReading] = {}
+        self._inherited: dict[int, int] = {}
+        """The bytes that each forked process shares with the one that it was forked from."""
 
     def read(self, table: ProcessTable, program: Sequence[Process], roots: Sequence[Root]) -> Reading:
         """The reading has a rank for each root, in their order."""
         total = _cpu_seconds_of_ended_children() + sum(process.cpu_seconds for process in program)
         used = max(0.0, total - self._cpu_seconds)
         self._cpu_seconds += used
-        memory = {each.pid: each.memory() for each in program if each.name != WRAPPER_NAME}
+        memory = self._read_memory([each for each in program if each.name != WRAPPER_NAME])
         pids = {root.pid for root in roots}
         ranks = []
         freed = 0
@@ -56,6 +58,23 @@ class Meter:
             ranks.append(rank)
         held = _held(program, memory)
         return Reading(used, held, held + freed, ranks)
+
+    def _read_memory(self, processes: Sequence[Process]) -> dict[int, Memory]:
+        """A forked process, such as a loader worker, counts with what it has added to its parent's memory.
+
+        The exact figure takes a walk through every page table, which would hold up a large rank.
+        """
+        memory = {process.pid: process.memory() for process in processes}
+        inherited = {}
+        for process in processes:
+            if not process.has_executed:
+                own = memory[process.pid].private
+                of_parent = memory.get(process.parent, Memory()).private or own
+                inherited[process.pid] = min(own, self._inherited.get(process.pid, of_parent))
+        self._inherited = inherited
+        return {
+            pid: Memory(each.private - inherited.get(pid, 0), each.mapped) for pid, each in memory.items()
+        }
 
     def _read_rank(self, root: Root, processes: Sequence[Process], memory: dict[int, Memory]) -> RankReading:
         earlier = self._readings.get(root.pid) or RankReading(root.rank, True, None, 0)
@@ -80,20 +99,9 @@ def _own_processes(table: ProcessTable, root: int, roots: Container[int]) -> Ite
 
 
 def _held(processes: Sequence[Process], memory: dict[int, Memory]) -> int:
-    """The resident memory of these processes, with what they have in common counted once.
-
-    The exact figure takes a walk through every page table, which would hold up a large rank. So a forked
-    child, such as a loader worker, counts with what it holds beyond its parent, and the processes' mapped
-    files count with the most that one of them has.
-    """
-    private = 0
-    mapped = 0
-    for process in processes:
-        own = memory.get(process.pid, Memory())
-        inherited = Memory() if process.has_executed else memory.get(process.parent, Memory())
-        private += max(0, own.private - inherited.private)
-        mapped = max(mapped, own.mapped)
-    return private + mapped
+    """They mostly map the same files, so those count with the most that one process has."""
+    known = [memory[process.pid] for process in processes if process.pid in memory]
+    return sum(each.private for each in known) + max((each.mapped for each in known), default=0)
 
 
 def _cpu_seconds_of_ended_children() -> float:
