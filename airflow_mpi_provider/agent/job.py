@@ -25,7 +25,7 @@ PER_POD = "per-pod"
 BY_LAUNCHER = "by-launcher"
 
 _SHORTEST_READING_SECONDS = 2.0
-_RANKS_READ_A_SECOND = 256
+_RANKS_READ_A_SECOND = 100
 """A large job is read less often, so that its lead stays under 1% of a core."""
 _LISTS_OF_ROLES = ("roles", "roles_with_launcher")
 

@@ -228,10 +228,12 @@ def test_a_line_is_secret_in_any_copy_of_its_file_and_in_no_other_file(tmp_path,
     (tmp_path / "folder/deep/file").write_bytes(content.encode())
     secret_files = SecretFiles([str(tmp_path / "absent"), str(tmp_path / mount)])
 
-    assert secret_files.hold("get('TOKEN')", SECRET_PROGRAM)
-    assert secret_files.hold("get('TOKEN')", "import os\n" + SECRET_PROGRAM.replace("9", "10"))
-    assert not secret_files.hold("import os", "import os\n" + SECRET_PROGRAM)
-    assert not secret_files.hold("time.sleep(9)", "import time\ndef rest():\n    time.sleep(9)\n")
+    assert secret_files.hold("get('TOKEN')", (SECRET_PROGRAM).splitlines())
+    assert secret_files.hold("get('TOKEN')", ("import os\n" + SECRET_PROGRAM.replace("9", "10")).splitlines())
+    assert not secret_files.hold("import os", ("import os\n" + SECRET_PROGRAM).splitlines())
+    assert not secret_files.hold(
+        "time.sleep(9)", ("import time\ndef rest():\n    time.sleep(9)\n").splitlines()
+    )
 
 
 def test_the_agent_keeps_to_python_3_8_and_its_library():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import asyncio.sslproto
 import contextlib
 import os
 import re
@@ -15,6 +16,7 @@ from ..waiting import FAILED_PART
 from .hosts import RealLeadHost, RealWorkerHost
 
 _INTERNAL_ERROR = 70
+_TLS_BUFFER_BYTES = 17 * 1024
 _DOORBELL = 9
 """The descriptor on which start.sh holds the pipe of events.sh."""
 
@@ -70,6 +72,8 @@ def _run(program: Callable[[], Awaitable[int]]) -> int:
     async def start() -> int:
         return await program()
 
+    # From Python 3.11, each TLS connection keeps a buffer of this size, which is 256 KiB by default.
+    asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER_BYTES
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(_handle_error)
     return loop.run_until_complete(start())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import shutil
 from typing import NamedTuple, Sequence
 
 from .. import gpus
@@ -12,6 +11,7 @@ from ..readings import GpuLoad
 from ..waiting import background, now
 from . import streams
 from .processes import Processes
+from .search_path import find_program
 
 _CALL_SECONDS = 10.0
 _FREEING_SECONDS = 50.0
@@ -28,7 +28,7 @@ class NvidiaSmi:
     def __init__(self, processes: Processes) -> None:
         environment = {os.fsdecode(name): os.fsdecode(text) for name, text in processes.environment.items()}
         self._processes = processes
-        self._program = shutil.which("nvidia-smi", path=environment.get("PATH", os.defpath))
+        self._program = find_program("nvidia-smi", environment.get("PATH", os.defpath))
         self._history = gpus.History(environment.get("NVIDIA_VISIBLE_DEVICES"))
         self._refused: set[str] = set()
         """The fields that the driver does not know."""

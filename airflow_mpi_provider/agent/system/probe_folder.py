@@ -43,14 +43,14 @@ class ProbeFolder:
         :param for_python: before Python too. A script may use the path at which it finds that.
         """
         import shlex
-        import shutil
+
+        from .search_path import find_program
 
         os.mkdir(self._bin)
         for name in _LAUNCHERS + (_PYTHONS if for_python else ()):
-            found = shutil.which(name)
-            if found is None:
+            path = find_program(name, os.environ.get("PATH", os.defpath))
+            if path is None:
                 continue
-            path = os.path.abspath(found)
             with open(f"{self._bin}/{name}", "w") as file:
                 file.write(
                     _SCRIPT.format(modules=shlex.quote(self._modules), word=shlex.quote(path), path=path)

@@ -7,11 +7,12 @@ ends it.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import resource
 import signal
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Iterable, Sequence
 
 from ..hangs import Frame
 from ..probe import valid_text
@@ -45,22 +46,23 @@ class Source:
 
     def frames(self, stack: Sequence[tuple[str, int, str]], secret_files: SecretFiles | None) -> list[Frame]:
         """:param secret_files: without them, every line counts as secret."""
-        sources = {path: self._text(path) for path in {path for path, _, _ in stack}}
         frames = []
         for path, number, function in stack:
-            text = "".join(sources[path].split("\n", number)[number - 1 : number]).strip()
-            is_secret = secret_files is None or secret_files.hold(text, sources[path])
-            frames.append(Frame(path, number, function, text[:_MAX_TEXT], is_secret))
+            text = next(itertools.islice(self._lines(path), number - 1, None), "") if number else ""
+            is_secret = secret_files is None or secret_files.hold(text, self._lines(path))
+            frames.append(Frame(path, number, function, text.strip()[:_MAX_TEXT], is_secret))
         return frames
 
     def origin(self, path: str) -> str:
         """The same for processes in which this path stands for the same text."""
         return self._program if path == "<string>" else self._folder
 
-    def _text(self, path: str) -> str:
-        from .secret_files import read_text
+    def _lines(self, path: str) -> Iterable[str]:
+        from .secret_files import read_lines
 
-        return self._program if path == "<string>" else read_text(os.path.join(self._folder, path))
+        return (
+            self._program.split("\n") if path == "<string>" else read_lines(os.path.join(self._folder, path))
+        )
 
 
 class KnownLines:
