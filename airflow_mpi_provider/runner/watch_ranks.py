@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from airflow_mpi_provider.agent import events
 from airflow_mpi_provider.agent.events import AgentState, Event, PackedOverview
 from airflow_mpi_provider.agent.measures import Overview
-from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.job.backend_values import LogGoneError
 from airflow_mpi_provider.job.stored.status import JobRef, State, Status
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
@@ -109,12 +109,20 @@ async def watch_in_cluster(backend: Cluster, ref: JobRef) -> AsyncGenerator[View
         if lead and lead.main.state == "running" and not snapshot.outcome:
             async for last in _views_of_lead(backend, ref, lead):
                 yield last
+        if (newest := await _newest_attempt(backend, ref)) != ref:
+            ref = newest
+            continue
         status = await current_status(backend, ref, Reporter())
         yield _view_of_status(status, last)
         if status.state.terminal and not status.will_restart:
             return
         await asyncio.sleep(_RETRY_SECONDS)
-        ref = await locate(backend, Address(name=ref.name, namespace=ref.namespace)) or ref
+
+
+async def _newest_attempt(backend: Cluster, ref: JobRef) -> JobRef:
+    with contextlib.suppress(JobFailedError):
+        return await locate(backend, Address(name=ref.name, namespace=ref.namespace)) or ref
+    return ref
 
 
 def _check_agent(snapshot: Snapshot) -> None:

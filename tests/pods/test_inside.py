@@ -208,3 +208,36 @@ def test_without_python_airflow_keeps_the_metric_limits_and_the_idle_limit_says_
 
     assert (outcome.cause, outcome.summary()["usage"]["cpu_seconds"]) == (Cause.METRIC, None)
     assert "time_limits.idle cannot stop this job" in cli("logs", ref.name).out
+
+
+@pytest.mark.matrix
+def test_a_broken_limit_stands_when_the_lead_is_evicted_while_the_ranks_save(runner, kube):
+    running = runner.run(**LIMITS | {"command": DIVERGES.replace("sleep 1;", "sleep 8;")})
+    running.wait_for("stopping the job")
+    [lead] = [pod for pod in kube.pods() if "launcher" in pod["metadata"]["name"]]
+    kube.evict(lead["metadata"]["name"])
+    outcome = running.result()
+
+    assert (outcome.cause, outcome.restarts) == (Cause.METRIC, 0)
+    assert running.log.count("] saved") == 2
+
+
+@pytest.mark.matrix
+def test_the_usage_and_top_go_on_through_a_new_lead(runner, kube, cli):
+    program = """
+import os, time
+while time.process_time() < 2: pass
+time.sleep(3)
+print("worked", os.environ["AIRFLOW_MPI_RESTART"])
+time.sleep(600 if os.environ["AIRFLOW_MPI_RESTART"] == "0" else 5)
+"""
+    running = runner.run(workers=1, command=["python", "-c", program]).wait_for("worked 0")
+    [lead] = [pod for pod in kube.pods() if "launcher" in pod["metadata"]["name"]]
+    kube.evict(lead["metadata"]["name"])
+    running.wait_for("worked 1")
+    sample = cli("top", lead["metadata"]["labels"]["airflow-mpi/job"], "--json").value
+    outcome = running.result()
+
+    assert (sample["restarts"], len(sample["ranks"])) == (1, 1)
+    assert 4 <= outcome.usage.cpu_seconds < 5.5
+    assert outcome.overview.history[0].at < outcome.timeline[-2].at < outcome.overview.history[-1].at
