@@ -86,7 +86,7 @@ def metric_curve(status: Status, name: str) -> Curve | None:
 
 def metric_plots(status: Status) -> list[Plot]:
     plots = []
-    for name in sorted(status.history):
+    for name in sorted(status.history, key=lambda name: (name != "loss", name)):
         if curve := metric_curve(status, name):
             last = status.metrics.get(name, curve.points[-1].value)
             plots.append(Plot(name, curve, words.telling_apart((curve.low, curve.high)), last))

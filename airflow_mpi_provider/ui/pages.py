@@ -136,6 +136,7 @@ _templates.globals.update(
 )
 _templates.filters.update(
     duration=words.duration,
+    estimate=words.estimate,
     value=words.value,
     rate=words.rate,
     cores=words.cores,

@@ -24,6 +24,15 @@ def duration(seconds: float) -> str:
     return "0 s"
 
 
+def estimate(seconds: float) -> str:
+    """A duration without the seconds, unless little else is left.
+
+    >>> estimate(45), estimate(1564)
+    ('45 s', '26 min')
+    """
+    return duration(seconds if seconds < 120 else 60 * round(seconds / 60))
+
+
 def value(shown: object, digits: int = _USUAL_DIGITS) -> str:
     """:param digits: how many significant digits a float gets. Its whole part is never rounded to fewer.
 

@@ -17,12 +17,10 @@ from airflow_mpi_provider.job.stored.tracking import LoopPass, Region, TaskKey
 
 if TYPE_CHECKING:
     TaskInstance: Any
-    TaskInstanceHistory: Any
     XComModel: Any
 else:
     with needed_for("the job pages"):
         from airflow.models.taskinstance import TaskInstance
-        from airflow.models.taskinstancehistory import TaskInstanceHistory
         from airflow.models.xcom import XComModel
 
 __all__ = ["TASKS", "TaskInstance", "XComModel"]
@@ -51,7 +49,9 @@ class TaskTable:
 
         They are NULL unless a retry or a clear has replaced that try. The XCom stays until the next one runs.
         """
-        past = TaskInstanceHistory
+        with needed_for("the job pages"):
+            from airflow.models.taskinstancehistory import TaskInstanceHistory
+        past: Any = TaskInstanceHistory
         # A task instance keeps the start of its last try for as long as it waits for the next.
         is_writer = or_(past.start_date == TaskInstance.start_date, XComModel.timestamp <= past.end_date)
         is_same_task = _same(past, "dag_id", "task_id", "run_id", "map_index")
