@@ -23,7 +23,7 @@ _SMALLEST_LOSS = 0.12
 _STANDARD_ERRORS = 5.5
 """Chance does not give such a difference even once in a long run of a large job."""
 _STEADY_SHARE = 0.8
-"""The difference must show in this share of the rounds. Without steps it must show in all of them."""
+"""The difference must show in this share of the rounds."""
 _CLOSE_TO_SLOWEST = 2 / 3
 """A rank that is much faster than the slowest keeps nobody waiting."""
 _ONLY_WAITS = 0.97
@@ -100,6 +100,7 @@ class Stragglers:
         if self._rounds and self._rounds[-1].samples.keys() != ranks.keys():
             self._rounds.clear()
         if _stand_still(ranks.values()):
+            self._rounds.clear()
             self.findings = []
         else:
             self._keep_round(ranks)
@@ -118,10 +119,9 @@ class Stragglers:
     def _find(self, ranks: Mapping[int, _Rank]) -> list[Finding]:
         rounds = list(self._rounds)
         losses: dict[int, float] = {}
-        steady_share = _STEADY_SHARE if all(rank.has_steps for rank in ranks.values()) else 1
         for length in _WINDOWS:
             if length <= len(rounds):
-                losses.update(_losses(rounds[-length:], steady_share))
+                losses.update(_losses(rounds[-length:]))
         others = [rank for number, rank in ranks.items() if number not in losses]
         if not losses or not others:
             return []
@@ -160,7 +160,7 @@ def _mean_lines(ranks: Sequence[_Rank]) -> dict[str, float]:
     return means
 
 
-def _losses(rounds: Sequence[_Round], steady_share: float) -> dict[int, float]:
+def _losses(rounds: Sequence[_Round]) -> dict[int, float]:
     """The ranks that have waited clearly and steadily less than most, and by how much."""
     samples = {rank: sum(each.samples[rank] for each in rounds) for rank in rounds[0].samples}
     shares = {rank: sum(each.waiting[rank] for each in rounds) / samples[rank] for rank in samples}
@@ -176,6 +176,6 @@ def _losses(rounds: Sequence[_Round], steady_share: float) -> dict[int, float]:
 
     def is_steady(rank: int) -> bool:
         losses = (each.usual_share - each.waiting[rank] / each.samples[rank] for each in rounds)
-        return sum(loss >= _SMALLEST_LOSS / 2 for loss in losses) >= steady_share * len(rounds)
+        return sum(loss >= _SMALLEST_LOSS / 2 for loss in losses) >= _STEADY_SHARE * len(rounds)
 
     return {rank: usual - share for rank, share in shares.items() if is_clear(share) and is_steady(rank)}

@@ -151,7 +151,9 @@ async def _trials(settings: Settings, paces: Sequence[_Pace], *, is_busy: bool =
 
 async def stragglers(settings: Settings) -> AsyncIterator[Row]:
     count = settings.size(_JOBS)
-    trials = await _trials(settings, [_Pace.from_seed(seed, is_even=False) for seed in range(count)])
+    trials = await _trials(
+        settings, [_Pace.from_seed(seed, is_even=False) for seed in range(300, 300 + count)]
+    )
     right = [trial for trial in trials if trial.is_right]
     with_line = [trial for trial in right if trial.pace.is_right_line(trial.named[0].line)]
     wrong = [trial for trial in trials if any(each.rank != trial.pace.rank for each in trial.named)]

@@ -71,6 +71,7 @@ def test_a_dry_run_checks_the_job_and_prints_its_manifests(capsys):
 
 SENDS_METRICS = """
 from airflow_mpi_provider._airflow.compat.metrics import VERSION, Stats, send_metrics
+from airflow_mpi_provider.agent.measures import Usage
 from airflow_mpi_provider.job.stored.tracking import TaskKey
 from tests.support.statuses import status
 if VERSION == (3, 2):  # Its task runner does this.
@@ -80,7 +81,8 @@ if VERSION >= (3, 4):
     from airflow.sdk.observability import stats
     from airflow.sdk.observability.metrics.stats_utils import get_stats_factory
     stats.initialize(factory=get_stats_factory(), export_legacy_names=True)
-send_metrics(TaskKey(dag_id="d", task_id="t", run_id="r"), status(state="Succeeded", goodput=0.75))
+outcome = status(state="Succeeded", goodput=0.75, usage=Usage(1, 5400, 9000, 4096, 100, 90, 8192))
+send_metrics(TaskKey(dag_id="d", task_id="t", run_id="r"), outcome)
 """
 
 
@@ -93,7 +95,7 @@ def test_a_jobs_figures_reach_statsd():
         subprocess.run([sys.executable, "-c", SENDS_METRICS], env=os.environ | variables, check=True)
 
         received = iter(lambda: server.recv(999).decode(), None)
-        packets = {each.partition(".mpi.")[2] for each in islice((p for p in received if ".mpi." in p), 5)}
+        packets = {each.partition(".mpi.")[2] for each in islice((p for p in received if ".mpi." in p), 10)}
 
     assert packets == {
         "queue_time:600000.000000|ms",
@@ -101,6 +103,11 @@ def test_a_jobs_figures_reach_statsd():
         "restarts:1|c",
         "gpu_seconds:43200|c",
         "goodput:0.75|g",
+        "cpu_seconds:9000|c",
+        "stragglers:0|g",
+        "peak_memory_bytes:4096|g",
+        "gpu_utilization:90.0|g",
+        "peak_gpu_memory_bytes:8192|g",
     }
 
 

@@ -88,6 +88,15 @@ def test_rank_0_that_saves_now_and_then_is_no_straggler(runner):
 
 
 @pytest.mark.matrix
+def test_a_straggler_is_found_in_steps_that_are_longer_than_a_round_of_samples(runner):
+    program = TRAINS.replace("sleep(0.05)", "sleep(5)").replace("sleep(0.1)", "sleep(1.5)")
+    job = trains(12, slow=0) | {"files": {"/train.py": {"text": program}}}
+    [straggler] = runner.run(**job).result().stragglers
+    assert (straggler.rank, straggler.line) == (0, SLOW_LINE)
+    assert straggler.lost_share == pytest.approx(0.23, abs=0.06)
+
+
+@pytest.mark.matrix
 def test_steps_do_not_count_as_progress_beside_a_progress_pattern(runner):
     outcome = runner.run(**trains(10_000, progress_pattern="starting", time_limits={"stall": 5})).result()
     assert outcome.cause is Cause.STALL_TIMEOUT

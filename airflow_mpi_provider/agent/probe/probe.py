@@ -141,7 +141,8 @@ class Probe:
 
     def _sample(self) -> None:
         stack = short_stack(sys._current_frames()[self._main_thread])
-        self._samples.take(stack, is_overdue=self._pytorch.steps.is_overdue())
+        steps = self._pytorch.steps
+        self._samples.take(stack, steps.current, is_overdue=steps.is_overdue())
         self._pytorch.look_at_trainer()
 
     def report(self) -> None:

@@ -22,7 +22,7 @@ class Samples:
     def __init__(self, thread_id: int) -> None:
         """:param thread_id: the kernel's id of the main thread."""
         self.count = 0
-        self.latest: list[tuple[tuple[tuple[str, int, str], ...], bool, bool]] = []
+        self.latest: list[tuple[tuple[tuple[str, int, str], ...], bool, int, bool]] = []
         """The fields of `system.probe_reports.Sample`."""
         self._state_file = f"/proc/self/task/{thread_id}/stat"
 
@@ -31,10 +31,10 @@ class Samples:
         """The seconds until the next. They vary, so that samples cannot keep time with a program's loop."""
         return _MEAN_SECONDS * (0.5 + self.count * _GOLDEN_RATIO % 1)
 
-    def take(self, stack: tuple[tuple[str, int, str], ...], *, is_overdue: bool) -> None:
+    def take(self, stack: tuple[tuple[str, int, str], ...], step: int, *, is_overdue: bool) -> None:
         # The stack does not show whether a backward pass computes or waits for other ranks' gradients.
         is_computing = _AUTOGRAD in stack[0][0] and self._is_running()
-        self.latest.append((stack, is_computing, is_overdue))
+        self.latest.append((stack, is_computing, step, is_overdue))
         del self.latest[:-_KEPT]
         self.count += 1
 

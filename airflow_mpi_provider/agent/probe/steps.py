@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
 _KEPT_TIMES = 32
-_FEWEST_TIMES = 4
+_FEWEST_TIMES = 3
 _USUAL_SHARE = 0.7
 """This share of all steps counts as usual. It covers both kinds of step where two optimizers take turns."""
 _MARGIN = 1.15
@@ -56,6 +56,11 @@ class Steps:
             lengths = sorted(end - start for start, end in zip(times, times[1:]))
             self._usual_seconds = _MARGIN * lengths[int(_USUAL_SHARE * (len(lengths) - 1))]
 
+    @property
+    def current(self) -> int:
+        """Tells the current step from others. It is 0 where that is not possible."""
+        return self.count if self.is_exact else 0
+
     def is_overdue(self) -> bool:
         """Whether the current step has taken longer than usual, as when a rank saves or evaluates."""
-        return self.is_exact and self.count > 0 and monotonic() > self.last_at + self._usual_seconds
+        return self.current > 0 and monotonic() > self.last_at + self._usual_seconds

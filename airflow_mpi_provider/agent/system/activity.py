@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import time
-from typing import Callable, Counter, Sequence, Tuple
+from typing import Callable, Counter, NamedTuple, Sequence, Tuple
 
 from .. import hangs
 from ..hangs import Frame
@@ -23,6 +23,40 @@ _ESTIMATE_SECONDS = 600.0
 """The time estimate takes a rate over this long, so that it includes saving and evaluating."""
 _PAUSE_SECONDS = 3.0
 _MAX_LOGGED = 512
+
+
+class _Place(NamedTuple):
+    stack: _Stack
+    is_computing: bool
+
+
+class _UsualSteps:
+    """The samples of whole steps of usual length. Without steps, all samples count."""
+
+    def __init__(self) -> None:
+        self._counted: Counter[_Place] = collections.Counter()
+        self._current: Counter[_Place] = collections.Counter()
+        self._step = 0
+        self._is_overdue = False
+
+    def add(self, sample: Sample, place: _Place) -> None:
+        if sample.step != self._step:
+            self._counted.update(self._current)
+            self._current.clear()
+            self._step = sample.step
+            self._is_overdue = False
+        self._is_overdue |= sample.is_overdue
+        if self._is_overdue:
+            self._current.clear()
+        elif sample.step:
+            self._current[place] += 1
+        else:
+            self._counted[place] += 1
+
+    def take(self) -> Counter[_Place]:
+        counted = self._counted
+        self._counted = collections.Counter()
+        return counted
 
 
 class Rate:
@@ -54,8 +88,9 @@ class Activity:
     def __init__(self, frames_of: Callable[[_Stack], Sequence[Frame]]) -> None:
         self._frames_of = frames_of
         self._sample_count = 0
-        self._new_samples: Counter[Sample] = collections.Counter()
-        self._weights: dict[Sample, float] = {}
+        self._new_samples: Counter[_Place] = collections.Counter()
+        self._usual_steps = _UsualSteps()
+        self._weights: dict[_Place, float] = {}
         self._weighed_at = time.monotonic()
         self._collectives = 0
         self._rate = Rate(_RATE_SECONDS)
@@ -68,8 +103,11 @@ class Activity:
     def add(self, report: Report) -> None:
         new = report.sample_count - self._sample_count
         self._sample_count = report.sample_count
-        if new > 0:
-            self._new_samples.update(Sample(*each) for each in report.samples[-new:])
+        for fields in report.samples[-new:] if new > 0 else ():
+            sample = Sample(*fields)
+            place = _Place(sample.stack, sample.is_computing)
+            self._new_samples[place] += 1
+            self._usual_steps.add(sample, place)
         self._rate.add(report.stepped_at, report.steps)
         if report.trainer:
             self._add_trainer(Trainer(*report.trainer))
@@ -90,7 +128,7 @@ class Activity:
         return TrainerReading(rank, trainer.step, trainer.total, self._trainer_rate.per_second, logged)
 
     def take(self, report: Report, usage: RankReading, *, has_printed: bool) -> RankReading:
-        """The rank's reading with what its probe shows. Each sample is in the profile of one reading."""
+        """The rank's reading with what its probe shows. No sample is in the profiles of two readings."""
         profile = self._profile(report, has_printed)
         self._weigh()
         frames = self._frames_of(self._usual_stack()) if self._weights else ()
@@ -103,22 +141,20 @@ class Activity:
             profile=profile,
         )
 
-    def _waits(self, sample: Sample) -> bool:
-        return not sample.is_computing and hangs.may_wait(self._frames_of(sample.stack[:1]))
+    def _waits(self, place: _Place) -> bool:
+        return not place.is_computing and hangs.may_wait(self._frames_of(place.stack[:1]))
 
-    def _line(self, sample: Sample) -> str:
-        return hangs.own_frame(self._frames_of(sample.stack)).short_place
+    def _line(self, place: _Place) -> str:
+        return hangs.own_frame(self._frames_of(place.stack)).short_place
 
     def _profile(self, report: Report, has_printed: bool) -> Profile:
         waiting = 0
         working: Counter[str] = collections.Counter()
-        for sample, count in self._new_samples.items():
-            if sample.is_overdue:
-                continue
-            if self._waits(sample):
+        for place, count in self._usual_steps.take().items():
+            if self._waits(place):
                 waiting += count
             else:
-                working[self._line(sample)] += count
+                working[self._line(place)] += count
         collectives = sum(report.collectives.values())
         has_moved = has_printed or bool(working) or collectives != self._collectives
         self._collectives = collectives
@@ -136,24 +172,24 @@ class Activity:
             return
         factor = math.pow(0.5, (time.monotonic() - self._weighed_at) / _HALF_LIFE_SECONDS)
         self._weighed_at = time.monotonic()
-        weights = {sample: weight * factor for sample, weight in self._weights.items()}
-        for sample, count in self._new_samples.items():
-            weights[sample] = weights.get(sample, 0) + count
+        weights = {place: weight * factor for place, weight in self._weights.items()}
+        for place, count in self._new_samples.items():
+            weights[place] = weights.get(place, 0) + count
         self._new_samples.clear()
         self._weights = dict(sorted(weights.items(), key=lambda item: -item[1])[:_KEPT_STACKS])
 
     def _usual_stack(self) -> _Stack:
         """The most frequent stack at the user's most frequent line."""
-        lines = {sample: self._line(sample) for sample in self._weights}
+        lines = {place: self._line(place) for place in self._weights}
         by_line = dict.fromkeys(lines.values(), 0.0)
-        for sample, weight in self._weights.items():
-            by_line[lines[sample]] += weight
+        for place, weight in self._weights.items():
+            by_line[lines[place]] += weight
         return max(self._weights, key=lambda each: (by_line[lines[each]], self._weights[each])).stack
 
     def _waiting_share(self) -> float | None:
         if not self._weights:
             return None
-        waiting = sum(weight for sample, weight in self._weights.items() if self._waits(sample))
+        waiting = sum(weight for place, weight in self._weights.items() if self._waits(place))
         return round(waiting / sum(self._weights.values()), 2)
 
     def _steps_per_second(self, report: Report) -> float | None:

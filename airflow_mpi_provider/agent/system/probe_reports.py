@@ -16,8 +16,10 @@ class Sample(NamedTuple):
     """The innermost frame, and then those of the user's own code."""
     is_computing: bool
     """It is in a backward pass, and keeps a processor busy."""
+    step: int
+    """It is 0 unless the process counts its steps."""
     is_overdue: bool
-    """The current step has taken longer than usual."""
+    """That step has taken longer than usual."""
 
 
 class Trainer(NamedTuple):
