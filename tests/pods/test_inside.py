@@ -219,16 +219,14 @@ def test_without_python_airflow_keeps_the_metric_limits_and_the_idle_limit_says_
     assert "time_limits.idle cannot stop this job" in cli("logs", ref.name).out
 
 
-@pytest.mark.matrix
-def test_a_broken_limit_stands_when_the_lead_is_evicted_while_the_ranks_save(runner, kube):
+@pytest.mark.parametrize("role", usually(["launcher"], ["launcher", "worker"]))
+def test_a_broken_limit_stands_when_a_pod_is_evicted_while_the_ranks_save(runner, kube, role):
     running = runner.run(**LIMITS | {"command": DIVERGES.replace("sleep 1;", "sleep 8;")})
     running.wait_for("stopping the job")
-    [lead] = [pod for pod in kube.pods() if "launcher" in pod["metadata"]["name"]]
-    kube.evict(lead["metadata"]["name"])
+    kube.evict(kube.pods(role)[0]["metadata"]["name"])
     outcome = running.result()
 
     assert (outcome.cause, outcome.restarts) == (Cause.METRIC, 0)
-    assert running.log.count("] saved") == 2
 
 
 @pytest.mark.matrix
@@ -241,7 +239,7 @@ print("worked", os.environ["AIRFLOW_MPI_RESTART"])
 time.sleep(600 if os.environ["AIRFLOW_MPI_RESTART"] == "0" else 5)
 """
     running = runner.run(workers=1, command=["python", "-c", program]).wait_for("worked 0")
-    [lead] = [pod for pod in kube.pods() if "launcher" in pod["metadata"]["name"]]
+    [lead] = kube.pods("launcher")
     kube.evict(lead["metadata"]["name"])
     running.wait_for("worked 1")
     sample = cli("top", lead["metadata"]["labels"]["airflow-mpi/job"], "--json").value

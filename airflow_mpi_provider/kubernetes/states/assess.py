@@ -88,12 +88,12 @@ def _with_agents_verdict(snapshot: Snapshot) -> Snapshot:
 def _with_agents_limit(snapshot: Snapshot, verdict: Verdict) -> Verdict:
     """A lead that stops the job at one of these limits exits as if the program had failed.
 
-    So the failure stands, and the job is not run again, even if that pod is gone before anyone looks.
+    A disruption can make a rank fail, but it explains no broken limit, however close the two are in time.
     """
     told = snapshot.agent.verdict if snapshot.agent else None
-    if verdict.cause is not Cause.PROGRAM or told is None or told.cause not in _LIMITS_OF_AGENT:
+    if told is None or told.cause not in _LIMITS_OF_AGENT or verdict.cause in (None, Cause.DELETED):
         return verdict
-    return replace(verdict, cause=_LIMITS_OF_AGENT[told.cause], reason=told.reason)
+    return replace(verdict, state=State.FAILED, cause=_LIMITS_OF_AGENT[told.cause], reason=told.reason)
 
 
 def _is_disrupted_after_failure(snapshot: Snapshot, agent: AgentState, lead: Pod) -> bool:
