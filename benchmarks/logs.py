@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import fleet
+from benchmarks.inspection.readings import summary_line
 from benchmarks.table import Row, figure
 from benchmarks.testbed import Testbed, note
 from benchmarks.triggerer import Sample, Triggerer, triggerer
@@ -18,6 +19,8 @@ _LINE = "epoch 12 step 34567 loss 0.123456 accuracy 0.987654 learning rate 0.000
 _LINE_BYTES = len(_LINE) + 1
 _LINES_PER_STAMP = 100
 _CHAT_PERIOD = 10
+_LINES_PER_SUMMARY = 60 // _CHAT_PERIOD
+"""A lead sends a summary of its ranks each minute. The jobs take turns at that."""
 _SAVE_DELAY = 12
 """A little more than a new trigger waits before it saves its place in the log."""
 
@@ -56,6 +59,8 @@ class Quiet:
         first = await subject.sample()
         for number, job in enumerate([*self.jobs] * rounds, 1):
             subject.logs[job.launcher].write(_LINE)
+            if sum(divmod(number, len(self.jobs))) % _LINES_PER_SUMMARY == 0:
+                subject.logs[job.launcher].write(summary_line(job.launcher))
             await asyncio.sleep(first.at + number * _CHAT_PERIOD / len(self.jobs) - time.monotonic())
         last = await subject.sample()
         await subject.profile("chatter")

@@ -23,5 +23,5 @@ def is_library(path: str) -> bool:
 
 
 def valid_text(text: str) -> str:
-    """A file's name can hold surrogates, which would make the agent's events invalid JSON."""
+    """A name can hold surrogates, which would make the agent's events invalid JSON."""
     return text.encode(errors="backslashreplace").decode()

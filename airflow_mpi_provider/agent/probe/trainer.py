@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
+from . import valid_text
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
@@ -64,7 +66,7 @@ class Trainer:
 
 def _numbers(entry: dict[Any, Any]) -> dict[str, float]:
     numbers = [
-        (str(name)[:_LONGEST_NAME], float(value))
+        (valid_text(str(name))[:_LONGEST_NAME], float(value))
         for name, value in list(entry.items())
         if isinstance(value, (int, float)) and name != "step"
     ]

@@ -48,7 +48,7 @@ class Source:
         """:param secret_files: without them, every line counts as secret."""
         frames = []
         for path, number, function in stack:
-            text = next(itertools.islice(self._lines(path), number - 1, None), "") if number else ""
+            text = next(itertools.islice(self._lines(path), number - 1, None), "") if number > 0 else ""
             is_secret = secret_files is None or secret_files.hold(text, self._lines(path))
             frames.append(Frame(path, number, function, text.strip()[:_MAX_TEXT], is_secret))
         return frames
@@ -85,7 +85,9 @@ class KnownLines:
                 self._frames.clear()
             self._secret_files = self._secret_files or SecretFiles(self._secret_mounts)
             [frame] = source.frames([line], self._secret_files)
-            self._frames[key] = frame._replace(path=valid_text(frame.path))
+            self._frames[key] = frame._replace(
+                path=valid_text(frame.path), function=valid_text(frame.function)
+            )
         return self._frames[key]
 
 
