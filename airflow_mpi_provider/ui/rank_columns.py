@@ -19,9 +19,13 @@ class Column(NamedTuple):
         return "\N{EN DASH}" if value is None else self.words(value)
 
 
+def _rate_while_running(rank: Rank) -> float | None:
+    return rank.steps_per_second if rank.is_running else None
+
+
 _STEP_COLUMNS = (
     Column("Steps", "Optimizer steps since the rank started", lambda rank: rank.steps, words.value),
-    Column("Steps/s", "Optimizer steps a second", lambda rank: rank.steps_per_second, words.rate),
+    Column("Steps/s", "Optimizer steps a second", _rate_while_running, words.rate),
 )
 _COLUMNS = (
     Column(

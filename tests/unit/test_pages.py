@@ -316,6 +316,12 @@ def test_measurements_stay_and_the_estimate_goes_when_the_ranks_do_not_train(wat
     assert "min left" not in listed(entry)
 
 
+def test_a_rank_that_has_ended_has_steps_but_no_rate():
+    ended = Rank(0, "pod", is_running=False, steps=9, steps_per_second=0)
+    html = tab(Entry(TASK, True, status(overview=Overview(BEGUN + 6000, 1, (ended,)))))
+    assert text_of(html, "ranks").endswith("Rank Pod Steps 0 pod ended 9")
+
+
 def test_an_estimate_that_has_run_out_is_not_shown():
     assert Entry(TASK, True, status(**measured())).seconds_left(BEGUN + 6000 + 4081) is None
 
