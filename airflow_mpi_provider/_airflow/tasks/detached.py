@@ -5,6 +5,7 @@ cluster can take longer than that. So the work is done by a new process, outside
 """
 
 import asyncio
+import contextlib
 import os
 import pickle
 import signal
@@ -21,8 +22,13 @@ _MAX_SECONDS = 50
 """How long the process may run. It inherits the task's output, for which Airflow waits a minute."""
 
 
-def run_detached(config: ClusterConfig, work: Callable[[Cluster], Awaitable[None]]) -> bool:
-    """Whether the work succeeded. It must be picklable, and must not call Airflow."""
+def run_detached(
+    config: ClusterConfig, work: Callable[[Cluster], Awaitable[None]], meanwhile: Callable[[], None]
+) -> bool:
+    """Whether the work succeeded. It must be picklable, and must not call Airflow.
+
+    :param meanwhile: is called in this process, as soon as the other one no longer depends on it.
+    """
     try:
         process = subprocess.Popen(
             [sys.executable, "-m", __name__],
@@ -33,8 +39,11 @@ def run_detached(config: ClusterConfig, work: Callable[[Cluster], Awaitable[None
     except OSError:
         return False
     # The configuration may hold credentials, so it is not among the arguments.
-    process.communicate(pickle.dumps((config, work)))
-    return process.returncode == 0
+    assert process.stdin is not None
+    with contextlib.suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(pickle.dumps((config, work)))
+    meanwhile()
+    return process.wait() == 0
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ class OperatorRun(TaskRun):
     _pods_may_remain = False
     """Whether the job was left running on purpose, or could not be cleaned."""
     _redaction: Redact | None = None
+    _is_try_kept = False
 
     def __init__(
         self,
@@ -145,10 +146,15 @@ class OperatorRun(TaskRun):
             if records:
                 self.push_for_page(xcom.TRIES, {"version": 1, "tries": records})
 
+    def while_job_stops(self) -> None:
+        if self.loop.killed:
+            self._keep_try()
+
     def _keep_try(self, error: TaskError | None = None) -> None:
         """Store what the page shows of this try, which is about to end."""
-        if not try_records.ARE_NEEDED:
+        if self._is_try_kept or not try_records.ARE_NEEDED:
             return
+        self._is_try_kept = True
         with self.updating_page():
             status = self.shown or xcom.shown_status(self.key)
             record = EarlierTry(

@@ -71,6 +71,9 @@ class TaskRun:
     def after_try(self, retrying: bool) -> None:
         """Called once Airflow has decided how the try ends, which may depend on a ``retry_policy``."""
 
+    def while_job_stops(self) -> None:
+        """Called while another process stops the job. This one may be ended before that has finished."""
+
     def reporter(self, *, get_logs: bool) -> Reporter:
         async def publish(status: Status) -> None:
             self.loop.call_on_main_thread(lambda: self.show(status))
@@ -140,7 +143,7 @@ class TaskRun:
         """Like `on_cluster`, for what must be done though Airflow will soon end this process."""
         config = self._config(conn_id)
         process_ends_soon = self.loop.killed or self._try_ended
-        if process_ends_soon and run_detached(config, work):
+        if process_ends_soon and run_detached(config, work, self.while_job_stops):
             return
         # The task's own loop thread cancels all work once the task has been killed.
         LoopThread().run(with_cluster(config, work))
