@@ -22,7 +22,7 @@ from benchmarks.testbed import Settings, note
 
 _PROGRAM = "pace_program.py"
 _JOBS = 50
-_AT_ONCE = 5
+_AT_ONCE = 6
 _GOAL_SECONDS = 60
 _EVEN_SECONDS = 75
 _PLACES = ("dataset", "forward", "backward", "optimizer", "logging", "everywhere")
