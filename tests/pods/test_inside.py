@@ -179,9 +179,7 @@ time.sleep(600)
     job = {"workers": 2, "command": ["python", "-c", program], "resources_per_worker": {"memory": "450Mi"}}
     outcome = runner.run(**job).result()
 
-    expected = (
-        r"Rank 1 .* limit is 450Mi; the rank had held 4[012]\dMi, and the pod had held up to 4[0-4]\dMi"
-    )
+    expected = r"Rank 1 .* rank had held 4[012]\dMi, and the pod had held up to 4[0-4]\dMi; .* limit is 450Mi"
     assert re.search(expected, outcome.report.headline), outcome.report.headline
     assert 400 * MIB < outcome.usage.peak_memory_bytes < 450 * MIB
 

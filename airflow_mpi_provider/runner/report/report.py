@@ -284,12 +284,12 @@ def _reason(
         return (f": {quoted} ({known[0].cause})", known[0].advice) if known else (f": {quoted}", None)
     held = _held(pod, culprit, account)
     if culprit.signal == culprits.SIGKILL and pod and pod.memory_limit:
-        return f", most likely for lack of memory{_limit(pod)}{held}", known_errors.MORE_MEMORY
+        return f", most likely for lack of memory{_limit(pod, held)}", known_errors.MORE_MEMORY
     if culprit.signal == culprits.SIGKILL and pod and not pod.uid:
-        return f", most likely for lack of memory{held}", known_errors.MORE_MEMORY
+        return f", most likely for lack of memory{_after(held)}", known_errors.MORE_MEMORY
     if culprit.signal == culprits.SIGKILL:
         reason = "; the pod has no memory limit and was not OOMKilled, so the sender is not known"
-        return reason + held, known_errors.KILLED_WITHOUT_LIMIT
+        return reason + _after(held), known_errors.KILLED_WITHOUT_LIMIT
 
     if known := _known_in_last_output(culprit, account, notes, is_container=is_container):
         error, line = known
@@ -328,7 +328,7 @@ def _out_of_memory(snapshot: Snapshot, failed: Pod, account: Account) -> _Findin
             subject = f"Container {container.name}" if is_container else _subject(culprit, pod)
             headline = (
                 f"{subject}{_place(pod, None)} ran out of memory and was OOMKilled "
-                f"with exit code {container.exit_code}{_limit(pod)}{_held(pod, culprit, account)}"
+                f"with exit code {container.exit_code}{_limit(pod, _held(pod, culprit, account))}"
             )
             output = _shown(account.output.of(culprit.rank))
             return _Finding(headline, pod, culprit, output, [known_errors.MORE_MEMORY])
@@ -419,23 +419,24 @@ def _how_it_ended(culprit: Culprit) -> str:
     return f"was killed by signal {culprit.signal} ({details})"
 
 
-def _limit(pod: Pod | None) -> str:
-    if pod is None:
-        return ""
-    return (
-        f": the pod's memory limit is {pod.memory_limit}" if pod.memory_limit else ": no memory limit is set"
-    )
+def _limit(pod: Pod, held: str) -> str:
+    limit = f"the pod's memory limit is {pod.memory_limit}" if pod.memory_limit else "no memory limit is set"
+    return f": {held}; {limit}" if held else f": {limit}"
+
+
+def _after(clause: str) -> str:
+    return f"; {clause}" if clause else ""
 
 
 def _held(pod: Pod | None, culprit: Culprit, account: Account) -> str:
-    """The end of a headline, with the memory that the agent has measured."""
+    """A clause with the memory that the agent has measured, if it has."""
     of_pod = account.memory_peaks.get(pod.name) if pod else None
     parts = []
     if culprit.memory_bytes:
         parts.append(f"the rank had held {units.size(culprit.memory_bytes)}")
     if of_pod:
         parts.append(f"the pod had held up to {units.size(of_pod)}")
-    return f"; {', and '.join(parts)}" if parts else ""
+    return ", and ".join(parts)
 
 
 def _quote(line: str) -> str:
