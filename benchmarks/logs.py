@@ -59,7 +59,8 @@ class Quiet:
         first = await subject.sample()
         for number, job in enumerate([*self.jobs] * rounds, 1):
             subject.logs[job.launcher].write(_LINE)
-            if sum(divmod(number, len(self.jobs))) % _LINES_PER_SUMMARY == 0:
+            past_rounds, place_in_round = divmod(number, len(self.jobs))
+            if (past_rounds + place_in_round) % _LINES_PER_SUMMARY == 0:
                 subject.logs[job.launcher].write(summary_line(job.launcher))
             await asyncio.sleep(first.at + number * _CHAT_PERIOD / len(self.jobs) - time.monotonic())
         last = await subject.sample()

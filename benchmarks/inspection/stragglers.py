@@ -22,6 +22,8 @@ from benchmarks.testbed import Settings, note
 
 _PROGRAM = "pace_program.py"
 _JOBS = 50
+_FIRST_SLOW_SEED = 300
+"""The rule for stragglers was not tuned to the jobs from this seed on."""
 _AT_ONCE = 6
 _GOAL_SECONDS = 60
 _EVEN_SECONDS = 75
@@ -151,9 +153,8 @@ async def _trials(settings: Settings, paces: Sequence[_Pace], *, is_busy: bool =
 
 async def stragglers(settings: Settings) -> AsyncIterator[Row]:
     count = settings.size(_JOBS)
-    trials = await _trials(
-        settings, [_Pace.from_seed(seed, is_even=False) for seed in range(300, 300 + count)]
-    )
+    seeds = range(_FIRST_SLOW_SEED, _FIRST_SLOW_SEED + count)
+    trials = await _trials(settings, [_Pace.from_seed(seed, is_even=False) for seed in seeds])
     right = [trial for trial in trials if trial.is_right]
     with_line = [trial for trial in right if trial.pace.is_right_line(trial.named[0].line)]
     wrong = [trial for trial in trials if any(each.rank != trial.pace.rank for each in trial.named)]

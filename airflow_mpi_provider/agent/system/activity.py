@@ -103,7 +103,8 @@ class Activity:
     def add(self, report: Report) -> None:
         new = report.sample_count - self._sample_count
         self._sample_count = report.sample_count
-        for fields in report.samples[-new:] if new > 0 else ():
+        new_samples = report.samples[-new:] if new > 0 else ()
+        for fields in new_samples:
             sample = Sample(*fields)
             place = _Place(sample.stack, sample.is_computing)
             self._new_samples[place] += 1
