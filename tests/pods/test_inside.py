@@ -218,13 +218,20 @@ def test_without_python_airflow_keeps_the_metric_limits_and_the_idle_limit_says_
 
 
 @pytest.mark.parametrize("role", usually(["launcher"], ["launcher", "worker"]))
-def test_a_broken_limit_stands_when_a_pod_is_evicted_while_the_ranks_save(runner, kube, role):
-    running = runner.run(**LIMITS | {"command": DIVERGES.replace("sleep 1;", "sleep 8;")})
+def test_a_broken_limit_stands_when_a_pod_is_evicted_while_the_ranks_save(runner, kube, tmp_path, role):
+    saved = tmp_path / "saved"
+    saved.mkdir()
+    command = DIVERGES.replace("sleep 1;", "sleep 8; touch /saved/$OMPI_COMM_WORLD_RANK;")
+    running = runner.run(**LIMITS | {"command": command, "mounts": {"/saved": {"host_path": str(saved)}}})
     running.wait_for("stopping the job")
     kube.evict(kube.pods(role)[0]["metadata"]["name"])
     outcome = running.result()
 
     assert (outcome.cause, outcome.restarts) == (Cause.METRIC, 0)
+    wait_for(lambda: sorted(file.name for file in saved.iterdir()) == ["0", "1"], "both ranks to save")
+    # What the ranks print after the lead's eviction does not reach the task's log.
+    if role == "worker":
+        assert running.log.count("] saved") == 2
 
 
 @pytest.mark.matrix
