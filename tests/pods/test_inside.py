@@ -229,7 +229,7 @@ def test_a_broken_limit_stands_when_a_pod_is_evicted_while_the_ranks_save(runner
 
     assert (outcome.cause, outcome.restarts) == (Cause.METRIC, 0)
     wait_for(lambda: sorted(file.name for file in saved.iterdir()) == ["0", "1"], "both ranks to save")
-    # What the ranks print after the lead's eviction does not reach the task's log.
+    # The lead's eviction has the failure recorded at once, and the log is read only up to then.
     if role == "worker":
         assert running.log.count("] saved") == 2
 
