@@ -130,6 +130,14 @@ FAILURES = {
         job(exited(LAUNCHER, 143, 50, "worker-lost w"), W0, exited(W1, 137, 51, reason="OOMKilled")),
         f"{W1.name} exited with code 137 (OOMKilled)",
     ),
+    "two workers fail in one second, and their Job deletes one with its log": (
+        job(LAUNCHER, deleted(exited(W0, 1, 50), 52), exited(W1, 1, 50)),
+        f"{W1.name} exited with code 1",
+    ),
+    "the worker that their Job deletes had failed first": (
+        job(LAUNCHER, deleted(exited(W0, 1, 49), 52), exited(W1, 1, 50)),
+        f"{W0.name} exited with code 1",
+    ),
     "an init container fails": (
         job(replace(pending("launcher"), init=(Container("code", "terminated", exit_code=128),))),
         "init container code of launcher pod",

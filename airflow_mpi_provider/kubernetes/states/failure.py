@@ -107,11 +107,14 @@ def _other_pod_failed_before_lead(job: _Job) -> Verdict | None:
     """A worker's failure makes the launcher fail too, and their timestamps can be in either order."""
     lead = job.snapshot.lead
     latest = job.failed_at + disruption.SIMULTANEOUS
-    for pod in job.failed_pods:
-        was_told_to_stop = pod.main.message == agent_events.TERMINATED
-        if pod is not lead and not was_told_to_stop and exits.ended_at(pod) <= latest:
-            return _pod_failure(pod)
-    return None
+    others = [pod for pod in job.failed_pods if pod is not lead and exits.ended_at(pod) <= latest]
+    unprompted = [pod for pod in others if pod.main.message != agent_events.TERMINATED]
+    if not unprompted:
+        return None
+    # A Job that fails deletes the pods whose end it has not yet heard of, and their logs go with them.
+    # So of the pods that failed in the same second, one that stays is blamed.
+    first = min(unprompted, key=lambda pod: (exits.ended_at(pod), pod.gone or pod.deleted_at is not None))
+    return _pod_failure(first)
 
 
 def _pod_was_stopped_or_lost(job: _Job) -> Verdict | None:
