@@ -113,7 +113,7 @@ def _other_pod_failed_before_lead(job: _Job) -> Verdict | None:
         return None
     # A Job that fails deletes the pods whose end it has not yet heard of, and their logs go with them.
     # So of the pods that failed in the same second, one that stays is blamed.
-    first = min(unprompted, key=lambda pod: (exits.ended_at(pod), pod.gone or pod.deleted_at is not None))
+    first = min(unprompted, key=lambda pod: (exits.ended_at(pod), pod.deleted_at is not None))
     return _pod_failure(first)
 
 
