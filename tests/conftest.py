@@ -4,6 +4,7 @@ pytest_plugins = [
     "tests.support.session",
     "tests.support.servers",
     "tests.support.jobs",
+    "tests.support.gate",
     "tests.support.runs",
     "tests.support.release",
     "tests.support.loopback",

@@ -37,11 +37,9 @@ async def finalize(
     if snapshot.root is None or snapshot.root.deleting:
         return outcome
     deletion_seconds = 0 if no_wait else _DELETION_SECONDS
-    keep = snapshot.record.limits.keep
-    if outcome.will_restart:
-        keep = max(keep, _KEEP_FOR_RESTART)
+    keep = _keep(snapshot, outcome)
     if ref.ours:
-        outcome = snapshot.outcome or await backend.record(outcome, keep)
+        outcome = await record(backend, snapshot, outcome)
         if cleanup.must_delete(outcome, snapshot):
             await backend.delete(ref)
             await _wait_until_deleted(backend, snapshot, deletion_seconds)
@@ -57,6 +55,16 @@ async def finalize(
         except ClusterError as error:
             log.warning("Job %s has no time to live, and stays until it is deleted. %s", ref.name, error)
     return outcome
+
+
+async def record(backend: Backend, snapshot: Snapshot, outcome: Outcome) -> Outcome:
+    """Store the outcome on the job, and return the one that stands."""
+    return snapshot.outcome or await backend.record(outcome, _keep(snapshot, outcome))
+
+
+def _keep(snapshot: Snapshot, outcome: Outcome) -> float:
+    keep = snapshot.record.limits.keep
+    return max(keep, _KEEP_FOR_RESTART) if outcome.will_restart else keep
 
 
 async def stop(backend: Backend, ref: JobRef, *, stop_kept_pods: bool = False) -> None:

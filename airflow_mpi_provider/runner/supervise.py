@@ -13,11 +13,12 @@ from airflow_mpi_provider.exceptions import ClusterError, JobTimeoutError
 from airflow_mpi_provider.job.stored.status import Cause, FailureReport, JobRef, Outcome, State, Status
 from airflow_mpi_provider.job.stored.tracking import Record
 from airflow_mpi_provider.kubernetes.states import nodes
-from airflow_mpi_provider.kubernetes.states.assess import Timers, assess
+from airflow_mpi_provider.kubernetes.states.assess import Timers, assess, ranks_still_save
 from airflow_mpi_provider.kubernetes.states.disruption import may_have_lost_a_node
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot, Verdict
 from airflow_mpi_provider.runner.backend import Backend, Observation
 from airflow_mpi_provider.runner.diagnose import diagnose_failure, printed_exception
+from airflow_mpi_provider.runner.finalize import record
 from airflow_mpi_provider.runner.logs import format_1
 from airflow_mpi_provider.runner.logs.reader import JobLogs
 from airflow_mpi_provider.runner.repairs import Repairs
@@ -29,6 +30,8 @@ _RECHECK_SECONDS = 3.0
 """Seconds until a verdict that could not be confirmed is looked at again."""
 _PAST_DEADLINE = 20.0
 """Seconds past the deadline for which an unreachable cluster is waited for."""
+_PAST_GRACE = 15.0
+"""Seconds past its grace period for which a lead whose ranks save is waited for."""
 _SAVING = 5.0
 _REREAD_BYTES = 2 * 1024 * 1024
 _REREAD_SECONDS = 3600.0
@@ -41,7 +44,7 @@ async def supervise(
 ) -> Outcome:
     """Wait until the job has ended and its logs are read.
 
-    The job is left as it is: `finalize` comes next.
+    The job's pods are left as they are: `finalize` comes next.
 
     :param deadline: Unix time, on this machine's clock, at which the job has failed.
     :raises ClusterError: if the job cannot be watched.
@@ -104,10 +107,41 @@ class _Supervisor:
                 self._report_connection_error(observation)
                 if snapshot := observation.snapshot():
                     if outcome := await self._judge(snapshot, fresh=False):
-                        return outcome
+                        return await self._read_while_ranks_save(outcome, observation)
                     if len(snapshot.pods) > 50:
                         await asyncio.sleep(len(snapshot.pods) / _PODS_PER_SECOND)
                 await self._sleep()
+
+    async def _read_while_ranks_save(self, outcome: Outcome, observation: Observation) -> Outcome:
+        """The outcome is stored first, since an evicted lead takes the evidence of the failure with it."""
+        assert self._latest is not None
+        snapshot = self._logs.informed(self._latest[0])
+        if not self._reporter.output or not ranks_still_save(snapshot):
+            return outcome
+        with contextlib.suppress(ClusterError):  # `finalize` tries again, and reports the error.
+            outcome = await record(self._backend, snapshot, outcome)
+        self._reporter.info(f"Job {self._ref.name}: its ranks are still saving; waiting for their output.")
+        began_at = self._backend.now()
+        while (seconds := self._time_left_to_save(snapshot, began_at)) > 0:
+            self._logs.update(snapshot, follow=True)
+            with contextlib.suppress(asyncio.TimeoutError):
+                async with _python.timeout(seconds):
+                    await self._wake.wait()
+            self._wake.clear()
+            snapshot = self._logs.informed(observation.snapshot() or snapshot)
+        self._logs.abandon(nodes.silent_nodes(snapshot, self._latest[1]))
+        await self._logs.read_to_end(snapshot)
+        self._logs.warn_of_unread_output(snapshot)
+        return outcome
+
+    def _time_left_to_save(self, snapshot: Snapshot, began_at: float) -> float:
+        lead = snapshot.lead
+        if lead is None or not ranks_still_save(snapshot):
+            return 0
+        # A forced deletion shortens the grace period, though the kubelet may let the container run on.
+        due = (lead.deleted_at or began_at) + lead.grace_seconds + _PAST_GRACE
+        seconds = due - self._backend.now()
+        return min(seconds, self._deadline - time.time()) if self._deadline else seconds
 
     async def close(self) -> None:
         if self._latest is not None:

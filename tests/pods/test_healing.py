@@ -6,6 +6,7 @@ import time
 import pytest
 
 from airflow_mpi_provider.job.stored import tracking
+from tests.support.gate import WAIT_IN_PYTHON
 from tests.support.jobs import IMAGE
 from tests.support.kube import wait_for
 
@@ -83,12 +84,13 @@ def test_an_evicted_worker_is_replaced_and_one_budget_covers_every_restart(runne
 
 
 @pytest.mark.parametrize("image", [IMAGE, pytest.param("airflow-mpi-nopython:dev", marks=pytest.mark.matrix)])
-def test_a_worker_that_was_replaced_before_the_start_does_not_excuse_a_bug(runner, kube, image):
-    slow = {"spec": {"initContainers": [{"name": "slow", "image": IMAGE, "command": ["sleep", "4"]}]}}
-    running = runner.run(image=image, command="sleep 2; exit 7", worker={"template": slow})
+def test_a_worker_that_was_replaced_before_the_start_does_not_excuse_a_bug(runner, kube, gate, image):
+    running = runner.run(image=image, command="sleep 2; exit 7", worker={"template": gate.template})
     (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])
 
     kube.evict(worker["metadata"]["name"])
+    wait_for(lambda: not kube.get("pods", worker["metadata"]["name"]), "the worker to go")
+    gate.open()
 
     outcome = running.result()
     assert (outcome.state, outcome.restarts, outcome.will_restart) == ("Failed", 0, False)
@@ -166,11 +168,9 @@ def node_of(kube, name):
         pytest.param("launcher", "ssh", marks=pytest.mark.matrix),
     ],
 )
-def test_a_job_survives_a_dead_node_and_its_return(runner, kube, nodes, tmp_path, role, transport):
-    (go := tmp_path / "go").mkdir()
-    waits = "while not os.listdir('/go'): time.sleep(0.2)"
-    job = faulty(WAIT, waits, transport=transport, **on_further_nodes(nodes, role))
-    running = runner.run(**job, mounts={"/go": {"host_path": str(go)}}).wait_for("run 0 began")
+def test_a_job_survives_a_dead_node_and_its_return(runner, kube, nodes, gate, role, transport):
+    job = faulty(WAIT, WAIT_IN_PYTHON, transport=transport, **on_further_nodes(nodes, role))
+    running = runner.run(**job, mounts=gate.mounts).wait_for("run 0 began")
     launcher, lost = names(kube, "launcher"), node_of(kube, names(kube, role)[-1])
 
     nodes.cut(lost)
@@ -182,7 +182,7 @@ def test_a_job_survives_a_dead_node_and_its_return(runner, kube, nodes, tmp_path
     wait_for(
         lambda: not any("deletionTimestamp" in pod["metadata"] for pod in kube.pods()), "the old pods to go"
     )
-    (go / "now").touch()
+    gate.open()
     outcome = running.result()
     assert (outcome.state, outcome.restarts, outcome.avoid_nodes) == ("Succeeded", 1, (lost,))
     assert lost not in [node for _, node, _ in outcome.result]

@@ -217,23 +217,6 @@ def test_without_python_airflow_keeps_the_metric_limits_and_the_idle_limit_says_
     assert "time_limits.idle cannot stop this job" in cli("logs", ref.name).out
 
 
-@pytest.mark.parametrize("role", usually(["launcher"], ["launcher", "worker"]))
-def test_a_broken_limit_stands_when_a_pod_is_evicted_while_the_ranks_save(runner, kube, tmp_path, role):
-    saved = tmp_path / "saved"
-    saved.mkdir()
-    command = DIVERGES.replace("sleep 1;", "sleep 8; touch /saved/$OMPI_COMM_WORLD_RANK;")
-    running = runner.run(**LIMITS | {"command": command, "mounts": {"/saved": {"host_path": str(saved)}}})
-    running.wait_for("stopping the job")
-    kube.evict(kube.pods(role)[0]["metadata"]["name"])
-    outcome = running.result()
-
-    assert (outcome.cause, outcome.restarts) == (Cause.METRIC, 0)
-    wait_for(lambda: sorted(file.name for file in saved.iterdir()) == ["0", "1"], "both ranks to save")
-    # The lead's eviction has the failure recorded at once, and the log is read only up to then.
-    if role == "worker":
-        assert running.log.count("] saved") == 2
-
-
 @pytest.mark.matrix
 def test_the_usage_and_top_go_on_through_a_new_lead(runner, kube, cli):
     program = """

@@ -128,12 +128,13 @@ def test_a_pod_that_is_deleted_before_it_starts_is_a_disruption(
 
 
 @pytest.mark.parametrize("image", [IMAGE, pytest.param("airflow-mpi-nopython:dev", marks=pytest.mark.matrix)])
-def test_a_worker_that_is_deleted_before_it_starts_is_replaced_without_a_restart(runner, kube, image):
-    slow = {"spec": {"initContainers": [{"name": "slow", "image": IMAGE, "command": ["sleep", "4"]}]}}
-    running = runner.run(image=image, worker={"template": slow, "termination_grace_period": 1})
+def test_a_worker_that_is_deleted_before_it_starts_is_replaced_without_a_restart(runner, kube, gate, image):
+    running = runner.run(image=image, worker={"template": gate.template, "termination_grace_period": 1})
     (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])
 
     kube.delete("pods", worker["metadata"]["name"])
+    wait_for(lambda: not kube.get("pods", worker["metadata"]["name"]), "the worker to go")
+    gate.open()
 
     outcome = running.result()
     assert (outcome.state, outcome.restarts) == ("Succeeded", 0)

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.pods.test_healing import WAIT, faulty, names
+from tests.support.gate import WAIT_IN_PYTHON
 from tests.support.kube import wait_for
 from tests.support.manifests import mpi_job, pytorch_job, role
 
@@ -86,7 +87,7 @@ def test_nothing_of_ours_needs_the_users_path(run_job, image):
     assert "$PATH:/opt/bin\n" in run.log
 
 
-UPLOADS = """
+UPLOADS = f"""
 import os, time
 if "RANK" not in os.environ:
     from mpi4py import MPI
@@ -95,6 +96,7 @@ if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("RANK")) == "0":
     time.sleep(3)
     print("uploading")
     time.sleep(12)
+    {WAIT_IN_PYTHON}
     print("::result::1")
 """
 
@@ -109,20 +111,23 @@ if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("RANK")) == "0":
         pytest.param({"transport": "ssh"}, marks=pytest.mark.matrix),
     ],
 )
-def test_a_worker_whose_ranks_have_succeeded_may_be_evicted(runner, kube, job):
-    running = runner.run(**{"command": ["python", "-c", UPLOADS], "workers": 2} | job).wait_for("uploading")
+def test_a_worker_whose_ranks_have_succeeded_may_be_evicted(runner, kube, gate, job):
+    uploads = {"command": ["python", "-c", UPLOADS], "workers": 2, "mounts": gate.mounts}
+    running = runner.run(**uploads | job).wait_for("uploading")
 
     kube.evict(names(kube)[-1])
+    running.wait_for("the job goes on")
+    gate.open()
 
     outcome = running.result()
     assert (outcome.state, outcome.restarts, outcome.result) == ("Succeeded", 0, 1)
-    assert "the job goes on" in running.log
 
 
-SAVES = """
+SAVES = f"""
 import os, signal, sys, time
 def save(*_):
     time.sleep(12)
+    {WAIT_IN_PYTHON}
     print("saved")
     sys.exit(0)
 signal.signal(signal.SIGTERM, save)
@@ -143,8 +148,10 @@ if os.environ["AIRFLOW_MPI_RESTART"] == "0":
         pytest.param("mpi", "uncorrectable ECC error", marks=pytest.mark.matrix),
     ],
 )
-def test_a_rank_that_handles_sigterm_has_the_grace_period_before_a_restart(runner, kind, words):
+def test_a_rank_that_handles_sigterm_has_the_grace_period_before_a_restart(runner, gate, kind, words):
+    gate.open()
     job = {
+        "mounts": gate.mounts,
         "kind": kind,
         "workers": 2,
         "restart_on": [42, "hardware"],
@@ -230,14 +237,17 @@ def test_a_pod_with_a_rank_that_sigkill_does_not_end_is_given_up(runner, kube, n
 
 
 @pytest.mark.parametrize("evicted", ["worker", "launcher"])
-def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, kube, evicted):
-    running = runner.run(command=["python", "-c", SAVES, "failed"], workers=2).wait_for("[rank 1] failed")
+def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, kube, gate, evicted):
+    running = runner.run(command=["python", "-c", SAVES, "failed"], workers=2, mounts=gate.mounts)
+    running.wait_for("[rank 1] failed")
     time.sleep(5)
 
     kube.evict(names(kube, evicted)[-1])
+    gate.open()
 
     outcome = running.result()
     assert (outcome.cause, outcome.report.rank, outcome.restarts) == ("program", 1, 0)
+    assert "[rank 0] saved" in running.lines
     wait_for(lambda: not kube.pods(), "the pods to go")
 
 
@@ -245,17 +255,18 @@ def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, ku
     ("restart_on", "state"), [([], "Failed"), pytest.param([42], "Disrupted", marks=pytest.mark.matrix)]
 )
 def test_a_failure_stands_when_the_lead_is_evicted_and_gone_before_anyone_looks(
-    runner, kube, restart_on, state
+    runner, kube, gate, restart_on, state
 ):
     # A lead that is tied to its node has no successor.
     launcher = {"node_name": "sandbox"} if restart_on else {}
-    job = {"workers": 2, "restart_on": restart_on, "launcher": launcher}
+    job = {"workers": 2, "restart_on": restart_on, "launcher": launcher, "mounts": gate.mounts}
     ref = runner.start(command=["python", "-c", SAVES, "failed"], **job)
     lead = kube.wait_for_pods(role="launcher")[0]["metadata"]["name"]
     wait_for(lambda: "failed" in kube.log(lead), "the rank to fail")
     time.sleep(5)
 
     kube.evict(lead)
+    gate.open()
     wait_for(lambda: not kube.pods("launcher"), "the lead to go")
 
     outcome = runner.supervise(ref).result()

@@ -204,7 +204,7 @@ def pod(raw: Json) -> Pod | None:
     limits = main.get("resources", {}).get("limits", {})
     conditions = {condition.type: condition for condition in _conditions(status, created_at)}
     scheduled = conditions.get("PodScheduled")
-    grace = metadata.get("deletionGracePeriodSeconds", 0)
+    grace = metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 0))
     # The deletion timestamp is the end of the grace period.
     grace_ends_at = _time(metadata.get("deletionTimestamp"))
     deleted_at = grace_ends_at - grace if grace_ends_at else None

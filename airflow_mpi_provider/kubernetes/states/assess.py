@@ -11,6 +11,7 @@ from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.job.stored.status import Cause, State
 from airflow_mpi_provider.job.stored.tracking import Limits
 from airflow_mpi_provider.kubernetes.states import healing
+from airflow_mpi_provider.kubernetes.states.nodes import is_marked
 from airflow_mpi_provider.kubernetes.states.pending import pending_verdict, running_since
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject, Pod, Snapshot, Verdict
 from airflow_mpi_provider.kubernetes.states.termination import (
@@ -102,6 +103,17 @@ def _is_disrupted_after_failure(snapshot: Snapshot, agent: AgentState, lead: Pod
         return False
     needed = [lead] if snapshot.record.replaces_workers else snapshot.pods
     return any(pod.disruption or pod.deleted_at for pod in needed if pod.name not in agent.left)
+
+
+def ranks_still_save(snapshot: Snapshot) -> bool:
+    """Whether a disruption has brought the verdict on a failed job forward, while its lead still runs."""
+    agent = snapshot.agent
+    lead = snapshot.lead
+    root = snapshot.root
+    if agent is None or lead is None or root is None or root.deleting:
+        return False
+    is_running = lead.main.state == "running" and not lead.gone and not is_marked(lead)
+    return is_running and agent.phase != events.ENDED and _is_disrupted_after_failure(snapshot, agent, lead)
 
 
 def _end_of_attempt(snapshot: Snapshot, current: Snapshot, now: float) -> Verdict | None:

@@ -80,6 +80,7 @@ class Pod:
     deleted_at: float | None = None
     """When its deletion was asked for."""
     grace_seconds: float = 0
+    """The grace period of its deletion, or the one that a deletion would have."""
     gone: bool = False
     """The pod no longer exists; this is the last that was seen of it."""
     restartable: bool = False

@@ -60,6 +60,8 @@ class JobLogs:
         self._lost_nodes: Collection[str] = ()
         self._inherited = cursors
         self._warnings = 0
+        self._warned_of: list[str] = []
+        """The pods whose missing output has been reported."""
         self._former_leads: list[str] = []
         """Those that have handed over since an earlier reader last looked."""
 
@@ -164,7 +166,9 @@ class JobLogs:
         unread += [name for name in self._former_leads if name not in known]
         if snapshot.lead is None and snapshot.lost_pod:
             unread.append(snapshot.lost_pod)
-        for name in unread[:_MAX_WARNINGS]:
+        newly_unread = [name for name in unread[:_MAX_WARNINGS] if name not in self._warned_of]
+        self._warned_of += newly_unread
+        for name in newly_unread:
             self.reporter.warn(
                 f"The last output of {name} is missing: the pod was lost before its log was read."
             )
