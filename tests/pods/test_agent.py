@@ -171,7 +171,7 @@ else:
     ("job", "metrics"),
     [
         ({"transport": "agent"}, 100),
-        ({"transport": "ssh"}, 100),
+        pytest.param({"transport": "ssh"}, 100, marks=pytest.mark.matrix),
         pytest.param({"transport": "agent"}, 200_000, marks=pytest.mark.matrix),
         pytest.param({"transport": "ssh"}, 200_000, marks=pytest.mark.matrix),
         pytest.param(

@@ -105,7 +105,6 @@ def case(name, job, *values, usual=False):
             job_of('dist.init_process_group("gloo", rank=RANK, world_size=3)'),
             "nobody starts rank 2",
             "workers times slots_per_worker",
-            usual=True,
         ),
         case(
             "an address of the program's own",

@@ -30,6 +30,7 @@ def test_a_torchrun_line(run_job, options):
     assert_trained_together(run_job(training(DDP, f"torchrun {options} /train.py")))
 
 
+@pytest.mark.matrix
 def test_hugging_faces_trainer(run_job):
     assert_trained_together(run_job(training(TRAINER)))
 

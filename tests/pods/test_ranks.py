@@ -48,6 +48,10 @@ IMPLEMENTATIONS = [
     pytest.param("OpenMPI", "openmpi5", id="openmpi5", marks=pytest.mark.matrix),
     pytest.param("Intel", "intel", id="intel", marks=pytest.mark.matrix),
 ]
+USUALLY_OPEN_MPI = [
+    IMPLEMENTATIONS[0],
+    *(pytest.param(*each.values, id=each.id, marks=pytest.mark.matrix) for each in IMPLEMENTATIONS[1:]),
+]
 
 RESTRICTED = {
     "security_context": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
@@ -108,7 +112,7 @@ def test_every_rank_sees_exact_text_and_its_own_container(run_job, backend, mpi)
         assert re.search(rf"\b{rank}\].*hello from {rank}$", run.log, re.MULTILINE)
 
 
-@pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS)
+@pytest.mark.parametrize(("implementation", "image"), USUALLY_OPEN_MPI)
 def test_long_reports_arrive_whole_while_another_rank_prints(run_job, mpi):
     files = {"/app/long.py": {"text": LONG_REPORTS}}
 
@@ -138,7 +142,7 @@ LEAVES_CHILDREN = (
 )
 
 
-@pytest.mark.parametrize(("implementation", "image"), IMPLEMENTATIONS)
+@pytest.mark.parametrize(("implementation", "image"), USUALLY_OPEN_MPI)
 def test_what_ranks_leave_in_the_background_does_not_hold_the_job(run_job, mpi):
     run = run_job({"command": LEAVES_CHILDREN, "workers": 2, "time_limits": {"run": 90}} | mpi)
 

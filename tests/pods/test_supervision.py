@@ -236,7 +236,7 @@ def test_a_pod_with_a_rank_that_sigkill_does_not_end_is_given_up(runner, kube, n
     assert outcome.avoid_nodes == (stuck["spec"]["nodeName"],)
 
 
-@pytest.mark.parametrize("evicted", ["worker", "launcher"])
+@pytest.mark.parametrize("evicted", [pytest.param("worker", marks=pytest.mark.matrix), "launcher"])
 def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, kube, gate, evicted):
     running = runner.run(command=["python", "-c", SAVES, "failed"], workers=2, mounts=gate.mounts)
     running.wait_for("[rank 1] failed")
