@@ -42,8 +42,11 @@ def save(*_):
     print("saved")
     sys.exit()
 signal.signal(signal.SIGTERM, save)
-time.sleep(1)
+ready = os.environ["READY"]
+if rank == 0:
+    open(ready, "w").close()
 if rank == 1:
+    while not os.path.exists(ready): time.sleep(0.1)
     print(sys.argv[1])
 time.sleep(float(sys.argv[2]))
 """
@@ -127,10 +130,13 @@ SPIKE = ("loss 3\nloss 250\nloss 2", {"metric_patterns": {"loss": r"^loss (\S+)"
 
 @pytest.mark.parametrize(("kind", "printed", "params", "finding"), [("mpi", *NAN), ("pytorch", *SPIKE)])
 def test_a_metric_past_its_limit_stops_the_job_for_good_and_the_ranks_save(
-    run_job, kind, printed, params, finding
+    run_job, tmp_path, kind, printed, params, finding
 ):
     limits = {"metric_limits": {"loss": {"max": 100}}, "restart_on": [1, 143, "stall"]}
-    finished = run_job(python(SAVES, printed, 600, kind=kind, **limits, **params), "local")
+    variables = {"READY": str(tmp_path / "ready")}
+    finished = run_job(
+        python(SAVES, printed, 600, kind=kind, env_vars=variables, **limits, **params), "local"
+    )
 
     failure = finished.value["failure"]
     assert (finished.code, failure["cause"], failure["rank"], finished.value["restarts"]) == (
@@ -168,7 +174,7 @@ def gpus(tmp_path, monkeypatch):
 
 
 def on_gpus(gpus, seconds):
-    variables = {"NVIDIA_SMI_STATE": str(gpus.folder)}
+    variables = {"NVIDIA_SMI_STATE": str(gpus.folder), "READY": str(gpus.folder.with_name("ready"))}
     return python(SAVES, "started", seconds, env_vars=variables, time_limits={"idle": 3})
 
 
@@ -187,7 +193,7 @@ def test_the_idle_limit_waits_until_the_last_gpu_has_stopped_working(start_job, 
     ]
     failure = finished.value["failure"]
     assert (finished.code, failure["cause"]) == (1, "idle-timeout"), finished
-    assert "idle for 3 s (time_limits.idle); ranks 0-1 spent the time at train.py:12" in failure["summary"]
+    assert "idle for 3 s (time_limits.idle); ranks 0-1 spent the time at train.py:15" in failure["summary"]
     assert finished.log.count("] saved") == 2
     assert 10 < finished.value["usage"]["gpu_utilization"] < 40
     assert finished.value["usage"]["peak_gpu_memory_bytes"] == 1024 * MIB

@@ -5,12 +5,14 @@ import re
 import pytest
 
 from airflow_mpi_provider.job.stored.status import Cause
+from tests.pods.test_saving_ranks import diverging
 from tests.support.kube import wait_for
 from tests.support.matrix import usually
 
 TORCH = {"kind": "pytorch", "image": "airflow-mpi-torch:dev"}
 MIB = 2**20
 # It prints nothing while it trains. Rank 0 saves in every tenth step, and rank SLOW is late in each.
+# With a gate it trains on after STEPS, until the gate is open.
 TRAINS = """
 import os, threading, time
 def say_starting():
@@ -25,7 +27,7 @@ def main(rank=None):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     started.set()
-    for step in range(int(os.environ["STEPS"])):
+    for step in steps():
         time.sleep(0.05)
         if str(dist.get_rank()) == os.environ["SLOW"]:
             time.sleep(0.1)
@@ -33,6 +35,16 @@ def main(rank=None):
         optimizer.step()
         if dist.get_rank() == 0 and step % 10 == 0:
             time.sleep(0.3)
+def is_held():
+    held = torch.tensor([int(not os.path.exists("/gate/open"))])
+    dist.broadcast(held, 0)
+    return held.item()
+def steps():
+    count = 0
+    while count < int(os.environ["STEPS"]) or (os.path.exists("/gate") and (count % 20 or is_held())):
+        yield count
+        count += 1
+    print("steps:", count)
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2) if os.environ.get("SPAWNS") else main()
 """
@@ -57,11 +69,12 @@ def trains(steps, slow="", launch="python", **params):
 
 
 @pytest.mark.parametrize("launch", usually(["python"], LAUNCHES))
-def test_a_straggler_is_named_once_and_a_silent_job_that_steps_has_not_stalled(runner, cli, launch):
-    ref = runner.start(**trains(260, slow=1, launch=launch, time_limits={"stall": 15}))
+def test_a_straggler_is_named_once_and_a_silent_job_that_steps_has_not_stalled(runner, cli, gate, launch):
+    ref = runner.start(**trains(200, slow=1, launch=launch, time_limits={"stall": 15}, mounts=gate.mounts))
     first = runner.supervise(ref).wait_for("is a straggler")
     sample = cli("top", ref.name, "--json").value
     first.interrupt()
+    gate.open()
     second = runner.supervise(ref)
     outcome = runner.finalize(second.result())
 
@@ -76,7 +89,8 @@ def test_a_straggler_is_named_once_and_a_silent_job_that_steps_has_not_stalled(r
     assert f"Rank 1 in pod {slow['pod']} on node {slow['node']}" in said
     assert SLOW_LINE in said
     assert 45 < int(re.search(r"lose (\d+)%", said)[1]) < 75
-    assert [(rank.rank, rank.steps) for rank in outcome.overview.ranks] == [(0, 260), (1, 260)]
+    steps = int(re.search(r"steps: (\d+)", second.log)[1])
+    assert [(rank.rank, rank.steps) for rank in outcome.overview.ranks] == [(0, steps), (1, steps)]
     assert len(outcome.overview.history) > 10
     assert SLOW_LINE in cli("top", ref.name).out
 
@@ -121,7 +135,8 @@ import os, sys, time, torch
 from transformers import Trainer, TrainingArguments
 class Model(torch.nn.Linear):
     def forward(self, rows):
-        time.sleep(0.1)
+        is_held = os.path.exists("/gate") and not os.path.exists("/gate/open")
+        time.sleep(1 if is_held and trainer.state.global_step > 60 else 0.1)
         has_diverged = trainer.state.global_step >= int(os.environ.get("DIVERGES_AT", 10**6))
         return {"loss": super().forward(rows).square().mean() * (float("nan") if has_diverged else 1)}
 arguments = TrainingArguments(
@@ -137,8 +152,8 @@ def fine_tunes(command="python /train.py", **variables):
     return TORCH | {"command": command, "files": {"/train.py": {"text": TRAINER}}, "env_vars": variables}
 
 
-def test_the_trainer_gives_its_loss_curve_its_step_of_the_total_and_an_estimate(runner, cli):
-    ref = runner.start(**fine_tunes(STEPS=100))
+def test_the_trainer_gives_its_loss_curve_its_step_of_the_total_and_an_estimate(runner, cli, gate):
+    ref = runner.start(**fine_tunes(STEPS=100), mounts=gate.mounts)
     running = runner.supervise(ref, get_logs=False)
 
     def estimate():
@@ -146,6 +161,7 @@ def test_the_trainer_gives_its_loss_curve_its_step_of_the_total_and_an_estimate(
         return training and training["seconds_left"] and training
 
     training = wait_for(estimate, "an estimate")
+    gate.open()
     outcome = running.result()
 
     assert training["total_steps"] == 100
@@ -184,17 +200,9 @@ time.sleep(600)
     assert 400 * MIB < outcome.usage.peak_memory_bytes < 450 * MIB
 
 
-DIVERGES = """
-trap 'sleep 1; echo saved; exit 0' TERM
-sleep 2
-[ "$OMPI_COMM_WORLD_RANK" != 1 ] || echo '::metric::{"loss": NaN}'
-sleep 600 & wait
-"""
-LIMITS = {"workers": 2, "command": DIVERGES, "metric_limits": {"loss": {"max": 100}}}
-
-
-def test_a_limit_stops_the_job_while_airflow_is_down(runner, kube):
-    ref = runner.start(**LIMITS)
+def test_a_limit_stops_the_job_while_airflow_is_down(runner, kube, gate):
+    gate.open()
+    ref = runner.start(**diverging(gate))
 
     def have_ended():
         phases = [pod["status"]["phase"] for pod in kube.pods()]
@@ -209,8 +217,11 @@ def test_a_limit_stops_the_job_while_airflow_is_down(runner, kube):
 
 
 @pytest.mark.matrix
-def test_without_python_airflow_keeps_the_metric_limits_and_the_idle_limit_says_that_it_cannot(runner, cli):
-    ref = runner.start(**LIMITS, image="airflow-mpi-nopython:dev", time_limits={"idle": 1})
+def test_without_python_airflow_keeps_the_metric_limits_and_the_idle_limit_says_that_it_cannot(
+    runner, cli, gate
+):
+    gate.open()
+    ref = runner.start(**diverging(gate), image="airflow-mpi-nopython:dev", time_limits={"idle": 1})
     outcome = runner.supervise(ref, get_logs=False).result()
 
     assert (outcome.cause, outcome.summary()["usage"]["cpu_seconds"]) == (Cause.METRIC, None)

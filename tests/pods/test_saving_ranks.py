@@ -12,8 +12,9 @@ from tests.support.matrix import usually
 from tests.support.placement import preferring
 
 DIVERGES = f"""
-trap '{WAIT_IN_SHELL}; echo saved; exit 0' TERM
-sleep 2
+trap '{WAIT_IN_SHELL}; sleep 1; echo saved; exit 0' TERM
+touch /gate/ready-$OMPI_COMM_WORLD_RANK
+until [ -e /gate/ready-0 ]; do sleep 0.2; done
 [ "$OMPI_COMM_WORLD_RANK" != 1 ] || echo '::metric::{{"loss": NaN}}'
 sleep 600 & wait
 """
