@@ -89,7 +89,7 @@ def test_a_worker_that_was_replaced_before_the_start_does_not_excuse_a_bug(runne
     (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])
 
     kube.evict(worker["metadata"]["name"])
-    wait_for(lambda: not kube.get("pods", worker["metadata"]["name"]), "the worker to go")
+    kube.wait_for_end(worker["metadata"]["name"])
     gate.open()
 
     outcome = running.result()

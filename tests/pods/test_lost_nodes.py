@@ -133,7 +133,7 @@ def test_a_worker_that_is_deleted_before_it_starts_is_replaced_without_a_restart
     (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])
 
     kube.delete("pods", worker["metadata"]["name"])
-    wait_for(lambda: not kube.get("pods", worker["metadata"]["name"]), "the worker to go")
+    kube.wait_for_end(worker["metadata"]["name"])
     gate.open()
 
     outcome = running.result()

@@ -121,6 +121,15 @@ class Kube:
 
         return wait_for(enough, f"{count} {role or 'any'} pod(s) in phase {phase} in {self.namespace}")
 
+    def wait_for_end(self, name):
+        """Its Job may keep a deleted pod long after it has ended."""
+
+        def has_ended():
+            pod = self.get("pods", name)
+            return pod is None or pod["status"]["phase"] in ("Succeeded", "Failed")
+
+        wait_for(has_ended, f"pod {name} to end")
+
     def wait_for_no_pods(self, role=None, phase=None):
         wait_for(lambda: not self.pods(role, phase), f"the pods in {self.namespace} to go")
 
