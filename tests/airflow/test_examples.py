@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.airflow import EXAMPLES
 from tests.support.kube import wait_for
 from tests.support.volumes import claim
@@ -23,6 +25,7 @@ def test_pytorch_fine_tune_resumes_after_an_eviction(dag_test, kube, tmp_path):
     kube.wait_for_no_pods()
 
 
+@pytest.mark.matrix
 def test_chainer_train(dag_test, kube):
     tested = dag_test(EXAMPLES / "chainer_train.py")
 

@@ -111,6 +111,7 @@ def test_the_retry_of_a_deferred_failure_runs_a_new_job(dag_test):
     assert tested.log.count("Created job") == 2
 
 
+@pytest.mark.matrix
 def test_an_operators_launcher_trains_together(dag_test, kube):
     job = training(
         ACCELERATE, "accelerate launch /train.py", slots_per_worker=1, launch="{{ 'per_' ~ 'pod' }}"

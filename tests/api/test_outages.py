@@ -39,7 +39,7 @@ def assert_nothing_was_missed(watching):
     assert watching.lines == ["before", "after", "Result: 7"]
 
 
-@pytest.mark.parametrize("where", ["native", "kubeflow"])
+@pytest.mark.parametrize("where", ["native", pytest.param("kubeflow", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize("status", [403, 429, 500, 503, "reset", 410])
 def test_a_job_that_ends_during_a_short_outage_is_not_missed(runner, kube, proxy, log, where, status):
     stage, watching = running(runner, kube, log, where)

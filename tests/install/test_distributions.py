@@ -30,14 +30,9 @@ def test_the_wheel_has_the_whole_package_and_nothing_else(distributions):
     assert shipped >= {f"{PACKAGE.name}/{name}" for name in assets}
 
 
-@pytest.mark.parametrize(
-    ("version", "extras"),
-    [
-        pytest.param(version, extras, marks=[] if version == NEWEST and extras else pytest.mark.matrix)
-        for version in PYTHONS
-        for extras in ("cncf.kubernetes", "")
-    ],
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("extras", ["cncf.kubernetes", ""])
+@pytest.mark.parametrize("version", PYTHONS)
 def test_pip_changes_no_installed_package(version, extras, distributions, tmp_path):
     installation, wheel = Installation(tmp_path / "venv", version, extras), distributions["wheel"]
 
@@ -48,6 +43,7 @@ def test_pip_changes_no_installed_package(version, extras, distributions, tmp_pa
     installation.add(wheel)
 
 
+@pytest.mark.matrix
 def test_the_oldest_airflow_runs_blocking_and_deferred_jobs(distributions, kube, kubeconfig, tmp_path):
     """With each dependency at its lower bound, and without the ``cncf.kubernetes`` provider."""
     needs = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -61,6 +61,7 @@ def test_a_launcher_that_only_its_image_can_start(kube, run_job):
     assert [(each["name"], each.get("command")) for each in pod["spec"]["containers"]] == [("starter", None)]
 
 
+@pytest.mark.matrix
 def test_a_chainer_jobs_workers_keep_their_idle_commands(run_job):
     marks = "touch /tmp/own-command; while true; do sleep 1 & wait; done"
     check = 'until [ $OMPI_COMM_WORLD_RANK = 0 ] || [ -e /tmp/own-command ]; do sleep 1; done; exec "$@"'
@@ -80,6 +81,7 @@ def test_a_workers_own_command_failing_fails_the_job(run_job):
 
 
 @pytest.mark.kind("mxnet")
+@pytest.mark.matrix
 def test_an_mxjobs_roles_find_each_other(run_job, backend):
     listen = "import socket; socket.create_server(('', 9991)).accept()"
     report = (

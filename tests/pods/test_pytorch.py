@@ -25,7 +25,8 @@ def test_plain_ddp(run_job, backend):
     assert_trained_together(run_job(training(DDP), backend))
 
 
-@pytest.mark.parametrize("options", ["", pytest.param("--rdzv-backend c10d", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("options", ["", "--rdzv-backend c10d"])
 def test_a_torchrun_line(run_job, options):
     assert_trained_together(run_job(training(DDP, f"torchrun {options} /train.py")))
 
