@@ -129,9 +129,7 @@ class _Supervisor:
                     await self._wake.wait()
             self._wake.clear()
             snapshot = self._logs.informed(observation.snapshot() or snapshot)
-        self._logs.abandon(nodes.silent_nodes(snapshot, self._latest[1]))
-        await self._logs.read_to_end(snapshot)
-        self._logs.warn_of_unread_output(snapshot)
+        await self._logs.read_to_end(snapshot, nodes.silent_nodes(snapshot, self._latest[1]))
         return outcome
 
     def _time_left_to_save(self, snapshot: Snapshot, began_at: float) -> float:
@@ -208,9 +206,7 @@ class _Supervisor:
             silent = nodes.silent_nodes(snapshot, verdict)
             if warning := nodes.held_claims(pod for pod in snapshot.pods if pod.node in silent):
                 self._reporter.warn(warning)
-            self._logs.abandon(silent)
-            await self._logs.read_to_end(snapshot)
-            self._logs.warn_of_unread_output(snapshot)
+            await self._logs.read_to_end(snapshot, silent)
             verdict = self._with_broken_limit(verdict)
         snapshot = self._logs.informed(snapshot)
         report = None

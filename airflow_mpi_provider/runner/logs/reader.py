@@ -122,10 +122,6 @@ class JobLogs:
         told_at = self.agent.at if self.agent and self.agent.pod == pod.name else 0
         return replace(pod, node_lost_at=None) if max(log.last_output_at, told_at) > pod.node_lost_at else pod
 
-    def abandon(self, nodes: Collection[str]) -> None:
-        """Stop reading from nodes that no longer answer."""
-        self._lost_nodes = nodes
-
     async def read_agent_state(self, snapshot: Snapshot) -> bool:
         """Bring the agent's state up to date, and return whether the job has one."""
         lead = snapshot.lead
@@ -149,15 +145,20 @@ class JobLogs:
             are_read += await asyncio.gather(*(log.catch_up(last=last) for log in logs[start : start + size]))
         return all(are_read)
 
-    async def read_to_end(self, snapshot: Snapshot) -> None:
-        """Read what an ended job has printed, and then the agent's last word, which outweighs that."""
+    async def read_to_end(self, snapshot: Snapshot, lost_nodes: Collection[str]) -> None:
+        """Read what an ended job has printed, and then the agent's last word, which outweighs that.
+
+        :param lost_nodes: those that no longer answer. Nothing more is read from them.
+        """
+        self._lost_nodes = lost_nodes
         await self.catch_up(snapshot, last=True)
         if not format_1.is_used_by(self.record):
             await self.read_agent_state(snapshot)
         if self.agent and self.agent.phase == events.ENDED:
             self.results.take_from(self.agent)
+        self._warn_of_unread_output(snapshot)
 
-    def warn_of_unread_output(self, snapshot: Snapshot) -> None:
+    def _warn_of_unread_output(self, snapshot: Snapshot) -> None:
         """Say so if a pod was removed, or lost its node, while nobody was reading its log."""
         if not self.reporter.output:
             return
