@@ -13,6 +13,7 @@ from airflow_mpi_provider import (
     TrainingJobSensor,
 )
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
+from tests.support.gate import WAIT_IN_SHELL
 from tests.support.jobs import IMAGE
 
 MODES = {
@@ -28,13 +29,13 @@ NAMINGS = {
 USUAL = {("poke", "name", "native"), ("reschedule", "task", "native"), ("defer", "value", "kubeflow")}
 
 
-def submit_until_released(folder, then, backend):
-    """A task that leaves its job waiting for the file ``released`` in that folder."""
+def submit_until_released(gate, then, backend):
+    """A task that leaves its job waiting for the gate to open."""
     return MPIJobOperator(
         task_id="submit",
         image=IMAGE,
-        command=f"until [ -e /gate/released ]; do sleep 0.2; done; {then}",
-        mounts={"/gate": {"host_path": str(folder)}},
+        command=f"{WAIT_IN_SHELL}; {then}",
+        mounts=gate.mounts,
         backend=backend,
         wait=False,
     )
@@ -53,20 +54,20 @@ def submit_until_released(folder, then, backend):
     indirect=["backend"],
 )
 def test_a_sensor_waits_for_a_submitted_job_and_applies_its_policy(
-    dag_test, kube, tmp_path, monkeypatch, backend, mode, naming
+    dag_test, kube, gate, monkeypatch, backend, mode, naming
 ):
     """The job cannot end until the sensor has found it unfinished once."""
     from airflow_mpi_provider._airflow.tasks.sensor_run import SensorRun
 
     def poke_and_release(self, poke=SensorRun.poke):
         value = poke(self)
-        (tmp_path / "released").touch()
+        gate.open()
         return value
 
     monkeypatch.setattr(SensorRun, "poke", poke_and_release)
 
     def tasks():
-        submit = submit_until_released(tmp_path, "echo trained; echo ::result::42", backend)
+        submit = submit_until_released(gate, "echo trained; echo ::result::42", backend)
         submit >> MPIJobSensor(task_id="sense", job=NAMINGS[naming](submit), **MODES[mode])
 
     tested = dag_test(tasks)
@@ -105,7 +106,7 @@ def test_sensors_fail_for_a_failed_job_a_missing_one_or_another_kind_and_time_ou
     assert "Waiting for task absent" in tested.log
 
 
-def test_the_retry_of_a_deferred_sensor_looks_again(dag_test, tmp_path):
+def test_the_retry_of_a_deferred_sensor_looks_again(dag_test, gate):
     tries = []
 
     class Sensor(MPIJobSensor):
@@ -114,10 +115,10 @@ def test_the_retry_of_a_deferred_sensor_looks_again(dag_test, tmp_path):
             try:
                 return super().execute(context)
             finally:
-                (tmp_path / "released").touch()
+                gate.open()
 
     def tasks():
-        submit = submit_until_released(tmp_path, "exit 9", "native")
+        submit = submit_until_released(gate, "exit 9", "native")
         Sensor(task_id="sense", job=submit.output, deferrable=True, retries=1, retry_delay=timedelta(0))
 
     tested = dag_test(tasks)
@@ -145,21 +146,21 @@ def test_a_sensor_checks_the_kind_of_a_succeeded_value_and_applies_its_own_polic
     kube.wait_for_no_pods()
 
 
-def test_the_hook_submits_looks_waits_lists_and_deletes(dag_test, kube, tmp_path):
+def test_the_hook_submits_looks_waits_lists_and_deletes(dag_test, kube, gate):
     @task
     def use_hook():
         hook = TrainingJobHook()
         job = hook.submit(
             image=IMAGE,
-            command="echo first; until [ -e /gate/released ]; do sleep 0.2; done; echo ::result::7",
-            mounts={"/gate": {"host_path": str(tmp_path)}},
+            command=f"echo first; {WAIT_IN_SHELL}; echo ::result::7",
+            mounts=gate.mounts,
             backend="native",
         )
         kube.wait_for(lambda: "first" in "".join(hook.logs(job)), "the job's first line")
         assert hook.status(job)["state"] == "Running"
         with pytest.raises(JobTimeoutError, match="left running"):
             hook.wait(job, timeout=1)
-        (tmp_path / "released").touch()
+        gate.open()
         assert hook.wait(job)["result"] == 7
         assert [(each["name"], each["state"]) for each in hook.list()] == [(job["name"], "Succeeded")]
         for _ in range(2):

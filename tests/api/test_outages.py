@@ -13,6 +13,7 @@ from airflow_mpi_provider.kubernetes.client import credentials, retries, watch
 from sandbox.proxy import WATCH
 from tests.support import rbac
 from tests.support.kube import wait_for
+from tests.support.matrix import usually
 from tests.support.stage import Stage
 
 
@@ -39,7 +40,7 @@ def assert_nothing_was_missed(watching):
     assert watching.lines == ["before", "after", "Result: 7"]
 
 
-@pytest.mark.parametrize("where", ["native", pytest.param("kubeflow", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("where", usually(["native"], ["native", "kubeflow"]))
 @pytest.mark.parametrize("status", [403, 429, 500, 503, "reset", 410])
 def test_a_job_that_ends_during_a_short_outage_is_not_missed(runner, kube, proxy, log, where, status):
     stage, watching = running(runner, kube, log, where)

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.support.kube import wait_for
+from tests.support.matrix import usually
 
 ONE_RANK_FAILS = """
 import os
@@ -102,7 +103,7 @@ def test_a_time_limit_sends_the_ranks_sigterm_before_sigkill(run_job, tmp_path):
     assert (tmp_path / "warned").exists()
 
 
-@pytest.mark.parametrize("kind", ["mpi", pytest.param("mxnet", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("kind", usually(["mpi"], ["mpi", "mxnet"]))
 def test_what_is_left_in_the_background_does_not_hold_the_job(run_job, kind):
     command = "(trap '' TERM; exec sleep 600) & setsid sleep 600 2>/dev/null & echo trained"
     finished = run_job({"kind": kind, "command": command, "time_limits": {"run": 90}}, "local")
@@ -210,7 +211,7 @@ def test_an_mpirun_that_hangs_after_a_rank_has_failed_is_stopped(run_job):
     assert "exit code 3" in finished.log
 
 
-@pytest.mark.parametrize("kind", ["mpi", pytest.param("pytorch", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("kind", usually(["mpi"], ["mpi", "pytorch"]))
 def test_every_process_gets_sigterm_when_the_worker_is_killed(start_job, tmp_path, temp_folder, kind):
     command = ["python", "-c", NOTES_SIGTERM, str(tmp_path)]
     running = start_job({"kind": kind, "workers": 2, "command": command}, "local")

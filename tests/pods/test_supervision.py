@@ -8,6 +8,7 @@ from tests.pods.test_healing import WAIT, faulty, names
 from tests.support.gate import WAIT_IN_PYTHON
 from tests.support.kube import wait_for
 from tests.support.manifests import mpi_job, pytorch_job, role
+from tests.support.matrix import usually
 
 MASTER_AND_WORKER = {"Master": 1, "Worker": 1}
 RANK = "${OMPI_COMM_WORLD_RANK:-$RANK}"
@@ -236,7 +237,7 @@ def test_a_pod_with_a_rank_that_sigkill_does_not_end_is_given_up(runner, kube, n
     assert outcome.avoid_nodes == (stuck["spec"]["nodeName"],)
 
 
-@pytest.mark.parametrize("evicted", [pytest.param("worker", marks=pytest.mark.matrix), "launcher"])
+@pytest.mark.parametrize("evicted", usually(["launcher"], ["worker", "launcher"]))
 def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, kube, gate, evicted):
     running = runner.run(command=["python", "-c", SAVES, "failed"], workers=2, mounts=gate.mounts)
     running.wait_for("[rank 1] failed")
