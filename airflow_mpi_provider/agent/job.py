@@ -53,6 +53,8 @@ class Role(NamedTuple):
     most_ranks: int | None = None
     """The slots or devices that the task has asked for in each pod, if it has asked."""
     asks_for_gpus: bool = False
+    has_checkpoints: bool = False
+    """Its pods mount the volume of ``checkpoints``."""
 
 
 class Job(NamedTuple):
@@ -128,6 +130,8 @@ class Job(NamedTuple):
     in_cluster: bool = True
     secret_mounts: Sequence[str] = ()
     """The files and folders that come from Secrets, among them each entry of ``files``."""
+    training_folder: str = ""
+    """The folder on the volume of ``checkpoints`` whose subfolder ``checkpoints`` the program writes to."""
     scripts: str = "/etc/airflow-mpi"
     folder: str = "/run/airflow-mpi"
     termination_log: str = "/dev/termination-log"

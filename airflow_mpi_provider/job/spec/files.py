@@ -11,23 +11,15 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, PrivateAttr, ValidationInfo, model_validator
+from pydantic import AfterValidator, PrivateAttr, ValidationInfo, model_validator
 from typing_extensions import Self
 
 from airflow_mpi_provider.job.spec.code_folder import CodeFolder
 from airflow_mpi_provider.job.spec.pod_options import as_list, one_of
-from airflow_mpi_provider.job.spec.values import (
-    Filled,
-    Image,
-    ObjectName,
-    Text,
-    Value,
-    matching,
-    parse_literal,
-)
+from airflow_mpi_provider.job.spec.values import Filled, Image, ObjectName, Text, Value, matching
 
 MAX_FILES_BYTES = 900 * 1024
 """The limit for all files and packed code together. They go into a Secret, which holds 1 MiB."""
@@ -43,7 +35,7 @@ def local_path(path: str, base_dir: Path) -> Path:
     return base_dir / os.path.expanduser(path)  # noqa: PTH111 - Path's own raises for an unknown ~user.
 
 
-def _local(path: str, info: ValidationInfo) -> Path:
+def given_path(path: str, info: ValidationInfo) -> Path:
     base_dir: Path = info.context["base_dir"] if info.context else Path()
     return local_path(path, base_dir)
 
@@ -69,38 +61,6 @@ def largest(sizes: Mapping[str, int], unit: str = "bytes") -> str:
     return f"The largest: {most}"
 
 
-def _requirements(value: Any, info: ValidationInfo) -> Any:
-    """If the value is the path of a requirements file, return that file's lines without comments."""
-    value = parse_literal(value)
-    if not isinstance(value, str | Path):
-        return value
-    local = _local(str(value), info)
-    try:
-        if not local.is_file():
-            raise ValueError(f'there is no file at {local}; give a path, or a list such as ["numpy", "tqdm"]')
-        if local.stat().st_size > MAX_FILES_BYTES:
-            raise ValueError(f"{local} is too large: {TOO_LARGE}")
-        text = local.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"{error!s:.300}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{local} is not UTF-8 text; save it as that") from None
-    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in text.replace("\\\n", " ").splitlines())
-    return [line for line in lines if line]
-
-
-def _requirement(line: str) -> str:
-    if re.match(r"(-r|-c|--requirement|--constraint)[ =]*(?!/|\w+://|code/)[^ =]", line):
-        raise ValueError(f"`{line:.80}` names a file that does not travel with the job; list its lines here")
-    return line
-
-
-Requirements = Annotated[
-    tuple[Annotated[Text, matching(r".*\S.*", 50_000, "one line"), AfterValidator(_requirement)], ...],
-    BeforeValidator(_requirements, json_schema_input_type=list[str] | str),
-]
-
-
 class File(Value):
     text: Text | None = None
     path: Filled | None = None
@@ -113,7 +73,7 @@ class File(Value):
         if self.path is None:
             self._content = (self.text or "").encode()
             return self
-        local = _local(self.path, info)
+        local = given_path(self.path, info)
         try:
             if not local.is_file():
                 raise ValueError(f"there is no file at {local}; paths are relative to the DAG or job file")
@@ -182,7 +142,7 @@ class Code(Value):
             raise ValueError("the URL holds a login, which anyone who can list pods would see; use secret")
         if self.path is not None:
             try:
-                self._pack(_local(self.path, info))
+                self._pack(given_path(self.path, info))
             except OSError as error:
                 raise ValueError(f"{error!s:.300}") from None
         return self

@@ -18,7 +18,7 @@ from airflow_mpi_provider.job.spec.command_line import (
     places_ranks_itself,
     refuse_launcher,
 )
-from airflow_mpi_provider.job.spec.files import Code, File, Requirements
+from airflow_mpi_provider.job.spec.files import Code, File
 from airflow_mpi_provider.job.spec.groups import Group, by_key
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, command_line, on_template
 from airflow_mpi_provider.job.spec.pipelines import hidden_by_pipe, with_failing_pipes
@@ -34,6 +34,7 @@ from airflow_mpi_provider.job.spec.pod_options import (
 )
 from airflow_mpi_provider.job.spec.problems import Problem, invalid
 from airflow_mpi_provider.job.spec.quantities import Resources
+from airflow_mpi_provider.job.spec.requirements import Requirements
 from airflow_mpi_provider.job.spec.spelling import numeric_value
 from airflow_mpi_provider.job.spec.values import (
     Annotations,
