@@ -132,6 +132,8 @@ class Job(NamedTuple):
     """The files and folders that come from Secrets, among them each entry of ``files``."""
     training_folder: str = ""
     """The folder on the volume of ``checkpoints`` whose subfolder ``checkpoints`` the program writes to."""
+    checkpoints_source: str = ""
+    """How messages name that volume, such as ``claim models``."""
     scripts: str = "/etc/airflow-mpi"
     folder: str = "/run/airflow-mpi"
     termination_log: str = "/dev/termination-log"
