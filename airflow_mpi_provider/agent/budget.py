@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import events
 
 PROGRESS_SECONDS = 3600.0
-"""Ranks that have run for this long since their last start have made progress."""
+"""Where nobody watches for checkpoints, ranks that have run for this long have made progress."""
 MOST_UNCOUNTED = 100
 _NOT_THE_PROGRAMS_FAULT = (events.DISRUPTION, events.HARDWARE)
 
@@ -29,12 +29,16 @@ class Budget(NamedTuple):
         """Whether some fault could still be followed by one."""
         return self.allows(is_counted=self.counts(events.DISRUPTION, PROGRESS_SECONDS))
 
-    def counts(self, cause: str, running_seconds: float) -> bool:
+    def counts(self, cause: str, running_seconds: float, saves: int = events.Saves.UNWATCHED) -> bool:
         """Whether the restart after this fault is counted.
 
         :param running_seconds: from the ranks' last start to the fault.
+        :param saves: one of `events.Saves`.
         """
-        is_excused = cause in _NOT_THE_PROGRAMS_FAULT and running_seconds >= PROGRESS_SECONDS
+        has_progress = saves == events.Saves.NEW
+        if saves == events.Saves.UNWATCHED:
+            has_progress = running_seconds >= PROGRESS_SECONDS
+        is_excused = cause in _NOT_THE_PROGRAMS_FAULT and has_progress
         return not (self.rewards_progress and is_excused and self.uncounted < MOST_UNCOUNTED)
 
     def allows(self, *, is_counted: bool) -> bool:

@@ -6,6 +6,7 @@ reader ignores fields that it does not know, and a change that an older reader w
 
 from __future__ import annotations
 
+import enum
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
@@ -32,6 +33,7 @@ METRIC = "metric"  # A metric has broken its metric_limits.
 IDLE = "idle"  # time_limits.idle has passed.
 MISTAKE = "mistake"  # No rank has failed by itself, but they do not work together.
 LAUNCHER = "launcher"  # The command starts a launcher, so it is started again, once in each pod.
+VOLUME = "volume"  # The pods do not share the volume of `checkpoints`, or it does not answer.
 
 # The first word of the lead's termination message, when its program was not at fault.
 TERMINATED = "terminated"  # This pod was told to stop. A worker says it too.
@@ -59,20 +61,34 @@ SUCCESSOR_EXIT = 121
 """The exit code with which an agent has its Job make the pod with the next index, without a back-off."""
 
 _TALLY = "\nrestarts "
-_TALLY_NUMBERS = re.compile(r"(\d{1,9})(?: (\d{1,9}) (\d{1,12}))?", re.ASCII)
+_TALLY_NUMBERS = re.compile(r"(\d{1,9})(?: (\d{1,9}) (\d{1,12})(?: ([012]))?)?", re.ASCII)
 _ONLY_TRIED = re.compile(r"(?:KeyError|AttributeError|StopIteration|_?queue\.Empty)\b")
 
 
+class Saves(enum.IntEnum):
+    """What is known of checkpoints since the ranks last started. Within a run the value only rises."""
+
+    UNWATCHED = 0
+    NONE_NEW = 1
+    NEW = 2
+
+
 class Tally(NamedTuple):
-    """The restarts so far. It ends a termination message after a restart in place, and outlasts the logs."""
+    """What the restart budget needs. It ends a termination message, which outlasts the logs."""
 
     restarts: int = 0
     uncounted: int = 0
     resumed_at: float = 0
     """When the ranks last started, in Unix seconds. It is 0 if that is not known."""
+    saves: int = Saves.UNWATCHED
+
+    def is_news(self, earlier_restarts: int) -> bool:
+        """Whether it says more than the record of an attempt that follows so many restarts."""
+        return self.restarts > earlier_restarts or self.saves != Saves.UNWATCHED
 
     def added_to(self, termination_message: str) -> str:
-        return f"{termination_message}{_TALLY}{self.restarts} {self.uncounted} {self.resumed_at:.0f}"
+        text = f"{termination_message}{_TALLY}{self.restarts} {self.uncounted} {self.resumed_at:.0f}"
+        return text if self.saves == Saves.UNWATCHED else f"{text} {self.saves:d}"
 
 
 def split_tally(termination_message: str) -> tuple[str, Tally]:
@@ -281,6 +297,15 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class VolumeMark:
+    """An empty file that one pod has written to the volume of ``checkpoints``, and that all must see."""
+
+    name: str
+    pod: str
+    node: str
+
+
+@dataclass(frozen=True)
 class AgentState:
     """All that the lead knows of the job. Each state replaces those before it. Times are Unix seconds."""
 
@@ -321,6 +346,9 @@ class AgentState:
     stragglers: tuple[Straggler, ...] = ()
     """Each as it was first found."""
     warnings: tuple[str, ...] = ()
+    saves: int = Saves.UNWATCHED
+    """One of `Saves`."""
+    volume_mark: VolumeMark | None = None
 
     @property
     def open_fault(self) -> Fault | None:
@@ -330,7 +358,7 @@ class AgentState:
     @property
     def tally(self) -> Tally:
         starts = [self.started_at, *(fault.resumed_at for fault in self.faults)]
-        return Tally(self.restarts, self.uncounted, max(start or 0 for start in starts))
+        return Tally(self.restarts, self.uncounted, max(start or 0 for start in starts), self.saves)
 
 
 @dataclass(frozen=True)

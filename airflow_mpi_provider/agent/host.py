@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import Awaitable, Callable, Mapping, NamedTuple, Protocol, Sequence
+from typing import Any, Awaitable, Callable, Mapping, NamedTuple, Protocol, Sequence
 
 from .facts import Process, Sample
 from .gpus import Health
@@ -99,6 +99,16 @@ class Gpus(Protocol):
         """Empty if the pod has no GPUs, or they cannot be read."""
 
 
+class Volume(Protocol):
+    """This pod's view of the volume of ``checkpoints``."""
+
+    async def do(self, task: str, argument: str) -> Sequence[Any]:
+        """Do one of `messages.ON_VOLUME` within a time limit, and return a `checkpoints.answers.Outcome`."""
+
+    def cancel(self) -> None:
+        """Keep the tasks that are under way from changing anything more."""
+
+
 class Identity(NamedTuple):
     pod: str
     node: str
@@ -118,6 +128,10 @@ class Host(Protocol):
 
     @property
     def gpus(self) -> Gpus: ...
+
+    @property
+    def volume(self) -> Volume | None:
+        """None in a job without ``checkpoints``."""
 
     def rename_hosts(self, renamed: Mapping[str, str]) -> None:
         """Write the job's first hostfile again, with these hosts in place of others."""

@@ -143,6 +143,11 @@ class Job(NamedTuple):
         return self.roles[0].start == BY_LAUNCHER
 
     @property
+    def tends_checkpoints(self) -> bool:
+        """A pod that is alone cannot know whether another pod's ranks are saving."""
+        return bool(self.training_folder) and not self.alone
+
+    @property
     def reading_seconds(self) -> float:
         """The time between a pod's readings."""
         ranks = sum(role.pods * max(1, role.ranks) for role in self.roles)

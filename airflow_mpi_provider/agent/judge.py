@@ -324,7 +324,7 @@ def is_restartable(verdict: Verdict, restart_on: Sequence[str | int]) -> bool:
     """Whether the job restarts after this verdict while restarts are left, in place or as a new attempt."""
     if verdict.cause == events.DISRUPTION:
         return True
-    if verdict.cause in (events.MISTAKE, events.LAUNCHER, events.METRIC, events.IDLE):
+    if verdict.cause in (events.MISTAKE, events.LAUNCHER, events.METRIC, events.IDLE, events.VOLUME):
         return False
     return _NAMES_IN_RESTART_ON.get(verdict.cause) in restart_on or verdict.exit_code in restart_on
 

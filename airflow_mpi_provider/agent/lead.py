@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import replace
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from . import events, judge, messages
 from .console import Console
 from .dismissals import Dismissals
-from .events import Interruption, Verdict
+from .events import Interruption, Saves, Verdict
 from .gpu_checks import GpuChecks
 from .host import LeadHost
 from .isolation import Isolation
@@ -30,6 +30,10 @@ from .readings import Reading, reading_from
 from .run import Run
 from .succession import Succession
 from .waiting import Changes, background, now
+
+if TYPE_CHECKING:
+    from .checkpoints.preparation import Preparation
+    from .checkpoints.watch import Watch
 
 _FIRST_NOTICE_SECONDS = 10.0
 _NOTICE_SECONDS = 30.0
@@ -62,6 +66,9 @@ class Lead:
         self._gpu_checks = GpuChecks(job, self._members, self._console)
         self._dismissals = Dismissals(job, self._members, self._publisher, self._console)
         self._succession = Succession(job, host.identity.pod_index, self._members, self._publisher)
+        self._preparation = self._new_preparation() if job.tends_checkpoints else None
+        self._watch: Watch | None = None
+        """Looks for the checkpoints of the current run."""
         self._has_found_launcher = False
         self._has_run_limit = False
         self._must_leave_node = False
@@ -75,6 +82,11 @@ class Lead:
         self._may_be_replaced = False
         """Airflow may have started another attempt by now."""
 
+    def _new_preparation(self) -> Preparation:
+        from .checkpoints.preparation import Preparation
+
+        return Preparation(self._job, self._members, self._publisher, self._console, self._host.new_id)
+
     async def run(self) -> int:
         """Returns the exit code."""
         self._host.on_sigterm(self._terminate)
@@ -87,6 +99,8 @@ class Lead:
             background(self._watch_isolation())
         began_at = now()
         verdict = await self._run_until_done()
+        if self._watch:
+            self._watch.stop()
         if verdict is _HANDOVER:
             return await self._hand_over()
         code = verdict.container_exit_code if verdict else self._host.setup_exit_code or 1
@@ -137,6 +151,8 @@ class Lead:
         """End the ranks, and check the GPUs meanwhile. Returns the pods in which a process did not end."""
         self._tell_of_final_failure(run)
         stuck, _ = await asyncio.gather(run.stop(self._must_hurry), self._check_gpus_after(run))
+        if self._watch:
+            await self._watch.look_after_run(self._succession.spare_seconds)
         self._blame_own_node_if_cut_off()
         self._run = None
         return stuck
@@ -179,15 +195,22 @@ class Lead:
                 self._use_launcher()
 
     async def _gather(self) -> Verdict | None:
-        """Wait until every position has a worker with sound GPUs. Returns the verdict if that fails."""
+        """Wait until every position has a worker with sound GPUs, and the checkpoints are ready.
+
+        :return: the verdict if that fails.
+        """
         while True:
             if obstacle := await self._wait_for_workers():
                 return obstacle
             if self._succession.lacks_history:
                 return _NO_HISTORY
-            if not self._gpu_checks.unchecked:
+            if self._gpu_checks.unchecked:
+                obstacle = await self._check_gpus_before_run()
+            elif self._preparation and not self._preparation.is_done:
+                obstacle = await self._preparation.take_step(give_up=lambda: bool(self._interruption))
+            else:
                 return None
-            if obstacle := await self._check_gpus_before_run():
+            if obstacle:
                 return obstacle
 
     async def _check_gpus_before_run(self) -> Verdict | None:
@@ -252,7 +275,7 @@ class Lead:
 
     def _start_run(self) -> Run:
         if self._publisher.state.phase != events.RUNNING:
-            self._publisher.resume()
+            self._publisher.resume(self._preparation.saves if self._preparation else Saves.UNWATCHED)
         self._start_run_limit()
         self._set_termination_message("")
         self._gpu_checks.note_start()
@@ -269,6 +292,8 @@ class Lead:
         )
         self._run = run
         run.start()
+        if self._preparation:
+            self._watch = self._preparation.watch_run(run.positions)
         return run
 
     def _start_run_limit(self) -> None:
@@ -388,8 +413,8 @@ class Lead:
 
     def _set_termination_message(self, text: str) -> None:
         tally = self._publisher.state.tally
-        has_restarted = tally.restarts > self._job.budget.restarts
-        self._host.set_termination_message(tally.added_to(text) if has_restarted else text)
+        is_news = tally.is_news(self._job.budget.restarts)
+        self._host.set_termination_message(tally.added_to(text) if is_news else text)
 
     def _receive(self, member: Member, message: Message) -> None:
         if isinstance(message, messages.Data):
@@ -408,6 +433,8 @@ class Lead:
         if reading.trainer:
             self._publisher.add_logged(reading.trainer.logged)
             run.check_metrics(member.pod, reading.trainer.rank)
+        if reading.trainer and self._watch:
+            self._watch.note_trainer()
         # Once for all pods is enough, since each of them has to be idle.
         if member is self._members.own:
             run.check_idle_limit()

@@ -50,6 +50,10 @@ class Member:
         """Whether it has killed its ranks by now, and may soon report the lead as lost."""
         return self.is_lost or self.seconds_out_of_touch > FENCE_SILENCE
 
+    def can_reach_volume(self, job: Job) -> bool:
+        """Whether it can be asked about the volume of ``checkpoints``."""
+        return self.has_agent and job.roles[self.own.role].has_checkpoints
+
 
 class Members:
     def __init__(
@@ -127,11 +131,12 @@ class Members:
         task: str,
         seconds: float | None = None,
         give_up: Callable[[], bool] = bool,
+        argument: str = "",
     ) -> dict[Member, Any]:
         """Have these pods do a task. Returns the answers once each pod has answered or is lost."""
         for member in asked:
             member.answers.pop(task, None)
-            member.link.send(Ask(task))
+            member.link.send(Ask(task, argument))
 
         def is_done() -> bool:
             return give_up() or all(member.is_lost or task in member.answers for member in asked)

@@ -17,6 +17,13 @@ CHECK_BEFORE_START = "check-before-start"  # This and the next two check the GPU
 CHECK_BEFORE_RESTART = "check-before-restart"
 CHECK_AFTER_RUN = "check-after-run"
 CATCH_UP = "catch-up"  # There is nothing to do. The answer arrives after all that the pod has sent before.
+WRITE_MARK = "write-mark"  # This and the rest work on the volume of `checkpoints`.
+FIND_MARK = "find-mark"
+SET_ASIDE = "set-aside"
+SURVEY = "survey"
+SURVEY_AFTER_RUN = "survey-after-run"
+NOTE_TRAINER = "note-trainer"
+ON_VOLUME = (WRITE_MARK, FIND_MARK, SET_ASIDE, SURVEY, SURVEY_AFTER_RUN, NOTE_TRAINER)
 
 OUTPUT = "output"
 """The stream that carries the output of a pod's ranks."""
@@ -125,8 +132,13 @@ class LeftoversStopped(NamedTuple):
     """The pod is stopping what its ranks have left in the background."""
 
 
+class Saved(NamedTuple):
+    """The lead has learnt of a new checkpoint in this run."""
+
+
 class Ask(NamedTuple):
     task: str
+    argument: str = ""
 
 
 class Answer(NamedTuple):
@@ -184,6 +196,7 @@ Message = Union[
     Release,
     Finished,
     LeftoversStopped,
+    Saved,
     Ask,
     Answer,
     Terminating,

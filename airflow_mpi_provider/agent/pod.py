@@ -7,7 +7,7 @@ from typing import Any, Mapping
 
 from . import culprits, frames, messages
 from .console import Console
-from .events import Tally
+from .events import Saves, Tally
 from .facts import Process
 from .host import Host, RankStart
 from .job import BY_LAUNCHER, PER_RANK, Job
@@ -53,7 +53,9 @@ class Pod:
             if message.pid in self._releases:
                 self._releases.pop(message.pid).set()
         elif isinstance(message, Ask):
-            background(self._answer(self.link, message.task))
+            background(self._answer(self.link, message))
+        elif isinstance(message, messages.Saved):
+            self.tally = self.tally._replace(saves=Saves.NEW)
         else:
             self._programs.handle_command(self.link, message)
 
@@ -92,6 +94,7 @@ class Pod:
         """Returns False if a process has not ended."""
         self.has_run = False
         self._stop_readings()
+        self._cancel_work_on_volume()
         for task in (self._running, self._draining):
             if task:
                 task.cancel()
@@ -100,6 +103,11 @@ class Pod:
         has_ended = await self._programs.kill()
         self._release_all()
         return has_ended
+
+    def _cancel_work_on_volume(self) -> None:
+        """Ranks may be about to start, and a save of theirs must not be taken for an incomplete one."""
+        if self._host.volume:
+            self._host.volume.cancel()
 
     def _send_reading(self) -> None:
         if self._readings:
@@ -144,7 +152,8 @@ class Pod:
     def leftovers_stopped(self) -> None:
         self.link.send(messages.LeftoversStopped())
 
-    async def _answer(self, link: Link, task: str) -> None:
+    async def _answer(self, link: Link, ask: Ask) -> None:
+        task = ask.task
         value: Any = None
         if task == messages.DRAIN:
             await self.drain()
@@ -163,11 +172,14 @@ class Pod:
             value = await self._host.gpus.check_before_run(follows_other_ranks=is_restart)
         elif task == messages.CHECK_AFTER_RUN:
             value = await self._host.gpus.check_after_run()
+        elif task in messages.ON_VOLUME and self._host.volume:
+            value = await self._host.volume.do(task, ask.argument)
         link.send(Answer(task, value))
 
     def _begin(self, begin: Begin) -> None:
         if begin.is_per_pod:
             self._job = self._job.with_launcher()
+        self._cancel_work_on_volume()
         self._holds_exits = True
         role = self._job.roles[begin.role]
         self.tally = Tally(*begin.tally)

@@ -17,7 +17,7 @@ from typing import Sequence
 from . import channel, events
 from .budget import Budget
 from .console import Console
-from .events import AgentState, Fault, Hang, LogEntry, ReturnValue, TrainerLog, Verdict
+from .events import AgentState, Fault, Hang, LogEntry, ReturnValue, Saves, TrainerLog, Verdict, VolumeMark
 from .host import LeadHost
 from .job import Job
 from .measures import Overview, with_new_stragglers
@@ -82,9 +82,9 @@ class Publisher:
             self._repeating.cancel()
         self._repeating = background(self._repeat())
 
-    def resume(self) -> None:
+    def resume(self, saves: Saves) -> None:
         """The ranks start, for the first time or after a fault."""
-        state = replace(self.state, phase=events.RUNNING, replace=(), hang=None, failed_checks=0)
+        state = replace(self.state, phase=events.RUNNING, replace=(), hang=None, failed_checks=0, saves=saves)
         moment = self._host.unix_time()
         if state.started_at is None:
             state = replace(state, started_at=moment)
@@ -126,7 +126,7 @@ class Publisher:
             restart=self.state.restarts,
             began_at=max(began_at, resumed_at),
             at=self._unix_time(noticed_at),
-            is_counted=self.budget.counts(verdict.cause, began_at - resumed_at),
+            is_counted=self.budget.counts(verdict.cause, began_at - resumed_at, self.state.saves),
             uncounted=self.state.uncounted,
         )
 
@@ -153,6 +153,13 @@ class Publisher:
         if hang != self.state.hang:
             self.state = replace(self.state, hang=hang)
             self.publish()
+
+    def note_new_checkpoint(self) -> None:
+        self.state = replace(self.state, saves=Saves.NEW)
+        self.publish()
+
+    def note_volume_mark(self, mark: VolumeMark) -> None:
+        self.state = replace(self.state, volume_mark=mark)
 
     def note_stuck(self, pods: Sequence[str]) -> None:
         self.state = replace(self.state, stuck=tuple(pods[:_MAX_LEFT]))

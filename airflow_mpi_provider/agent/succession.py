@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any, Container, Mapping, NamedTuple
 
 from . import events
-from .events import AgentState, Fault
+from .events import AgentState, Fault, VolumeMark
 from .job import Job
 from .measures import Straggler, Usage
 from .members import Member, Members
@@ -34,6 +34,7 @@ class Handover(NamedTuple):
         fields["faults"] = tuple(Fault(**fault) for fault in fields["faults"])
         fields["stragglers"] = tuple(Straggler(**straggler) for straggler in fields["stragglers"])
         fields["usage"] = fields["usage"] and Usage(**fields["usage"])
+        fields["volume_mark"] = fields["volume_mark"] and VolumeMark(**fields["volume_mark"])
         return AgentState(**fields)
 
 
@@ -50,6 +51,11 @@ class Succession:
     def lacks_history(self) -> bool:
         """This lead follows another, and has yet to learn that one's state from a worker."""
         return self._follows_another and not self._has_taken_over
+
+    @property
+    def spare_seconds(self) -> float:
+        """How much longer this lead can wait for something, and still hand over afterwards."""
+        return self._killed_at - 2 * _HANDOVER_SECONDS - now()
 
     def note_sigterm(self) -> None:
         self._killed_at = min(self._killed_at, now() + self._job.grace)

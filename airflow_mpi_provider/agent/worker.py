@@ -160,8 +160,8 @@ class Worker:
 
     def _set_termination_message(self, word: str) -> None:
         tally = self._pod.tally
-        has_restarted = tally.restarts > self._job.budget.restarts
-        self._host.set_termination_message(tally.added_to(word) if has_restarted else word)
+        is_news = tally.is_news(self._job.budget.restarts)
+        self._host.set_termination_message(tally.added_to(word) if is_news else word)
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Bye):

@@ -18,6 +18,7 @@ from airflow_mpi_provider.runner.logs.agent_events import EventLines
 from tests.simulation import network
 from tests.simulation.loop import Process
 from tests.simulation.programs import FakePrograms
+from tests.simulation.volume import FakeVolume
 from tests.simulation.world import Node, World
 
 EPOCH = 1_800_000_000.0
@@ -52,6 +53,7 @@ class Container:
         self.node = node
         self.programs = programs
         self.gpus = FakeGpus(node)
+        self.volume = FakeVolume(programs.training, node) if world.job.tends_checkpoints else None
         self.process = Process()
         self.sockets: list[network.Socket] = []
         self.started_at = math.inf

@@ -140,6 +140,37 @@ def budget_holds(run: Simulation) -> Iterator[str]:
             yield f"generation {restarts} had a start that was not counted"
 
 
+def saves_are_set_aside_between_runs(run: Simulation) -> Iterator[str]:
+    if not run.schedule.has_checkpoints:
+        return
+    training = run.cluster.training
+    for rank in training.ranks:
+        if any(rank.started_at < moment < rank.stopped_at for moment in training.set_aside_at):
+            yield f"saves were set aside while {rank} ran"
+    starts = [0.0, *(generation.began_at for generation in training.generations.values())]
+    for earlier, start in itertools.pairwise(starts):
+        if not any(earlier < moment <= start for moment in training.set_aside_at):
+            yield f"ranks started at {start:.2f} although no saves had been set aside"
+
+
+def only_progress_spares_the_budget(run: Simulation) -> Iterator[str]:
+    generations = run.cluster.training.generations
+    for fault in run.state.faults if run.schedule.has_checkpoints else ():
+        has_saved = fault.restart in generations and generations[fault.restart].steps > 0
+        if not fault.is_counted and not has_saved:
+            yield f"generation {fault.restart} saved nothing, and its restart was not counted"
+        if fault.is_counted and has_saved and _is_excusable(run, fault):
+            yield f"generation {fault.restart} saved a checkpoint, and its restart was counted"
+
+
+def _is_excusable(run: Simulation, fault: events.Fault) -> bool:
+    """After a cut or a short grace period, there may be no pod or no time to look for a checkpoint."""
+    is_looked_for = not _has_long_outage(run) and run.schedule.save_seconds < run.schedule.grace - 4
+    is_looked_for &= not any(isinstance(hit.fault, Evict) and hit.fault.grace for hit in run.hits)
+    is_excused = fault.cause in (events.DISRUPTION, events.HARDWARE)
+    return run.schedule.rewards_progress and is_excused and is_looked_for
+
+
 def only_listed_causes_restart(run: Simulation) -> Iterator[str]:
     restart_on = run.schedule.restart_on
     names = {events.HARDWARE: "hardware", events.STALLED: "stall", events.COLLECTIVE_TIMEOUT: "stall"}
@@ -339,6 +370,8 @@ INVARIANTS = (
     generations_never_overlap,
     attempts_never_overlap,
     budget_holds,
+    saves_are_set_aside_between_runs,
+    only_progress_spares_the_budget,
     only_listed_causes_restart,
     culprit_was_hit_first,
     success_has_its_result,

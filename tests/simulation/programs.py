@@ -28,7 +28,7 @@ class FakePrograms:
     def __init__(self, training: Training, launchers: dict[int, Mpirun], pod: str, node: Node) -> None:
         """:param launchers: the job's mpirun in each generation, which all pods share."""
         self.reception: Reception | None = None
-        self._training = training
+        self.training = training
         self._world = training.world
         self._launchers = launchers
         self._pod = pod
@@ -154,7 +154,7 @@ class FakePrograms:
         return [rank for rank in self._ranks if rank not in self._reported]
 
     def _start(self, number: int) -> asyncio.Future[None]:
-        rank = self._training.generation(self._restarts).start_rank(number, self._pod, self._node)
+        rank = self.training.generation(self._restarts).start_rank(number, self._pod, self._node)
         self._ranks.append(rank)
         self._all_ranks.append(rank)
         if self._daemon:

@@ -122,6 +122,7 @@ class Schedule:
     restart_on: tuple[str | int, ...] = ("hardware",)
     max_restarts: int = 3
     rewards_progress: bool = False
+    has_checkpoints: bool = False
     replaces_workers: bool = True
     renumbers: bool = False
     """Successors have new indexes, and the lead gets one too."""
@@ -140,6 +141,7 @@ class Schedule:
         roles = [Role("lead", 1, lead_ranks, start, variables=variables)]
         if len(self.nodes) > 1:
             roles.append(Role("worker", len(self.nodes) - 1, self.ranks_per_pod, start, variables=variables))
+        roles = [role._replace(has_checkpoints=self.has_checkpoints and role.ranks > 0) for role in roles]
         return Job(
             name="job",
             roles=roles,
@@ -154,6 +156,7 @@ class Schedule:
             leaves_nodes=True,
             launched_ranks=self.ranks if self.has_launcher else None,
             prints_in_pods=self.prints_in_pods,
+            training_folder="/training" if self.has_checkpoints else "",
         )
 
 
@@ -183,7 +186,11 @@ def from_seed(seed: int) -> Schedule:
     )
     may_renumber = calm.replaces_workers and calm.max_restarts > 0 and pods > 1 and not calm.prints_in_pods
     calm = replace(calm, renumbers=may_renumber and chance.random() < 0.8)
-    return replace(calm, faults=_faults(chance, calm))
+    schedule = replace(calm, faults=_faults(chance, calm))
+    # A budget that rewards progress is never 0.
+    has_checkpoints = chance.random() < 0.4
+    rewards_progress = has_checkpoints and calm.max_restarts > 0
+    return replace(schedule, has_checkpoints=has_checkpoints, rewards_progress=rewards_progress)
 
 
 _RESTART_ON: tuple[str | int, ...] = (RESTARTED_CODE, 137, "stall", "hardware")

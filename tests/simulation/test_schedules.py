@@ -1,5 +1,7 @@
 """The invariants hold under seeded schedules, and under those that once broke one."""
 
+from dataclasses import replace
+
 import pytest
 
 from airflow_mpi_provider.agent import budget
@@ -130,6 +132,16 @@ def test_evictions_after_progress_are_not_counted(
     run = check(Schedule(evictions, steps=200, renumbers=True, rewards_progress=rewards_progress))
 
     assert (run.outcome, run.state.restarts) == (outcome, restarts)
+
+
+@pytest.mark.parametrize("has_launcher", [False, True])
+def test_with_checkpoints_each_new_one_is_progress(has_launcher: bool) -> None:
+    evictions = tuple(Evict(number * 30, number % 3) for number in range(1, 7))
+    schedule = Schedule(evictions, steps=60, renumbers=True, rewards_progress=True, has_checkpoints=True)
+
+    run = check(replace(schedule, has_launcher=has_launcher, lead_has_ranks=not has_launcher))
+
+    assert (run.outcome, run.state.restarts, run.state.uncounted) == ("success after a restart", 6, 6)
 
 
 def test_a_seed_always_gives_the_same_timeline() -> None:

@@ -213,6 +213,9 @@ class Training:
         self.generations: dict[int, Generation] = {}
         """By the number of restarts before each."""
         self.saved_steps = 0
+        self.marks: set[str] = set()
+        self.set_aside_at: list[float] = []
+        """When a pod has moved incomplete saves."""
 
     @property
     def ranks(self) -> list[Rank]:

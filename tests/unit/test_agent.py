@@ -243,7 +243,7 @@ def test_the_agent_keeps_to_python_3_8_and_its_library():
                 [each.name.partition(".")[0] for each in node.names] if isinstance(node, ast.Import) else []
             )
             if isinstance(node, ast.ImportFrom) and not node.level:
-                names.append(node.module)
+                names.append(node.module.partition(".")[0])
             assert set(names) <= sys.stdlib_module_names, module
             assert getattr(node, "attr", "") not in ("removeprefix", "removesuffix"), module
 

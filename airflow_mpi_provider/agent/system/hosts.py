@@ -13,7 +13,7 @@ import socket
 import time
 from typing import Callable, Mapping, Sequence
 
-from ..host import Identity, Reception
+from ..host import Identity, Reception, Volume
 from ..job import Job
 from ..link import Connection
 from ..messages import Message
@@ -56,6 +56,7 @@ class _RealHost:
         self._processes = Processes(serves_ssh=serves_ssh)
         self.programs = RealPrograms(job, self._processes, argv)
         self.gpus = NvidiaSmi(self._processes)
+        self.volume = _volume(job)
 
     def rename_hosts(self, renamed: Mapping[str, str]) -> None:
         hostfile.rewrite(f"{self._job.scripts}-hosts/hostfile", os.environ["AIRFLOW_MPI_HOSTFILE"], renamed)
@@ -201,6 +202,14 @@ class RealWorkerHost(_RealHost):
         if job.replaces_lead:
             return await names.current_address(job.lead_host, pods)
         return await names.address(job.lead_host)
+
+
+def _volume(job: Job) -> Volume | None:
+    if not job.tends_checkpoints:
+        return None
+    from ..checkpoints.volume import RealVolume
+
+    return RealVolume(job.training_folder)
 
 
 def _write_all(text: bytes) -> None:

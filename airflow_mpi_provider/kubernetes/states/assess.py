@@ -20,7 +20,11 @@ from airflow_mpi_provider.kubernetes.states.termination import (
     termination_verdict,
 )
 
-_LIMITS_OF_AGENT = {events.METRIC: Cause.METRIC, events.IDLE: Cause.IDLE_TIMEOUT}
+_STOPS_BY_AGENT = {
+    events.METRIC: Cause.METRIC,
+    events.IDLE: Cause.IDLE_TIMEOUT,
+    events.VOLUME: Cause.CLUSTER,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,8 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
     if verdict is None:
         verdict = _pending_or_timed_out(current, now, timers)
     else:
-        verdict = replace(_with_agents_limit(snapshot, verdict), started_at=running_since(current))
+        verdict = healing.after_last_save(snapshot, _with_agents_stop(snapshot, verdict), now)
+        verdict = replace(verdict, started_at=running_since(current))
     if verdict.state.terminal:
         return replace(verdict, finished_at=now) if verdict.finished_at is None else verdict
     rechecks = (
@@ -86,15 +91,15 @@ def _with_agents_verdict(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, pods=tuple(ended if pod is lead else pod for pod in snapshot.pods))
 
 
-def _with_agents_limit(snapshot: Snapshot, verdict: Verdict) -> Verdict:
-    """A lead that stops the job at one of these limits exits as if the program had failed.
+def _with_agents_stop(snapshot: Snapshot, verdict: Verdict) -> Verdict:
+    """A lead that stops the job for one of these causes exits as if the program had failed.
 
-    A disruption can make a rank fail, but it explains no broken limit, however close the two are in time.
+    A disruption can make a rank fail, but it explains none of them, however close the two are in time.
     """
     told = snapshot.agent.verdict if snapshot.agent else None
-    if told is None or told.cause not in _LIMITS_OF_AGENT or verdict.cause in (None, Cause.DELETED):
+    if told is None or told.cause not in _STOPS_BY_AGENT or verdict.cause in (None, Cause.DELETED):
         return verdict
-    return replace(verdict, state=State.FAILED, cause=_LIMITS_OF_AGENT[told.cause], reason=told.reason)
+    return replace(verdict, state=State.FAILED, cause=_STOPS_BY_AGENT[told.cause], reason=told.reason)
 
 
 def _is_disrupted_after_failure(snapshot: Snapshot, agent: AgentState, lead: Pod) -> bool:

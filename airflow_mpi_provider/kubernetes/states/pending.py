@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from airflow_mpi_provider.job.stored.status import Cause, State
+from airflow_mpi_provider.kubernetes.states.claims import first_vain_wait
 from airflow_mpi_provider.kubernetes.states.snapshot import Event, JobObject, Pod, Snapshot, Verdict
 
 CONTROLLER_SILENCE = 30.0
@@ -34,6 +36,16 @@ _UNSEEN_JOB = re.compile(r'Job\.batch "[^"]+" not found')
 
 
 def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
+    verdict = _verdict_apart_from_claims(snapshot, root, now)
+    wait = None if verdict.state.terminal or root.paused else first_vain_wait(snapshot)
+    if wait is None:
+        return verdict
+    if now >= wait.due:
+        return replace(wait.verdict, started_at=verdict.started_at)
+    return replace(verdict, recheck_at=min(wait.due, verdict.recheck_at or wait.due))
+
+
+def _verdict_apart_from_claims(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
     events = _relevant_events(snapshot, root)
     pod_group = snapshot.record.pod_group
     # Pods that Kueue has ignored start without being admitted, so this check comes before "running".

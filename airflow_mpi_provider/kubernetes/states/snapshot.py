@@ -252,7 +252,9 @@ class Snapshot:
             tallies.append(self.agent.tally)
         if self.record.agent:
             tallies.extend(pod.main.tally for pod in self.pods)
-        return max(tallies)
+        latest = max(tallies)
+        saves = max(tally.saves for tally in tallies if tally.restarts == latest.restarts)
+        return latest._replace(saves=saves)
 
     @property
     def restarts(self) -> int:

@@ -1,6 +1,6 @@
 """A job whose agent restarts its ranks in place: which pods still count, and what is left for us to do."""
 
-from airflow_mpi_provider.kubernetes.states.healing.budget import is_counted
+from airflow_mpi_provider.kubernetes.states.healing.budget import after_last_save, is_counted
 from airflow_mpi_provider.kubernetes.states.healing.current_pods import current
 from airflow_mpi_provider.kubernetes.states.healing.idle_time import idle_seconds, silent_since
 from airflow_mpi_provider.kubernetes.states.healing.leads import handover_due
@@ -17,6 +17,7 @@ from airflow_mpi_provider.kubernetes.states.healing.replacement import (
 )
 
 __all__ = [
+    "after_last_save",
     "current",
     "handover_due",
     "idle_seconds",

@@ -39,7 +39,7 @@ SIGNAL_ADVICE = {
 }
 
 CAUSE_ADVICE = {
-    Cause.DISRUPTION: "Save checkpoints under AIRFLOW_MPI_JOB_ID, so that a restart resumes. "
+    Cause.DISRUPTION: "Set `checkpoints` and save to /checkpoints, so that a restart can resume. "
     "`max_restarts` sets how many restarts there are.",
     Cause.QUEUED_TIMEOUT: "Check the queue's quota and that it exists, or raise `time_limits.queued`.",
     Cause.START_TIMEOUT: "If the job only needs longer to start, raise `time_limits.start`.",
