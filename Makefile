@@ -12,7 +12,7 @@ constraints = $(firstword $(wildcard $(addsuffix /constraints/airflow-$1.txt,../
 define install_airflow
 $(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode -r requirements-dev.txt
 $(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode -c $(call constraints,$1) \
-	'apache-airflow[cncf.kubernetes]==$1' asyncpg psycopg2-binary -e .
+	'apache-airflow[cncf.kubernetes]==$1' 'apache-airflow-providers-amazon[s3fs]' asyncpg psycopg2-binary -e .
 touch $@
 endef
 

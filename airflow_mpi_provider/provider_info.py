@@ -38,6 +38,21 @@ def get_provider_info() -> dict[str, Any]:
                         "example": "native",
                         "default": "auto",
                     },
+                    "code_store": {
+                        "description": "Object storage for code above 900 KiB, unless a task has code.store.",
+                        "version_added": "0.3.0",
+                        "type": "string",
+                        "example": "s3://aws_default@my-bucket/airflow-mpi",
+                        "default": None,
+                    },
+                    "local_volumes": {
+                        "description": "The folder in which the local back end has a folder for each claim. "
+                        "If unset, it is airflow-mpi/volumes in the user's cache folder.",
+                        "version_added": "0.3.0",
+                        "type": "string",
+                        "example": "/data/volumes",
+                        "default": None,
+                    },
                     "min_deferral": {
                         "description": "Seconds that a task stays deferred at least. It must exceed the time "
                         "that the scheduler takes to see a worker exit, or Airflow may fail the task.",

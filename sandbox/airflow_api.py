@@ -68,8 +68,13 @@ class Api:
         connection = {"connection_id": conn_id, "conn_type": "kubernetes", "extra": json.dumps(dict(extra))}
         self.request("POST", "connections", connection)
 
-    def trigger(self, dag_id: str, conf: Mapping[str, object] = {}, run_id: str | None = None) -> "Run":
-        """Start a run, as soon as Airflow has parsed the DAG."""
+    def trigger(
+        self, dag_id: str, conf: Mapping[str, object] = {}, run_id: str | None = None, day: str | None = None
+    ) -> "Run":
+        """Start a run, as soon as Airflow has parsed the DAG.
+
+        :param day: its logical date, such as 2025-01-31.
+        """
 
         def parsed() -> bool:
             if self.find(f"dags/{dag_id}"):
@@ -81,7 +86,7 @@ class Api:
 
         poll(parsed, f"the DAG {dag_id}")
         run = Run(self, dag_id, run_id or f"run_{secrets.token_hex(4)}")
-        body = {"dag_run_id": run.run_id, "logical_date": None, "conf": dict(conf)}
+        body = {"dag_run_id": run.run_id, "logical_date": day and f"{day}T00:00:00Z", "conf": dict(conf)}
         self.request("POST", f"dags/{dag_id}/dagRuns", body)
         return run
 

@@ -5,8 +5,12 @@ import contextlib
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
+from airflow_mpi_provider.job.backend_values import CodeStore
+from airflow_mpi_provider.job.spec.code import CodeReader
 from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.runner.parsing.job_file import load_job_file
 from airflow_mpi_provider.runner.parsing.parse import parse_task
@@ -22,7 +26,42 @@ def job(arguments: Namespace) -> tuple[JobSpec, TaskOptions]:
         params["backend"] = arguments.backend
     if arguments.namespace:
         params["namespace"] = arguments.namespace
-    return parse_task(None, params, arguments.file.parent)
+    return parse_task(None, params, arguments.file.parent, code_reader=CodeReader(_default_code_store))
+
+
+def _default_code_store() -> str | None:
+    with _airflow_kept_off_stdout():
+        from airflow_mpi_provider._airflow.compat.names import code_store
+
+        return code_store()
+
+
+def code_store(spec: JobSpec) -> CodeStore | None:
+    """Only a job that needs one imports Airflow for it."""
+    if spec.stored_code is None:
+        return None
+    with _airflow_kept_off_stdout():
+        from airflow_mpi_provider._airflow.compat.connection import offer_stored_connection
+        from airflow_mpi_provider._airflow.compat.object_storage import ObjectStorage
+
+        if conn_id := urlsplit(spec.stored_code).username:
+            offer_stored_connection(conn_id)
+        return ObjectStorage()
+
+
+def local_volumes(spec: JobSpec) -> Path | None:
+    has_mounts = any(group.mounts for group in spec.groups())
+    if not (spec.is_local and (has_mounts or spec.checkpoints)):
+        return None
+    with _airflow_kept_off_stdout():
+        from airflow_mpi_provider._airflow.compat.names import local_volumes
+
+        return local_volumes()
+
+
+def _airflow_kept_off_stdout() -> contextlib.AbstractContextManager[object]:
+    """Airflow logs to standard output, where --json must print nothing but JSON."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 @contextlib.asynccontextmanager
@@ -36,8 +75,7 @@ async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
 
 
 def _connection(conn_id: str) -> "ClusterConfig":
-    # Airflow logs to standard output, where --json must print nothing but JSON.
-    with contextlib.redirect_stdout(sys.stderr):
+    with _airflow_kept_off_stdout():
         from airflow_mpi_provider._airflow.compat.connection import stored_cluster_config
 
         return stored_cluster_config(conn_id)

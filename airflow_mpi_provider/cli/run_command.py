@@ -6,6 +6,7 @@ import json
 import signal
 import sys
 from argparse import Namespace
+from dataclasses import replace
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider.cli import inputs
@@ -26,7 +27,7 @@ _STOP_TIMEOUT_SECONDS = 20.0
 
 async def run(arguments: Namespace) -> int:
     spec, options = inputs.job(arguments)
-    attempt = Attempt(job_id=new_job_id(), supervised=options.wait)
+    attempt = Attempt(job_id=new_job_id(), supervised=options.wait, local_volumes=inputs.local_volumes(spec))
     async with _backend(spec, arguments.conn_id or options.kubernetes_conn_id) as backend:
         job = asyncio.create_task(
             while_read(_run_job(backend, spec, options, attempt, keep_stdout=arguments.json))
@@ -77,6 +78,7 @@ async def _run_job(
     backend: Backend, spec: JobSpec, options: TaskOptions, attempt: Attempt, *, keep_stdout: bool
 ) -> Status:
     with live_reporter(get_logs=options.get_logs, keep_stdout=keep_stdout) as reporter:
+        reporter = replace(reporter, code_store=inputs.code_store(spec))
         return await runner.run(backend, spec, attempt, reporter, wait=options.wait)
 
 

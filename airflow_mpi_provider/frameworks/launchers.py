@@ -90,7 +90,8 @@ def _shell_scripts(spec: JobSpec) -> Mapping[str, str]:
         if item["kind"] == "ConfigMap":
             contents |= {key: str(text).encode() for key, text in (item.get("data") or {}).items()}
     scripts = {path: text for path, content in contents.items() if (text := shell_script(path, content))}
-    return scripts | (spec.code.shell_scripts if spec.code else {})
+    archive = spec.code.archive if spec.code else None
+    return scripts | (archive.shell_scripts if archive else {})
 
 
 def _name(word: str) -> str:

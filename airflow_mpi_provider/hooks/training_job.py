@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from airflow_mpi_provider import _python
 from airflow_mpi_provider._airflow.compat.connection import DEFAULT_CONNECTION, cluster_config
-from airflow_mpi_provider._airflow.compat.names import BaseHook, defaults
+from airflow_mpi_provider._airflow.compat.names import BaseHook, code_reader, defaults
 from airflow_mpi_provider._airflow.compat.task_log import task_reporter
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
 from airflow_mpi_provider.job.stored.status import JobRef, Status
@@ -43,7 +43,7 @@ class TrainingJobHook(BaseHook):
         """
         given = {**(job or {}), **params}
         kind = None if "kind" in given or "manifest" in given else "mpi"
-        spec, _ = parse_task(kind, given, Path.cwd(), defaults())
+        spec, _ = parse_task(kind, given, Path.cwd(), defaults(), code_reader())
         if spec.is_local:
             raise InvalidJobError("backend: a local job ends with its caller, so it cannot be submitted.")
 

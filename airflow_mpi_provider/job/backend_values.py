@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.job.stored.status import JobRef, Status
 from airflow_mpi_provider.job.stored.tracking import Record
+
+if TYPE_CHECKING:
+    from airflow_mpi_provider.job.spec.code_archive import CodeArchive
 
 Log = Callable[[str], None]
 
@@ -21,6 +24,16 @@ class LogQuery(NamedTuple):
     """A line's timestamp. Somewhat older lines may come too."""
     tail: int | None = None
     follow: bool = False
+
+
+class CodeStore(Protocol):
+    """Object storage for large code. Its methods block, and raise `ClusterError` or `InvalidJobError`."""
+
+    def put(self, url: str, archive: "CodeArchive") -> bool:
+        """Upload the archive unless it is there. Returns whether it was uploaded."""
+
+    def link(self, url: str) -> str:
+        """A URL that gives the archive to anyone, for some days at most. The archive must be there."""
 
 
 class JobPlan(Protocol):

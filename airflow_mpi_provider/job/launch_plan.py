@@ -151,9 +151,10 @@ def record_roles(
     return Roles(lead=lead, deciding=(lead, *deciding), lead_hosts_ranks=lead_hosts_ranks)
 
 
-def agent_role(group: Group, plan: LaunchPlan) -> agent.Role:
+def agent_role(spec: JobSpec, group: Group, plan: LaunchPlan) -> agent.Role:
     role = agent.Role(group.name, group.replicas, 0, "", first_index=group.first_index)
     role = role._replace(asks_for_gpus=group.resources.gpus > 0)
+    role = role._replace(has_checkpoints=spec.checkpoints is not None and group.hosts_ranks)
     return _carrying_out(plan.roles[group.name], role)
 
 
@@ -190,6 +191,7 @@ def agent_job(
         elastic=spec.elastic,
         ranks_port=plan.port or 0,
         inspects_ranks=spec.inspect_ranks,
+        checkpoints_source=spec.checkpoints.root.source if spec.checkpoints else "",
         needs_proof=proof is not None,
         independent_ranks=proof is not None and proof.independent_ranks,
         earlier_steps=proof.earlier_steps if proof else (),

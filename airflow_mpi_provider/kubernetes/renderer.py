@@ -27,7 +27,14 @@ from airflow_mpi_provider.kubernetes.manifests import (
     pytorch_variables,
     references,
 )
-from airflow_mpi_provider.kubernetes.render import devices, pod_template, scheduling, storage, tensorboard
+from airflow_mpi_provider.kubernetes.render import (
+    code,
+    devices,
+    pod_template,
+    scheduling,
+    storage,
+    tensorboard,
+)
 from airflow_mpi_provider.kubernetes.render.blocker import blocker
 from airflow_mpi_provider.kubernetes.render.context import RenderContext, without_kueue_labels
 from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
@@ -133,7 +140,7 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     if is_pod_group:
         # Kueue would admit the root Job by itself, and leave its pod out of the group.
         metadata["labels"] = without_kueue_labels(metadata["labels"])
-    secrets = storage.secrets(context)
+    secrets = [*storage.secrets(context), *code.secrets(context)]
     if texts := context.secrets.data():
         secrets.append(context.child("v1", "Secret", "env", immutable=True, data=texts))
     return Plan(

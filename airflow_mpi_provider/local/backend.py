@@ -109,6 +109,9 @@ class LocalBackend:
     async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
         raise InvalidJobError("A local job has no Job that makes its pods.")
 
+    async def set_code_link(self, ref: JobRef, link: str) -> None:
+        raise InvalidJobError("A local job takes its code from this machine.")
+
     async def is_node_coming(self, snapshot: Snapshot, pod: Pod) -> bool:
         return False
 

@@ -3,12 +3,12 @@
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.pod_options import PodOptions, Role
 from airflow_mpi_provider.job.spec.values import Value
+from airflow_mpi_provider.local.volumes import is_honoured
 
 _OF_THE_JOB = (
     "image",
     "namespace",
     "resources_per_worker",
-    "mounts",
     "labels",
     "annotations",
     "clean_pod_policy",
@@ -20,7 +20,7 @@ _OF_THE_JOB = (
     "transport",
     "mpi_implementation",
 )
-_OF_A_ROLE = (*PodOptions.model_fields, "image", "resources", "mounts", "labels", "annotations")
+_OF_A_ROLE = (*PodOptions.model_fields, "image", "resources", "labels", "annotations")
 
 
 def ignored_settings(spec: JobSpec) -> list[str]:
@@ -30,6 +30,8 @@ def ignored_settings(spec: JobSpec) -> list[str]:
     paths += [f"code.{name}" for name in _changed(spec.code, ("image",))]
     for name, value in spec:
         paths += _of_roles(name, value)
+    mounts = (item for group in spec.groups() for item in group.mounts.items())
+    paths += dict.fromkeys(f"mounts.{path}" for path, mount in mounts if not is_honoured(mount))
     variables = (item for group in spec.groups() for item in group.env_vars.items())
     return paths + list(dict.fromkeys(f"env_vars.{name}" for name, variable in variables if variable.source))
 

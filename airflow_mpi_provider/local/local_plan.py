@@ -14,6 +14,7 @@ from airflow_mpi_provider.job.agent_files import new_key
 from airflow_mpi_provider.job.backend_values import Log
 from airflow_mpi_provider.job.launch_plan import Mpirun, Site, agent_job, agent_role, record_roles
 from airflow_mpi_provider.job.script_settings import Settings, setup_settings
+from airflow_mpi_provider.job.spec.checkpoints import OWN_PATH
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec
 from airflow_mpi_provider.job.spec.pipelines import with_failing_pipes
@@ -25,6 +26,7 @@ from airflow_mpi_provider.local.kubelet import GRACE
 from airflow_mpi_provider.local.mpirun import LocalMpirun
 from airflow_mpi_provider.local.pod_folder import PodFolder
 from airflow_mpi_provider.local.variables import Variables
+from airflow_mpi_provider.local.volumes import volume_folders
 
 API_VERSION = "airflow-mpi/local"
 LOOPBACK = "127.0.0.1"
@@ -92,6 +94,8 @@ def plan_locally(spec: JobSpec, attempt: Attempt, info: Log) -> LocalPlan:
         info(f"The local back end ignores these cluster-only settings: {', '.join(plan.ignored)}.")
     if spec.files or spec.code:
         info(f"Files and code are below {plan.job_folder.root}; commands and variables point there.")
+    for path, folder in plan.job_folder.volumes.items():
+        info(f"{path} is {folder}; commands and variables point there.")
     return plan
 
 
@@ -118,8 +122,8 @@ class _Planner:
         self._name = attempt.name(spec.name)
         self._groups = spec.groups()
         self._framework = FRAMEWORKS[spec.kind]
-        self._job_folder = JobFolder(spec)
-        self._variables = Variables(self._job_folder, attempt)
+        self._job_folder = JobFolder(spec, volume_folders(spec, attempt))
+        self._variables = Variables(spec, self._job_folder, attempt)
         self._launch_plan = self._framework.launch_plan(spec, self._site())
 
     def launch(self) -> Launch:
@@ -159,11 +163,12 @@ class _Planner:
         group = self._groups[0]
         name = f"{self._name}-{group.role}"
         folder = self._pod_folder(0)
+        role = agent_role(spec, group, self._launch_plan)
         variables = launcher.lead_variables() | self._agent_variables(name, group, 0)
         return Launch(
             summary=launcher.summary,
             pods=[LocalPod(name, group.role, 0, folder, launcher.line(folder), variables)],
-            roles=[agent_role(group, self._launch_plan)._replace(ranks=spec.slots)],
+            roles=[role._replace(ranks=spec.slots, has_checkpoints=spec.checkpoints is not None)],
             settings=launcher.settings(),
             files=launcher.files(folder),
             ignored=["mpirun_args"] if launcher.ignores_options else [],
@@ -194,7 +199,8 @@ class _Planner:
 
     def _role(self, group: Group) -> agent.Role:
         """Its positions get the names of its pods, such as ``worker-3``."""
-        return agent_role(group, self._launch_plan)._replace(name=group.role, first_number=group.first_index)
+        role = agent_role(self._spec, group, self._launch_plan)
+        return role._replace(name=group.role, first_number=group.first_index)
 
     def _agent_variables(self, pod_name: str, group: Group, index: int) -> dict[str, str]:
         variables = {
@@ -214,6 +220,7 @@ class _Planner:
         return job._replace(
             checks_gpus=bool(self._groups[0].resources.gpus),
             in_cluster=False,
+            training_folder=str(self._job_folder.volumes[OWN_PATH].parent) if spec.checkpoints else "",
             lead_host=LOOPBACK,
             key_file=str(self._job_folder.key),
             grace=GRACE,

@@ -4,13 +4,15 @@ import os
 import site
 
 from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.local.installed_mpi import search_path
 from airflow_mpi_provider.local.job_folder import JobFolder
 
 
 class Variables:
-    def __init__(self, job_folder: JobFolder, attempt: Attempt) -> None:
+    def __init__(self, spec: JobSpec, job_folder: JobFolder, attempt: Attempt) -> None:
+        of_checkpoints = spec.checkpoints.variables if spec.checkpoints else {}
         self._job_folder = job_folder
         self._from_airflow = attempt.from_airflow
         self._defaults = {
@@ -21,7 +23,9 @@ class Variables:
             **attempt.context,
             "AIRFLOW_MPI_JOB_ID": attempt.job_id,
             "AIRFLOW_MPI_RESTART": str(attempt.restarts),
+            "AIRFLOW_MPI_TRAINING_ID": spec.training_id(attempt),
             "AIRFLOW_MPI_LOCAL_ROOT": str(job_folder.root),
+            **{name: job_folder.relocated(path) for name, path in of_checkpoints.items()},
         }
 
     def of(self, group: Group) -> dict[str, str]:

@@ -79,7 +79,16 @@ class CodeKeys(TypedDict, total=False):
     path: Text | Later
     exclude: Sequence[Text | Later] | Text | Later
     include: Sequence[Text | Later] | Text | Later
+    store: Text | Later
     image: Text | Later
+
+
+class CheckpointsKeys(TypedDict, total=False):
+    pvc: Text | Later
+    host_path: Text | Later
+    sub_path: Text | Later
+    previous: bool | str | Later
+    resume: Literal["unchanged", "always"] | Later
 
 
 class PodOptionsKeys(TypedDict, total=False):
@@ -187,6 +196,7 @@ Mounts: TypeAlias = Mapping[Any, MountKeys | str | Later] | str | Later
 Files: TypeAlias = Mapping[Any, FileKeys | str | Later] | str | Later
 Code: TypeAlias = CodeKeys | str | Later
 Requirements: TypeAlias = Sequence[str | PathLike[str] | Later] | str | PathLike[str] | Later
+Checkpoints: TypeAlias = CheckpointsKeys | str | Later
 Pod: TypeAlias = PodOptionsKeys | str | Later
 Name: TypeAlias = Text | Later
 Namespace: TypeAlias = Text | Later
@@ -302,6 +312,7 @@ class _Job(Airflow, total=False):
     mounts: Mounts
     files: Files
     code: Code
+    checkpoints: Checkpoints
     pod: Pod
     name: Name
     namespace: Namespace

@@ -92,6 +92,9 @@ class Backend(Protocol):
     async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
         """Change how many pods one of the workers' Jobs may have."""
 
+    async def set_code_link(self, ref: JobRef, link: str) -> None:
+        """Give the job's pods a new link to its stored code."""
+
     async def is_node_coming(self, snapshot: Snapshot, pod: Pod) -> bool:
         """Whether an autoscaler is adding a node for this pod."""
 

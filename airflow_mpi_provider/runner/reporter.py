@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from airflow_mpi_provider.job.backend_values import Log
+from airflow_mpi_provider.job.backend_values import CodeStore, Log
 from airflow_mpi_provider.job.stored.status import Outcome, Status
 from airflow_mpi_provider.runner.backend import Backend
 
@@ -29,6 +29,8 @@ class Reporter:
     """Takes the status at every change of state, and at a limited rate in between."""
     on_success: Callable[[Backend, Outcome], Awaitable[None]] | None = None
     """Called while the job's pods still have their logs."""
+    code_store: CodeStore | None = None
+    """Is given large code before a job is created, and is asked for new links to that."""
     redact: Callable[[str], str] = str
     """Hides secrets in output that goes into a failure report."""
     reader: str | None = None

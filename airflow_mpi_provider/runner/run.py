@@ -37,7 +37,7 @@ async def run(
         ref, plan = await start(backend, spec, attempt, reporter, after=outcome)
         started(ref, plan)
         if not wait:
-            return Status.submitted(ref)
+            return Status.submitted(ref, plan.record)
         outcome = await supervise(backend, ref, reporter, deadline=deadline)
         ended(outcome)
         outcome = await finalize(backend, outcome)

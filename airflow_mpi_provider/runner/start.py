@@ -19,6 +19,7 @@ from airflow_mpi_provider.runner.finalize import finalize, stop, stop_all
 from airflow_mpi_provider.runner.logs import format_1
 from airflow_mpi_provider.runner.logs.agent_events import with_agent_state
 from airflow_mpi_provider.runner.reporter import Reporter
+from airflow_mpi_provider.runner.stored_code import with_code_link
 from airflow_mpi_provider.runner.supervise import supervise
 
 _CLEAN_UP_SECONDS = 20.0
@@ -46,7 +47,7 @@ async def start(
         unchanged = is_unchanged(spec, snapshot.record.spec_hash, snapshot.record.digest_rule)
         outcome = snapshot.outcome or (await _unrecorded_failure(backend, snapshot, reporter))
         if unchanged and (outcome is None or outcome.state is State.SUCCEEDED):
-            if plan := await _adopt(backend, spec, attempt, snapshot):
+            if plan := await _adopt(backend, spec, attempt, snapshot, reporter):
                 info(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
                 await _remove_superseded(backend, earlier[:-1], reporter)
                 return snapshot.ref, plan
@@ -75,6 +76,7 @@ async def _create(
 ) -> tuple[JobRef, JobPlan]:
     """Plan the attempt, stop the earlier ones, and create it. An invalid job therefore stops nothing."""
     info = reporter.info
+    attempt = await with_code_link(spec, attempt, reporter)
     plan = await backend.plan(spec, attempt, info)
     info(describe(spec))
     for warning in dict.fromkeys((*spec.warnings, *plan.record.warnings)):
@@ -126,7 +128,9 @@ async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Re
     return await finalize(backend, outcome)
 
 
-async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot) -> JobPlan | None:
+async def _adopt(
+    backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Snapshot, reporter: Reporter
+) -> JobPlan | None:
     """Return the plan of an existing attempt, and create whatever part of it is missing.
 
     Returns None if an earlier release has left objects missing, since ours would not work with its pods.
@@ -139,12 +143,16 @@ async def _adopt(backend: Backend, spec: JobSpec, attempt: Attempt, snapshot: Sn
             "uncounted_restarts": record.uncounted_restarts,
             "run_seconds": record.run_seconds,
             "avoid_nodes": record.avoid_nodes,
+            "checkpoints": record.checkpoints,
         }
     )
     existing_spec = spec.model_copy(update={"backend": snapshot.ref.backend})
     silent = Reporter()
+    is_incomplete = snapshot.root is not None and snapshot.root.incomplete
+    if is_incomplete:
+        existing_attempt = await with_code_link(spec, existing_attempt, reporter)
     plan = await backend.plan(existing_spec, existing_attempt, silent.info)
-    if snapshot.root and snapshot.root.incomplete:
+    if is_incomplete:
         if format_1.is_used_by(record):
             return plan if _have_all_pods_started(snapshot) else None
         await backend.create(plan)

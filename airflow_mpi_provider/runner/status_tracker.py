@@ -158,6 +158,8 @@ class StatusTracker:
             pods=tuple(pod_summary(pod, snapshot, verdict) for pod in pods[:MAX_PODS]),
             pod_count=len(pods),
             tensorboard=record.tensorboard,
+            job_id=record.job_id or None,
+            checkpoints=record.checkpoints,
         )
 
     def _nodes_to_avoid(

@@ -25,6 +25,7 @@ from airflow_mpi_provider.runner.repairs import Repairs
 from airflow_mpi_provider.runner.report.usage import unused_requests
 from airflow_mpi_provider.runner.reporter import Reporter, Throttle
 from airflow_mpi_provider.runner.status_tracker import StatusTracker
+from airflow_mpi_provider.runner.stored_code import LinkRenewal
 
 _RECHECK_SECONDS = 3.0
 """Seconds until a verdict that could not be confirmed is looked at again."""
@@ -94,6 +95,7 @@ class _Supervisor:
         self._tracker: StatusTracker
         self._logs: JobLogs
         self._repairs: Repairs
+        self._link_renewal = LinkRenewal(backend, reporter)
 
     async def look(self) -> Status:
         snapshot = await self._backend.read(self._ref, events=True)
@@ -151,8 +153,10 @@ class _Supervisor:
     async def _sleep(self) -> None:
         recheck_at = self._latest and self._latest[1].recheck_at
         repair_at = self._latest and self._repairs.due_at
+        renewal_at = self._link_renewal.due_at
         delays = (
             repair_at and repair_at - self._backend.now(),
+            renewal_at and renewal_at - self._backend.now(),
             recheck_at and recheck_at - self._backend.now(),
             self._saving.due_in,
             self._publishing.due_in,
@@ -220,6 +224,7 @@ class _Supervisor:
         self._logs.update(snapshot, follow=True)
         if self._waits:
             await self._repairs.carry_out(snapshot)
+            await self._link_renewal.carry_out(snapshot)
         if first:
             self._saving.done(self._progress_value())
             self._saved = self._progress_value()
@@ -249,8 +254,9 @@ class _Supervisor:
             self._tracker.banked_seconds, silent_since, deadline, self._tracker.starting_since(snapshot, now)
         )
         verdict = assess(snapshot, now, timers)
-        if self._repairs.verdict and not verdict.state.terminal:
-            return replace(self._repairs.verdict, started_at=verdict.started_at, finished_at=now)
+        needs_new_attempt = self._repairs.verdict or self._link_renewal.verdict
+        if needs_new_attempt and not verdict.state.terminal:
+            return replace(needs_new_attempt, started_at=verdict.started_at, finished_at=now)
         return self._with_broken_limit(verdict)
 
     def _with_broken_limit(self, verdict: Verdict) -> Verdict:

@@ -23,6 +23,8 @@ def pytest_configure(config):
         AIRFLOW_HOME=str(home),
         AIRFLOW__CORE__LOAD_EXAMPLES="False",
         AIRFLOW__MPI__MIN_DEFERRAL="0",  # dag.test() has no scheduler to wait for.
+        AIRFLOW__MPI__LOCAL_VOLUMES=str(home / "volumes"),
+        AWS_EC2_METADATA_DISABLED="true",
         KUBECONFIG=str(home / "no-kubeconfig"),
     )
 

@@ -23,7 +23,7 @@ def job(folder, **code):
 
 
 def sent(folder, **code):
-    with tarfile.open(fileobj=io.BytesIO(job(folder, **code).code.archive)) as archive:
+    with tarfile.open(fileobj=io.BytesIO(job(folder, **code).code.archive.compressed)) as archive:
         return {name for name in archive.getnames() if not name.endswith(".gitignore")}
 
 
@@ -141,4 +141,4 @@ def test_the_files_are_those_that_git_would_add(tmp_path, seed):
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
     command = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
     listed = subprocess.check_output(command, cwd=tmp_path, text=True).split()
-    assert sorted(job(tmp_path).code.names) == sorted(listed)
+    assert sorted(file.name for file in job(tmp_path).code.archive.folder.files()) == sorted(listed)

@@ -49,7 +49,7 @@ def test_the_compressor_is_no_part_of_it(with_code, monkeypatch):
     before = with_code()
     monkeypatch.setattr(gzip, "compress", lambda data, real=gzip.compress, **_: real(data, compresslevel=1))
     after = with_code()
-    assert after.code.archive != before.code.archive
+    assert after.code.archive.compressed != before.code.archive.compressed
     assert after.digest() == before.digest()
 
 

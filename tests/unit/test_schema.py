@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 
 import airflow_mpi_provider
 from airflow_mpi_provider.frameworks import chainer, mpi, mxnet, pytorch
-from airflow_mpi_provider.job.spec import files, job, pod_options, quantities
+from airflow_mpi_provider.job.spec import checkpoints, code, files, job, pod_options, quantities
 from airflow_mpi_provider.job.spec.job import TaskOptions
 from airflow_mpi_provider.job.spec.spelling import typed
 from airflow_mpi_provider.job.spec.summary import describe
@@ -38,7 +38,8 @@ SECTIONS = {
     "A variable": (pod_options.Variable, None),
     "A mount": (pod_options.Mount, None),
     "A file": (files.File, None),
-    "Code": (files.Code, None),
+    "Checkpoints": (checkpoints.Checkpoints, None),
+    "Code": (code.Code, None),
     "Time limits": (job.TimeLimits, None),
     "Scheduling": (job.Scheduling, None),
     "TensorBoard": (job.TensorBoard, None),
@@ -127,7 +128,7 @@ def test_the_job_files_in_the_docs_render(validator, tmp_path, page):
 
 
 def test_the_migration_page_names_only_parameters_that_exist():
-    models = {"pod": pod_options.PodOptions, "code": files.Code, "tensorboard": job.TensorBoard}
+    models = {"pod": pod_options.PodOptions, "code": code.Code, "tensorboard": job.TensorBoard}
     models |= {"scheduling": job.Scheduling} | dict.fromkeys(
         ("launcher", "worker", "server"), mxnet.IndexedRole
     )

@@ -362,14 +362,14 @@ class TestFilesAndCode:
         (tmp_path / name).write_bytes(f"{first}\r\nmore\r\n".encode())
         for way in ({"files": {f"/app/{name}": {"path": name}}}, {"code": {"path": "."}}):
             with pytest.raises(InvalidJobError, match=f"{name}: has Windows") if refused else nullcontext():
-                assert job(base_dir=tmp_path, command=command, **way).file_contents
+                assert job(base_dir=tmp_path, command=command, **way).digest()
 
     @pytest.mark.parametrize(
         ("count", "size", "words"),
         [
             (5001, 0, "more than 5,000 files.*venv/"),
             (21, 2**20, r"more than 20 MiB.*venv/ \(22,020,096 bytes"),
-            (1, 2**20, r"900 KiB.*venv/ \(1,048,576 bytes"),
+            (1, 2**20, r"900 KiB.*venv/0 \(1,048,576 bytes"),
         ],
     )
     def test_a_large_folder_is_told_its_limit_and_its_largest_entries(self, tmp_path, count, size, words):
@@ -412,5 +412,5 @@ class TestDigest:
         moved = with_file("b", "1")
         edited = with_file("c", "2")
         assert first.digest() == moved.digest() != edited.digest()
-        with tarfile.open(fileobj=io.BytesIO(first.code.archive)) as archive:
+        with tarfile.open(fileobj=io.BytesIO(first.code.archive.compressed)) as archive:
             assert archive.getnames() == ["train.py"]

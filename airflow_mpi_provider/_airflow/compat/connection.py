@@ -1,6 +1,7 @@
 """Turns Airflow's ``kubernetes`` connection into a `ClusterConfig`."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,14 +26,25 @@ def cluster_config(conn_id: str | None) -> ClusterConfig:
 
 def stored_cluster_config(conn_id: str) -> ClusterConfig:
     """For a terminal, where no task runs and the connection may be in Airflow's database."""
+    connection = _stored(conn_id)
+    return _config(conn_id, connection.extra_dejson) if connection else _missing(conn_id)
+
+
+def offer_stored_connection(conn_id: str) -> None:
+    """For a terminal only, since it sets a variable. Outside a task, hooks do not look in the database."""
+    if connection := _stored(conn_id):
+        os.environ[f"AIRFLOW_CONN_{conn_id.upper()}"] = connection.as_json()
+
+
+def _stored(conn_id: str) -> Any:
     with needed_for("reading a connection outside a task"):
         from airflow.models import Connection
 
         get_connection = Connection.get_connection_from_secrets
     try:
-        return _config(conn_id, get_connection(conn_id).extra_dejson)
+        return get_connection(conn_id)
     except airflow_errors.AirflowNotFoundException:
-        return _missing(conn_id)
+        return None
 
 
 def _missing(conn_id: str) -> ClusterConfig:

@@ -7,7 +7,7 @@ usually empties it. Any task can read a Variable, but that stays until it is del
 from airflow.sdk import Context, Variable
 
 from airflow_mpi_provider._airflow.compat import VERSION
-from airflow_mpi_provider._airflow.compat.task_state import FINISHED, task_state
+from airflow_mpi_provider._airflow.compat.task_state import FINISHED, task_key, task_state
 from airflow_mpi_provider.exceptions import TrainingJobError
 from airflow_mpi_provider.job.stored.tracking import TaskKey
 
@@ -30,19 +30,31 @@ def write_state(context: Context, value: str, key: str = KEY) -> None:
     context["task_state_store"].set(key, value, retention=NEVER_EXPIRE)
 
 
-def read_variable(task: TaskKey) -> str | None:
-    value: str | None = Variable.get(_name(task), None)
+def read_through_clears(context: Context, key: str) -> str | None:
+    """What `write_through_clears` has stored, also under an earlier version of Airflow."""
+    return read_state(context, key) or read_variable(task_key(context["ti"]), key)
+
+
+def write_through_clears(context: Context, key: str, value: str) -> None:
+    if HAS_STATE_STORE:
+        write_state(context, value, key)
+    if CLEAR_NEEDS_VARIABLE:
+        write_variable(task_key(context["ti"]), value, key)
+
+
+def read_variable(task: TaskKey, key: str = KEY) -> str | None:
+    value: str | None = Variable.get(_name(task, key), None)
     return value
 
 
-def write_variable(task: TaskKey, value: str) -> None:
+def write_variable(task: TaskKey, value: str, key: str = KEY) -> None:
     description = f"The training job of {task.dag_id}.{task.task_id} in {task.run_id}"
     if task.loop_pass:
         description += f", pass {task.loop_pass.iteration}"
-    Variable.set(_name(task), value, description)
-    if read_variable(task) != value:  # Airflow only logs a failure to set it.
+    Variable.set(_name(task, key), value, description)
+    if read_variable(task, key) != value:  # Airflow only logs a failure to set it.
         raise TrainingJobError(
-            f"Airflow did not store the Variable {_name(task)}, which names the task's job."
+            f"Airflow did not store the Variable {_name(task, key)}, which names the task's job."
         )
 
 
@@ -57,5 +69,5 @@ def delete_variable_if_finished(task: TaskKey) -> None:
         delete_variable(task)
 
 
-def _name(task: TaskKey) -> str:
-    return f"{KEY}-{task.instance}"
+def _name(task: TaskKey, key: str = KEY) -> str:
+    return f"{key}-{task.instance}"

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import structlog
 
 from airflow_mpi_provider._airflow.compat.masking import redact
+from airflow_mpi_provider._airflow.compat.object_storage import ObjectStorage
 from airflow_mpi_provider.job.stored.status import Status
 from airflow_mpi_provider.runner.reporter import Reporter
 
@@ -43,6 +44,7 @@ def task_reporter(
         traceback=partial(_write_lines, log.error),
         fold=fold,
         publish=publish,
+        code_store=ObjectStorage(),
         redact=redact,
         reader=reader,
     )

@@ -1,6 +1,6 @@
 """Asking Airflow what has become of a task, since a kill does not say why it came."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from airflow_mpi_provider._airflow.compat import loops, needed_for
@@ -73,6 +73,20 @@ def _reported_as_ended(tasks: Sequence[TaskKey]) -> list[TaskKey]:
         batch = run_ids[start : start + _RUNS_PER_REQUEST]
         states |= _task_api().get_task_states(tasks[0].dag_id, task_ids=[tasks[0].task_id], run_ids=batch)
     return [task for task in tasks if states.get(task.run_id, {}).get(_reported_name(task)) in FINISHED]
+
+
+def successes(task: TaskKey, run_ids: Sequence[str]) -> Iterator[str]:
+    """Those of the runs in which this task has succeeded, with the same map index, in their order.
+
+    :raises Exception: if Airflow does not answer.
+    """
+    index = task.map_index if task.map_index >= 0 else None
+    for start in range(0, len(run_ids), _RUNS_PER_REQUEST):
+        batch = run_ids[start : start + _RUNS_PER_REQUEST]
+        states = _task_api().get_task_states(task.dag_id, index, [task.task_id], run_ids=batch)
+        for run_id in batch:
+            if states.get(run_id, {}).get(_reported_name(task)) == "success":
+                yield run_id
 
 
 def _ended_in_loops(tasks: Sequence[TaskKey]) -> list[TaskKey]:

@@ -17,6 +17,7 @@ STATUS = "mpi_status"
 MANIFEST = "mpi_manifest"
 TRIES = "mpi_tries"
 ERROR = "mpi_error"
+CHECKPOINTS = "mpi_checkpoints"
 MAX_TRIES = 10
 """How many earlier tries the page shows."""
 _MAX_MANIFEST = 48 * 1024
@@ -38,6 +39,14 @@ def shown_status(task: TaskKey) -> Status | None:
     """The status that this try, or its trigger, has last put on the page."""
     value = BaseXCom.get_one(key=STATUS, **task.model_dump(exclude={"loop_pass"}))
     return None if value is None else Status.model_validate(value)
+
+
+def of_earlier_runs(task: TaskKey, key: str) -> list[Any]:
+    """What `push_for_page` has stored for this task, in its run and in all that are not later."""
+    values = BaseXCom.get_all(
+        key=key, dag_id=task.dag_id, task_id=task.task_id, run_id=task.run_id, include_prior_dates=True
+    )
+    return list(values or ())
 
 
 def manifest_text(plan: JobPlan) -> str:

@@ -21,10 +21,11 @@ from airflow_mpi_provider._airflow.compat.masking import (
     redact,
 )
 from airflow_mpi_provider._airflow.compat.metrics import send_metrics
-from airflow_mpi_provider._airflow.compat.names import airflow_errors, defaults
+from airflow_mpi_provider._airflow.compat.names import airflow_errors, code_reader, defaults, local_volumes
 from airflow_mpi_provider._airflow.compat.page_values import before_clean_up, manifest_value
 from airflow_mpi_provider._airflow.compat.rendering import context_variables, secret_sources
 from airflow_mpi_provider._airflow.tasks import tries
+from airflow_mpi_provider._airflow.tasks.checkpoint_folders import CheckpointFolders, Site, note_success
 from airflow_mpi_provider._airflow.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider._airflow.tasks.loop_thread import TaskKilledError
 from airflow_mpi_provider._airflow.tasks.orphans import Orphans
@@ -83,7 +84,7 @@ class OperatorRun(TaskRun):
     @cached_property
     def _parameters(self) -> Parameters:
         folder = Path(self.operator.dag.fileloc).parent
-        spec, options = parse_task(self._kind, self._given(self.context), folder, defaults())
+        spec, options = parse_task(self._kind, self._given(self.context), folder, defaults(), code_reader())
         return Parameters(spec, options)
 
     @property
@@ -280,10 +281,10 @@ class OperatorRun(TaskRun):
                     not_stopped.append(place)
         self._identity = identity.saved(self.context, abandoned=tuple(not_stopped[-_MAX_ABANDONED:]))
 
-    def _attempt(self) -> Attempt:
+    def _attempt(self, *, is_restart: bool) -> Attempt:
         if self._identity is None:
             raise TrainingJobError("Airflow no longer has the id of this task's job.")
-        return Attempt(
+        attempt = Attempt(
             job_id=self._identity.place.job_id,
             supervised=self._parameters.options.wait,
             stops_with_task=self._identity.stops_with_task,
@@ -291,7 +292,19 @@ class OperatorRun(TaskRun):
             context=context_variables(self.context),
             from_airflow={source: read_masked(source) for source in self._parameters.spec.from_airflow},
             is_secret=is_secret,
+            local_volumes=local_volumes(),
         )
+        if self._parameters.spec.checkpoints is None:
+            return attempt
+        choice = self._checkpoint_folders().choose(attempt.job_id, is_restart=is_restart)
+        return attempt.model_copy(update={"checkpoints": choice.folder, "previous": choice.previous})
+
+    def _checkpoint_folders(self) -> CheckpointFolders:
+        spec, options = self._parameters
+        site = Site(is_local=True)
+        if not spec.is_local:
+            site = Site(kubernetes_conn_id=options.kubernetes_conn_id, namespace=spec.namespace)
+        return CheckpointFolders(self.context, spec, site, partial(self.log.info, "%s"))
 
     def _started(self, ref: JobRef, plan: JobPlan) -> None:
         text = xcom.manifest_text(plan)
@@ -305,7 +318,10 @@ class OperatorRun(TaskRun):
 
     def finish(self, outcome: Outcome) -> Outcome:
         send_metrics(self.key, outcome)
-        return super().finish(outcome)
+        outcome = super().finish(outcome)
+        if outcome.checkpoints:
+            note_success(self.context, outcome.checkpoints)
+        return outcome
 
     def _run(self, after: Outcome | None = None) -> Status:
         """Start or restart the job, and then wait for it, defer, or leave it."""
@@ -316,6 +332,9 @@ class OperatorRun(TaskRun):
             return self.finish(status)
         self._pods_may_remain = True
         self.show(status.model_copy(update={"outlives_task": True}))
+        if status.checkpoints:
+            self.push_checkpoints(status.summary())
+            note_success(self.context, status.checkpoints)
         return status
 
     def _run_locally(self, after: Outcome | None) -> Status:
@@ -351,7 +370,7 @@ class OperatorRun(TaskRun):
         return partial(
             run,
             spec=self._parameters.spec,
-            attempt=self._attempt(),
+            attempt=self._attempt(is_restart=after is not None),
             reporter=self.reporter(get_logs=self._parameters.options.get_logs),
             after=after,
             wait=wait,

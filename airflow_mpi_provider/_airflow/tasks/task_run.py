@@ -189,7 +189,15 @@ class TaskRun:
         if self.operator.do_xcom_push:
             for key in ("result", "metrics"):
                 xcom.push(self.context, key, summary[key])
+        self.push_checkpoints(summary)
         for outlet in self.operator.outlets:
             if isinstance(outlet, Asset):
                 extra = self.context["outlet_events"][outlet].extra
                 extra.update({key: summary[key] for key in ("name", "namespace", "result", "metrics")})
+                if summary["checkpoints"]:
+                    extra["checkpoints"] = summary["checkpoints"]
+
+    def push_checkpoints(self, summary: dict[str, Any]) -> None:
+        """For ``task.output["checkpoints"]``."""
+        if self.operator.do_xcom_push and summary["checkpoints"]:
+            xcom.push(self.context, "checkpoints", summary["checkpoints"])

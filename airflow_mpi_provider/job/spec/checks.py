@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from airflow_mpi_provider.job.spec.checkpoints import PREVIOUS_PATH
+from airflow_mpi_provider.job.spec.code import USE_A_STORE, largest_parts
 from airflow_mpi_provider.job.spec.files import MAX_FILES_BYTES, TOO_LARGE, largest, windows_script
 from airflow_mpi_provider.job.spec.groups import Group
 from airflow_mpi_provider.job.spec.job import JobSpec
@@ -21,6 +23,7 @@ def problems(spec: JobSpec) -> Iterator[Problem]:
     yield from _oversized_files(spec)
     yield from _windows_scripts(spec, groups)
     yield from _files_at_mount_paths(spec, groups)
+    yield from _checkpoints(spec, groups)
     yield from _scheduling(spec, pods)
     yield from _dropped_arguments(spec, groups)
     if spec.manifest:
@@ -44,14 +47,40 @@ def _missing_image(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
 
 
 def _oversized_files(spec: JobSpec) -> Iterator[Problem]:
-    total = sum(map(len, (*spec.file_contents, *spec.requirements)))
-    if total <= MAX_FILES_BYTES:
-        return
     sizes = {path: len(file.content) for path, file in spec.files.items()}
-    if spec.code:
-        sizes.update(spec.code.sizes)
-    text = f"{total // 1024} KiB is too much, with code compressed: {TOO_LARGE}. {largest(sizes)}"
-    yield Problem("files" if spec.files else "code", text)
+    if spec.files_bytes > MAX_FILES_BYTES:
+        yield Problem("files", f"{spec.files_bytes // 1024} KiB is too much: {TOO_LARGE}. {largest(sizes)}")
+    elif spec.code and spec.code.archive and spec.has_large_code:
+        try:
+            is_stored = spec.stored_code is not None
+        except ValueError as error:
+            yield Problem("code", str(error))
+            return
+        if not is_stored:
+            sizes |= largest_parts(spec.code.archive.survey)
+            limit = f"{MAX_FILES_BYTES // 1024} KiB that a job can carry with its files"
+            yield Problem("code", f"compressed, it is more than the {limit}; {USE_A_STORE}. {largest(sizes)}")
+
+
+def _checkpoints(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
+    taken = set(spec.files)
+    for group in groups:
+        if group.hosts_ranks:
+            taken.update(_mount_paths(group))
+    for path in spec.checkpoints.paths if spec.checkpoints else ():
+        if path in taken:
+            yield Problem("checkpoints", f"it gives pods {path}, as a mount or a file does; drop that one")
+    if spec.checkpoints and spec.checkpoints.previous:
+        for path in taken:
+            if path.startswith(f"{PREVIOUS_PATH}/"):
+                yield Problem("checkpoints", f"{PREVIOUS_PATH} is read-only, so {path} cannot be put there")
+
+
+def _mount_paths(group: Group) -> set[str]:
+    containers = (group.pod.template or {}).get("spec", {}).get("containers", ())
+    of_template = containers[0].get("volumeMounts", ()) if containers else ()
+    mounts = (*(group.pod.volume_mounts or ()), *of_template)
+    return {*group.mounts, *(mount["mountPath"].rstrip("/") for mount in mounts)}
 
 
 def _files_at_mount_paths(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
@@ -90,9 +119,8 @@ def _conflicts_with_manifest(spec: JobSpec) -> Iterator[Problem]:
 def _windows_scripts(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
     """Refuse a script with Windows line ends if a shell reads it or it is executed. Python can read one."""
     kinds = {f"files.{path}": windows_script(path, file.content) for path, file in spec.files.items()}
-    if spec.code:
-        for path, kind in spec.code.windows_scripts.items():
-            kinds[f"code.{path}"] = kind
+    if spec.code and spec.code.archive:
+        kinds |= {f"code.{path}": kind for path, kind in spec.code.archive.windows_scripts.items()}
     if not any(kinds.values()):
         return
     lines = {spec.line(group) for group in groups}

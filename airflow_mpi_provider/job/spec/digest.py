@@ -6,7 +6,6 @@ files lie. Parameters at their defaults are no part of it, so a release may add 
 
 import hashlib
 import json
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from airflow_mpi_provider.job.spec import function_files
@@ -19,6 +18,11 @@ RULE = 2
 
 
 def digest(spec: "JobSpec") -> str:
+    return hashed(*users_part(spec))
+
+
+def users_part(spec: "JobSpec") -> tuple["JobSpec", list[str]]:
+    """The spec without our program for functions, and the hashes of its function, files and local code."""
     contents = []
     if is_function(spec):
         own = dict(spec.files)
@@ -27,21 +31,28 @@ def digest(spec: "JobSpec") -> str:
         del own[function_files.PLACE]
         spec = spec.model_copy(update={"files": own, "command": None})
     contents += [file.content for _, file in sorted(spec.files.items())]
+    hashes = list(map(sha256, contents))
     if spec.code:
-        contents.append(spec.code.listing)
-    return hashed(spec, contents)
+        hashes.append(spec.code.archive.listing_sha256 if spec.code.archive else sha256(b""))
+    return spec, hashes
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def is_function(spec: "JobSpec") -> bool:
     return spec.files.keys() >= {function_files.PROGRAM, function_files.CALL, function_files.PLACE}
 
 
-def hashed(spec: "JobSpec", contents: Iterable[bytes]) -> str:
+def hashed(spec: "JobSpec", hashes: list[str]) -> str:
+    """:param hashes: those of the contents of its files and code."""
     left_out: Any = {
         "backend": True,
         "log_ranks": True,
         "files": {"__all__": {"path"}},
-        "code": {"path", "exclude", "include"},
+        "code": {"path", "exclude", "include", "store"},
+        "checkpoints": {"resume"},
     }
     described = spec.model_dump(mode="json", exclude_defaults=True, exclude=left_out, by_alias=True)
     if spec.manifest:
@@ -52,5 +63,4 @@ def hashed(spec: "JobSpec", contents: Iterable[bytes]) -> str:
             described.setdefault(count_field, getattr(spec, count_field))
             if not described[count_field]:
                 del described[count_field]
-    hashes = [hashlib.sha256(content).hexdigest() for content in contents]
-    return hashlib.sha256(json.dumps([described, hashes], sort_keys=True).encode()).hexdigest()[:32]
+    return sha256(json.dumps([described, hashes], sort_keys=True).encode())[:32]

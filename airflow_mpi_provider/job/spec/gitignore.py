@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Final
 
 Parts = tuple[str, ...]
 """A path, relative to where its patterns stand."""
-_ANY_FOLDERS = None
+_ANY_FOLDERS: Final = None
 """Stands for ``**`` among a pattern's parts."""
 _Glob = re.Pattern[str] | None
 
@@ -43,7 +44,10 @@ class Pattern:
     def matches(self, path: Parts, *, is_folder: bool) -> bool:
         if self.folders_only and not is_folder:
             return False
-        return _matches(self.globs, path if self.anchored else path[-1:])
+        last = self.globs[-1]
+        if last is not _ANY_FOLDERS and not last.match(path[-1]):
+            return False
+        return not self.anchored or _matches(self.globs, path)
 
     def leads_into(self, folder: Parts) -> bool:
         """Whether the pattern is a path that may match something inside this folder."""
@@ -86,8 +90,27 @@ def parse(lines: Iterable[str]) -> tuple[Pattern, ...]:
 @dataclass(frozen=True)
 class _IgnoreFile:
     patterns: tuple[Pattern, ...]
+    names: re.Pattern[str]
+    """Matches whatever one of the patterns for names does, at a fraction of their cost."""
+    paths: tuple[Pattern, ...]
+    """The patterns for paths that may match in the folder in which the file is applied."""
     path_below: Parts = ()
-    """The path from this file's folder to the folder in which it is applied."""
+    """The path from this file's folder to that one."""
+
+    @classmethod
+    def of(cls, patterns: tuple[Pattern, ...]) -> "_IgnoreFile":
+        globs = dict.fromkeys(pattern.globs[0] for pattern in patterns if not pattern.anchored)
+        names = "|".join("" if glob is _ANY_FOLDERS else glob.pattern for glob in globs) if globs else "(?!)"
+        return cls(patterns, re.compile(names), tuple(pattern for pattern in patterns if pattern.anchored))
+
+    def inside(self, name: str) -> "_IgnoreFile":
+        path_below = (*self.path_below, name)
+        paths = tuple(pattern for pattern in self.paths if pattern.leads_into(path_below))
+        return replace(self, paths=paths, path_below=path_below)
+
+    def last_match(self, name: str, *, is_folder: bool) -> Pattern | None:
+        candidates = self.patterns if self.names.match(name) else self.paths
+        return last_match(candidates, (*self.path_below, name), is_folder=is_folder)
 
 
 @dataclass(frozen=True)
@@ -106,12 +129,12 @@ class IgnoreRules:
 
     def inside(self, folder: Path) -> "IgnoreRules":
         """The rules for a direct subfolder of the folder that these rules are for."""
-        moved = tuple(replace(each, path_below=(*each.path_below, folder.name)) for each in self.files)
+        moved = tuple(each.inside(folder.name) for each in self.files)
         return IgnoreRules(moved)._with_file_of(folder)
 
     def ignore(self, name: str, *, is_folder: bool) -> bool:
         for each in reversed(self.files):
-            if pattern := last_match(each.patterns, (*each.path_below, name), is_folder=is_folder):
+            if pattern := each.last_match(name, is_folder=is_folder):
                 return not pattern.negated
         return False
 
@@ -122,4 +145,4 @@ class IgnoreRules:
         text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
         if "\0" in text:
             raise ValueError(f"{path} is not UTF-8 text, so what it leaves out is not known; save it as that")
-        return IgnoreRules((*self.files, _IgnoreFile(parse(text.split("\n")))))
+        return IgnoreRules((*self.files, _IgnoreFile.of(parse(text.split("\n")))))

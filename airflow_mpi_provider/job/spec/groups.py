@@ -58,6 +58,11 @@ class Group:
         """Of its pods, within their role."""
         return range(self.first_index, self.first_index + self.replicas)
 
+    @property
+    def hosts_ranks(self) -> bool:
+        """Otherwise its pod only starts them."""
+        return self.slots > 0 or self.role != "launcher"
+
     def with_role(self, role: Role | None) -> "Group":
         """This group with a role's settings on top."""
         if role is None:

@@ -11,6 +11,8 @@ from typing_extensions import Self
 
 from airflow_mpi_provider.agent.budget import Budget
 from airflow_mpi_provider.job.spec import digest
+from airflow_mpi_provider.job.spec.checkpoints import Checkpoints
+from airflow_mpi_provider.job.spec.code import Code
 from airflow_mpi_provider.job.spec.command_line import (
     argv,
     is_elastic,
@@ -18,7 +20,7 @@ from airflow_mpi_provider.job.spec.command_line import (
     places_ranks_itself,
     refuse_launcher,
 )
-from airflow_mpi_provider.job.spec.files import Code, File
+from airflow_mpi_provider.job.spec.files import MAX_FILES_BYTES, File
 from airflow_mpi_provider.job.spec.groups import Group, by_key
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest, command_line, on_template
 from airflow_mpi_provider.job.spec.pipelines import hidden_by_pipe, with_failing_pipes
@@ -36,6 +38,7 @@ from airflow_mpi_provider.job.spec.problems import Problem, invalid
 from airflow_mpi_provider.job.spec.quantities import Resources
 from airflow_mpi_provider.job.spec.requirements import Requirements
 from airflow_mpi_provider.job.spec.spelling import numeric_value
+from airflow_mpi_provider.job.spec.training import training_digest
 from airflow_mpi_provider.job.spec.values import (
     Annotations,
     Count,
@@ -58,7 +61,7 @@ from airflow_mpi_provider.job.spec.values import (
     short_names,
     whole_number,
 )
-from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Limits, Record, Requests
+from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Folder, Limits, Record, Requests
 
 BackendChoice = Literal["auto", "kubeflow", "native", "local"]
 
@@ -203,6 +206,7 @@ class JobSpec(Value):
     files: Annotated[dict[PodPath, File], ParsedLiteral] = {}
     code: Code | None = None
     requirements: Requirements = ()
+    checkpoints: Checkpoints | None = None
     pod: PodOptions | None = None
     name: Text | None = None
     namespace: DnsLabel | None = None
@@ -322,9 +326,22 @@ class JobSpec(Value):
         return {"labels": by_key({}, self.labels), "annotations": by_key({}, self.annotations)}
 
     @property
-    def file_contents(self) -> list[bytes]:
-        """The contents of ``files`` and of local ``code``."""
-        return [file.content for file in self.files.values()] + ([self.code.archive] if self.code else [])
+    def files_bytes(self) -> int:
+        """What ``files`` and ``requirements`` take of the job's Secret."""
+        return sum(len(file.content) for file in self.files.values()) + sum(map(len, self.requirements))
+
+    @property
+    def has_large_code(self) -> bool:
+        """Whether the job's Secret has no room for its local ``code``, which pods then get from a store."""
+        if self.is_local or self.code is None or self.code.archive is None:
+            return False
+        compressed = self.code.archive.compressed
+        return compressed is None or self.files_bytes + len(compressed) > MAX_FILES_BYTES
+
+    @property
+    def stored_code(self) -> str | None:
+        """The URL of its large code in the store."""
+        return self.code.url_in_store() if self.code and self.has_large_code else None
 
     @property
     def unmerged_scheduling(self) -> Scheduling | None:
@@ -338,6 +355,16 @@ class JobSpec(Value):
 
     def digest(self) -> str:
         return digest.digest(self)
+
+    def training_id(self, attempt: Attempt) -> str:
+        """The program sees it as ``AIRFLOW_MPI_TRAINING_ID``."""
+        return digest.sha256(f"{attempt.job_id} {training_digest(self)}".encode())[:32]
+
+    def checkpoints_folder(self, attempt: Attempt) -> Folder | None:
+        """The one that the job's task has chosen. A job without a task has a new one."""
+        if self.checkpoints is None:
+            return None
+        return attempt.checkpoints or self.checkpoints.new_folder(attempt.task, attempt.job_id)
 
     def budget(self, attempt: Attempt) -> Budget:
         is_unset = "max_restarts" not in self.model_fields_set
@@ -370,6 +397,8 @@ class JobSpec(Value):
             metric_limits=self.metric_bounds,
             requests=self.requests,
             progress_pattern=self.progress_pattern,
+            checkpoints=self.checkpoints_folder(attempt),
+            stored_code=self.stored_code,
         )
 
     def _group(self, role: str, *, computes: bool, mounts: bool = True) -> Group:

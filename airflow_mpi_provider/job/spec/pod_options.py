@@ -104,12 +104,15 @@ def _text_or_source(data: Any) -> Any:
     return {"value": as_text(data)}
 
 
+SubPath = Annotated[Text, matching(r"(?!/)(?!(.*/)?\.\.(/|$)).*", 4096, "a relative path")]
+
+
 class Mount(Value):
     pvc: ObjectName | None = None
     host_path: PodPath | None = None
     secret: ObjectName | None = None
     config_map: ObjectName | None = None
-    sub_path: Annotated[Text, matching(r"(?!/)(?!(.*/)?\.\.(/|$)).*", 4096, "a relative path")] | None = None
+    sub_path: SubPath | None = None
     read_only: bool = False
 
     @model_validator(mode="after")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from airflow_mpi_provider.exceptions import TrainingJobError
 from airflow_mpi_provider.job.spec import digest, function_files
-from airflow_mpi_provider.job.spec.files import Code, File
+from airflow_mpi_provider.job.spec.code import Code
+from airflow_mpi_provider.job.spec.code_archive import CodeArchive
+from airflow_mpi_provider.job.spec.files import File
 from airflow_mpi_provider.job.spec.job import JobSpec
 
 _GZIP_SYSTEMS = (b"\x03", b"\xff")
@@ -40,20 +42,24 @@ def _by_rule_1(spec: JobSpec) -> list[str]:
         program = Path(__file__).with_name("digest_rule_1.txt").read_text(encoding="utf-8")
         files[function_files.PROGRAM] = File(text=program)
     released = spec.model_copy(update={"files": files, "scheduling": spec.unmerged_scheduling})
-    contents = [file.content for _, file in sorted(files.items())]
+    hashes = [digest.sha256(file.content) for _, file in sorted(files.items())]
     if spec.code is None:
-        return [digest.hashed(released, contents)]
-    return [digest.hashed(released, [*contents, archive]) for archive in _archives(spec.code)]
+        return [digest.hashed(released, hashes)]
+    return [digest.hashed(released, [*hashes, digest.sha256(archive)]) for archive in _archives(spec.code)]
 
 
 def _archives(code: Code) -> list[bytes]:
     """What those releases may have packed the code into. They knew nothing of exclude and include."""
-    if code.folder is None:
+    if code.archive is None:
         return [b""]
     try:
-        whole = Code(path=str(code.folder), include=("*",))
+        whole = Code(path=str(code.folder), include=("*",)).archive
     except ValueError:
         return []
-    if code.exclude or not set(code.names) <= set(whole.names):
+    if code.exclude or whole is None or whole.compressed is None or _names(code.archive) - _names(whole):
         return []
-    return [whole.archive[:9] + system + whole.archive[10:] for system in _GZIP_SYSTEMS]
+    return [whole.compressed[:9] + system + whole.compressed[10:] for system in _GZIP_SYSTEMS]
+
+
+def _names(archive: CodeArchive) -> set[str]:
+    return {file.name for file in archive.folder.files()}

@@ -23,8 +23,8 @@ class _Total:
 def describe(spec: JobSpec) -> str:
     groups = spec.groups()
     sentences = [f"Size: {_size(spec, groups)}.", f"Total requests/limits: {_resources(groups)}."]
-    if spec.code and spec.code.left_out:
-        sentences.append(_left_out(spec.code.left_out))
+    if spec.code and spec.code.archive and spec.code.archive.survey.left_out:
+        sentences.append(_left_out(spec.code.archive.survey.left_out))
     return " ".join(sentences)
 
 

@@ -9,7 +9,7 @@ from airflow_mpi_provider import exceptions
 from airflow_mpi_provider._python import StrEnum
 from airflow_mpi_provider.agent.events import AgentState
 from airflow_mpi_provider.agent.measures import Overview, Straggler, Usage
-from airflow_mpi_provider.job.stored.tracking import Stored
+from airflow_mpi_provider.job.stored.tracking import Folder, Record, Stored
 
 BackendName = Literal["kubeflow", "native", "local"]
 
@@ -171,12 +171,16 @@ class Status(Stored):
     pod_count: int = 0
     """A pod that has a successor is neither counted nor listed, unless the report blames it."""
     tensorboard: str | None = None
+    job_id: str | None = None
+    checkpoints: Folder | None = None
     outlives_task: bool = False
     """For the page: the job is not stopped when its task ends."""
 
     @classmethod
-    def submitted(cls, job: JobRef) -> "Status":
-        return cls(job=job, state=State.STARTING)
+    def submitted(cls, job: JobRef, record: Record | None = None) -> "Status":
+        if record is None:
+            return cls(job=job, state=State.STARTING)
+        return cls(job=job, state=State.STARTING, job_id=record.job_id, checkpoints=record.checkpoints)
 
     @property
     def nodes_not_to_wait_for(self) -> tuple[str, ...]:
@@ -190,6 +194,7 @@ class Status(Stored):
         return {
             "name": self.job.name,
             "namespace": self.job.namespace,
+            "job_id": self.job_id,
             "kind": self.job.kind,
             "backend": self.job.backend,
             "state": self.state.value,
@@ -198,6 +203,7 @@ class Status(Stored):
             "finished_at": _iso(self.finished_at),
             "result": self.result,
             "metrics": self.metrics,
+            "checkpoints": self.checkpoints.as_mount() if self.checkpoints else None,
             "gpu_seconds": self.gpu_seconds,
             "goodput": self.goodput,
             "stragglers": sorted(each.rank for each in self.stragglers),

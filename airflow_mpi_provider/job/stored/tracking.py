@@ -8,6 +8,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 from urllib.parse import quote, urlencode
 
@@ -150,6 +151,28 @@ class TaskKey(Stored):
         return _hash(self.dag_id, self.task_id)
 
 
+class Folder(Stored):
+    """A folder on a volume. Its fields are those of a mount."""
+
+    pvc: str | None = None
+    host_path: str | None = None
+    sub_path: str
+
+    @property
+    def source(self) -> str:
+        return f"claim {self.pvc}" if self.pvc else f"host path {self.host_path}"
+
+    @property
+    def parent(self) -> "Folder":
+        return self.model_copy(update={"sub_path": str(PurePosixPath(self.sub_path).parent)})
+
+    def as_mount(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+    def __str__(self) -> str:
+        return f"{self.sub_path} on {self.source}"
+
+
 class Attempt(Stored):
     """One submission of a job: all that rendering needs beyond the user's spec."""
 
@@ -170,6 +193,14 @@ class Attempt(Stored):
     task: TaskKey | None = None
     context: dict[str, str] = {}
     """The ``AIRFLOW_CTX_*`` variables."""
+    checkpoints: Folder | None = None
+    """The folder that the task has chosen for ``/checkpoints``."""
+    previous: Folder | None = None
+    """The one for ``/previous``."""
+    local_volumes: Path | None = None
+    """The folder that stands in for a local job's claims, if it is not the usual one."""
+    code_link: str = Field("", exclude=True, repr=False)
+    """A signed URL from which pods get large code."""
     from_airflow: dict[str, str] = Field({}, exclude=True, repr=False)
     """The values of the connections' fields and the Variables that ``env_vars`` names."""
     is_secret: Callable[[str, str | None], bool] | None = Field(None, exclude=True)
@@ -289,3 +320,10 @@ class Record(Stored):
     """The lowest and the highest value."""
     requests: Requests = Requests()
     progress_pattern: str | None = None
+    checkpoints: Folder | None = None
+    stored_code: str | None = None
+    """The URL of large code in its store. It names a connection, and holds no secret."""
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.checkpoints is not None

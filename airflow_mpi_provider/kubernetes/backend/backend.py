@@ -27,9 +27,10 @@ from airflow_mpi_provider.kubernetes.backend.submit import submit
 from airflow_mpi_provider.kubernetes.backend.successor import create_successor
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 from airflow_mpi_provider.kubernetes.client.errors import ApiError
-from airflow_mpi_provider.kubernetes.client.resources import JOBS, POD_LOGS, PODS, Json, describe
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, POD_LOGS, PODS, SECRETS, Json, describe
 from airflow_mpi_provider.kubernetes.controllers import controller_of
 from airflow_mpi_provider.kubernetes.controllers.base import Controller
+from airflow_mpi_provider.kubernetes.render import code
 from airflow_mpi_provider.kubernetes.render.plan import Plan
 from airflow_mpi_provider.kubernetes.renderer import render
 from airflow_mpi_provider.kubernetes.states.cleanup import on_dead_nodes, stuck_terminating
@@ -296,6 +297,10 @@ class KubernetesBackend:
     async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
         change = {"spec": {"parallelism": parallelism}}
         await self.client.patch(JOBS, snapshot.ref.namespace, job.name, job.uid, change)
+
+    async def set_code_link(self, ref: JobRef, link: str) -> None:
+        name = f"{tracking.stem(ref.name)}-{code.SECRET}"
+        await self.client.call("PATCH", SECRETS, ref.namespace, name, body={"data": code.link_data(link)})
 
     async def is_node_coming(self, snapshot: Snapshot, pod: Pod) -> bool:
         return await blockers.is_node_coming(self.client, snapshot.ref, pod)

@@ -39,6 +39,7 @@ def api_path(api_version: str) -> str:
 JOBS = Resource("batch/v1", "jobs")
 PODS = Resource("v1", "pods")
 POD_LOGS = Resource("v1", "pods/log")
+SECRETS = Resource("v1", "secrets")
 EVENTS = Resource("v1", "events")
 
 

@@ -108,7 +108,7 @@ class KubeflowController(TemplateWrapper, ManifestReader):
 
     def runs_as_written(self, spec: Any) -> bool:
         own = spec.manifest and spec.manifest.job["apiVersion"] == self.api_version
-        return bool(own and not (spec.setup or spec.code or spec.requirements))
+        return bool(own and not (spec.setup or spec.code or spec.requirements or spec.checkpoints))
 
     def _job_labels(self, context: RenderContext) -> dict[str, str]:
         return {self.name_labels[0]: context.name, _OPERATOR_NAME: self.operator_name}

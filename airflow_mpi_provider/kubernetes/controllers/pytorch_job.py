@@ -76,7 +76,8 @@ class PyTorchJob(TrainingOperator):
 
     def unsupported_reason(self, spec: PyTorchSpec) -> str | None:
         if spec.manifest and not self.runs_as_written(spec):
-            return 'a manifest with setup, code or requirements runs natively. Use backend="native".'
+            needs = "setup, code, requirements or checkpoints"
+            return f'a manifest with {needs} runs natively. Use backend="native".'
         return super().unsupported_reason(spec)
 
     def groups_as_written(self, spec: PyTorchSpec) -> tuple[Group, ...]:

@@ -35,6 +35,7 @@ _NEED_A_TEMPLATE = (
         "setup",
         "code",
         "requirements",
+        "checkpoints",
         "files",
         "mounts",
         "pod",

@@ -11,7 +11,7 @@ from airflow_mpi_provider.job.launch_plan import LaunchPlan, agent_job, agent_ro
 from airflow_mpi_provider.job.spec.command_line import routes_output
 from airflow_mpi_provider.job.spec.job import MpirunSpec
 from airflow_mpi_provider.kubernetes.launch.replacement import Replacement
-from airflow_mpi_provider.kubernetes.render import dns, storage, wrapper
+from airflow_mpi_provider.kubernetes.render import checkpoints, code, dns, storage, wrapper
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
@@ -118,6 +118,7 @@ def settings(
         keeps_workers=arrangement.keeps_workers,
         keeps_programs=spec.clean_pod_policy == "None",
         prints_in_pods=arrangement.prints_in_pods,
+        training_folder=checkpoints.TRAINING_FOLDER if spec.checkpoints else "",
         secret_mounts=sorted({path for pods in all_pods for path in pods.secret_mounts()}),
     )
     if isinstance(spec, MpirunSpec):
@@ -151,7 +152,7 @@ def _alone(context: RenderContext, job: Job, network: Network) -> Job:
 
 def _role(context: RenderContext, pods: Pods, plan: LaunchPlan) -> Role:
     group = pods.group
-    role = agent_role(group, plan)
+    role = agent_role(context.spec, group, plan)
     if not plan.needs_agent:
         # The pod's spec has the others.
         role = role._replace(variables={}, defaults=plan.roles[group.name].with_agent)
@@ -159,7 +160,7 @@ def _role(context: RenderContext, pods: Pods, plan: LaunchPlan) -> Role:
     is_shared = any(
         mount.get("name") == storage.SHARED_MEMORY_VOLUME
         for container in pods.all_containers
-        if container is not pods.main and container["name"] != "code"
+        if container is not pods.main and container["name"] != code.CONTAINER
         for mount in container.get("volumeMounts", ())
     )
     return role._replace(

@@ -58,6 +58,10 @@ class RenderContext:
         return SecretTexts(f"{self.name}-env", self.attempt)
 
     @cached_property
+    def training_id(self) -> str:
+        return self.spec.training_id(self.attempt)
+
+    @cached_property
     def labels(self) -> dict[str, str]:
         return self.attempt.labels(self.root_name)
 

@@ -47,6 +47,7 @@ def add_defaults(context: RenderContext, pods: Pods) -> None:
     _keep_cluster_dns(pods)
     pods.default_env(attempt.context)
     pods.set_env({"AIRFLOW_MPI_JOB_ID": attempt.job_id, "AIRFLOW_MPI_RESTART": str(attempt.restarts)})
+    pods.set_env({"AIRFLOW_MPI_TRAINING_ID": context.training_id})
     storage.attach_ours(context, pods)
 
 

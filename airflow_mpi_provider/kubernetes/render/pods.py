@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from airflow_mpi_provider.job.spec.command_line import literal
 from airflow_mpi_provider.job.spec.groups import Group
+from airflow_mpi_provider.job.spec.pod_options import Mount
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 
 COMPLETION_INDEX: Manifest = {
@@ -95,6 +96,25 @@ class Pods:
         mount = {"name": volume, "mountPath": path, **options}
         self.main["volumeMounts"] = merged(self.main.get("volumeMounts"), [mount], "mountPath")
 
+    def volume_for(self, mount: Mount) -> str:
+        """One volume for each source: a pod that lists a claim twice never starts."""
+        source: Manifest
+        if mount.pvc:
+            source = {"persistentVolumeClaim": {"claimName": mount.pvc}}
+        elif mount.host_path:
+            source = {"hostPath": {"path": mount.host_path}}
+        elif mount.secret:
+            source = {"secret": {"secretName": mount.secret}}
+        else:
+            source = {"configMap": {"name": mount.config_map}}
+        volumes = self.spec.get("volumes", ())
+        name: str = next(
+            (volume["name"] for volume in volumes if source.items() <= volume.items() and "name" in volume),
+            f"airflow-mpi-mount-{len(volumes)}",
+        )
+        self.add_volume(name, source)
+        return name
+
     def has_mount_within(self, folder: str) -> bool:
         return any(
             is_within(mount.get("mountPath", ""), folder) for mount in self.main.get("volumeMounts", ())
@@ -134,6 +154,16 @@ class Pods:
             "command": [literal(word) for word in command],
             **{key: self.main[key] for key in shared if key in self.main},
         }
+
+    def add_first_init_container(self, container: Manifest) -> None:
+        # Under a quota every container needs resources, and an init container's cost nothing more.
+        container = container | {"resources": self.cpu_and_memory()}
+        self.spec["initContainers"] = [container, *self.spec.get("initContainers", ())]
+
+
+def mount_options(mount: Mount) -> Manifest:
+    options = {"subPath": mount.sub_path, "readOnly": mount.read_only}
+    return {key: value for key, value in options.items() if value}
 
 
 def is_within(path: str, folder: str) -> bool:

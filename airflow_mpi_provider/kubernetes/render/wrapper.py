@@ -35,7 +35,7 @@ _ITEMS = [
     ("rank.sh", "torchrun_rank.sh"),
 ]
 _PYTHONS = "python3 python /usr/bin/python3 /opt/conda/bin/python3 /usr/libexec/platform-python"
-_FOR_EVER = 2**31 - 1
+FOR_EVER = 2**31 - 1
 _KUBERNETES_GRACE = 30
 _START_MARGIN = 60
 """Seconds by which pods outwait ``time_limits.start``, so that the supervisor can give the reason."""
@@ -111,7 +111,7 @@ def config_map(
         "domain": context.domain,
         **setup_settings(spec, code_folder, starts_in_root=code_folder == "/code"),
         "grace": grace(all_pods),
-        "start_timeout": start_timeout(context) or _FOR_EVER,
+        "start_timeout": start_timeout(context) or FOR_EVER,
         "run": RUN,
         "termination_log": "/dev/termination-log",
         "pythons": _PYTHONS,

@@ -10,6 +10,7 @@ from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.spec import checks
 from airflow_mpi_provider.job.spec.client_models import env_mapping, plain
+from airflow_mpi_provider.job.spec.code import CodeReader
 from airflow_mpi_provider.job.spec.job import JobSpec, Scheduling, TaskOptions
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
 from airflow_mpi_provider.job.spec.problems import Problem, invalid, located
@@ -21,7 +22,11 @@ _MERGED_BY_KEY = ("pod", "env_vars", "mounts", "files", "labels", "annotations",
 
 
 def parse_task(
-    kind: str | None, params: Mapping[str, Any], base_dir: Path, settings: Mapping[str, Any] | None = None
+    kind: str | None,
+    params: Mapping[str, Any],
+    base_dir: Path,
+    settings: Mapping[str, Any] | None = None,
+    code_reader: CodeReader | None = None,
 ) -> tuple[JobSpec, TaskOptions]:
     """Validate all parameters of a task or job file. Its ``job_defaults`` override ``settings``.
 
@@ -35,7 +40,7 @@ def parse_task(
         options = TaskOptions()
         found = [Problem(str(each["loc"][0]), each["msg"]) for each in error.errors()]
     try:
-        spec = parse_job(kind, job_params, base_dir)
+        spec = parse_job(kind, job_params, base_dir, code_reader)
     except InvalidJobError as error:
         option_lines = [f"  {problem.path}: {problem.text}" for problem in found]
         raise InvalidJobError("\n".join([str(error), *option_lines])) from None
@@ -43,6 +48,9 @@ def parse_task(
         found.append(
             Problem("wait", "a local job ends with the process that runs it, so it must be waited for")
         )
+    if spec.checkpoints and spec.checkpoints.previous and not options.wait:
+        text = "needs wait=True, since a task that does not wait cannot tell the next run of a success"
+        found.append(Problem("checkpoints.previous", text))
     if found:
         raise invalid(found)
     return spec, options
@@ -66,19 +74,21 @@ def _split_task_options(params: Mapping[str, Any], settings: Mapping[str, Any]) 
     return job_params, option_params
 
 
-def parse_job(kind: str | None, params: Mapping[str, Any], base_dir: Path) -> JobSpec:
+def parse_job(
+    kind: str | None, params: Mapping[str, Any], base_dir: Path, code_reader: CodeReader | None = None
+) -> JobSpec:
     """Validate a job. ``kind`` is None where the parameters name it, or hold a ``manifest``.
 
     :param base_dir: what local paths are relative to.
     :raises InvalidJobError: with every problem, its path and its remedy.
     """
     try:
-        return _parsed(kind, plain(params), base_dir)
+        return _parsed(kind, plain(params), base_dir, code_reader or CodeReader())
     except RecursionError:
         raise InvalidJobError("The job is not valid: its parameters are nested too deeply.") from None
 
 
-def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
+def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path, code_reader: CodeReader) -> JobSpec:
     defaults = parse_literal(own.pop("job_defaults", None)) or {}
     if not isinstance(defaults, dict):
         raise invalid([Problem("job_defaults", "must be a mapping of parameters")])
@@ -96,7 +106,7 @@ def _parsed(kind: str | None, own: dict[str, Any], base_dir: Path) -> JobSpec:
         own = model.over_manifest(_given(own), manifest.parameters, replica_sets)
         defaults = merge(_under_manifest(defaults, manifest, model), manifest.parameters, model.roles)
     params = _given(merge(defaults, own, model.roles)) | {"kind": kind, "manifest": manifest}
-    spec = _validated(model, params, base_dir)
+    spec = _validated(model, params, base_dir, code_reader)
     if own.get("scheduling") is None:
         return spec
     return spec.with_own_scheduling(Scheduling.model_validate(own["scheduling"]))
@@ -141,8 +151,9 @@ def _given(params: Params) -> Params:
     return kept
 
 
-def _validated(model: type[JobSpec], params: Params, base_dir: Path) -> JobSpec:
-    context = {"base_dir": base_dir}
+def _validated(model: type[JobSpec], params: Params, base_dir: Path, code_reader: CodeReader) -> JobSpec:
+    is_local = str(params.get("backend")).strip().lower() == "local"
+    context = {"base_dir": base_dir, "code_reader": code_reader, "is_local": is_local}
     found: list[Problem] = []
     broken: set[str | int] = set()
     try:

@@ -1,0 +1,178 @@
+"""A local ``code`` folder as a tar archive. No file is held in memory, unless the code is small."""
+
+import gzip
+import hashlib
+import heapq
+import json
+import os
+import tarfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from airflow_mpi_provider.exceptions import TrainingJobError
+from airflow_mpi_provider.job.spec.code_folder import CodeFile, CodeFolder
+from airflow_mpi_provider.job.spec.files import MAX_FILES_BYTES, shell_script, windows_script
+
+_CHUNK_BYTES = 1024 * 1024
+_SHOWN_FILES = 3
+_GZIP = 31
+"""The ``wbits`` with which zlib writes a gzip file."""
+
+
+class Limit(NamedTuple):
+    files: int
+    size: int
+    """In bytes, before compression."""
+
+
+@dataclass
+class Survey:
+    """The size of a folder's files, found without opening them."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """The files in each of the folder's own entries."""
+    sizes: Counter[str] = field(default_factory=Counter)
+    """The bytes in each of them."""
+    left_out: list[str] = field(default_factory=list)
+    """The files and folders that ``.gitignore`` files and ``exclude`` leave out."""
+    _largest: list[tuple[int, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, folder: CodeFolder, most_files: int) -> "Survey":
+        """It ends at the first file that is one too many."""
+        survey = cls()
+        for file in islice(folder.files(survey.left_out.append), most_files + 1):
+            survey._add(file.name, file.entry.stat().st_size)
+        return survey
+
+    def _add(self, name: str, size: int) -> None:
+        first_part, slash, _ = name.partition("/")
+        self.counts[first_part + slash] += 1
+        self.sizes[first_part + slash] += size
+        heapq.heappush(self._largest, (size, name))
+        if len(self._largest) > _SHOWN_FILES:
+            heapq.heappop(self._largest)
+
+    @property
+    def largest_files(self) -> dict[str, int]:
+        return {name: size for size, name in self._largest}
+
+    def is_within(self, limit: Limit) -> bool:
+        return self.counts.total() <= limit.files and self.sizes.total() <= limit.size
+
+
+class _Member(NamedTuple):
+    name: str
+    executable: bool
+    sha256: str
+    start: bytes
+    """The first chunk of its content."""
+
+
+class CodeArchive:
+    """Making one reads the files."""
+
+    def __init__(self, folder: CodeFolder, survey: Survey, *, may_be_small: bool) -> None:
+        self.folder = folder
+        self.survey = survey
+        self.windows_scripts: dict[str, Literal["shell", "other"]] = {}
+        self.shell_scripts: dict[str, str] = {}
+        """Their texts, by their names."""
+        self._listing = hashlib.sha256(b"[")
+        self._separator = ""
+        chunks = _tar(folder.files(), self._note)
+        tar_hash = hashlib.sha256()
+        self.compressed = _compressed_if_small(_hashed(chunks, tar_hash.update)) if may_be_small else None
+        """The tar.gz, if a Secret can hold it."""
+        for chunk in chunks:
+            tar_hash.update(chunk)
+        self._listing.update(b"]")
+        self.sha256 = tar_hash.hexdigest()
+        """Of the archive before compression, whose result depends on the version of zlib."""
+
+    @property
+    def listing_sha256(self) -> str:
+        """Of the files' names, modes and hashes as JSON, which is the same under every Python."""
+        return self._listing.hexdigest()
+
+    def chunks(self) -> Iterator[bytes]:
+        """The archive before compression.
+
+        :raises TrainingJobError: after the last chunk at the latest, if the files have changed since.
+        """
+        if self.compressed is not None:
+            yield gzip.decompress(self.compressed)
+            return
+        tar_hash = hashlib.sha256()
+        changed = "The files of code.path have changed since this try read them, so they cannot be sent."
+        try:
+            yield from _hashed(_tar(self.folder.files(), lambda _: None), tar_hash.update)
+        except OSError as error:
+            raise TrainingJobError(f"{changed} {error}") from None
+        if tar_hash.hexdigest() != self.sha256:
+            raise TrainingJobError(changed)
+
+    def _note(self, member: _Member) -> None:
+        listed = json.dumps([member.name, member.executable, member.sha256])
+        self._listing.update(f"{self._separator}{listed}".encode())
+        self._separator = ", "
+        if kind := windows_script(member.name, member.start):
+            self.windows_scripts[member.name] = kind
+        if text := shell_script(member.name, member.start):
+            self.shell_scripts[member.name] = text
+
+
+def _tar(files: Iterable[CodeFile], done: Callable[[_Member], None]) -> Iterator[bytes]:
+    """What `tarfile.TarFile` would write. That class keeps every member in memory."""
+    written = 0
+    for file in files:
+        for chunk in _member(file, done):
+            written += len(chunk)
+            yield chunk
+    end = 2 * tarfile.BLOCKSIZE
+    yield bytes(end + -(written + end) % tarfile.RECORDSIZE)
+
+
+def _member(file: CodeFile, done: Callable[[_Member], None]) -> Iterator[bytes]:
+    with open(file.entry, "rb", buffering=0) as source:  # noqa: PTH123 - A Path costs as much as the reading.
+        status = os.fstat(source.fileno())
+        executable = bool(status.st_mode & 0o100)
+        header = tarfile.TarInfo(file.name)
+        header.size = status.st_size
+        header.mode = 0o755 if executable else 0o644
+        yield header.tobuf()
+        content_hash = hashlib.sha256()
+        start = b""
+        left = header.size
+        while left:
+            chunk = source.read(min(left, _CHUNK_BYTES))
+            if not chunk:
+                raise OSError(f"{file.name} has become shorter while it was read")
+            content_hash.update(chunk)
+            start = start or chunk
+            left -= len(chunk)
+            yield chunk
+    yield bytes(-header.size % tarfile.BLOCKSIZE)
+    done(_Member(file.name, executable, content_hash.hexdigest(), start))
+
+
+def _hashed(chunks: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
+    for chunk in chunks:
+        update(chunk)
+        yield chunk
+
+
+def _compressed_if_small(chunks: Iterator[bytes]) -> bytes | None:
+    """It takes no further chunk once the result is too large."""
+    compressor = zlib.compressobj(level=9, wbits=_GZIP)
+    compressed = bytearray()
+    for chunk in chunks:
+        compressed += compressor.compress(chunk)
+        if len(compressed) > MAX_FILES_BYTES:
+            return None
+    compressed += compressor.flush()
+    return bytes(compressed) if len(compressed) <= MAX_FILES_BYTES else None
