@@ -7,7 +7,7 @@ import pytest
 
 from airflow_mpi_provider.agent import events
 from airflow_mpi_provider.agent.budget import Budget
-from airflow_mpi_provider.agent.events import AgentState, Fault, Tally
+from airflow_mpi_provider.agent.events import AgentState, Fault, Saves, Tally
 from airflow_mpi_provider.job.stored.status import Outcome
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.runner.parsing.parse import parse_job
@@ -75,6 +75,45 @@ def test_progress_counts_from_the_last_restart_in_place():
         assert (status.restarts, status.will_restart) == (3, False)
 
 
+def watched(saves, phase=events.RUNNING):
+    return AgentState(phase, restarts=3, started_at=T0 + 5, saves=saves)
+
+
+@pytest.mark.parametrize(
+    ("saves", "at", "restarts"),
+    [(Saves.NEW, 60, True), (Saves.NONE_NEW, 2 * HOUR, False)],
+    ids=["new", "none"],
+)
+def test_with_checkpoints_only_a_new_one_is_progress(saves, at, restarts):
+    agent = watched(saves)
+    told = replace(job(evicted(LAUNCHER, at), *WORKERS, **USED_UP), agent=agent)
+    ended = exited(WORKERS[0], 0, at, events.LEAD_LOST)
+    ended = replace(ended, main=replace(ended.main, tally=agent.tally))
+    unread = job(evicted(LAUNCHER, at), ended, WORKERS[1], **USED_UP)
+
+    for snapshot in (told, unread):
+        status = status_at(snapshot, at + 60)
+        assert (status.state, status.will_restart) == ("Disrupted", restarts)
+
+
+def test_the_verdict_on_an_eviction_waits_for_the_save_of_the_grace_period():
+    lead = evicted(LAUNCHER, 60)
+    saving = replace(job(lead, *WORKERS, **USED_UP), agent=watched(Saves.NONE_NEW))
+    ended = exited(lead, events.SIGTERM_EXIT, 80, events.TERMINATED)
+    ended = replace(ended, main=replace(ended.main, tally=watched(Saves.NEW).tally))
+
+    assert status_at(saving, 79).state == "Running"
+    assert status_at(replace(saving, pods=(ended, *WORKERS)), 81).will_restart
+
+
+def test_a_checkpoint_of_an_earlier_run_is_no_progress():
+    left = exited(WORKERS[0], events.SUCCESSOR_EXIT, 30, events.TERMINATED)
+    left = replace(left, main=replace(left.main, tally=Tally(2, 0, T0 + 5, Saves.NEW)))
+    snapshot = job(evicted(LAUNCHER, 60), left, *WORKERS, **USED_UP)
+
+    assert not status_at(replace(snapshot, agent=watched(Saves.NONE_NEW)), 120).will_restart
+
+
 def test_the_wait_for_a_worker_is_no_progress():
     fault = Fault(events.DISRUPTION, "", 3, T0 + 60, T0 + 60)
     agent = AgentState(events.RESTARTING, restarts=3, started_at=T0 + 5, faults=(fault,))
@@ -99,9 +138,10 @@ def test_a_queues_preemption_is_never_counted_and_raises_the_number_if_ranks_ran
         ("terminated", Tally()),
         ("terminated\nrestarts 2", Tally(2)),
         (Tally(5, 4, T0).added_to("terminated"), Tally(5, 4, T0)),
+        (Tally(0, 0, T0, Saves.NEW).added_to("terminated"), Tally(0, 0, T0, Saves.NEW)),
         ("terminated\nrestarts " + "9" * 5000, Tally()),
     ],
-    ids=["none", "0.2.0", "whole", "too long"],
+    ids=["none", "0.2.0", "whole", "saves", "too long"],
 )
 def test_a_termination_message_keeps_the_tally(text, tally):
     assert events.split_tally(text) == ("terminated", tally)

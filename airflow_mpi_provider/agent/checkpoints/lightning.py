@@ -24,6 +24,7 @@ _DEFAULT_NAME = re.compile(rf"{_LAST.pattern}|.*\w=-?\d.*\.ckpt|hpc_ckpt_\d+\.ck
 _VERSION_KEY = b"pytorch-lightning_version"
 """It is the third key of a checkpoint, and so lies within the file's first bytes."""
 _OPTIMIZER_KEY = b"optimizer_states"
+_LARGEST_STATE_BYTES = 64 * 1024 * 1024
 _FSDP_STATE = "meta.pt"
 _DEEPSPEED_SHARDS = "checkpoint"
 _DEEPSPEED_TAG = "latest"
@@ -52,6 +53,19 @@ def _in_folder(tree: Tree, folder: Folder) -> Iterator[IncompleteSave]:
         is_broken = target in damaged or not target.exists()
         if is_broken and target.suffix == _SUFFIX and (replacement := _replacement(intact)):
             yield IncompleteSave(link, f"it leads to {target.name}, which is gone", replacement)
+    if not any(map(_LAST.fullmatch, folder.names)):
+        yield from _lost_last(folder, intact)
+
+
+def _lost_last(folder: Folder, intact: list[Path]) -> Iterator[IncompleteSave]:
+    """Lightning removes the link last.ckpt before it makes the new one."""
+    newest = _replacement(intact)
+    if newest is None or newest.is_dir():
+        return
+    # A checkpoint holds the paths of the files that ModelCheckpoint has written.
+    state = _pickled_state(newest)
+    if all(os.fsencode(f"{folder.path.name}/{name}") in state for name in (newest.name, "last.ckpt")):
+        yield IncompleteSave(folder.path / "last.ckpt", "it is missing", newest)
 
 
 def _damage_of_file(path: Path) -> str | None:
@@ -104,7 +118,13 @@ def _can_resume(path: Path) -> bool:
     if integrity_of(path) is not Integrity.WHOLE or _VERSION_KEY not in head_of(path):
         return False
     # A checkpoint of save_weights_only has no optimizer.
+    return _OPTIMIZER_KEY in _pickled_state(path)
+
+
+def _pickled_state(path: Path) -> bytes:
+    """All of a checkpoint but its tensors. It is only searched, and never loaded."""
     with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        return any(_OPTIMIZER_KEY in archive.read(name) for name in pickles)
-    return False
+        for member in archive.infolist():
+            if member.filename.endswith("/data.pkl") and member.file_size <= _LARGEST_STATE_BYTES:
+                return archive.read(member)
+    return b""

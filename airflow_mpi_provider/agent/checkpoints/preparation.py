@@ -100,7 +100,7 @@ class Preparation:
             self._has_set_aside = True
             self._contents = outcome.contents
             for notice in outcome.notices:
-                self._console.say(notice)
+                self._say(notice)
         return self._timeout_among(outcomes)
 
     async def _ask(
@@ -119,8 +119,12 @@ class Preparation:
         outcomes = {member: Outcome(*answer) for member, answer in answers.items()}
         for member, outcome in outcomes.items():
             if outcome.error:
-                self._console.say(f"pod {member.pod} could not check {source}: {outcome.error}")
+                self._say(f"pod {member.pod} could not check {source}: {outcome.error}")
         return outcomes
+
+    def _say(self, text: str) -> None:
+        """A file's name may hold a line break, and what follows must not be taken for an event."""
+        self._console.say(" ".join(text.splitlines()))
 
     def _timeout_among(self, outcomes: dict[Member, Outcome]) -> Verdict | None:
         waiting = [member for member, outcome in outcomes.items() if outcome.has_timed_out]

@@ -26,6 +26,7 @@ COPY_SECONDS = 300.0
 _POLL_SECONDS = 0.5
 _COPY_BYTES = 8 * 1024 * 1024
 _MOST_NOTICES = 20
+_DRAFTS = "draft-"
 
 
 class TrainingFolder:
@@ -102,15 +103,17 @@ class TrainingFolder:
         subject = f"the save {name} was cut short ({save.finding})"
         try:
             if save.replacement:
-                return f"{subject}, and {self._replace(save.path, save.replacement)}"
-            return f"{subject}, and {self._move(save.path)}"
+                return ". ".join((subject, *self._replace(save.path, save.replacement)))
+            return f"{subject}. {self._move(save.path)}"
         except OSError as error:
-            return f"{subject}, and could not be moved aside: {error}"
+            return f"{subject}. It could not be moved aside: {error}"
 
-    def _replace(self, path: Path, whole: Path) -> str:
+    def _replace(self, path: Path, whole: Path) -> list[str]:
         """The new one is ready before the old one is moved, so that a fault meanwhile changes nothing."""
         self._make_folder(self._own)
-        with tempfile.TemporaryDirectory(dir=self._own) as drafts:
+        for left_by_a_fault in self._own.glob(f"{_DRAFTS}*"):
+            shutil.rmtree(left_by_a_fault, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=_DRAFTS, dir=self._own) as drafts:
             draft = Path(drafts, path.name)
             kind = "link to" if path.is_symlink() else "copy of"
             try:
@@ -120,10 +123,14 @@ class TrainingFolder:
                     # Lightning would write its next save through a link, and so overwrite the whole one.
                     self._copy(whole, draft, time.monotonic() + COPY_SECONDS)
             except OSError as error:
-                return f"{self._move(path)}. Resume from {whole.name}, which could not take its name: {error}"
-            moved = self._move(path)
+                failure = f"Resume from {whole.name}, which could not take its place: {error}"
+                return [*self._move_if_present(path), failure]
+            moved = self._move_if_present(path)
             self._rename(draft, path)
-        return f"{moved}. It is now a {kind} {whole.name}"
+        return [*moved, f"A {kind} {whole.name} has taken its place"]
+
+    def _move_if_present(self, path: Path) -> list[str]:
+        return [self._move(path)] if os.path.lexists(path) else []
 
     def _copy(self, source: Path, target: Path, deadline: float) -> None:
         if source.is_dir():
@@ -138,7 +145,7 @@ class TrainingFolder:
                 writer.write(data)
 
     def _move(self, path: Path) -> str:
-        """Each move has a folder of its own, so that nothing is overwritten. Returns a clause for the log."""
+        """Each move has a folder of its own, so nothing is overwritten. Returns a sentence for the log."""
         incomplete = self._path / "incomplete"
         self._make_folder(incomplete)
         numbers = [int(name) for name in os.listdir(incomplete) if name.isascii() and name.isdigit()]
@@ -147,7 +154,7 @@ class TrainingFolder:
         target = folder / path.relative_to(self._checkpoints)
         target.parent.mkdir(parents=True, exist_ok=True)
         self._rename(path, target)
-        return f"was moved to {target.relative_to(self._path)}, beside the folder of checkpoints"
+        return f"It was moved to {target.relative_to(self._path)}, beside the folder of checkpoints"
 
     def _rename(self, path: Path, target: Path) -> None:
         if self._cancelled.is_set():

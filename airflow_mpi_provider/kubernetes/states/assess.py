@@ -99,6 +99,9 @@ def _with_agents_stop(snapshot: Snapshot, verdict: Verdict) -> Verdict:
     told = snapshot.agent.verdict if snapshot.agent else None
     if told is None or told.cause not in _STOPS_BY_AGENT or verdict.cause in (None, Cause.DELETED):
         return verdict
+    if told.cause == events.VOLUME:
+        # The reason names the pods in question, and the lead need not be among them.
+        verdict = replace(verdict, pod=None)
     return replace(verdict, state=State.FAILED, cause=_STOPS_BY_AGENT[told.cause], reason=told.reason)
 
 

@@ -1,0 +1,3 @@
+"""These programs import libraries that only their image has."""
+
+collect_ignore_glob = ["*.py"]
