@@ -16,10 +16,12 @@ from pathlib import Path
 
 from benchmarks import (
     backfill,
+    dag_check,
     first_output,
     fleet,
     healing,
     imports,
+    large_code,
     logs,
     many_workers,
     rendering,
@@ -34,9 +36,11 @@ from benchmarks.testbed import Settings, Testbed, bare_testbed, note
 ROWS = {
     "imports": "the time to import the operator",
     "rendering": "the time to render the largest job",
+    "dag-check": "the time to check a DAG of 100 tasks",
     "many-workers": "one lead with 256 simulated workers",
     "first-output": "from submitting to the first rank's output; needs the sandbox",
     "output": "how fast a rank's output arrives; needs the sandbox",
+    "large-code": "what a large repository adds to a start; needs the sandbox",
     "idle": "what an idle agent costs; needs the sandbox",
     "pytorch": "the time to the first step, and steps a second; needs the sandbox with all images",
     "probe": "what the probe costs a rank; needs that too",
@@ -82,9 +86,11 @@ async def _measure(settings: Settings, table: _Table, healing_selection: Selecti
     alone = {
         "imports": imports.measure,
         "rendering": rendering.measure,
+        "dag-check": dag_check.measure,
         "many-workers": many_workers.measure,
         "first-output": first_output.mpi,
         "output": first_output.output,
+        "large-code": large_code.measure,
         "idle": first_output.idle,
         "pytorch": first_output.pytorch,
         "probe": cost.cost,

@@ -15,7 +15,10 @@ from airflow_mpi_provider.runner.reporter import Reporter
 
 _OUTAGE_SECONDS = 120.0
 _RETRY_SECONDS = 10.0
-_RENEWAL_SECONDS = 30.0
+_USUAL_SECONDS = 600.0
+"""Between renewals. A link ends with the credentials that have signed it, which may have 15 minutes left."""
+_WHILE_NEEDED_SECONDS = 30.0
+"""Between renewals while a pod has yet to get its code."""
 _STORE_SECONDS = 15.0
 """The job is not judged while the store is asked."""
 _STUCK_SECONDS = 150.0
@@ -50,7 +53,7 @@ async def _stored(spec: JobSpec, url: str, reporter: Reporter) -> str:
 
 
 class LinkRenewal:
-    """Keeps the link new while a pod has yet to get its code. That may be days after the job's start."""
+    """Keeps the job's link valid, since a new pod may need it days after the job's start."""
 
     def __init__(self, backend: Backend, reporter: Reporter) -> None:
         self.due_at: float | None = None
@@ -67,17 +70,16 @@ class LinkRenewal:
         if url is None or snapshot.root is None:
             return
         waiting = [pod for pod in snapshot.pods if _lacks_code(pod)]
-        if not waiting:
-            return
+        pause = _WHILE_NEEDED_SECONDS if waiting else _USUAL_SECONDS
+        self._tried_at = max(self._tried_at, snapshot.root.created_at)
         now = self._backend.now()
-        if now >= max(self._tried_at, snapshot.root.created_at) + _RENEWAL_SECONDS:
+        if now >= self._tried_at + pause:
             self._tried_at = now
             try:
                 await self._renew(snapshot, url)
             except (TrainingJobError, asyncio.TimeoutError) as error:
                 self._note_failure(snapshot, waiting, str(error) or "The store did not answer.")
-        due_at = max(self._tried_at, snapshot.root.created_at) + _RENEWAL_SECONDS
-        self.due_at = now if self.verdict else due_at
+        self.due_at = now if self.verdict else self._tried_at + pause
 
     async def _renew(self, snapshot: Snapshot, url: str) -> None:
         if store := self._reporter.code_store:

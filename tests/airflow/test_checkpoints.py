@@ -73,6 +73,8 @@ class Nightly:
 
 
 def again(task, try_number, state):
+    # The scheduler could otherwise end the run just after the clear.
+    task.run.wait()
     task.clear()
     assert task.wait("success", "failed", try_number=try_number) == state
     return task.log(try_number)

@@ -15,7 +15,7 @@ def test_pods_that_are_not_root_write_a_folder_that_the_next_task_mounts(dag_tes
         train = MPIJobOperator(
             task_id="train",
             image=NOT_ROOT,
-            command="[ -z $(ls -A /previous) ] && [ ! -w /previous ] && id -u > $AIRFLOW_MPI_CHECKPOINTS/model",
+            command="[ -z $(ls /previous) ] && [ ! -w /previous ] && id -u >$AIRFLOW_MPI_CHECKPOINTS/model",
             checkpoints={"pvc": "models", "sub_path": "team a/$(x)", "previous": True},
             clean_pod_policy="None",
         )

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_mpi_provider import MPIJobOperator, PyTorchJobOperator
-from airflow_mpi_provider._airflow.compat import object_storage
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from tests.support.gate import WAIT_IN_SHELL
 from tests.support.jobs import IMAGE
@@ -68,7 +67,7 @@ def test_a_backfill_shares_one_upload_and_no_secret_leaves(store, seaweed, dag_t
     assert [text for text in ("Signature", seaweed.secret_key, seaweed.key_id) if text in visible] == []
 
 
-def test_a_pod_refuses_an_archive_that_was_changed_in_the_store(store, seaweed, run_job, cli, job_file):
+def test_a_pod_refuses_an_archive_that_was_changed_in_the_store(store, seaweed, start_job, cli, job_file):
     job = store.job | {"kind": "pytorch"}
     assert cli("render", job_file(job), "--backend", "native").code == 0
     assert seaweed.keys(store.name) == []
@@ -77,7 +76,7 @@ def test_a_pod_refuses_an_archive_that_was_changed_in_the_store(store, seaweed, 
         Bucket=BUCKET, Key=f"{store.name}/{name}.tar.gz", Body=gzip.compress(b"other")
     )
 
-    run = run_job(job)
+    run = start_job(job).wait()
 
     assert run.value["state"] == "Failed"
     assert "is not the code that the task has: delete it there" in run.value["failure"]["summary"]
@@ -109,26 +108,23 @@ def test_a_store_that_cannot_be_used_creates_nothing(store, seaweed, dag_test, k
         pytest.param("deleted", True, marks=matrix),
     ],
 )
-def test_a_much_later_restart_gets_its_code(
-    store, seaweed, dag_test, kube, gate, monkeypatch, fault, deferrable
-):
-    week = object_storage._LINK_SECONDS
-    monkeypatch.setattr(object_storage, "_LINK_SECONDS", 20)
-
+def test_a_much_later_restart_gets_its_code(store, seaweed, dag_test, kube, gate, fault, deferrable):
     def evict_later():
         try:
             (worker,) = kube.wait_for_pods(1, "worker")
             wait_for(lambda: "began" in kube.log(kube.pods("launcher")[0]["metadata"]["name"]), "the program")
-            link = kube.get("secrets", next(name for name in kube.names("secrets") if name.endswith("-code")))
-            monkeypatch.setattr(object_storage, "_LINK_SECONDS", week)
+            (key,) = seaweed.keys(store.name)
             if fault == "deleted":
-                seaweed.client().delete_object(Bucket=BUCKET, Key=seaweed.keys(store.name)[0])
-            wait_for(lambda: seaweed.status_of(link["data"]["link"]) != 200, "the link to fail")
+                seaweed.client().delete_object(Bucket=BUCKET, Key=key)
+            else:
+                (secret,) = (name for name in kube.names("secrets") if name.endswith("-code"))
+                kube.patch("secrets", secret, {"stringData": {"link": seaweed.expired_link(key)}})
             kube.evict(worker["metadata"]["name"])
+            kube.wait_for_end(worker["metadata"]["name"])
         finally:
             gate.open()
 
-    command = f'echo began; [ "$AIRFLOW_MPI_RESTART" != 0 ] || sleep 1000; {WAIT_IN_SHELL}; {CHECK}'
+    command = f"echo began; {WAIT_IN_SHELL}; {CHECK}"
     job = store.job | {
         "command": command,
         "mounts": gate.mounts,
@@ -147,17 +143,17 @@ def test_a_much_later_restart_gets_its_code(
 
 
 @matrix
-def test_a_store_that_refuses_the_pods_fails_the_job_after_one_new_link(store, run_job):
+def test_a_store_that_refuses_the_pods_fails_the_job_after_one_new_link(store, start_job):
     store.proxy.faults += [403] * 10
 
-    run = run_job(store.job | {"kind": "pytorch"})
+    run = start_job(store.job | {"kind": "pytorch"}).wait()
 
     assert "the store answered 403 to a new link" in run.value["failure"]["summary"]
 
 
 @matrix
-def test_an_image_without_python_curl_or_wget_is_told_of_code_image(store, run_job):
+def test_an_image_without_python_curl_or_wget_is_told_of_code_image(store, start_job):
     job = store.job | {"image": "airflow-mpi-nopython:dev"}
 
-    assert "name an image that has one in code.image" in run_job(job).log
-    assert run_job(job | {"code": job["code"] | {"image": IMAGE}}).value["result"] == RIGHT
+    assert "name an image that has one in code.image" in start_job(job).wait().log
+    assert start_job(job | {"code": job["code"] | {"image": IMAGE}}).wait().value["result"] == RIGHT

@@ -1,6 +1,5 @@
 """A real S3-compatible server on loopback, and an HTTP proxy through which the sandbox's pods reach it."""
 
-import base64
 import http.client
 import json
 import secrets
@@ -51,9 +50,10 @@ class ObjectStore:
         login = {"aws_access_key_id": self.key_id, "aws_secret_access_key": self.secret_key}
         return boto3.client("s3", endpoint_url=self.endpoint, region_name="us-east-1", **login)
 
-    def status_of(self, encoded_link):
-        """The answer to a link as a Secret has it."""
-        return httpx.get(base64.b64decode(encoded_link).decode(), trust_env=False).status_code
+    def expired_link(self, key):
+        link = self.client().generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": key}, ExpiresIn=1)
+        wait_until(lambda: httpx.get(link, trust_env=False).status_code == 403, "the link to expire")
+        return link
 
     def keys(self, folder):
         listed = self.client().list_objects_v2(Bucket=BUCKET, Prefix=folder)

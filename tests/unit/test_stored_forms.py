@@ -8,7 +8,7 @@ import pytest
 
 from airflow_mpi_provider._airflow.compat import store, xcom
 from airflow_mpi_provider._airflow.compat.page_values import manifest_value
-from airflow_mpi_provider._airflow.tasks import identity
+from airflow_mpi_provider._airflow.tasks import checkpoint_folders, identity
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import Progress, Status
@@ -23,6 +23,7 @@ STORED = Path(__file__).with_name("stored")
 V1 = json.loads((STORED / "forms-v1.json").read_text())
 RELEASED = json.loads((STORED / "forms-f7b5c75.json").read_text())
 """Version 1 too, with every field that has been added to it."""
+CHECKPOINTS = json.loads((STORED / "checkpoints-v1.json").read_text())
 
 
 def stored_plan():
@@ -43,6 +44,8 @@ def stored_plan():
         (Status, RELEASED["status"]),
         (Progress, RELEASED["progress"]),
         (identity.Identity, RELEASED["identity"]),
+        (checkpoint_folders.Choice, CHECKPOINTS["choice"]),
+        (checkpoint_folders.Success, CHECKPOINTS["success"]),
     ],
 )
 def test_a_sample_opens_whole_also_with_keys_of_a_later_release(model, sample):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from airflow.sdk import BaseOperator, Context
 
 from airflow_mpi_provider._airflow.compat import store, try_records, xcom
+from airflow_mpi_provider._airflow.compat.connection import DEFAULT_CONNECTION
 from airflow_mpi_provider._airflow.compat.masking import (
     Redact,
     hide_all,
@@ -303,7 +304,10 @@ class OperatorRun(TaskRun):
         spec, options = self._parameters
         site = Site(is_local=True)
         if not spec.is_local:
-            site = Site(kubernetes_conn_id=options.kubernetes_conn_id, namespace=spec.namespace)
+            namespace = spec.namespace or self._config(options.kubernetes_conn_id).namespace
+            site = Site(
+                kubernetes_conn_id=options.kubernetes_conn_id or DEFAULT_CONNECTION, namespace=namespace
+            )
         return CheckpointFolders(self.context, spec, site, partial(self.log.info, "%s"))
 
     def _started(self, ref: JobRef, plan: JobPlan) -> None:

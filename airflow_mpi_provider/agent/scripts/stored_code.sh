@@ -51,7 +51,7 @@ while :; do
     esac
 done
 
-[ "$(gzip -dc "$archive" 2>/dev/null | sha256sum)" = "$1  -" ] ||
+[ "$(gzip -dc "$archive" 2>/dev/null | tee "$am_run/code.tar" | sha256sum)" = "$1  -" ] ||
     die "the archive $1.tar.gz in the store is not the code that the task has: delete it there, and it is uploaded again"
-tar -xzmof "$archive" -C "$am_run-code" || die "the code cannot be unpacked"
-rm "$archive" "$link"
+tar -xmof "$am_run/code.tar" -C "$am_run-code" || die "the code cannot be unpacked"
+rm "$archive" "$am_run/code.tar" "$link"

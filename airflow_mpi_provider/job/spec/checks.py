@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from airflow_mpi_provider.job.spec.checkpoints import PREVIOUS_PATH
 from airflow_mpi_provider.job.spec.code import USE_A_STORE, largest_parts
@@ -63,23 +64,27 @@ def _oversized_files(spec: JobSpec) -> Iterator[Problem]:
 
 
 def _checkpoints(spec: JobSpec, groups: Sequence[Group]) -> Iterator[Problem]:
+    if spec.checkpoints is None:
+        return
     taken = set(spec.files)
     for group in groups:
         if group.hosts_ranks:
-            taken.update(_mount_paths(group))
-    for path in spec.checkpoints.paths if spec.checkpoints else ():
+            taken.update(_mount_paths(spec, group))
+    for path in spec.checkpoints.paths:
         if path in taken:
             yield Problem("checkpoints", f"it gives pods {path}, as a mount or a file does; drop that one")
-    if spec.checkpoints and spec.checkpoints.previous:
-        for path in taken:
+    if spec.checkpoints.previous:
+        for path in sorted(taken):
             if path.startswith(f"{PREVIOUS_PATH}/"):
                 yield Problem("checkpoints", f"{PREVIOUS_PATH} is read-only, so {path} cannot be put there")
 
 
-def _mount_paths(group: Group) -> set[str]:
+def _mount_paths(spec: JobSpec, group: Group) -> set[str]:
     containers = (group.pod.template or {}).get("spec", {}).get("containers", ())
-    of_template = containers[0].get("volumeMounts", ()) if containers else ()
-    mounts = (*(group.pod.volume_mounts or ()), *of_template)
+    main: dict[str, Any] = next((each for each in containers if each.get("name") == "main"), {})
+    if spec.manifest:
+        main = spec.manifest.replica_set(group).main
+    mounts = (*(group.pod.volume_mounts or ()), *main.get("volumeMounts", ()))
     return {*group.mounts, *(mount["mountPath"].rstrip("/") for mount in mounts)}
 
 
