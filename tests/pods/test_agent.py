@@ -2,13 +2,13 @@
 
 import base64
 import re
-import zipfile
 
 import pytest
 
 from airflow_mpi_provider.job.agent_files import new_key
 from tests.pods.test_ranks import reporting
 from tests.support import rbac
+from tests.support.repository import editable_project, wheel, write
 
 NO_SSH = "airflow-mpi-nossh:dev"
 RANDOM_USER = {
@@ -223,34 +223,29 @@ def test_log_ranks_hides_lines_but_not_metrics_or_the_culprit(run_job):
     assert "my last words" in run.log
 
 
-def wheel(folder, name, requires=""):
-    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as archive:
-        archive.writestr(f"{name}.py", f"NAME = {name!r}\n")
-        metadata = (
-            f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"
-            + f"Requires-Dist: {requires}\n" * bool(requires)
-        )
-        archive.writestr(f"{name}-1.0.dist-info/METADATA", metadata)
-        archive.writestr(
-            f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        archive.writestr(f"{name}-1.0.dist-info/RECORD", "")
-
-
 def test_requirements_are_installed_for_any_user_and_a_failure_names_the_package(run_job, tmp_path):
-    (wheels := tmp_path / "wheels").mkdir()
-    wheel(wheels, "extra", requires="numpy")  # Which the image has, and the folder lacks.
-    (tmp_path / "requirements.txt").write_bytes(b"\xef\xbb\xbf# ours\r\nextra==1.0\r\n")
+    wheel(
+        wheels := tmp_path / "wheels", "extra", requires="numpy"
+    )  # Which the image has, and the folder lacks.
+    files = {
+        "requirements.txt": b"\xef\xbb\xbf# ours\r\n-e .\r\n",
+        "lib/acme.py": "from extra import NAME\nSEEN = [NAME, *open('rate.txt'), *open('code/rate.txt')]",
+        "rate.txt": "0.1",
+    }
+    write(tmp_path / "project", files | editable_project("lib", ["extra==1.0"]))
     job = reporting(
-        "__import__('extra').NAME",
+        "[*__import__('acme').SEEN, os.environ['WANDB_RUN_ID'][32:]]",
         image=NO_SSH,
         workers=2,
         pod=RANDOM_USER,
+        code={"path": "project"},
         mounts={"/wheels": {"host_path": str(wheels)}},
         env_vars={"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels"},
     )
 
-    assert run_job(job | {"requirements": "requirements.txt"}).value["result"] == ["extra"] * 2
+    result = run_job(job | {"requirements": "requirements.txt"}).value["result"]
+
+    assert result == [["extra", "0.1", "0.1", suffix] for suffix in ("", "-rank1")]
     assert "absent==2" in run_job(job | {"requirements": ["extra", "absent==2"]}).value["failure"]["summary"]
 
 

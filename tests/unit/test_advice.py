@@ -197,6 +197,7 @@ MESSAGES = [
     ("OSError: [Errno 30] Read-only file system: '/.cache'", "read-only", "XDG_CACHE_HOME"),
     ("OSError: [Errno 116] Stale file handle", "network volume", "one rank"),
     ("ModuleNotFoundError: No module named 'x'", "module is missing", "requirements"),
+    ("ModuleNotFoundError: No module named 'acme.train'", "module is missing", "another copy"),
     ("ImportError: libGL.so.1: cannot open shared object file", "library is missing", "LD_LIBRARY_PATH"),
     ("OSError: [Errno 8] Exec format error", "another processor", "architecture"),
     ("ImportError: /opt/ops.so: undefined symbol: _ZN3c104cuda", "another version", "PyTorch"),

@@ -19,6 +19,7 @@ def _start():  # type: () -> None
             pass
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
     if startup:
+        startup.separate_wandb_runs()
         startup.start_probe(os.path.dirname(folder))
     try:
         _import_the_images_own()

@@ -1,6 +1,7 @@
 # lead.sh PROGRAM...: prepares for mpirun if the job has one, and starts the lead's agent.
 . "${0%/*}/common.sh"
 pwd >"$am_run/folder"
+. "$am_home/trackers.sh"
 if [ -n "$am_transport" ]; then
     am_path=$am_home/bin:$am_path
     # A controller's own agent comes later in the container's environment than ours.

@@ -48,7 +48,8 @@ echo "${am_control}fold"
 say "setup ended with exit code $am_code, so the program was not started"
 # After these codes the pod's Job would make another pod.
 [ -z "$am_renumbers" ] || case $am_role$am_code in *121 | worker128 | worker137 | worker143 | worker255) am_code=1 ;; esac
-[ "$am_role" = lead ] || exit $((am_code ? am_code : 1))
+# containerd needs time to read the log.
+[ "$am_role" = lead ] || { sleep 1; exit $((am_code ? am_code : 1)); }
 # The workers still have to hear of it.
 echo $((am_code ? am_code : 1)) >"$am_run/setup-failed"
 launch /bin/sh "$am_home/lead.sh"

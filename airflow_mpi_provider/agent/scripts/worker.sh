@@ -1,6 +1,7 @@
 # worker.sh PROGRAM...: starts a worker's agent. By SSH, the arguments are an sshd to run in place of ours.
 . "${0%/*}/common.sh"
 pwd >"$am_run/folder"
+. "$am_home/trackers.sh"
 [ ! -e "$am_run/dials" ] || launch_agent worker "$am_home/agent.json" "$AIRFLOW_MPI_GROUP-$AIRFLOW_MPI_INDEX" "$@"
 # Without Python and without mpirun, each pod runs the program by itself.
 [ -n "$am_transport" ] || launch /bin/sh "$am_home/lead.sh" "$@"

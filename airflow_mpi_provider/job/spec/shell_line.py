@@ -221,3 +221,18 @@ def first_script(words: Sequence[str]) -> str:
         if is_script and not word.startswith(("/", "-")):
             return word
     return ""
+
+
+def modules_run(words: Sequence[str]) -> list[str]:
+    """The top-level packages of the modules that a command line runs with ``-m``.
+
+    >>> modules_run(["sh", "-c", "python -m torch.distributed.run --module acme.train -m 0.9"])
+    ['torch', 'acme']
+    """
+    names = []
+    for program in programs(words):
+        for option, value in pairwise(program):
+            name = value.partition(".")[0]
+            if option in ("-m", "--module") and name.isidentifier():
+                names.append(name)
+    return names

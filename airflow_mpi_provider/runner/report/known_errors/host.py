@@ -66,10 +66,18 @@ DISKS = (
 
 SOFTWARE = (
     KnownError(
+        r"No module named '?\w{1,200}\.\w",
+        "a Python module is missing",
+        "Its package was found, and lacks it. For a library, check the version that the image or "
+        "`requirements` has. For your own package, check that .gitignore does not leave the module out, and "
+        "whether the log's first lines name another copy of the package in the image.",
+    ),
+    KnownError(
         r"No module named",
         "a Python module is missing",
-        "Name it in `requirements`, or install it in the image. Ship modules of your own with `code` or "
-        "`files`.",
+        "If it is a library's, neither the image nor `requirements` has that library for this Python. Your "
+        "own modules are found at the top of `code` and in its `src` folder, unless .gitignore leaves them "
+        "out or the command replaces PYTHONPATH. Add any other folder to PYTHONPATH in `env_vars`.",
     ),
     KnownError(
         r"error while loading shared libraries|cannot open shared object file",

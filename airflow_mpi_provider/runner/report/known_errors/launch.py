@@ -11,6 +11,12 @@ _MISSING = r"(?:: (?:command )?not found|: No such file or directory|\W{1,3} exe
 
 LAUNCH = (
     KnownError(
+        r"airflow-mpi: the requirements could not be installed: there is no ",
+        "`requirements` names a path that the pod lacks",
+        "A relative path is looked for in the code's folder and in the working folder. Check its spelling, "
+        "and that the file is committed, or is not left out by .gitignore.",
+    ),
+    KnownError(
         r"airflow-mpi: the requirements could not be installed|no Python on PATH to install",
         "pip failed",
         "Check `requirements`, and that the image has pip. PIP_INDEX_URL and PIP_FIND_LINKS in `env_vars` "
