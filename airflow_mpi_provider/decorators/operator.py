@@ -23,6 +23,7 @@ class FunctionOperator(DecoratedOperator, BaseTrainingJobOperator):
 
     custom_operator_name: str
     plain_operator: ClassVar[str]
+    must_wait = True
     xcom_push = None
     """Airflow 3.0's decorators read this, though its operators lack it, and never call it."""
 

@@ -1,12 +1,14 @@
 """What the operators of all kinds share."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator
 
 from airflow_mpi_provider._airflow.compat.link import JOB_PAGE
+from airflow_mpi_provider._airflow.compat.mapped_methods import PartialWithMethod
 from airflow_mpi_provider.operators.templating import JobTemplating
 
 if TYPE_CHECKING:
@@ -28,17 +30,27 @@ def job_fields_of(constructor: Callable[..., None]) -> tuple[str, ...]:
     return tuple(name for name in names if name != "deferrable")
 
 
+def _dry_run(
+    task: Any, params: Mapping[str, Any] | None = None, *, logical_date: datetime | None = None
+) -> list[dict[str, Any]]:
+    from airflow_mpi_provider._airflow.tasks.dry_run.check import dry_run
+
+    return dry_run(task, params, logical_date)
+
+
 class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     """Runs one training job to its end. docs/parameters.md describes every parameter.
 
     A parameter left at None takes its value from ``job_defaults``, or else its default. Parameters are
     checked after templating, all at once, before anything is created.
 
-    The task returns ``{name, namespace, kind, backend, state, restarts, started_at, finished_at, result,
-    metrics, gpu_seconds, goodput, failure}``, and fails with a subclass of `TrainingJobError`.
+    The task returns the mapping that docs/healing.md describes, with ``result``, ``metrics`` and
+    ``checkpoints`` among its keys. It fails with a subclass of `TrainingJobError`.
     """
 
     kind: ClassVar[str | None] = None
+    must_wait: ClassVar[bool] = False
+    """Whether the task has no value without its job's result, and so refuses ``wait=False``."""
     ui_color = "#dbe9ff"
     operator_extra_links = JOB_PAGE
 
@@ -56,6 +68,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         mounts: "types.Mounts" = None,
         files: "types.Files" = None,
         code: "types.Code" = None,
+        checkpoints: "types.Checkpoints" = None,
         pod: "types.Pod" = None,
         name: "types.Name" = None,
         namespace: "types.Namespace" = None,
@@ -96,6 +109,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         self.mounts = mounts
         self.files = files
         self.code = code
+        self.checkpoints = checkpoints
         self.pod = pod
         self.name = name
         self.namespace = namespace
@@ -129,6 +143,10 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
     template_fields: Sequence[str] = job_fields
 
     def job_parameters(self, context: "Context") -> dict[str, Any]:
+        """All that describes the job and how to wait for it."""
+        return self.given_parameters()
+
+    def given_parameters(self) -> dict[str, Any]:
         """The parameters that were given, after templating."""
         given = {}
         for name in self.job_fields:
@@ -142,14 +160,16 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         given["deferrable"] = self.deferrable
         return given
 
-    def dry_run(self) -> None:
-        """Check the parameters as they stand, and print the manifests. It needs no cluster.
+    def dry_run(  # type: ignore[override]
+        self, params: Mapping[str, Any] | None = None, *, logical_date: datetime | None = None
+    ) -> list[dict[str, Any]]:
+        """Check the task as `check_dag` does, and print and return its manifests. It needs no cluster.
 
-        :raises InvalidJobError: as the task would.
+        :raises InvalidJobError: with all of the task's mistakes.
         """
-        from airflow_mpi_provider._airflow.tasks.dry_run import manifests
+        return _dry_run(self, params, logical_date=logical_date)
 
-        print(manifests(self, self.kind, self.job_parameters({})))
+    partial = PartialWithMethod("dry_run", _dry_run)
 
     def task_value(self, outcome: "Status") -> Any:
         return outcome.summary()
