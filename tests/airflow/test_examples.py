@@ -9,6 +9,7 @@ from tests.support.kube import wait_for
 from tests.support.volumes import claim
 
 
+@pytest.mark.matrix
 def test_pytorch_fine_tune_resumes_after_an_eviction(dag_test, kube, tmp_path):
     def evict():
         wait_for(lambda: list(volume.glob("*.pt")), "a checkpoint", timeout=400)

@@ -145,12 +145,13 @@ def bare_dag_test(airflow_database, request):
     # Each task leaves its own handler behind, with which pytest could no longer be stopped.
     request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM)))
 
-    def run(subject, conf=None, **dag_options):
+    def run(subject, conf=None, logical_date=None, **dag_options):
         dag = _as_dag(subject, dag_options)
         _register(dag)
         tested = Tested()
+        date = {"logical_date": logical_date} if logical_date else {}
         with _recorded_log() as lines, _recorded_errors(tested.errors):
-            tested.run_id = dag.test(run_conf=conf).run_id
+            tested.run_id = dag.test(run_conf=conf, **date).run_id
         tested.log = "".join(f"{line}\n" for line in lines)
         _read_run(airflow_database, dag.dag_id, tested)
         return tested
@@ -160,7 +161,7 @@ def bare_dag_test(airflow_database, request):
 
 @pytest.fixture
 def dag_test(bare_dag_test, route, namespace, monkeypatch):
-    """``dag_test(subject, conf=None, **dag_options)`` runs ``dag.test()`` and returns a ``Tested``.
+    """``dag_test(subject, conf, logical_date, **dag_options)`` runs ``dag.test()``, and returns a ``Tested``.
 
     The subject is a DAG, the path of a DAG file, an operator or a list of them, or a function that makes
     tasks. ``kubernetes_default`` points at the test's namespace.
