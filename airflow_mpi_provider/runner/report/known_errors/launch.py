@@ -23,6 +23,28 @@ LAUNCH = (
         "say where it looks.",
     ),
     KnownError(
+        r"airflow-mpi: the archive \S{1,80} in the store is not the code",
+        "the code in the store has been changed or damaged",
+        "Delete that archive in the store. The next try uploads it again.",
+    ),
+    KnownError(
+        r"airflow-mpi: the store (?:of the code cannot be reached|answered \d{3} to .{0,40}code[.,])",
+        "the pod cannot get its code from the store",
+        "Check that pods reach the address in the store's connection, and that the connection may read the "
+        'bucket from there. For S3, add "config_kwargs": {"signature_version": "s3v4"} to its extra.',
+    ),
+    KnownError(
+        r"airflow-mpi: no [\w, ]{1,30} in the image: .{0,60}code\.image",
+        "the image lacks a program for fetching the code",
+        "Name an image that has it in `code.image`.",
+    ),
+    KnownError(
+        r"airflow-mpi: user \d{1,10} (?:cannot write to|may not enter) .{0,700}volume of checkpoints",
+        "the pod's user cannot write to the volume of `checkpoints`",
+        "Give the user a group that may write there, as with `fsGroup` in `pod.security_context`, or name a "
+        "folder that it owns in `checkpoints.sub_path`.",
+    ),
+    KnownError(
         r"no Python 3\.8 or later in the image",
         "the image has no Python",
         'Add Python 3.8 or later to the image, outside any volume. An MPI job can use `transport="ssh"` '
