@@ -41,9 +41,13 @@ def code_store(spec: JobSpec) -> CodeStore | None:
     if spec.stored_code is None:
         return None
     with _airflow_kept_off_stdout():
+        import structlog
+
         from airflow_mpi_provider._airflow.compat.connection import offer_stored_connection
         from airflow_mpi_provider._airflow.compat.object_storage import ObjectStorage
 
+        # The storage's provider logs long after this block has ended.
+        structlog.configure(logger_factory=structlog.WriteLoggerFactory(sys.stderr))
         if conn_id := urlsplit(spec.stored_code).username:
             offer_stored_connection(conn_id)
         return ObjectStorage()

@@ -47,6 +47,6 @@ def test_a_volume_that_the_user_cannot_write_is_named_at_once(run_job, kube, tmp
             {"kind": "pytorch", "image": NOT_ROOT, "command": "true", "checkpoints": {"pvc": "models"}}
         )
 
-    assert "user 1000 cannot write to" in run.value["failure"]["summary"]
+    assert "user cannot write to the volume of `checkpoints`" in run.value["failure"]["summary"]
     assert "claim models" in run.log and "fsGroup" in run.log
     assert list(volume.iterdir()) == []

@@ -69,9 +69,8 @@ def test_a_backfill_shares_one_upload_and_no_secret_leaves(store, seaweed, dag_t
 
 def test_a_pod_refuses_an_archive_that_was_changed_in_the_store(store, seaweed, start_job, cli, job_file):
     job = store.job | {"kind": "pytorch"}
-    assert cli("render", job_file(job), "--backend", "native").code == 0
-    assert seaweed.keys(store.name) == []
     name = next(word for word in cli("render", job_file(job)).out.split() if len(word) == 64)
+    assert seaweed.keys(store.name) == []
     seaweed.client().put_object(
         Bucket=BUCKET, Key=f"{store.name}/{name}.tar.gz", Body=gzip.compress(b"other")
     )
@@ -79,7 +78,7 @@ def test_a_pod_refuses_an_archive_that_was_changed_in_the_store(store, seaweed, 
     run = start_job(job).wait()
 
     assert run.value["state"] == "Failed"
-    assert "is not the code that the task has: delete it there" in run.value["failure"]["summary"]
+    assert "the code in the store has been changed" in run.value["failure"]["summary"]
 
 
 def test_a_store_that_cannot_be_used_creates_nothing(store, seaweed, dag_test, kube, monkeypatch):
@@ -112,7 +111,8 @@ def test_a_much_later_restart_gets_its_code(store, seaweed, dag_test, kube, gate
     def evict_later():
         try:
             (worker,) = kube.wait_for_pods(1, "worker")
-            wait_for(lambda: "began" in kube.log(kube.pods("launcher")[0]["metadata"]["name"]), "the program")
+            (launcher,) = kube.wait_for_pods(1, "launcher")
+            wait_for(lambda: "began" in kube.log(launcher["metadata"]["name"]), "the program")
             (key,) = seaweed.keys(store.name)
             if fault == "deleted":
                 seaweed.client().delete_object(Bucket=BUCKET, Key=key)
@@ -148,7 +148,8 @@ def test_a_store_that_refuses_the_pods_fails_the_job_after_one_new_link(store, s
 
     run = start_job(store.job | {"kind": "pytorch"}).wait()
 
-    assert "the store answered 403 to a new link" in run.value["failure"]["summary"]
+    assert "cannot get its code from the store" in run.value["failure"]["summary"]
+    assert "the store answered 403 to a new link" in run.log
 
 
 @matrix

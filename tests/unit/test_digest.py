@@ -1,6 +1,6 @@
 """A digest tells an unchanged task from an edited one, also when another release has stored it."""
 
-import gzip
+import zlib
 from pathlib import Path
 
 import pytest
@@ -47,7 +47,7 @@ def test_our_program_and_the_function_s_place_are_no_part_of_it():
 
 def test_the_compressor_is_no_part_of_it(with_code, monkeypatch):
     before = with_code()
-    monkeypatch.setattr(gzip, "compress", lambda data, real=gzip.compress, **_: real(data, compresslevel=1))
+    monkeypatch.setattr(zlib, "compressobj", lambda level, wbits, real=zlib.compressobj: real(1, wbits=wbits))
     after = with_code()
     assert after.code.archive.compressed != before.code.archive.compressed
     assert after.digest() == before.digest()

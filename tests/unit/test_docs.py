@@ -1,14 +1,12 @@
 """The manual's links lead somewhere, and its tasks are valid jobs."""
 
 import re
+import shutil
 
 import pytest
 from airflow.sdk import DAG
 
-from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
-from airflow_mpi_provider.kubernetes.renderer import Target, render
-from airflow_mpi_provider.operators.base import BaseTrainingJobOperator
-from airflow_mpi_provider.runner.parsing.parse import parse_task
+from airflow_mpi_provider.testing import check_dag
 from sandbox.layout import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
@@ -46,14 +44,14 @@ def test_the_modules_that_a_page_names_exist(page):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_comes_from_a_dag_that_is_run_or_makes_valid_tasks(name):
+def test_an_example_comes_from_a_dag_that_is_run_or_makes_valid_tasks(name, tmp_path):
     if all(line.strip() in SOURCES for line in EXAMPLES[name].splitlines()):
         return
     with DAG("example") as dag:
         exec(compile(EXAMPLES[name], name, "exec"), {})
-    jobs = [task for task in dag.tasks if isinstance(task, BaseTrainingJobOperator)]
-    assert jobs or "Hook" in EXAMPLES[name]
-    for task in jobs:
-        task.render_template_fields({"ds": "2026-01-01"})
-        spec, _ = parse_task(task.kind, task.job_parameters({}), CHECKOUT / "dags")
-        assert render(spec, Attempt(job_id=new_job_id()), Target("native", "default")).children
+    shutil.copytree(CHECKOUT / "dags", tmp_path / "dags")
+    (tmp_path / "trainer").symlink_to(CHECKOUT / "examples/nightly")
+    dag.fileloc = str(tmp_path / "dags/example.py")
+    manifests = check_dag(dag)
+    assert manifests or "Hook" in EXAMPLES[name]
+    assert all(manifests.values())

@@ -45,13 +45,13 @@ while :; do
             die "the store of the code cannot be reached from this pod: ${status:+it answered }${status:-$(cat "$am_run/why")}"
         nap 2 ;;
     *)
-        [ -z "$is_renewed" ] || die "the store answered $status to a new link for the code. Let the connection read the bucket, also from the pods' network"
+        [ -z "$is_renewed" ] || die "the store answered $status to a new link for the code."
         wait_for_new_link "$2"
         is_renewed=1 failing_since= ;;
     esac
 done
 
 [ "$(gzip -dc "$archive" 2>/dev/null | tee "$am_run/code.tar" | sha256sum)" = "$1  -" ] ||
-    die "the archive $1.tar.gz in the store is not the code that the task has: delete it there, and it is uploaded again"
+    die "the archive $1.tar.gz in the store is not the code that the task has"
 tar -xmof "$am_run/code.tar" -C "$am_run-code" || die "the code cannot be unpacked"
 rm "$archive" "$am_run/code.tar" "$link"

@@ -1,15 +1,13 @@
 # volume.sh SOURCE FOLDER: makes a folder for checkpoints, in an init container. The kubelet would give it to root.
 . "${0%/*}/common.sh"
 cd "$am_run-volume" 2>/dev/null || die "user $(id -u) may not enter the volume of checkpoints ($1)"
-# Tasks that run as different users share the upper folders, so each gets the mode of the volume.
-mode=$(stat -c %a .)
+is_refused=
 set -f
 IFS=/
 for name in $2; do
-    if mkdir "./$name" 2>"$am_run/why"; then chmod "$mode" "./$name" 2>/dev/null; fi
-    cd "./$name" 2>/dev/null || is_refused=1
-    [ -z "${is_refused-}" ] || break
+    # Tasks that run as different users share the upper folders, so each gets the mode of its parent.
+    if mkdir "./$name" 2>"$am_run/why"; then chmod "$(stat -c %a .)" "./$name" 2>/dev/null; fi
+    cd "./$name" 2>/dev/null || { is_refused=1 && break; }
 done
-[ -z "${is_refused-}" ] && [ -w . ] && exit 0
-die "user $(id -u) cannot write to $2 on the volume of checkpoints ($1). Let that user write there, as with" \
-    "fsGroup in pod.security_context. $(grep -v 'File exists' "$am_run/why")"
+[ -z "$is_refused" ] && [ -w . ] && exit 0
+die "user $(id -u) cannot write to $2 on the volume of checkpoints ($1). $(grep -v 'File exists' "$am_run/why")"
