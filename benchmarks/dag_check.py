@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from subprocess import PIPE
+from typing import NamedTuple
 
 from benchmarks.table import HEADER, Row, figure
 from benchmarks.testbed import Settings
@@ -55,12 +56,19 @@ with DAG("many", params={"workers": Param(8, type="integer")}) as dag:
         mounts = {"/model": train.output["checkpoints"]}
 
 began = time.perf_counter()
+cpu_before = time.process_time()
 from airflow_mpi_provider.testing import check_dag
 checked = check_dag(dag)
 seconds = time.perf_counter() - began
+cpu_seconds = time.process_time() - cpu_before
 assert sum(bool(job.manifests) for jobs in checked.jobs.values() for job in jobs) == count
-print(seconds)
+print(seconds, cpu_seconds)
 """
+
+
+class _Time(NamedTuple):
+    seconds: float
+    cpu_seconds: float
 
 
 async def measure(settings: Settings) -> AsyncIterator[Row]:
@@ -71,10 +79,12 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
     count = settings.size(100)
     for case, description in _CASES.items():
         arguments = (str(program), case, str(count), str(repository))
-        times = [await _seconds(arguments, folder / "home") for _ in range(settings.size(3))]
-        seconds = statistics.median(times)
+        times = [await _timed(arguments, folder / "home") for _ in range(settings.size(3))]
+        seconds = statistics.median(each.seconds for each in times)
+        cpu_seconds = statistics.median(each.cpu_seconds for each in times)
         name = f"`check_dag` for {count} tasks {description}"
-        yield Row(name, f"{figure(seconds)} s", goal=f"< {_GOAL_SECONDS} s", met=seconds < _GOAL_SECONDS)
+        figures = f"{figure(seconds)} s, {figure(cpu_seconds)} s CPU"
+        yield Row(name, figures, goal=f"< {_GOAL_SECONDS} s", met=seconds < _GOAL_SECONDS)
 
 
 def _repository(folder: Path) -> Path:
@@ -86,14 +96,14 @@ def _repository(folder: Path) -> Path:
     return folder
 
 
-async def _seconds(arguments: tuple[str, ...], home: Path) -> float:
+async def _timed(arguments: tuple[str, ...], home: Path) -> _Time:
     process = await asyncio.create_subprocess_exec(
         sys.executable, *arguments, env=airflow_environment(home), stdout=PIPE
     )
     output, _ = await process.communicate()
     if process.returncode:
         raise RuntimeError("The check failed.")
-    return float(output.splitlines()[-1])
+    return _Time(*map(float, output.splitlines()[-1].split()))
 
 
 async def _print_table(settings: Settings) -> None:

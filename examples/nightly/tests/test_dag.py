@@ -12,7 +12,9 @@ DAG_FILE = Path(__file__).parents[1] / "dags" / "nightly.py"
 
 
 @pytest.fixture
-def dag():
+def dag(monkeypatch):
+    # A local job has no manifests, so the tests do not follow that setting.
+    monkeypatch.setenv("AIRFLOW__MPI__BACKEND", "native")
     return runpy.run_path(str(DAG_FILE))["dag"]
 
 
