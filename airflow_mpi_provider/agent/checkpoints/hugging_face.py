@@ -28,7 +28,7 @@ _READ_AT_RESUME = re.compile(
 _OTHER_NAMES = re.compile(
     r"\w+_config\.json|tokenizer\..+|vocab\..+|merges\.txt|special_tokens_map\.json|added_tokens\.json"
     r"|.+\.model|chat_template\..+|README\.md|(modeling|configuration)_\w+\.py|\.tmp\w+"
-    r"|pytorch_model_fsdp_\d+|optimizer_\d+|global_step\d+|latest(\.tmp\.\d+)?|zero_to_fp32\.py"
+    r"|pytorch_model_fsdp_\d+|optimizer_\d+|global_step\d+|latest(\.tmp\.\d+)?|zero_to_\w+\.py"
 )
 
 
