@@ -45,6 +45,12 @@ LAUNCH = (
         "folder that it owns in `checkpoints.sub_path`.",
     ),
     KnownError(
+        r"airflow-mpi: this node lacks .{0,700}the folder for /previous",
+        "the last run's checkpoints are not on this node",
+        "Use a claim, or a `host_path` that all nodes share. If you have deleted that folder and want to go "
+        "on without it, make an empty one in its place.",
+    ),
+    KnownError(
         r"no Python 3\.8 or later in the image",
         "the image has no Python",
         'Add Python 3.8 or later to the image, outside any volume. An MPI job can use `transport="ssh"` '
