@@ -1,10 +1,13 @@
 """The folders of `checkpoints` in real pods. tests/airflow/test_checkpoints.py has how they are chosen."""
 
 import os
+import secrets
 
 import pytest
+from airflow.sdk import DAG
 
 from airflow_mpi_provider import MPIJobOperator, PyTorchJobOperator
+from tests.support.jobs import IMAGE
 from tests.support.volumes import claim
 
 NOT_ROOT = "airflow-mpi-nonroot:dev"
@@ -50,3 +53,14 @@ def test_a_volume_that_the_user_cannot_write_is_named_at_once(run_job, kube, tmp
     assert "user cannot write to the volume of `checkpoints`" in run.value["failure"]["summary"]
     assert "claim models" in run.log and "fsGroup" in run.log
     assert list(volume.iterdir()) == []
+
+
+@pytest.mark.matrix
+def test_a_host_path_that_lacks_the_previous_folder_is_not_taken_for_a_first_run(dag_test, tmp_path):
+    with DAG(f"nightly_{secrets.token_hex(4)}") as dag:
+        volume = {"host_path": str(tmp_path / "volume"), "previous": True}
+        PyTorchJobOperator(task_id="train", image=IMAGE, command="true", checkpoints=volume, backend="native")
+    assert dag_test(dag).state == "success"
+    (tmp_path / "volume").rename(tmp_path / "on-another-node")
+
+    assert "the last run's checkpoints are not on this node" in str(dag_test(dag).error)

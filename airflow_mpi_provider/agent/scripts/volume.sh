@@ -1,6 +1,7 @@
-# volume.sh SOURCE FOLDER: makes a folder for checkpoints, in an init container. The kubelet would give it to root.
+# volume.sh SOURCE FOLDER [PREVIOUS]: makes a folder for checkpoints, in an init container. The kubelet would give it to root.
 . "${0%/*}/common.sh"
 cd "$am_run-volume" 2>/dev/null || die "user $(id -u) may not enter the volume of checkpoints ($1)"
+[ -z "${3-}" ] || [ -d "./$3" ] || die "this node lacks $3, the folder for /previous, on the volume of checkpoints ($1)"
 is_refused=
 set -f
 IFS=/

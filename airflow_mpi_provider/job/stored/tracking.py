@@ -323,7 +323,3 @@ class Record(Stored):
     checkpoints: Folder | None = None
     stored_code: str | None = None
     """The URL of large code in its store. It names a connection, and holds no secret."""
-
-    @property
-    def has_checkpoints(self) -> bool:
-        return self.checkpoints is not None

@@ -18,7 +18,7 @@ def attach(context: RenderContext, pods: Pods, checkpoints: Checkpoints) -> None
     folder = context.spec.checkpoints_folder(context.attempt)
     assert folder is not None
     volume = _volume(pods, folder)
-    _add_folder_maker(pods, volume, folder)
+    _add_folder_maker(pods, volume, folder, context.attempt.previous)
     pods.mount(volume, TRAINING_FOLDER, subPath=folder.parent.sub_path)
     pods.mount(volume, OWN_PATH, subPath=folder.sub_path)
     if checkpoints.previous:
@@ -34,9 +34,12 @@ def _attach_previous(pods: Pods, previous: Folder | None) -> None:
         pods.mount(_NO_PREVIOUS, PREVIOUS_PATH, readOnly=True)
 
 
-def _add_folder_maker(pods: Pods, volume: str, folder: Folder) -> None:
+def _add_folder_maker(pods: Pods, volume: str, folder: Folder, previous: Folder | None) -> None:
     """It runs first, since the kubelet makes the folder itself for any container that mounts it."""
     command = [wrapper.SHELL, f"{wrapper.HOME}/volume.sh", folder.source, folder.sub_path]
+    if previous and previous.host_path and previous.host_path == folder.host_path:
+        # The last run may have been on another node, and this one would then train from nothing.
+        command.append(previous.sub_path)
     maker = pods.helper("airflow-mpi-checkpoints", command)
     scripts = [each for each in maker["volumeMounts"] if each["mountPath"] in (wrapper.HOME, wrapper.RUN)]
     maker["volumeMounts"] = [*scripts, {"name": volume, "mountPath": _WHOLE_VOLUME}]
