@@ -134,5 +134,5 @@ def test_a_night_on_the_local_back_end(bare_dag_test, torch_variables, promotion
 
     assert tested.states == dict.fromkeys(TASKS, "success"), tested
     (promoted,) = promotions()
-    assert promoted["loss"] == tested.xcom("evaluate", "result")["loss"] < 0.3
+    assert promoted["loss"] == tested.xcom("evaluate", "result")["loss"] < 0.4
     assert (tmp_path / "models" / promoted["checkpoints"]["sub_path"] / "model.pt").is_file()

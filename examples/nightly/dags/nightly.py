@@ -27,7 +27,7 @@ with DAG(
     params={
         "workers": Param(2, type="integer", minimum=1),
         "epochs": Param(5, type="integer", minimum=1),
-        "learning_rate": Param(0.01, type="number", minimum=0),
+        "learning_rate": Param(0.003, type="number", minimum=0),
     },
 ) as dag:
     prepare = PyTorchJobOperator(

@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--from", dest="previous", type=Path, required=True, help="may be empty")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--learning-rate", type=float, default=0.01)
+    parser.add_argument("--learning-rate", type=float, default=0.003)
     options = parser.parse_args()
 
     distributed.init_process_group("gloo")
