@@ -79,7 +79,7 @@ class CodeKeys(TypedDict, total=False):
     path: Text | Later
     exclude: Sequence[Text | Later] | Text | Later
     include: Sequence[Text | Later] | Text | Later
-    store: Text | Later
+    store: str | PathLike[str] | Later
     image: Text | Later
 
 

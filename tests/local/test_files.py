@@ -22,7 +22,9 @@ from airflow_mpi_provider.runner.parsing.parse import parse_job
 )
 def test_only_the_paths_of_the_jobs_files_move(text, expected):
     files = {"/project/a.py": {"text": "a"}, "/etc/own.ini": {"text": "b"}}
-    temp_folder = JobFolder(parse_job("mpi", {"backend": "local", "command": "true", "files": files}, Path()), {})
+    temp_folder = JobFolder(
+        parse_job("mpi", {"backend": "local", "command": "true", "files": files}, Path()), {}
+    )
 
     assert temp_folder.relocated(text).replace(str(temp_folder.root), "ROOT") == (expected or text)
 

@@ -363,7 +363,7 @@ def test_a_mistake_next_to_an_upstream_output_is_found(parameters, expected):
         lambda output: {"resources_per_worker": {"gpu": output}, "mpirun_args": "-np 8"},
         lambda output: {"workers": output, "scheduling": {"gang": "volcano", "min_available": 9}},
         lambda output: {"workers": output, "scheduling": {"gang": "volcano", "min_available": 2}},
-        lambda output: {"pod": {"affinity": {"nodeAffinity": output}}},
+        lambda output: {"pod": {"rdma": True, "container_security_context": {"capabilities": output}}},
     ],
 )
 def test_a_stand_in_that_conflicts_with_another_parameter_is_no_mistake(parameters):

@@ -10,6 +10,7 @@ import tracemalloc
 from random import Random
 
 import pytest
+from airflow.sdk import ObjectStoragePath
 
 from airflow_mpi_provider.exceptions import InvalidJobError, TrainingJobError
 from airflow_mpi_provider.job.spec.code import CodeReader
@@ -87,6 +88,12 @@ def test_an_archive_is_named_by_its_content_alone(tmp_path):
     assert job(first, store="gs://b").digest() == spec.digest()
     (second / "train.sh").chmod(0o755)
     assert job(second, store=STORE).stored_code != spec.stored_code
+
+
+def test_the_store_may_be_airflows_own_path(tmp_path):
+    code = job(tmp_path, store=ObjectStoragePath("memory://bucket/code", conn_id="minio")).code
+
+    assert code.store == "memory://minio@bucket/code"
 
 
 def test_the_archive_is_what_tarfile_writes(tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.runner.parsing.parse import parse_job
@@ -156,3 +157,19 @@ def test_a_manifest_that_runs_natively_is_judged_too():
     worker = role("ranks", 2, pod={"nodeSelector": {GKE_SPOT: "true"}})
 
     assert annotations_by_role({"manifest": mpi_job(worker=worker)}) == {"launcher": PROTECTED, "worker": {}}
+
+
+@pytest.mark.parametrize(
+    "node_affinity",
+    [
+        "spot",
+        {"requiredDuringSchedulingIgnoredDuringExecution": [{"matchExpressions": []}]},
+        {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": {"matchExpressions": []}}},
+        {"preferredDuringSchedulingIgnoredDuringExecution": [{"preference": {"matchExpressions": ["a"]}}]},
+    ],
+)
+def test_a_node_affinity_of_the_wrong_shape_is_refused_with_its_path(node_affinity):
+    affinity = {"affinity": {"nodeAffinity": node_affinity}}
+    for pod in (affinity, {"template": {"spec": affinity}}):
+        with pytest.raises(InvalidJobError, match=r"affinity\.nodeAffinity.*must be a"):
+            parse_job("mpi", {"image": "a", "command": "b", "pod": pod}, CHECKOUT)

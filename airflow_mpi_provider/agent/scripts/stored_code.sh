@@ -12,7 +12,7 @@ done
 by_python() { "$python" -I "$am_home/download.py" "$link" "$archive"; }
 by_curl() { curl -gsSL --connect-timeout 30 --speed-time 30 --speed-limit 1 -w '%{http_code}' -o "$archive" "$(cat "$link")"; }
 by_wget() {
-    wget -q -S -T 30 -O "$archive" "$(cat "$link")" 2>"$am_run/headers" && echo 200 && return
+    wget -q -S -O "$archive" "$(cat "$link")" 2>"$am_run/headers" && echo 200 && return
     sed -n 's/.*HTTP\/[0-9.]* \([45][0-9][0-9]\).*/\1/p' "$am_run/headers" | tail -n 1 | grep .
 }
 download=

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, PrivateAttr, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, PrivateAttr, ValidationInfo, model_validator
 from typing_extensions import Self
 
 from airflow_mpi_provider.job.spec.code_archive import CodeArchive, Limit, Survey
@@ -34,6 +34,14 @@ def _pattern(text: str) -> str:
     return re.sub(r"^(!?)\./", r"\1/", text.strip())
 
 
+def _url_of_path(value: Any) -> Any:
+    """An ``ObjectStoragePath`` as a URL. In some versions of Airflow, its text lacks the connection."""
+    if not hasattr(value, "conn_id"):
+        return value
+    connection = f"{value.conn_id}@" if value.conn_id else ""
+    return f"{value.protocol}://{connection}{value.path.lstrip('/')}"
+
+
 def _store_url(text: str) -> str:
     """No message quotes the URL, which may hold a password."""
     url = urlsplit(text.strip())
@@ -49,6 +57,7 @@ def _store_url(text: str) -> str:
     return url.geturl().rstrip("/")
 
 
+_FromPath = BeforeValidator(_url_of_path, json_schema_input_type=str)
 _Patterns = Annotated[
     tuple[Annotated[Text, matching(r".*\S.*", 1000, "one gitignore pattern"), AfterValidator(_pattern)], ...],
     as_list,
@@ -103,7 +112,7 @@ class Code(Value):
     path: Filled | None = None
     exclude: _Patterns = ()
     include: _Patterns = ()
-    store: Annotated[Text, AfterValidator(_store_url)] | None = None
+    store: Annotated[Text, _FromPath, AfterValidator(_store_url)] | None = None
     image: Image | None = None
     _folder: Path | None = PrivateAttr(None)
     _archive: CodeArchive | None = PrivateAttr(None)

@@ -93,6 +93,8 @@ def with_failing_pipes(words: Sequence[str], escape: Callable[[str], str] = str)
     >>> with_failing_pipes(["sh", "-c", "train | tee log"])[2].rpartition("/dev/null; ")[2].strip()
     '( am_pipeline 1 && :; ( am_stage 1 && :; ( train ) ) | tee log )'
     """
+    if not any("|" in word for word in words):
+        return tuple(words)
     result = list(words)
     for index in _rewritable_indexes(words):
         result[index] = _inserted(words[index], _insertions(words[index], depth=1), escape)
@@ -107,7 +109,8 @@ def hidden_by_pipe(words: Sequence[str]) -> Iterator[str]:
     >>> list(hidden_by_pipe(["sh", "-c", "train | tee log"]))
     ['tee']
     """
-    return _readers(words, depth=1)
+    has_pipe = any("|" in word for word in words)
+    return _readers(words, depth=1) if has_pipe else iter(())
 
 
 def _readers(words: Sequence[str], depth: int) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from typing_extensions import Self
 
 from airflow_mpi_provider.job.spec.client_models import env_mapping
-from airflow_mpi_provider.job.spec.pod_schema import Named, Template, VolumeMount, shaped_as
+from airflow_mpi_provider.job.spec.pod_schema import Affinity, Named, Template, VolumeMount, shaped_as
 from airflow_mpi_provider.job.spec.quantities import Resources, Size
 from airflow_mpi_provider.job.spec.spelling import Written, numeric_value
 from airflow_mpi_provider.job.spec.values import (
@@ -216,7 +216,7 @@ class PodOptions(Value):
 
     node_name: ObjectName | None = None
     node_selector: Annotated[dict[QualifiedName, LabelValue], ParsedLiteral] | None = None
-    affinity: Annotated[Raw, as_in("V1Affinity")] | None = None
+    affinity: Annotated[Raw, as_in("V1Affinity"), shaped_as(Affinity)] | None = None
     tolerations: _Tolerations | None = None
     priority_class_name: ObjectName | None = None
     service_account_name: ObjectName | None = None

@@ -79,6 +79,33 @@ class Container(_Open):
     lifecycle: Raw = {}
 
 
+class _Expression(_Open):
+    key: Text = ""
+    operator: Text = ""
+    values: list[Any] = []
+
+
+class _Term(_Open):
+    matchExpressions: list[_Expression] = []
+
+
+class _Required(_Open):
+    nodeSelectorTerms: list[_Term] = []
+
+
+class _Preferred(_Open):
+    preference: _Term | None = None
+
+
+class _NodeAffinity(_Open):
+    requiredDuringSchedulingIgnoredDuringExecution: _Required | None = None
+    preferredDuringSchedulingIgnoredDuringExecution: list[_Preferred] = []
+
+
+class Affinity(_Open):
+    nodeAffinity: _NodeAffinity | None = None
+
+
 class PodSpec(_Open):
     containers: list[Container] = []
     initContainers: list[Container] = []
@@ -86,7 +113,7 @@ class PodSpec(_Open):
     tolerations: list[Raw] = []
     imagePullSecrets: list[Raw] = []
     nodeSelector: dict[str, Text] = {}
-    affinity: Raw = {}
+    affinity: Affinity | None = None
     securityContext: Raw = {}
     dnsConfig: Raw = {}
     terminationGracePeriodSeconds: Whole = 30
