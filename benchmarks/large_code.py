@@ -8,7 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 from subprocess import DEVNULL, PIPE
@@ -17,7 +17,7 @@ import sandbox
 from benchmarks.first_output import sandbox_namespace
 from benchmarks.plain_jobs import MPI_IMAGE
 from benchmarks.table import Row, figure
-from benchmarks.testbed import Settings
+from benchmarks.testbed import Settings, note
 from benchmarks.triggerer import airflow_environment
 from tests.support.object_store import BUCKET, proxy_for_pods, seaweedfs
 
@@ -50,10 +50,9 @@ async def start(job):
     spec = parse_job("pytorch", job, pathlib.Path())
     marks = {}
     def note(text):
-        if "code" in text and ".tar.gz" in text:
+        if text.startswith("Size:"):
             marks["worker"] = time.time()
     reporter = Reporter(info=note, code_store=ObjectStorage())
-    marks["worker"] = time.time()
     async with KubernetesBackend.open(ClusterConfig(kube_config_path=sys.argv[2])) as backend:
         outcome = await run(backend, spec, Attempt(job_id=new_job_id()), reporter)
     return marks["worker"], outcome.result
@@ -71,7 +70,7 @@ print(json.dumps([worker - began, first_line - began, int(peak) / 1000]))
 @dataclass(frozen=True)
 class _Start:
     worker: float
-    """Seconds until the code is read and stored."""
+    """Seconds until the job is ready to be created, with its code read and stored."""
     first_line: float
     megabytes: float
     """The worker's peak."""
@@ -85,7 +84,8 @@ class _Start:
 async def measure(settings: Settings) -> AsyncIterator[Row]:
     files = settings.size(_FILES)
     found = await _starts(settings, files)
-    small = found["small"]
+    # A pod's start varies by half a second. The quicker of the two small jobs makes the stricter baseline.
+    small = replace(found["small"], first_line=min(found["small"].first_line, found["ignored"].first_line))
     size = f"{files:,} files and {files * _FILE_BYTES // 10**6} MB"
     for case, when, goal in (("new", "the first time", 5), ("stored", "once it is stored", 1)):
         for part, until in (("worker", "on the worker"), ("first_line", "until a pod's first line")):
@@ -140,6 +140,7 @@ async def _starts(settings: Settings, files: int) -> dict[str, _Start]:
                 for case, (name, store_url) in cases.items():
                     code = {"path": str(folder / name), "store": store_url}
                     starts[case].append(await _start(job | {"code": code}, environment))
+                    note(f"{case}: {starts[case][-1]}")
                     # The next start should not pay for the removal of this pod's files.
                     await asyncio.to_thread(os.sync)
     return {case: _Start.median(each) for case, each in starts.items()}

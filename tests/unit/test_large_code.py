@@ -97,7 +97,14 @@ def test_the_store_may_be_airflows_own_path(tmp_path):
 
 
 def test_the_archive_is_what_tarfile_writes(tmp_path):
-    files = {"a/" + "long" * 40: b"1" * 512, "b": b"", "sch\xf6n.txt": b"2" * 513, "z": b"3" * (2 * MIB + 1)}
+    files = {
+        "a/" + "long" * 40: b"1" * 512,
+        "b" * 100: b"",
+        "c" * 101: b"",
+        "d\n e": b"",
+        "sch\xf6n.txt": b"2" * 513,
+        "z": b"3" * (2 * MIB + 1),
+    }
     expected = io.BytesIO()
     with tarfile.open(fileobj=expected, mode="w") as archive:
         for name, content in files.items():
@@ -105,6 +112,8 @@ def test_the_archive_is_what_tarfile_writes(tmp_path):
             (tmp_path / name).write_bytes(content)
             member = tarfile.TarInfo(name)
             member.size = len(content)
+            member.mode = 0o755 if name == "z" else 0o644
+            (tmp_path / name).chmod(member.mode)
             archive.addfile(member, io.BytesIO(content))
 
     assert gzip.decompress(job(tmp_path).code.archive.compressed) == expected.getvalue()

@@ -86,7 +86,8 @@ class CodeReader:
         key = (folder.resolve(), code.exclude, code.include)
         known = self._archives.get(key)
         selection = CodeFolder(*key)
-        survey = known.survey if known else Survey.of(selection, _WITHOUT_STORE.files)
+        survey = known.survey if known else Survey(selection)
+        survey.extend(_WITHOUT_STORE.files)
         if survey.left_out and not survey.counts:
             raise ValueError(
                 f".gitignore files or exclude leave out all of {folder}; name what the job needs in include"
@@ -96,8 +97,7 @@ class CodeReader:
             raise ValueError(_too_large(folder, survey, _WITHOUT_STORE, USE_A_STORE))
         if known:
             return known
-        if survey.counts.total() > _WITHOUT_STORE.files:
-            survey = Survey.of(selection, _WITH_STORE.files)
+        survey.extend(_WITH_STORE.files)
         if not survey.is_within(_WITH_STORE):
             raise ValueError(_too_large(folder, survey, _WITH_STORE, _LEAVE_OUT))
         self._archives[key] = CodeArchive(selection, survey, may_be_small=may_be_small)

@@ -9,7 +9,6 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -21,6 +20,10 @@ _CHUNK_BYTES = 1024 * 1024
 _SHOWN_FILES = 3
 _GZIP = 31
 """The ``wbits`` with which zlib writes a gzip file."""
+_AFTER_CHECKSUM = (tarfile.REGTYPE + bytes(tarfile.LENGTH_LINK) + tarfile.POSIX_MAGIC).ljust(356, b"\0")
+"""The end of a plain file's header."""
+_CHECKSUM_OF_THE_REST = sum(b" " * 8 + _AFTER_CHECKSUM)
+"""The checksum's own field counts as spaces."""
 
 
 class Limit(NamedTuple):
@@ -29,25 +32,23 @@ class Limit(NamedTuple):
     """In bytes, before compression."""
 
 
-@dataclass
 class Survey:
     """The size of a folder's files, found without opening them."""
 
-    counts: Counter[str] = field(default_factory=Counter)
-    """The files in each of the folder's own entries."""
-    sizes: Counter[str] = field(default_factory=Counter)
-    """The bytes in each of them."""
-    left_out: list[str] = field(default_factory=list)
-    """The files and folders that ``.gitignore`` files and ``exclude`` leave out."""
-    _largest: list[tuple[int, str]] = field(default_factory=list)
+    def __init__(self, folder: CodeFolder) -> None:
+        self.counts = Counter[str]()
+        """The files in each of the folder's own entries."""
+        self.sizes = Counter[str]()
+        """The bytes in each of them."""
+        self.left_out: list[str] = []
+        """The files and folders that ``.gitignore`` files and ``exclude`` leave out."""
+        self._largest: list[tuple[int, str]] = []
+        self._files = folder.files(self.left_out.append)
 
-    @classmethod
-    def of(cls, folder: CodeFolder, most_files: int) -> "Survey":
-        """It ends at the first file that is one too many."""
-        survey = cls()
-        for file in islice(folder.files(survey.left_out.append), most_files + 1):
-            survey._add(file.name, file.entry.stat().st_size)
-        return survey
+    def extend(self, most_files: int) -> None:
+        """Go on until the last file, or the first that is one too many."""
+        for file in islice(self._files, max(0, most_files + 1 - self.counts.total())):
+            self._add(file.name, file.entry.stat().st_size)
 
     def _add(self, name: str, size: int) -> None:
         first_part, slash, _ = name.partition("/")
@@ -141,13 +142,10 @@ def _member(file: CodeFile, done: Callable[[_Member], None]) -> Iterator[bytes]:
     with open(file.entry, "rb", buffering=0) as source:  # noqa: PTH123 - A Path costs as much as the reading.
         status = os.fstat(source.fileno())
         executable = bool(status.st_mode & 0o100)
-        header = tarfile.TarInfo(file.name)
-        header.size = status.st_size
-        header.mode = 0o755 if executable else 0o644
-        yield header.tobuf()
+        yield _header(file.name, status.st_size, 0o755 if executable else 0o644)
         content_hash = hashlib.sha256()
         start = b""
-        left = header.size
+        left = status.st_size
         while left:
             chunk = source.read(min(left, _CHUNK_BYTES))
             if not chunk:
@@ -156,8 +154,21 @@ def _member(file: CodeFile, done: Callable[[_Member], None]) -> Iterator[bytes]:
             start = start or chunk
             left -= len(chunk)
             yield chunk
-    yield bytes(-header.size % tarfile.BLOCKSIZE)
+    yield bytes(-status.st_size % tarfile.BLOCKSIZE)
     done(_Member(file.name, executable, content_hash.hexdigest(), start))
+
+
+def _header(name: str, size: int, mode: int) -> bytes:
+    """Only unusual names are left to ``tarfile``, which takes longer than reading the file does."""
+    if not name.isascii() or len(name) > tarfile.LENGTH_NAME:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        member.mode = mode
+        return member.tobuf()
+    owner = group = modified_at = 0
+    fields = b"%07o\0%07o\0%07o\0%011o\0%011o\0" % (mode, owner, group, size, modified_at)
+    start = name.encode().ljust(tarfile.LENGTH_NAME, b"\0") + fields
+    return b"%s%06o\0 %s" % (start, sum(start) + _CHECKSUM_OF_THE_REST, _AFTER_CHECKSUM)
 
 
 def _hashed(chunks: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
