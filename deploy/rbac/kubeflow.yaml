@@ -19,10 +19,6 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, secrets]
     verbs: [create, get]
-  # For code.store: the link by which new pods get the code is renewed in the job's Secret.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]

@@ -11,10 +11,6 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, secrets, services]
     verbs: [create, get]
-  # For code.store: the link by which new pods get the code is renewed in the job's Secret.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, delete]

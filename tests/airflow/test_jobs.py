@@ -81,6 +81,8 @@ def test_the_task_ends_as_its_job_does(dag_test, kube, backend, deferrable, poli
             "metrics": {"loss": 0.25},
             "gpu_seconds": 0,
             "goodput": 1,
+            "job_id": job["metadata"]["labels"]["airflow-mpi/job-id"],
+            "checkpoints": None,
             "stragglers": [],
             "failure": None,
         }

@@ -65,6 +65,7 @@ def test_its_own_test_passes():
     assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.matrix
 @pytest.mark.timeout(1200)
 def test_three_nights_with_an_eviction(dag_test, kube, promotions, tmp_path):
     signals = tmp_path / "signals"
@@ -122,7 +123,6 @@ def torch_variables(cluster):
     return {"PYTHONPATH": str(packages), "PIP_NO_INDEX": "1"}
 
 
-@pytest.mark.matrix
 def test_a_night_on_the_local_back_end(bare_dag_test, torch_variables, promotions, monkeypatch, tmp_path):
     monkeypatch.setenv("AIRFLOW__MPI__BACKEND", "local")
     monkeypatch.setenv("AIRFLOW__MPI__LOCAL_VOLUMES", str(tmp_path))

@@ -48,7 +48,7 @@ def test_ranks_get_the_job_and_nothing_of_the_worker(run_job, tmp_path, monkeypa
             },
             "launcher": {"env_vars": {"ONLY_LAUNCHER": "1"}},
             "worker": {"env_vars": {"ONLY_WORKER": "1"}, "node_selector": {"gpu": "a100"}},
-            "mounts": {"/data": {"pvc": "imagenet"}},
+            "mounts": {"/keys": {"secret": "keys"}},
         },
         "local",
     )
@@ -65,7 +65,7 @@ def test_ranks_get_the_job_and_nothing_of_the_worker(run_job, tmp_path, monkeypa
         assert env.keys().isdisjoint(
             {"WORKER_SECRET", "AIRFLOW_HOME", "KUBECONFIG", "ONLY_LAUNCHER", "TOKEN"}
         )
-    assert "cluster-only settings: image, mounts, worker.node_selector, env_vars.TOKEN." in finished.log
+    assert "cluster-only settings: image, worker.node_selector, mounts./keys, env_vars.TOKEN." in finished.log
     assert "not JSON" in finished.log
     assert not os.path.lexists("/no-such-folder")
     assert not os.path.lexists("/etc/own.ini")

@@ -194,10 +194,10 @@ class TaskRun:
             if isinstance(outlet, Asset):
                 extra = self.context["outlet_events"][outlet].extra
                 extra.update({key: summary[key] for key in ("name", "namespace", "result", "metrics")})
-                if summary["checkpoints"]:
+                if summary.get("checkpoints"):
                     extra["checkpoints"] = summary["checkpoints"]
 
     def push_checkpoints(self, summary: dict[str, Any]) -> None:
-        """For ``task.output["checkpoints"]``."""
-        if self.operator.do_xcom_push and summary["checkpoints"]:
+        """For ``task.output["checkpoints"]``. A sensor may have a summary of 0.2.0, without that key."""
+        if self.operator.do_xcom_push and summary.get("checkpoints"):
             xcom.push(self.context, "checkpoints", summary["checkpoints"])
