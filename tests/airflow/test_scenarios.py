@@ -27,6 +27,7 @@ def uid(job):
 
 
 @pytest.mark.parametrize("stage", ["native"], indirect=True)
+@pytest.mark.matrix
 def test_the_example_dags_train_and_an_evicted_one_resumes_to_the_same_loss(stage):
     """One test, because both DAGs use the connection ``kubernetes_default``."""
     stage.connect("kubernetes_default")

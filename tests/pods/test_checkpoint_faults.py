@@ -47,7 +47,7 @@ def evict_one(kube, role):
     kube.evict(one_of(kube, role)["metadata"]["name"])
 
 
-@pytest.mark.parametrize("evicted", usually(["a worker", "the only pod"], JOBS))
+@pytest.mark.parametrize("evicted", usually(["a worker"], JOBS))
 def test_only_a_whole_new_checkpoint_spares_the_budget(runner, kube, tmp_path, evicted):
     params, role = JOBS[evicted]
     with claim(kube, "models", tmp_path) as volume:

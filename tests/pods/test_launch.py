@@ -124,6 +124,7 @@ def test_a_command_that_starts_torchrun_itself(run_job, launch):
     assert ("Starting it again" in run.log, run.value["restarts"]) == (launch == "auto", 0)
 
 
+@pytest.mark.matrix
 def test_accelerate_keeps_its_configurations_settings(run_job):
     script = "accelerate launch --config_file /fsdp.yaml /train.py"
 
