@@ -8,7 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from random import Random
 from subprocess import DEVNULL, PIPE
@@ -48,27 +48,29 @@ from airflow_mpi_provider.runner.run import run
 
 async def start(job):
     spec = parse_job("pytorch", job, pathlib.Path())
-    marks = {}
+    marks = {"read": time.time()}
     def note(text):
         if text.startswith("Size:"):
             marks["worker"] = time.time()
     reporter = Reporter(info=note, code_store=ObjectStorage())
     async with KubernetesBackend.open(ClusterConfig(kube_config_path=sys.argv[2])) as backend:
         outcome = await run(backend, spec, Attempt(job_id=new_job_id()), reporter)
-    return marks["worker"], outcome.result
+    return marks["read"], marks["worker"], outcome.result
 
 began = time.time()
 try:
-    worker, first_line = asyncio.run(start(json.loads(sys.argv[1])))
+    read, worker, first_line = asyncio.run(start(json.loads(sys.argv[1])))
 except InvalidJobError:
-    worker = first_line = time.time()
+    read = worker = first_line = time.time()
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
-print(json.dumps([worker - began, first_line - began, int(peak) / 1000]))
+print(json.dumps([read - began, worker - began, first_line - began, int(peak) / 1000]))
 """
 
 
 @dataclass(frozen=True)
 class _Start:
+    read: float
+    """Seconds until the parameters are checked, which includes reading the code."""
     worker: float
     """Seconds until the job is ready to be created, with its code read and stored."""
     first_line: float
@@ -77,7 +79,7 @@ class _Start:
 
     @classmethod
     def median(cls, starts: list["_Start"]) -> "_Start":
-        columns = zip(*((each.worker, each.first_line, each.megabytes) for each in starts), strict=True)
+        columns = zip(*map(astuple, starts), strict=True)
         return cls(*map(statistics.median, columns))
 
 
@@ -93,8 +95,8 @@ async def measure(settings: Settings) -> AsyncIterator[Row]:
             yield Row(
                 f"What {size} add {when}, {until}", f"{figure(added)} s", goal=f"< {goal} s", met=added < goal
             )
-    ignored = found["ignored"].worker - small.worker
-    name = f"What an ignored folder of {10 * files:,} files adds"
+    ignored = found["ignored"].read - small.read
+    name = f"What an ignored folder of {10 * files:,} files adds to reading the code"
     yield Row(name, f"{ignored:+.3f} s", goal="nothing", met=ignored < 0.05)
     for case, when in (("new", "the first time"), ("stored", "once stored")):
         large, usual = found[f"ten times, {case}"], found[case]
