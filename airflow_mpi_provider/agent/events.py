@@ -82,9 +82,10 @@ class Tally(NamedTuple):
     """When the ranks last started, in Unix seconds. It is 0 if that is not known."""
     saves: int = Saves.UNWATCHED
 
-    def is_news(self, earlier_restarts: int) -> bool:
-        """Whether it says more than the record of an attempt that follows so many restarts."""
-        return self.restarts > earlier_restarts or self.saves != Saves.UNWATCHED
+    def added_if_news(self, termination_message: str, earlier_restarts: int) -> str:
+        """It is added if it says more than the record of an attempt that follows so many restarts."""
+        is_news = self.restarts > earlier_restarts or self.saves != Saves.UNWATCHED
+        return self.added_to(termination_message) if is_news else termination_message
 
     def added_to(self, termination_message: str) -> str:
         text = f"{termination_message}{_TALLY}{self.restarts} {self.uncounted} {self.resumed_at:.0f}"

@@ -413,8 +413,7 @@ class Lead:
 
     def _set_termination_message(self, text: str) -> None:
         tally = self._publisher.state.tally
-        is_news = tally.is_news(self._job.budget.restarts)
-        self._host.set_termination_message(tally.added_to(text) if is_news else text)
+        self._host.set_termination_message(tally.added_if_news(text, self._job.budget.restarts))
 
     def _receive(self, member: Member, message: Message) -> None:
         if isinstance(message, messages.Data):

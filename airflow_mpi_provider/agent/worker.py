@@ -160,8 +160,7 @@ class Worker:
 
     def _set_termination_message(self, word: str) -> None:
         tally = self._pod.tally
-        is_news = tally.is_news(self._job.budget.restarts)
-        self._host.set_termination_message(tally.added_to(word) if is_news else word)
+        self._host.set_termination_message(tally.added_if_news(word, self._job.budget.restarts))
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Bye):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from airflow_mpi_provider._airflow.compat.rendering import RenderedFields, require_rendered_fields
-from airflow_mpi_provider.job.spec.client_models import env_mapping, plain
+from airflow_mpi_provider.job.spec.client_models import env_mapping, is_model, plain
 
 if TYPE_CHECKING:
     import jinja2
@@ -34,7 +34,7 @@ class JobTemplating(RenderedFields):
                 rendered_key = self.render_template(key, context, jinja_env)
                 rendered[rendered_key] = self.render_template(item, context, jinja_env, seen_oids)
             return rendered
-        elif hasattr(type(content), "attribute_map") or hasattr(type(content), "model_fields"):
+        elif is_model(content):
             content = plain(content)
         return super().render_template(content, context, jinja_env, seen_oids)
 

@@ -60,17 +60,21 @@ def test_a_fourth_eviction_restarts_only_after_progress(at, restarts):
     assert not restarts or following(status) == (4, 1)
 
 
-def test_progress_counts_from_the_last_restart_in_place():
-    fault = Fault(events.DISRUPTION, "", 2, T0 + HOUR, T0 + HOUR, resumed_at=T0 + 2 * HOUR)
-    agent = AgentState(events.RUNNING, restarts=3, started_at=T0 + 5, faults=(fault,))
-    at = 2 * HOUR + 60
-    record = USED_UP | {"restarts": 0}
+def with_evicted_lead(agent, at, record):
+    """The job when Airflow has read the lead's state, and when only a worker's last message tells of it."""
     told = replace(job(evicted(LAUNCHER, at), *WORKERS, **record), agent=agent)
     ended = exited(WORKERS[0], 0, at, events.LEAD_LOST)
     ended = replace(ended, main=replace(ended.main, tally=agent.tally))
     unread = job(evicted(LAUNCHER, at), ended, WORKERS[1], **record)
+    return told, unread
 
-    for snapshot in (told, unread):
+
+def test_progress_counts_from_the_last_restart_in_place():
+    fault = Fault(events.DISRUPTION, "", 2, T0 + HOUR, T0 + HOUR, resumed_at=T0 + 2 * HOUR)
+    agent = AgentState(events.RUNNING, restarts=3, started_at=T0 + 5, faults=(fault,))
+    at = 2 * HOUR + 60
+
+    for snapshot in with_evicted_lead(agent, at, USED_UP | {"restarts": 0}):
         status = status_at(snapshot, at + 1)
         assert (status.restarts, status.will_restart) == (3, False)
 
@@ -85,13 +89,7 @@ def watched(saves, phase=events.RUNNING):
     ids=["new", "none"],
 )
 def test_with_checkpoints_only_a_new_one_is_progress(saves, at, restarts):
-    agent = watched(saves)
-    told = replace(job(evicted(LAUNCHER, at), *WORKERS, **USED_UP), agent=agent)
-    ended = exited(WORKERS[0], 0, at, events.LEAD_LOST)
-    ended = replace(ended, main=replace(ended.main, tally=agent.tally))
-    unread = job(evicted(LAUNCHER, at), ended, WORKERS[1], **USED_UP)
-
-    for snapshot in (told, unread):
+    for snapshot in with_evicted_lead(watched(saves), at, USED_UP):
         status = status_at(snapshot, at + 60)
         assert (status.state, status.will_restart) == ("Disrupted", restarts)
 

@@ -68,11 +68,8 @@ def ended_for_good(tasks: Sequence[TaskKey]) -> list[TaskKey]:
 def _reported_as_ended(tasks: Sequence[TaskKey]) -> list[TaskKey]:
     """The instances that Airflow reports as ended. For a task in a loop it reports the latest pass."""
     run_ids = sorted({task.run_id for task in tasks})
-    states: dict[str, dict[str, str | None]] = {}
-    for start in range(0, len(run_ids), _RUNS_PER_REQUEST):
-        batch = run_ids[start : start + _RUNS_PER_REQUEST]
-        states |= _task_api().get_task_states(tasks[0].dag_id, task_ids=[tasks[0].task_id], run_ids=batch)
-    return [task for task in tasks if states.get(task.run_id, {}).get(_reported_name(task)) in FINISHED]
+    states = dict(_states_in_runs(tasks[0], run_ids, map_index=None)) if tasks else {}
+    return [task for task in tasks if states[task.run_id].get(_reported_name(task)) in FINISHED]
 
 
 def successes(task: TaskKey, run_ids: Sequence[str]) -> Iterator[str]:
@@ -81,12 +78,20 @@ def successes(task: TaskKey, run_ids: Sequence[str]) -> Iterator[str]:
     :raises Exception: if Airflow does not answer.
     """
     index = task.map_index if task.map_index >= 0 else None
+    for run_id, states in _states_in_runs(task, run_ids, map_index=index):
+        if states.get(_reported_name(task)) == "success":
+            yield run_id
+
+
+def _states_in_runs(
+    task: TaskKey, run_ids: Sequence[str], *, map_index: int | None
+) -> Iterator[tuple[str, dict[str, str | None]]]:
+    """Each run with the states of this task's instances in it. Airflow is asked only as far as is needed."""
     for start in range(0, len(run_ids), _RUNS_PER_REQUEST):
         batch = run_ids[start : start + _RUNS_PER_REQUEST]
-        states = _task_api().get_task_states(task.dag_id, index, [task.task_id], run_ids=batch)
+        states = _task_api().get_task_states(task.dag_id, map_index, [task.task_id], run_ids=batch)
         for run_id in batch:
-            if states.get(run_id, {}).get(_reported_name(task)) == "success":
-                yield run_id
+            yield run_id, states.get(run_id, {})
 
 
 def _ended_in_loops(tasks: Sequence[TaskKey]) -> list[TaskKey]:

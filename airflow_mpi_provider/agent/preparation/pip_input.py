@@ -105,8 +105,9 @@ def _pyproject_lines(path: str, text: str) -> List[str]:
         document = _toml_reader().loads(text)
     except ValueError as error:
         raise UnusableError(f"{path} is not valid TOML: {error}") from None
-    dependencies = syntax.listed_dependencies(document)
-    return ["-e ."] if "build-system" in document or dependencies is None else dependencies
+    if syntax.needs_build(document):
+        return ["-e ."]
+    return syntax.listed_dependencies(document) or []
 
 
 def _toml_reader() -> Any:

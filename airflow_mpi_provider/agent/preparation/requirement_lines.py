@@ -150,6 +150,11 @@ def _reference(option: str, word: str, before: str, after: str) -> Optional[Refe
     return Reference(option, path, word[len(path) :], before, after)
 
 
+def needs_build(pyproject: Mapping[str, Any]) -> bool:
+    """Whether the project itself is to be installed, and not only the dependencies that it lists."""
+    return "build-system" in pyproject or listed_dependencies(pyproject) is None
+
+
 def listed_dependencies(pyproject: Mapping[str, Any]) -> Optional[List[str]]:
     """Those of ``[project]``, or None if only a build can tell what the project needs."""
     project = pyproject.get("project")

@@ -7,6 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def is_model(value: Any) -> bool:
+    """Whether it is one of the objects that `plain` turns into dicts."""
+    return hasattr(type(value), "attribute_map") or hasattr(type(value), "model_fields")
+
+
 def plain(value: Any) -> Any:
     """The value with every ``V1*`` object in it replaced by its manifest dict. Anything else is kept."""
     if isinstance(value, Mapping):

@@ -174,7 +174,7 @@ class RequirementFiles:
             raise ValueError(f"{path} is not valid TOML: {error}") from None
         dependencies = syntax.listed_dependencies(document)
         is_sent = self._surroundings.sends(self._surroundings.name_in_code(path))
-        if is_sent and ("build-system" in document or dependencies is None):
+        if is_sent and syntax.needs_build(document):
             return ["-e ."]
         if dependencies is None:
             raise ValueError(

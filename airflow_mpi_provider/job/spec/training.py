@@ -1,6 +1,5 @@
 """What makes two jobs the same training, so that one may resume from the checkpoints of the other."""
 
-import hashlib
 import json
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +31,7 @@ def training_digest(spec: "JobSpec") -> str:
         sorted(own_spec.files),
         content_hashes,
     ]
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+    return digest.sha256(json.dumps(described).encode())[:32]
 
 
 def _program(spec: "JobSpec", group: Group) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from airflow_mpi_provider._airflow.tasks.dry_run.environment import Environments
 from airflow_mpi_provider._airflow.tasks.dry_run.paths import ValuePath, written
 from airflow_mpi_provider._airflow.tasks.dry_run.report import Unknown
 from airflow_mpi_provider._airflow.tasks.dry_run.run_time_value import PLACEHOLDER, RunTimeValue
-from airflow_mpi_provider.job.spec.client_models import plain
+from airflow_mpi_provider.job.spec.client_models import is_model, plain
 
 
 def output_of(task_ids: Iterable[str]) -> str:
@@ -51,7 +51,7 @@ class Templates:
     def _rendered(self, value: Any, path: ValuePath, *, is_template: bool = True) -> Any:
         if value is None or isinstance(value, int | float):
             return value
-        if hasattr(type(value), "attribute_map") or hasattr(type(value), "model_fields"):
+        if is_model(value):
             value = plain(value)
         if isinstance(value, dict):
             rendered = {}
