@@ -22,6 +22,7 @@ from .host import LeadHost
 from .job import Job
 from .measures import Overview, with_new_stragglers
 from .monitor import Monitor
+from .output.lines import PROGRAM_START
 from .output.progress import Progress
 from .output.reports import AGAIN
 from .readings import Logged
@@ -98,6 +99,8 @@ class Publisher:
                 lost_seconds=state.lost_seconds + moment - fault.began_at,
             )
         self.state = state
+        if self._job.alone:
+            self._console.write(f"{PROGRAM_START}\n".encode())
         self.publish()
         self._start_repeating()
 

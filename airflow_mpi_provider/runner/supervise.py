@@ -248,7 +248,7 @@ class _Supervisor:
     def _assess(self, snapshot: Snapshot, *, log_reachable: bool = True) -> Verdict:
         now = self._backend.now()
         deadline = self._deadline and self._deadline + now - time.time()
-        silent_since = self._logs.last_output_at if log_reachable else None
+        silent_since = self._logs.last_alive_at if log_reachable else None
         snapshot = self._logs.informed(snapshot)
         timers = Timers(
             self._tracker.banked_seconds, silent_since, deadline, self._tracker.starting_since(snapshot, now)
@@ -280,9 +280,8 @@ class _Supervisor:
         is_stall = verdict.cause is Cause.STALL_TIMEOUT
         if is_stall or (verdict.state.terminal and not verdict.lost_node and _can_ask_agent(snapshot)):
             # The agent may still be at work, or may have gone on without the pod in question.
-            is_reachable = await self._logs.read_agent_state(snapshot)
-            if is_stall and not is_reachable:
-                is_reachable = await self._logs.catch_up(snapshot)
+            ask = self._logs.look_for_life if is_stall else self._logs.read_agent_state
+            is_reachable = await ask(snapshot)
             verdict = self._assess(snapshot, log_reachable=is_reachable)
             if verdict.recheck_at and verdict.recheck_at > self._backend.now():
                 return snapshot, verdict

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from airflow_mpi_provider.agent import channel, events
-from airflow_mpi_provider.agent.output.lines import BEGIN
+from airflow_mpi_provider.agent.output.lines import BEGIN, PROGRAM_START
 from airflow_mpi_provider.agent.output.reports import PART
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.runner.logs.return_value import read_return_value
@@ -166,6 +166,32 @@ def test_stall_counts_from_the_last_line_and_pauses_while_the_log_is_unreachable
 
     log.write("awake")
     assert runner.supervise(stage.ref, once=True, get_logs=get_logs).result().state == "Running"
+
+
+STALL = {"stall": "5m"}
+# Each case has the limits, the pods' age in seconds, the lead's lines with their ages, and the state.
+SET_UPS = {
+    "nothing printed yet": (STALL, 600, {}, "Running"),
+    "silent": (STALL, 600, {BEGIN: 600, "downloading": 590}, "Running"),
+    "after an entrypoint": (STALL, 600, {"CUDA 12": 600, BEGIN: 600}, "Running"),
+    "just over": (STALL, 600, {BEGIN: 600, PROGRAM_START: 200}, "Running"),
+    "long over": (STALL, 600, {BEGIN: 600, PROGRAM_START: 400}, "Failed"),
+    "rotated away": (STALL, 600, {"step 9": 400}, "Failed"),
+    "past the start limit": (STALL | {"start": "9m"}, 600, {BEGIN: 600}, "Failed"),
+    "within a long start limit": (STALL | {"start": "2h"}, 3600, {BEGIN: 3600}, "Running"),
+    "hung with no start limit": (STALL | {"start": None}, 3600, {BEGIN: 3600}, "Failed"),
+}
+
+
+@pytest.mark.parametrize("get_logs", [True, False])
+@pytest.mark.parametrize("case", SET_UPS)
+def test_stall_counts_from_the_end_of_the_set_up(runner, kube, log, case, get_logs):
+    limits, age, lines, state = SET_UPS[case]
+    stage = Stage(kube, runner.start(time_limits=limits)).run(ago=age)
+    for line, ago in lines.items():
+        log.write(line, at=time.time() - ago)
+
+    assert runner.supervise(stage.ref, once=True, get_logs=get_logs).result().state == state
 
 
 def test_200_mb_of_output_take_bounded_memory(stage, log, route, tmp_path):

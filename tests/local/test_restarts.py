@@ -1,10 +1,15 @@
 """A local job restarts in place, and says where it hangs."""
 
+from datetime import datetime, timedelta
+
 import pytest
 
 pytestmark = pytest.mark.parametrize("kind", ["mpi", "pytorch"])
 
 RANK = "${RANK:-$OMPI_COMM_WORLD_RANK}"
+
+# The limit also counts while mpirun and Python start, which takes seconds on a busy machine.
+STALL = {"stall": 6}
 
 # Rank 1 waits in another place than the others, until the job has restarted.
 HANGS = """
@@ -67,7 +72,7 @@ def test_a_hardware_fault_restarts_nothing_since_there_is_no_other_machine(run_j
 
 
 def test_a_stall_is_reported_with_the_ranks_stacks(run_job, kind):
-    job = {"kind": kind, "workers": 3, "command": ["python", "-c", HANGS], "time_limits": {"stall": 3}}
+    job = {"kind": kind, "workers": 3, "command": ["python", "-c", HANGS], "time_limits": STALL}
     finished = run_job(job, "local")
 
     assert (finished.code, finished.value["failure"]["rank"]) == (1, 1), finished
@@ -76,8 +81,25 @@ def test_a_stall_is_reported_with_the_ranks_stacks(run_job, kind):
 
 
 def test_a_stall_restarts_the_ranks_if_it_is_listed(run_job, kind):
-    job = {"kind": kind, "workers": 2, "command": ["python", "-c", HANGS], "time_limits": {"stall": 3}}
+    job = {"kind": kind, "workers": 2, "command": ["python", "-c", HANGS], "time_limits": STALL}
     finished = run_job(job | {"restart_on": ["stall"]}, "local")
 
     assert (finished.code, finished.value["restarts"]) == (0, 1), finished
     assert finished.log.count("Created job") == 1
+
+
+def test_a_silent_setup_is_no_stall(run_job, kind):
+    job = {"kind": kind, "workers": 2, "setup": "sleep 8", "command": "echo trained", "time_limits": STALL}
+    finished = run_job(job, "local")
+
+    assert (finished.code, finished.value["restarts"]) == (0, 0), finished
+    assert "[rank 1] trained" in finished.log
+
+
+def test_a_setup_that_hangs_ends_once_the_start_limit_has_passed(run_job, kind):
+    job = {"kind": kind, "setup": "sleep 600", "command": "true", "time_limits": {"start": 4, "stall": 1}}
+    finished = run_job(job, "local")
+
+    assert finished.value["failure"]["cause"] == "stall-timeout", finished
+    began, ended = (datetime.fromisoformat(finished.value[key]) for key in ("started_at", "finished_at"))
+    assert ended - began >= timedelta(seconds=3)

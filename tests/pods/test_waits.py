@@ -70,3 +70,22 @@ def test_a_silent_rank_is_stopped_by_stall_whatever_the_policy(runner, kube, bac
     assert isinstance(error, exceptions.JobTimeoutError)
     assert "time_limits.stall" in str(error)
     assert kube.pods(phase="Running") == []
+
+
+# Airflow keeps the stall limit itself for a lead without Python, and for pods that have no common lead.
+LEADS = {
+    "agent": {},
+    "no python": {"image": "airflow-mpi-nopython:dev"},
+    "each pod alone": {"kind": "mxnet", "server": {"image": "airflow-mpi-nosshd:dev"}},
+}
+
+
+@pytest.mark.parametrize("lead", usually(["no python"], LEADS))
+def test_stall_spares_a_silent_setup_and_then_ends_a_silent_program(run_job, lead):
+    job = {"setup": "sleep 12", "command": "echo training; sleep 600", "time_limits": {"stall": 8}}
+
+    run = run_job(job | LEADS[lead])
+
+    assert run.value["failure"]["cause"] == "stall-timeout"
+    assert "] training" in run.log
+    assert "program-start" not in run.log + run.out

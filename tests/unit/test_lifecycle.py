@@ -355,6 +355,14 @@ def test_stall_counts_only_while_the_log_is_known_to_be_silent():
     assert at(1010, quiet, silent_since=T0 + 980).cause is Cause.STALL_TIMEOUT
 
 
+def test_an_agent_that_waits_for_its_workers_has_not_stalled_until_it_falls_silent_itself():
+    waiting = replace(
+        job(LAUNCHER, *WORKERS, limits=Limits(stall=3)), agent=agent_events.AgentState("waiting")
+    )
+    assert at(25, waiting, silent_since=T0 + 10).state is State.RUNNING
+    assert at(163, waiting, silent_since=T0 + 10).cause is Cause.STALL_TIMEOUT
+
+
 @pytest.mark.parametrize("snapshot", [job(root={"suspended": True}), job(), job(LAUNCHER, *WORKERS)])
 def test_the_tasks_deadline_holds_in_every_state(snapshot):
     assert at(50, snapshot, deadline=T0 + 50).cause is Cause.DEADLINE

@@ -6,6 +6,8 @@ CONTROL = "::airflow-mpi::"
 """Starts the lines that the agent and our scripts print for Airflow, and that stay out of the task log."""
 BEGIN = f"{CONTROL}begin"
 """The first line of a lead's log, by which a reader knows that none is missing."""
+PROGRAM_START = f"{CONTROL}program-start"
+"""A lead that sends no events prints this when its set-up is over. The stall limit counts from here."""
 FILLER = "\x16"
 """A character that the reader of the log drops. A line that starts with it is never a line of ours."""
 MAX_LINE = 40 * 1024

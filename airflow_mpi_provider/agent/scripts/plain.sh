@@ -49,6 +49,7 @@ if [ -z "$stopped$code" ]; then
     fold -b -w 1048576 <"$am_run/copy" | grep -a -e ::result:: -e "${am_control}value " | tail -n 1100 >"$am_run/kept" &
     tee "$am_run/copy" <"$am_run/output" & copier=$!
     [ -z "$am_run_limit" ] || { sleep "$am_run_limit" && interrupt run-timeout "time_limits.run has passed"; } &
+    echo "${am_control}program-start"
     (export AIRFLOW_MPI_PROCESS=program && launch "$@") >"$am_run/output" 2>&1 9>&- &
     wait $! 2>/dev/null
     code=$?

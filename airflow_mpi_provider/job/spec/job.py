@@ -64,6 +64,7 @@ from airflow_mpi_provider.job.spec.values import (
 from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Folder, Limits, Record, Requests
 
 BackendChoice = Literal["auto", "kubeflow", "native", "local"]
+DEFAULT_START_LIMIT = 1800
 
 
 def _positive(seconds: float | None) -> float | None:
@@ -150,7 +151,7 @@ _MetricLimits = Annotated[dict[_MetricName, MetricLimit], Field(max_length=100),
 
 class TimeLimits(Value):
     queued: _Limit = None
-    start: _Limit = 1800
+    start: _Limit = DEFAULT_START_LIMIT
     run: _Limit = None
     stall: _Limit = None
     idle: _Limit = None

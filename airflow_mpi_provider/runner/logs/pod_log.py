@@ -30,7 +30,7 @@ from airflow_mpi_provider.runner.logs.presentation import Presentation
 from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 from airflow_mpi_provider.runner.reporter import Reporter
 
-_SCRIPT_WORDS = ("begin", "transport", "fold", "rank-start", "rank-exit", "again", "value")
+_SCRIPT_WORDS = ("begin", "transport", "fold", "program-start", "rank-start", "rank-exit", "again", "value")
 _SCRIPT_LINES = tuple(f"{CONTROL}{word}" for word in _SCRIPT_WORDS)
 """What our start-up scripts print for us. Any other line is the program's, however it starts."""
 _REMEMBERED_LINES = 40

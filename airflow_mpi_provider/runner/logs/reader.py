@@ -22,6 +22,7 @@ from airflow_mpi_provider.runner.logs.lines import unix_time
 from airflow_mpi_provider.runner.logs.patterns import Patterns
 from airflow_mpi_provider.runner.logs.pod_log import PodLog
 from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
+from airflow_mpi_provider.runner.logs.set_up import SetUp
 from airflow_mpi_provider.runner.reporter import Reporter
 
 MAX_FOLLOWED = 128
@@ -57,6 +58,7 @@ class JobLogs:
         self.pods: dict[str, PodLog] = {}
         self._moved = moved
         self._agent_log = AgentLog(backend, snapshot.ref, self.take_event)
+        self._set_up = SetUp(backend)
         self._lost_nodes: Collection[str] = ()
         self._inherited = cursors
         self._warnings = 0
@@ -71,10 +73,10 @@ class JobLogs:
         return dict(list((self._inherited | own).items())[:_MAX_CURSORS])
 
     @property
-    def last_output_at(self) -> float:
+    def last_alive_at(self) -> float:
         """An agent that still tells its state also keeps the stall limit itself."""
         printed_at = max((log.last_output_at for log in self.pods.values()), default=0)
-        return max(printed_at, self.agent.at if self.agent else 0)
+        return max(printed_at, self._set_up.lasted_until, self.agent.at if self.agent else 0)
 
     def update(self, snapshot: Snapshot, *, follow: bool = False) -> None:
         roles = snapshot.roles
@@ -133,6 +135,15 @@ class JobLogs:
         if agent and agent.pod == lead.name and agent.phase == events.ENDED and agent.verdict:
             return True
         return await self._agent_log.read(lead)
+
+    async def look_for_life(self, snapshot: Snapshot) -> bool:
+        """Bring `last_alive_at` up to date, and return whether that worked."""
+        if format_1.is_used_by(self.record):
+            return await self.catch_up(snapshot)  # Its scripts do not tell when the program starts.
+        if await self.read_agent_state(snapshot):
+            return True
+        # An agent that starts between these two reads is seen by the second.
+        return await self._set_up.look(snapshot) and await self.catch_up(snapshot)
 
     async def catch_up(self, snapshot: Snapshot, *, last: bool = False) -> bool:
         """Read all that has been printed so far, and return whether that worked."""

@@ -7,11 +7,14 @@ _STALL_MARGIN = 150.0
 
 
 def silent_since(snapshot: Snapshot, since: float | None) -> float | None:
-    """From when our own stall limit counts, given that the log has been silent since ``since``."""
+    """From when our own stall limit counts, given that the log has been silent since ``since``.
+
+    An agent keeps its own limits, also while it waits for its workers. Ours is for an agent that hangs.
+    """
     agent = snapshot.agent
-    if since is None or agent is None or agent.started_at is None:
+    if since is None or agent is None:
         return since
-    if agent.phase != "running":
+    if agent.started_at is not None and agent.phase != "running":
         return None
     return since + _STALL_MARGIN
 
