@@ -326,6 +326,7 @@ def test_a_job_is_followed_live_and_outlives_its_pods(airflow, kube, kubeconfig,
     page.screenshot(path=tmp_path / "succeeded.png")
 
 
+@pytest.mark.matrix
 def test_stopped_jobs_earlier_tries_and_a_comparison(airflow, kube, kubeconfig, stored, window, tmp_path):
     run = deploy(airflow, kube, kubeconfig, "page_history", HISTORY)
     page, frame = window.page, window.frame
@@ -532,6 +533,7 @@ def test_the_list_stays_as_the_reader_left_it(airflow, stored, window):
     expect(tasks).to_have_text(["page_open / t51"])
 
 
+@pytest.mark.matrix
 def test_a_trainers_straggler_and_estimate_are_shown_and_outlive_its_pods(
     airflow, kube, kubeconfig, window, tmp_path
 ):

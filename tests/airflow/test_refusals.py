@@ -49,6 +49,7 @@ def test_a_missing_connection_is_one_clear_message_and_is_retried(dag_test):
     assert tested.tries["train"] == 2
 
 
+@pytest.mark.matrix
 def test_an_unreachable_cluster_is_one_clear_message(dag_test, proxy):
     proxy.outage()
 

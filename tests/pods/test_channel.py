@@ -38,6 +38,7 @@ def test_a_result_outlasts_log_rotation_while_nobody_reads(runner, kube, job):
         assert "] ::result::7" not in kube.log(lead["metadata"]["name"]), "the log was not rotated"
 
 
+@pytest.mark.matrix
 def test_a_result_arrives_after_an_api_outage_that_covers_the_end(runner, kube, proxy):
     running = runner.run(command=f"echo began; sleep 3; echo ::result::7; {ROTATED}").wait_for("began")
 
@@ -47,6 +48,7 @@ def test_a_result_arrives_after_an_api_outage_that_covers_the_end(runner, kube, 
     assert (running.result().state, running.result().result) == ("Succeeded", 7)
 
 
+@pytest.mark.matrix
 def test_a_request_for_a_worker_outlasts_log_rotation(runner, kube, nodes):
     first_run = f'{ROTATED}; echo "uncorrectable ECC error"; exit 1'
     command = f'[ "$AIRFLOW_MPI_RESTART" != 0 ] || {{ {first_run}; }}'
@@ -96,7 +98,9 @@ def test_the_second_container_ends_when_the_lead_is_killed(runner, kube):
     assert runner.supervise(ref).result().report.exit_code == 137
 
 
-@pytest.mark.parametrize(("restarts", "state"), [(0, "Disrupted"), (1, "Succeeded")])
+@pytest.mark.parametrize(
+    ("restarts", "state"), [(0, "Disrupted"), pytest.param(1, "Succeeded", marks=pytest.mark.matrix)]
+)
 def test_the_log_says_that_an_evicted_leads_output_was_never_read(runner, kube, restarts, state):
     ref = runner.start(
         command='echo began; [ "$AIRFLOW_MPI_RESTART" = 1 ] || sleep 600', max_restarts=restarts

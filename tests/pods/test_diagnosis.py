@@ -55,6 +55,7 @@ def test_a_rank_raises_and_the_others_abort(run_job, mpi):
     assert "Traceback (most recent call last):" in rest
 
 
+@pytest.mark.matrix
 def test_a_hang_after_an_exception_is_ended_and_traced_to_it(run_job, kube):
     job = {
         "command": ["python", "-c", RANK_1_RAISES_AND_RANK_0_WAITS],

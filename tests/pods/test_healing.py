@@ -83,7 +83,8 @@ def test_an_evicted_worker_is_replaced_and_one_budget_covers_every_restart(runne
     assert kube.pods() == []
 
 
-@pytest.mark.parametrize("image", [IMAGE, pytest.param("airflow-mpi-nopython:dev", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("image", [IMAGE, "airflow-mpi-nopython:dev"])
 def test_a_worker_that_was_replaced_before_the_start_does_not_excuse_a_bug(runner, kube, gate, image):
     running = runner.run(image=image, command="sleep 2; exit 7", worker={"template": gate.template})
     (worker,) = wait_for(lambda: [pod for pod in kube.pods("worker") if "startTime" in pod["status"]])

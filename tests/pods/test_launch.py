@@ -212,6 +212,7 @@ def below(launcher, program, request, **params):
     return scripted(program, f"{launcher} /train.py\necho the script has ended", **params)
 
 
+@matrix
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_ranks_below_a_launcher_save_and_restart_in_place(run_job, request, launcher):
     run = run_job(below(launcher, SAVES, request, restart_on=[75]))

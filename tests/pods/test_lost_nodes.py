@@ -49,6 +49,7 @@ def assert_restarted(calls, dead_nodes):
         assert set(outcome.avoid_nodes) <= set(dead_nodes)
 
 
+@pytest.mark.matrix
 def test_a_job_restarts_when_nothing_is_left_to_tell_of_its_lead(run_all, kube, nodes):
     first, second = nodes.names
     calls = run_all(
@@ -87,18 +88,11 @@ def test_every_subset_of_three_pods_is_survived(run_all, kube, nodes, lead, seco
     assert_restarted(calls, nodes.names)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
-    ("role", "transport", "watched"),
-    [
-        ("worker", "agent", True),
-        *(
-            pytest.param(*case, marks=pytest.mark.matrix)
-            for case in product(("worker", "launcher"), ("agent", "ssh"), (True, False))
-            if case != ("worker", "agent", True)
-        ),
-    ],
+    ("role", "transport", "watched"), list(product(("worker", "launcher"), ("agent", "ssh"), (True, False)))
 )
-@pytest.mark.parametrize("waits_for", ["init", pytest.param("volume", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("waits_for", ["init", "volume"])
 def test_a_pod_that_is_deleted_before_it_starts_is_a_disruption(
     runner, kube, role, transport, watched, waits_for
 ):

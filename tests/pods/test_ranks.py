@@ -123,7 +123,8 @@ def test_long_reports_arrive_whole_while_another_rank_prints(run_job, mpi):
     assert "malformed" not in run.log
 
 
-@pytest.mark.parametrize("image", ["demo", pytest.param("nopython", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("image", ["demo", "nopython"])
 def test_a_return_value_in_parts_outlasts_log_rotation(runner, image):
     parts = f"for number in 0 1; do printf '{PART}%s %03000d\\n' $number $number; done"
     command = f"{parts}; echo '::result::{{\"parts\": 2}}'; {ROTATED}"

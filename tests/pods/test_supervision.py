@@ -102,14 +102,15 @@ if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("RANK")) == "0":
 """
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     "job",
     [
         {},
-        pytest.param({"kind": "pytorch", "workers": 3}, marks=pytest.mark.matrix),
-        pytest.param({"max_restarts": 0}, marks=pytest.mark.matrix),
-        pytest.param({"kind": "pytorch", "max_restarts": 0}, marks=pytest.mark.matrix),
-        pytest.param({"transport": "ssh"}, marks=pytest.mark.matrix),
+        {"kind": "pytorch", "workers": 3},
+        {"max_restarts": 0},
+        {"kind": "pytorch", "max_restarts": 0},
+        {"transport": "ssh"},
     ],
 )
 def test_a_worker_whose_ranks_have_succeeded_may_be_evicted(runner, kube, gate, job):
@@ -252,9 +253,8 @@ def test_a_failure_stands_when_a_pod_is_evicted_while_the_others_save(runner, ku
     wait_for(lambda: not kube.pods(), "the pods to go")
 
 
-@pytest.mark.parametrize(
-    ("restart_on", "state"), [([], "Failed"), pytest.param([42], "Disrupted", marks=pytest.mark.matrix)]
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize(("restart_on", "state"), [([], "Failed"), ([42], "Disrupted")])
 def test_a_failure_stands_when_the_lead_is_evicted_and_gone_before_anyone_looks(
     runner, kube, gate, restart_on, state
 ):

@@ -82,7 +82,7 @@ LEADS = {
 
 @pytest.mark.parametrize("lead", usually(["no python"], LEADS))
 def test_stall_spares_a_silent_setup_and_then_ends_a_silent_program(run_job, lead):
-    job = {"setup": "sleep 12", "command": "echo training; sleep 600", "time_limits": {"stall": 8}}
+    job = {"setup": "sleep 20", "command": "echo training; sleep 600", "time_limits": {"stall": 15}}
 
     run = run_job(job | LEADS[lead])
 
