@@ -1,15 +1,14 @@
-"""``python -m benchmarks.dag_check``: how long `check_dag` takes for a DAG of 100 training tasks."""
+"""How long `check_dag` takes for a DAG of 100 training tasks."""
 
 import asyncio
 import statistics
 import sys
-import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from subprocess import PIPE
 from typing import NamedTuple
 
-from benchmarks.table import HEADER, Row, figure
+from benchmarks.table import Row, figure
 from benchmarks.testbed import Settings
 from benchmarks.triggerer import airflow_environment
 
@@ -104,14 +103,3 @@ async def _timed(arguments: tuple[str, ...], home: Path) -> _Time:
     if process.returncode:
         raise RuntimeError("The check failed.")
     return _Time(*map(float, output.splitlines()[-1].split()))
-
-
-async def _print_table(settings: Settings) -> None:
-    print(HEADER, flush=True)
-    async for row in measure(settings):
-        print(row, flush=True)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="airflow-mpi-bench-") as temporary:
-        asyncio.run(_print_table(Settings(Path(temporary))))

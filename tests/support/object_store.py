@@ -98,8 +98,6 @@ def _listens(port):
 class PodProxy:
     variables: dict = field(default_factory=dict)
     """The ``env_vars`` with which pods use it."""
-    answers: list = field(default_factory=list)
-    """The status of each of the store's answers."""
     faults: list = field(default_factory=list)
     """What the next requests get in place of an answer: a status, or "cut" for half of the body."""
 
@@ -120,7 +118,6 @@ def proxy_for_pods(store, folder):
                 connection.request("GET", f"{url.path}?{url.query}", headers=dict(self.headers))
                 answer = connection.getresponse()
                 body = answer.read()
-            proxy.answers.append(answer.status)
             self.send_response(answer.status)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()

@@ -67,10 +67,11 @@ class CodePath:
                 continue
             self._seen_modules.add(name)
             other = self._other_module(name)
-            is_ours = other is None or name in self._built or self._replaces(path, name, other)
+            is_replacement = other is not None and self._replaces(path, name, other)
+            is_ours = other is None or is_replacement or name in self._built
             if is_src and is_ours:
                 self.only_in_src.add(name)
-            if other is None or self._replaces(path, name, other):
+            if other is None or is_replacement:
                 continue
             if not _is_namespace(path):
                 hiding.add(entry)

@@ -111,7 +111,7 @@ class CodeArchive:
         tar_hash = hashlib.sha256()
         changed = "The files of code.path have changed since this try read them, so they cannot be sent."
         try:
-            yield from _hashed(_tar(self.folder.files(), lambda _: None), tar_hash.update)
+            yield from _hashed(_tar(self.folder.files()), tar_hash.update)
         except OSError as error:
             raise TrainingJobError(f"{changed} {error}") from None
         if tar_hash.hexdigest() != self.sha256:
@@ -127,8 +127,11 @@ class CodeArchive:
             self.shell_scripts[member.name] = text
 
 
-def _tar(files: Iterable[CodeFile], done: Callable[[_Member], None]) -> Iterator[bytes]:
-    """What `tarfile.TarFile` would write. That class keeps every member in memory."""
+def _tar(files: Iterable[CodeFile], done: Callable[[_Member], None] | None = None) -> Iterator[bytes]:
+    """What `tarfile.TarFile` would write. That class keeps every member in memory.
+
+    :param done: is told of each file. Without it, the files are not hashed one by one.
+    """
     written = 0
     for file in files:
         for chunk in _member(file, done):
@@ -138,7 +141,7 @@ def _tar(files: Iterable[CodeFile], done: Callable[[_Member], None]) -> Iterator
     yield bytes(end + -(written + end) % tarfile.RECORDSIZE)
 
 
-def _member(file: CodeFile, done: Callable[[_Member], None]) -> Iterator[bytes]:
+def _member(file: CodeFile, done: Callable[[_Member], None] | None) -> Iterator[bytes]:
     with open(file.entry, "rb", buffering=0) as source:  # noqa: PTH123 - A Path costs as much as the reading.
         status = os.fstat(source.fileno())
         executable = bool(status.st_mode & 0o100)
@@ -150,12 +153,14 @@ def _member(file: CodeFile, done: Callable[[_Member], None]) -> Iterator[bytes]:
             chunk = source.read(min(left, _CHUNK_BYTES))
             if not chunk:
                 raise OSError(f"{file.name} has become shorter while it was read")
-            content_hash.update(chunk)
+            if done:
+                content_hash.update(chunk)
             start = start or chunk
             left -= len(chunk)
             yield chunk
     yield bytes(-status.st_size % tarfile.BLOCKSIZE)
-    done(_Member(file.name, executable, content_hash.hexdigest(), start))
+    if done:
+        done(_Member(file.name, executable, content_hash.hexdigest(), start))
 
 
 def _header(name: str, size: int, mode: int) -> bytes:
