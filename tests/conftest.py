@@ -5,6 +5,7 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.jobs",
     "tests.support.gate",
+    "tests.support.scarcity",
     "tests.support.runs",
     "tests.support.release",
     "tests.support.loopback",

@@ -35,6 +35,8 @@ class Budget(NamedTuple):
         :param running_seconds: from the ranks' last start to the fault.
         :param saves: one of `events.Saves`.
         """
+        if cause == events.GROWTH:
+            return False
         has_progress = saves == events.Saves.NEW
         if saves == events.Saves.UNWATCHED:
             has_progress = running_seconds >= PROGRESS_SECONDS
@@ -48,8 +50,10 @@ class Budget(NamedTuple):
         """For an agent that must leave every restart to Airflow."""
         return self._replace(max_restarts=0, rewards_progress=False)
 
-    def next_restart(self, *, is_counted: bool) -> str:
+    def next_restart(self, *, is_counted: bool, cause: str = events.DISRUPTION) -> str:
         """The clause that announces it."""
+        if cause == events.GROWTH:
+            return "an uncounted restart follows"
         if is_counted:
             return f"restart {self.used + 1} of {self.max_restarts} follows"
         return "the job had made progress, so an uncounted restart follows"

@@ -45,6 +45,9 @@ class Dismissals:
         assert departure is not None
         if self._job.elastic:
             background(self._drain_and_dismiss(member))
+        elif member not in run.positions and self._job.optional_workers:
+            self._dismiss(member, needs_successor=_needs_successor(member))
+            self._publisher.publish()
         elif member not in run.positions:
             self._dismiss(member, needs_successor=False)
         elif run.go_on_without(member):

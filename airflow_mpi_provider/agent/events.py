@@ -33,6 +33,7 @@ METRIC = "metric"  # A metric has broken its metric_limits.
 IDLE = "idle"  # time_limits.idle has passed.
 MISTAKE = "mistake"  # No rank has failed by itself, but they do not work together.
 LAUNCHER = "launcher"  # The command starts a launcher, so it is started again, once in each pod.
+GROWTH = "growth"  # Further workers have arrived, and the ranks start again to include them.
 VOLUME = "volume"  # The pods do not share the volume of `checkpoints`, or it does not answer.
 
 # The first word of the lead's termination message, when its program was not at fault.
@@ -295,6 +296,8 @@ class Fault:
     """Its restart uses one of ``max_restarts``."""
     uncounted: int = 0
     """How many of the restarts before it did not."""
+    vacant_in_run: int = 0
+    """How many positions had no worker in the run that it has ended."""
 
 
 @dataclass(frozen=True)
@@ -304,6 +307,22 @@ class VolumeMark:
     name: str
     pod: str
     node: str
+
+
+@dataclass(frozen=True)
+class Vacancies:
+    """The positions without a worker over time, in a job with ``min_workers``. They hold no GPUs."""
+
+    count: int = 0
+    since: float = 0
+    earlier_seconds: float = 0
+    """The sum over all positions of the time for which each was vacant before ``since``."""
+
+    def seconds(self, until: float) -> float:
+        return self.earlier_seconds + self.count * max(0, until - self.since)
+
+    def changed_to(self, count: int, at: float) -> Vacancies:
+        return Vacancies(count, at, self.seconds(at))
 
 
 @dataclass(frozen=True)
@@ -350,6 +369,9 @@ class AgentState:
     saves: int = Saves.UNWATCHED
     """One of `Saves`."""
     volume_mark: VolumeMark | None = None
+    vacant_in_run: int = 0
+    """How many positions had no worker when the ranks last started. Only ``min_workers`` allows any."""
+    vacancies: Vacancies = Vacancies()
 
     @property
     def open_fault(self) -> Fault | None:

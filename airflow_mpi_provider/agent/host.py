@@ -45,6 +45,9 @@ class Programs(Protocol):
     def begin(self, restarts: int, *, owns_shared_memory: bool) -> None:
         """Prepare for a run."""
 
+    def set_size(self, ranks: int) -> None:
+        """Tell a launcher and its ranks how many ranks the next run has."""
+
     async def run_ranks(self, ranks: Sequence[RankStart]) -> None:
         """Run the pod's program for each. Returns when all have exited and their output has ended."""
 
@@ -134,7 +137,7 @@ class Host(Protocol):
         """None in a job without ``checkpoints``."""
 
     def rename_hosts(self, renamed: Mapping[str, str]) -> None:
-        """Write the job's first hostfile again, with these hosts in place of others."""
+        """Write the job's first hostfile again, with these hosts in place of others. "" drops a host."""
 
     def unix_time(self) -> float: ...
 

@@ -98,6 +98,8 @@ class Job(NamedTuple):
     """The lead's Job makes another pod when the lead has handed over to it."""
     leaves_nodes: bool = False
     """A task waits for the job, and has a pod started on another node for any that the lead gives up."""
+    optional_workers: int = 0
+    """How many positions may be vacant in a run: ``workers`` less ``min_workers``."""
     keeps_workers: bool = False
     """Workers stay when the lead has ended."""
     keeps_programs: bool = False
@@ -159,6 +161,13 @@ class Job(NamedTuple):
 
     def with_launcher(self) -> Job:
         return self._replace(roles=self.roles_with_launcher or self.roles, roles_with_launcher=())
+
+    def without(self, vacant_roles: Sequence[int]) -> Job:
+        """The job as one run sees it, which lacks a pod for each of these indexes into ``roles``."""
+        roles = [role._replace(pods=role.pods - vacant_roles.count(n)) for n, role in enumerate(self.roles)]
+        absent_ranks = sum(self.roles[number].ranks for number in vacant_roles)
+        launched_ranks = self.launched_ranks and self.launched_ranks - absent_ranks
+        return self._replace(roles=roles, launched_ranks=launched_ranks)
 
     def to_json(self) -> str:
         roles = {name: [role._asdict() for role in getattr(self, name)] for name in _LISTS_OF_ROLES}

@@ -56,6 +56,8 @@ class Evidence:
     """The command runs once for each rank, and has turned out to start a launcher."""
     gpu_faults: Sequence[GpuFault] = ()
     """Found before the run, or after its ranks had failed or hung."""
+    newcomers: int = 0
+    """How many further workers the run is stopped for."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Policy:
     replaces_evicted: bool = False
     """A worker's Job makes another pod when that worker is told to stop."""
     replaces_any: bool = False
-    """Someone watches the job, and starts a pod for any worker that the lead gives up."""
+    """Someone starts a pod for any worker that the lead gives up, or the job can go on without that."""
     replaces_lead: bool = False
     """The lead can hand over to another, while the workers stay."""
 
@@ -188,6 +190,14 @@ def _succeeded(evidence: Evidence) -> Verdict | None:
     return Verdict(events.SUCCESS, exit_code=0) if evidence.program_code == 0 else None
 
 
+def _grew(evidence: Evidence) -> Verdict | None:
+    if not evidence.newcomers:
+        return None
+    arrival = "another worker has" if evidence.newcomers == 1 else f"{evidence.newcomers} more workers have"
+    # If the ranks cannot start again in place, the job is made again, as after a disruption.
+    return Verdict(events.GROWTH, f"{arrival} arrived", termination_message=events.TERMINATED)
+
+
 def _gpu_is_faulty(evidence: Evidence) -> Verdict | None:
     """The rank that has failed first need not be the one with that GPU."""
     faults = tuple(evidence.gpu_faults[:_MOST_GPU_FAULTS])
@@ -279,6 +289,7 @@ VERDICT_RULES: Sequence[Callable[[Evidence], Verdict | None]] = (
     _started_a_launcher,
     _disproved,
     _succeeded,
+    _grew,
     _gpu_is_faulty,
     _hardware_failed,
     _stalled,
@@ -322,7 +333,7 @@ _NAMES_IN_RESTART_ON = {
 
 def is_restartable(verdict: Verdict, restart_on: Sequence[str | int]) -> bool:
     """Whether the job restarts after this verdict while restarts are left, in place or as a new attempt."""
-    if verdict.cause == events.DISRUPTION:
+    if verdict.cause in (events.DISRUPTION, events.GROWTH):
         return True
     if verdict.cause in (events.MISTAKE, events.LAUNCHER, events.METRIC, events.IDLE, events.VOLUME):
         return False

@@ -28,6 +28,7 @@ from .positions import Position
 from .publisher import Publisher
 from .readings import Reading, reading_from
 from .run import Run
+from .sizing import Sizing
 from .succession import Succession
 from .waiting import Changes, background, now
 
@@ -66,6 +67,7 @@ class Lead:
         self._gpu_checks = GpuChecks(job, self._members, self._console)
         self._dismissals = Dismissals(job, self._members, self._publisher, self._console)
         self._succession = Succession(job, host.identity.pod_index, self._members, self._publisher)
+        self._sizing = Sizing(job, self._members, self._publisher, host.unix_time)
         self._preparation = self._new_preparation() if job.tends_checkpoints else None
         self._watch: Watch | None = None
         """Looks for the checkpoints of the current run."""
@@ -127,7 +129,7 @@ class Lead:
             if obstacle := await self._gather():
                 return obstacle
             run = self._start_run()
-            if await run.watch(self._policy(), self._publisher.note_hang):
+            if await run.watch(self._policy(), self._publisher.note_hang, self._sizing.growth):
                 return Verdict(events.SUCCESS, exit_code=0)
             noticed_at = now()
             stuck = await self._stop(run)
@@ -143,7 +145,7 @@ class Lead:
                 return self._as_lead_ends(verdict)
             self._leave_nodes(faulty, has_run=True)
             self._dismissals.dismiss_leaving()
-            self._publisher.restart(fault)
+            self._publisher.restart(fault, len(self._members.vacant))
             if self._must_leave_node:
                 return _HANDOVER
 
@@ -177,7 +179,7 @@ class Lead:
             has_restart=self._publisher.budget.allows(is_counted=is_counted),
             stall_limit=job.stall_limit,
             replaces_evicted=job.replaces_workers,
-            replaces_any=job.replaces_workers and job.leaves_nodes,
+            replaces_any=job.replaces_workers and (job.leaves_nodes or job.optional_workers > 0),
             replaces_lead=self._succession.can_hand_over() and not self._was_cut_off,
         )
 
@@ -195,12 +197,13 @@ class Lead:
                 self._use_launcher()
 
     async def _gather(self) -> Verdict | None:
-        """Wait until every position has a worker with sound GPUs, and the checkpoints are ready.
+        """Wait until enough positions have a worker with sound GPUs, and the checkpoints are ready.
 
         :return: the verdict if that fails.
         """
+        began_at = now()
         while True:
-            if obstacle := await self._wait_for_workers():
+            if obstacle := await self._wait_for_workers(began_at):
                 return obstacle
             if self._succession.lacks_history:
                 return _NO_HISTORY
@@ -236,7 +239,7 @@ class Lead:
         self._publisher.publish()
         return _HANDOVER if self._must_leave_node else None
 
-    async def _wait_for_workers(self) -> Verdict | None:
+    async def _wait_for_workers(self, gathering_since: float) -> Verdict | None:
         members = self._members
         began_at = now()
         deadline = began_at + (self._job.start_timeout or float("inf"))
@@ -258,6 +261,9 @@ class Lead:
                 self._publisher.publish()
             if members.is_complete or (self._job.elastic and members.workers):
                 return None
+            start_at = self._sizing.start_time(gathering_since, lacks_history=self._succession.lacks_history)
+            if now() >= start_at:
+                return None
             if now() >= deadline:
                 self._console.say(f"gave up on the workers after {self._job.start_timeout} seconds")
                 missing = f"{events.WORKER_MISSING} {self._job.name}-{members.vacant[0].name}"
@@ -265,7 +271,7 @@ class Lead:
             if now() >= notice_at:
                 self._explain_wait()
                 notice_at = now() + _NOTICE_SECONDS
-            await self._changes.next(min(deadline, notice_at))
+            await self._changes.next(min(deadline, notice_at, start_at))
 
     def _explain_wait(self) -> None:
         vacant = self._members.vacant
@@ -274,14 +280,19 @@ class Lead:
         self._console.say(f"waiting for {count}; {self._job.name}-{name}{self._host.why_missing(name)}")
 
     def _start_run(self) -> Run:
+        vacant = self._members.vacant if self._job.optional_workers else []
         if self._publisher.state.phase != events.RUNNING:
-            self._publisher.resume(self._preparation.saves if self._preparation else Saves.UNWATCHED)
+            saves = self._preparation.saves if self._preparation else Saves.UNWATCHED
+            self._publisher.resume(saves, len(vacant))
+        else:
+            # The command has turned out to start a launcher, and workers may have come or gone meanwhile.
+            self._publisher.resize(len(vacant))
         self._start_run_limit()
         self._set_termination_message("")
         self._gpu_checks.note_start()
         tally = self._publisher.state.tally
         run = Run(
-            self._job,
+            self._job.without([position.role for position in vacant]),
             self._host,
             self._members,
             self._console,

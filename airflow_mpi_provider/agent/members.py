@@ -31,6 +31,8 @@ class Member:
         self.node = node
         self.link = Link(lambda message: receiver(self, message))
         self.has_agent = True
+        self.joined_at = 0.0
+        """When it first called this lead."""
         self.departure: Departure | None = None
         self.is_lost = False
         """Nothing more is expected from it, and its ranks have stopped."""
@@ -104,12 +106,19 @@ class Members:
         dealt = self._dealt()
         return [position for position in self.positions if position not in dealt]
 
+    @property
+    def available(self) -> list[Member]:
+        """The workers that would get a position if the ranks started now."""
+        return [self.workers[worker] for worker in self._dealt().values()]
+
     def renamed_hosts(self) -> dict[str, str]:
-        """For each position that a pod of another name holds, the two host names."""
+        """For each position that a pod of another name holds, the two host names. A vacant one has ""."""
         names = {position.name: self.workers[worker].own.name for position, worker in self._held.items()}
         names[f"{self.own.own.name}-0"] = f"{self.own.own.name}-{self._host.identity.pod_index}"
         prefix = f"{self._job.name}-"
-        return {prefix + first: prefix + current for first, current in names.items() if first != current}
+        renamed = {prefix + first: prefix + current for first, current in names.items() if first != current}
+        vacant = self.vacant if self._job.optional_workers else ()
+        return {**renamed, **{prefix + position.name: "" for position in vacant}}
 
     def deal(self) -> dict[Member, Position]:
         """Fix the positions for a run. They come in the order of their ranks."""
@@ -168,6 +177,7 @@ class Members:
         member = self.workers.get(hello.worker_id)
         if member is None and hello.lead_id is None and self._goodbye is None:
             member = Member(hello.worker_id, position, hello.pod, hello.node, self._receive)
+            member.joined_at = now()
             self.workers[member.id] = member
             self._take_over(hello)
         if member is None or member.is_lost:

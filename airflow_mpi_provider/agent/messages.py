@@ -92,7 +92,7 @@ class Begin(NamedTuple):
     is_per_pod: bool
     """The command runs once in each pod, also where the job's first plan said otherwise."""
     renamed_hosts: Mapping[str, str]
-    """For each host of the job's first hostfile that has gone, the host that has taken its place."""
+    """For each host of the job's first hostfile that has gone, the host that has taken its place, or ""."""
 
 
 class RankStarted(NamedTuple):

@@ -189,6 +189,8 @@ class Pod:
         self._draining = None
         if self._job.renumbers_workers and self._job.has_launcher:
             self._host.rename_hosts(begin.renamed_hosts)
+        if self._job.optional_workers and self._job.has_launcher:
+            self._programs.set_size(begin.size)
         self._programs.begin(self.tally.restarts, owns_shared_memory=role.owns_shared_memory)
         self._stop_readings()
         self._pids.clear()

@@ -83,9 +83,15 @@ class Publisher:
             self._repeating.cancel()
         self._repeating = background(self._repeat())
 
-    def resume(self, saves: Saves) -> None:
-        """The ranks start, for the first time or after a fault."""
-        state = replace(self.state, phase=events.RUNNING, replace=(), hang=None, failed_checks=0, saves=saves)
+    def resume(self, saves: Saves, vacant: int) -> None:
+        """The ranks start, for the first time or after a fault.
+
+        :param vacant: how many positions the run goes without.
+        """
+        self._note_vacancies(vacant)
+        state = replace(self.state, phase=events.RUNNING, hang=None, failed_checks=0, saves=saves)
+        # While a position is vacant, Airflow may still have to ask for a pod's successor.
+        state = replace(state, vacant_in_run=vacant, replace=state.replace if vacant else ())
         moment = self._host.unix_time()
         if state.started_at is None:
             state = replace(state, started_at=moment)
@@ -131,10 +137,27 @@ class Publisher:
             at=self._unix_time(noticed_at),
             is_counted=self.budget.counts(verdict.cause, began_at - resumed_at, self.state.saves),
             uncounted=self.state.uncounted,
+            vacant_in_run=self.state.vacant_in_run,
         )
 
-    def restart(self, fault: Fault) -> None:
-        """The ranks have been stopped, and will start again."""
+    def resize(self, vacant: int) -> None:
+        """The run that has begun starts its ranks a second time, without this many positions."""
+        if vacant != self.state.vacant_in_run:
+            self._note_vacancies(vacant)
+            self.state = replace(self.state, vacant_in_run=vacant)
+            self.publish()
+
+    def _note_vacancies(self, count: int) -> None:
+        if self._job.optional_workers:
+            vacancies = self.state.vacancies.changed_to(count, self._host.unix_time())
+            self.state = replace(self.state, vacancies=vacancies)
+
+    def restart(self, fault: Fault, vacant: int) -> None:
+        """The ranks have been stopped, and will start again.
+
+        :param vacant: how many positions have no worker now.
+        """
+        self._note_vacancies(vacant)
         faults = (*self.state.faults, fault)[-_MAX_FAULTS:]
         self.state = replace(self.state, phase=events.RESTARTING, faults=faults, verdict=None, failed_at=None)
         self.publish()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from dataclasses import replace
-from typing import Callable, Sequence
+from typing import Callable, Collection, Sequence
 
 from . import culprits, events, hangs, judge, messages
 from .console import Console
@@ -21,6 +21,7 @@ from .monitor import Monitor
 from .output.progress import Progress
 from .output.transcript import LAUNCHER, Transcript
 from .positions import Position
+from .sizing import Growth
 from .waiting import Changes, background, now
 
 _REACHABLE_SILENCE = 5.0
@@ -264,14 +265,19 @@ class Run:
     def _are_all_reachable(self) -> bool:
         return all(member.is_lost or member.link.silence < _REACHABLE_SILENCE for member in self.positions)
 
-    async def watch(self, policy: Policy, note_hang: Callable[[Hang | None], None]) -> bool:
+    async def watch(
+        self,
+        policy: Policy,
+        note_hang: Callable[[Hang | None], None],
+        next_growth: Callable[[Collection[Member]], Growth],
+    ) -> bool:
         """Return when the program has ended or has to be stopped, and say whether it has succeeded.
 
         :param note_hang: is told where the ranks are while some of them wait.
         """
         watching = background(self._inspection.watch_waits(self._busy_pods, self._ended_ranks, note_hang))
         try:
-            return await self._watch(policy)
+            return await self._watch(policy, next_growth)
         finally:
             watching.cancel()
 
@@ -281,7 +287,7 @@ class Run:
         pods = self.positions if self._job.has_launcher else needed
         return [member for member in pods if member not in self._finished]
 
-    async def _watch(self, policy: Policy) -> bool:
+    async def _watch(self, policy: Policy, next_growth: Callable[[Collection[Member]], Growth]) -> bool:
         while True:
             if self._job.elastic:
                 self.add_members()
@@ -300,13 +306,17 @@ class Run:
             proof_time = math.inf if evidence.failed_at else self._inspection.tell_of_proof()
             if now() >= stop_time or (evidence.hang and evidence.failed_at is not None):
                 break
-            await self._changes.next(min(stop_time, proof_time, self._note_early_exit()))
+            growth = next_growth(self.positions) if self._may_grow(evidence) else Growth()
+            if now() >= growth.at:
+                evidence = replace(evidence, newcomers=growth.newcomers)
+                break
+            await self._changes.next(min(stop_time, proof_time, growth.at, self._note_early_exit()))
         self._evidence = evidence
         if judge.lacks_culprit(evidence):
             await self._catch_up()
             if self._has_timed_out:
                 await self._take_stacks()
-        elif judge.stall_time(evidence, policy) == stop_time:
+        elif judge.stall_time(evidence, policy) == stop_time and not evidence.newcomers:
             self._evidence = replace(evidence, stalled_at=now())
             await self._take_stacks()
         elif self._job.has_launcher and evidence.program_code and evidence.failed_at is None:
@@ -317,6 +327,11 @@ class Run:
             self._is_stopping = True
             self._evidence = replace(self._evidence, findings=self.transcript.findings(fresh=True))
         return has_succeeded
+
+    def _may_grow(self, evidence: Evidence) -> bool:
+        """Once a rank has ended, the program is finishing or failing, and is left to do so."""
+        is_sound = evidence.failed_at is None and not self._exited
+        return self._job.optional_workers > 0 and is_sound and self._are_all_reachable()
 
     async def _ask_for_steps(self) -> None:
         """A pod's last reading may be older than its last optimizer step."""

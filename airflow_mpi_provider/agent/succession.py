@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any, Container, Mapping, NamedTuple
 
 from . import events
-from .events import AgentState, Fault, VolumeMark
+from .events import AgentState, Fault, Vacancies, VolumeMark
 from .job import Job
 from .measures import Straggler, Usage
 from .members import Member, Members
@@ -35,6 +35,7 @@ class Handover(NamedTuple):
         fields["stragglers"] = tuple(Straggler(**straggler) for straggler in fields["stragglers"])
         fields["usage"] = fields["usage"] and Usage(**fields["usage"])
         fields["volume_mark"] = fields["volume_mark"] and VolumeMark(**fields["volume_mark"])
+        fields["vacancies"] = Vacancies(**fields["vacancies"])
         return AgentState(**fields)
 
 

@@ -21,6 +21,8 @@ class Framework:
     """The role of the job's first pod."""
     peer_names: str
     """Where a program finds the names of the other pods, for messages."""
+    lead_is_worker: bool = False
+    """``workers`` counts the first pod too."""
     can_retry_pods: bool = False
     """Without its own controller, a job can go on after one of its pods has been started again."""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Literal
 
 from airflow_mpi_provider.agent.probe import LAUNCH_VARIABLE, UNDECIDED
-from airflow_mpi_provider.frameworks import launchers, rendezvous, torchrun
+from airflow_mpi_provider.frameworks import launchers, min_workers, rendezvous, torchrun
 from airflow_mpi_provider.frameworks.base import Framework
 from airflow_mpi_provider.job.launch_plan import LaunchPlan, Proof, RolePlan, Site, Start
 from airflow_mpi_provider.job.spec.groups import Group
@@ -52,6 +52,8 @@ _OF_BOTH = {
     "PET_MASTER_PORT": "{port}",
     "PET_RDZV_ID": "{job}",
 }
+_OF_AN_ELASTIC_MANIFEST = {name: text for name, text in _OF_A_POD.items() if name.startswith("PET_")}
+"""They replace the controller's, so that torchrun begins at once with the pods that take part in the run."""
 _PORT = {"MASTER_PORT": "{port}"}
 _WITHOUT_DEVICES = {"ACCELERATE_USE_CPU": "{without_devices}"}
 """Without it, each rank of Accelerate or Hugging Face's Trainer would train alone on a CPU."""
@@ -60,6 +62,7 @@ _WITHOUT_DEVICES = {"ACCELERATE_USE_CPU": "{without_devices}"}
 class PyTorchSpec(JobSpec):
     kind: Literal["pytorch"] = "pytorch"
     workers: Count = 1
+    min_workers: Count | None = None
     slots_per_worker: Count | None = None
     worker: ProgramRole | None = None
     launch: Annotated[Literal["auto", "per_rank", "per_pod"], any_case("auto", "per_rank", "per_pod")] = (
@@ -91,6 +94,10 @@ class PyTorchSpec(JobSpec):
         return False
 
     @property
+    def optional_workers(self) -> int:
+        return min_workers.optional_workers(self.workers, self.min_workers)
+
+    @property
     def processes(self) -> int:
         return sum(group.replicas * group.slots for group in self.groups())
 
@@ -113,6 +120,7 @@ class PyTorchSpec(JobSpec):
         return [*super().warnings, *([warning] if replaced else [])]
 
     def problems(self) -> Iterator[Problem]:
+        yield from min_workers.problems(self, self.workers, self.min_workers)
         if self.manifest:
             yield from self._manifest_problems(self.manifest)
             return
@@ -131,11 +139,15 @@ class PyTorchSpec(JobSpec):
                 "or use MPIJobOperator"
             )
             yield Problem("command", text)
-        splitting = [list(torchrun.splitting(each, self.workers)) for each in torchrun.calls(self.program)]
+        for pods in dict.fromkeys((self.workers, self.workers - self.optional_workers)):
+            yield from self._splitting_problems(pods)
+
+    def _splitting_problems(self, pods: int) -> Iterator[Problem]:
+        splitting = [list(torchrun.splitting(each, pods)) for each in torchrun.calls(self.program)]
         # One torchrun may prepare something in each pod, before another joins them all.
         if splitting and all(splitting) and not self.independent_ranks:
             for option in splitting[0]:
-                text = torchrun.split_message(option, self.workers)
+                text = torchrun.split_message(option, pods)
                 yield Problem("command", text, ("command", "args", "workers", "independent_ranks"))
 
     def _manifest_problems(self, manifest: ParsedManifest) -> Iterator[Problem]:
@@ -188,7 +200,7 @@ def _own_port(group: Group) -> int | None:
 
 def _role(spec: PyTorchSpec, start: Start, site: Site) -> RolePlan:
     group = spec.groups()[0]
-    variables = _OF_BOTH | {"AIRFLOW_MPI_NP": str(spec.processes)}
+    variables = _OF_BOTH | {"AIRFLOW_MPI_NP": "{size}"}
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         # Gloo would look the pod's host name up, and fall back to loopback.
@@ -228,9 +240,12 @@ def _as_in_manifest(spec: PyTorchSpec, manifest: ParsedManifest, group: Group, s
         with_agent |= _for_launchers(stated or group.slots)
     if start is Start.PER_POD and not idles:
         with_agent |= _for_ranks_below_launchers(site)
+    if spec.optional_workers:
+        with_agent["PET_LOCAL_ADDR"] = "{own_address}"
     return RolePlan(
         start=start,
         program=group.program,
+        variables=_OF_AN_ELASTIC_MANIFEST if spec.optional_workers else {},
         with_agent=with_agent,
         decides=not idles,
         most_ranks=max(stated, group.resources.devices) or None,
@@ -258,4 +273,5 @@ PYTORCH = Framework(
     container="pytorch",
     lead="master",
     peer_names="MASTER_ADDR",
+    lead_is_worker=True,
 )

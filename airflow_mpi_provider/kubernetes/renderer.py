@@ -9,7 +9,7 @@ from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.job.stored.status import BackendName
-from airflow_mpi_provider.job.stored.tracking import Attempt, Record
+from airflow_mpi_provider.job.stored.tracking import Attempt, Elasticity, Record
 from airflow_mpi_provider.kubernetes.controllers import NATIVE, candidates
 from airflow_mpi_provider.kubernetes.controllers.base import (
     Controller,
@@ -20,6 +20,7 @@ from airflow_mpi_provider.kubernetes.controllers.base import (
 from airflow_mpi_provider.kubernetes.launch.launch import Launch, launch_plan, roles
 from airflow_mpi_provider.kubernetes.manifests import (
     convert,
+    elasticity,
     host_names,
     mpi_variables,
     mxnet_variables,
@@ -94,6 +95,8 @@ def choose_target(spec: JobSpec, namespace: str, served: CustomController | None
 def unsupported_reason(spec: JobSpec, target: Target) -> str | None:
     """Why the target cannot run this job, and what to do about it; None if it can."""
     controller = target.controller(spec)
+    if spec.optional_workers and (reason := elasticity.obstacle(spec, controller, target.default_queue)):
+        return reason
     if spec.manifest is None or _runs_as_written(controller, spec):
         return controller.unsupported_reason(spec)
     assert isinstance(controller, TemplateWrapper)
@@ -110,7 +113,8 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
     controller = target.controller(spec)
     if reason := unsupported_reason(spec, target):
         raise InvalidJobError(f"{controller.title} cannot express this job: {reason}")
-    context = _context(spec, attempt, target, controller)
+    sized = elasticity.with_elastic_policy(spec, controller, target.default_queue)
+    context = _context(sized.spec, attempt, target, controller)
     manifest = spec.manifest
     all_pods = _pod_templates(context, controller, as_written=_runs_as_written(controller, spec))
     shared = references.shared_objects(manifest, target.namespace, all_pods) if manifest else ()
@@ -130,8 +134,12 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         launch = Launch(context, all_pods, plan, controller.network_for(context.groups))
         fields, children = _launched(context, all_pods, controller, launch)
         known |= {"agent": launch.has_events, **asdict(launch.replacement)}
-        if launch.replacement.renumbers_workers:
+        if launch.replacement.replaces_workers:
             known["gpus"] = sum(pods.group.replicas * devices.gpus_of(pods.main) for pods in all_pods)
+        if optional := context.spec.optional_workers:
+            known["elasticity"] = Elasticity(
+                optional_workers=optional, worker_gpus=devices.gpus_of(all_pods[-1].main)
+            )
 
     record = _record(spec, context, controller).model_copy(update=known)
     is_pod_group = controller.queues_pods(context)
@@ -151,6 +159,7 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
         release=controller.root_is_lead_job and (is_pod_group or not queue_labels),
         avoids_default_queue=is_pod_group and target.default_queue is not None,
         blockers=_blockers(context, controller, metadata, all_pods[0]),
+        notes=sized.notes,
     )
 
 

@@ -103,6 +103,9 @@ class LocalBackend:
     async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
         """A local job is in no queue."""
 
+    async def block_node(self, ref: JobRef, node: str) -> None:
+        raise InvalidJobError("A local job has no other node to go to.")
+
     async def replace(self, snapshot: Snapshot, pod: Pod) -> None:
         raise InvalidJobError("A local job has no other node to go to.")
 

@@ -13,6 +13,7 @@ _OF_THE_JOB = (
     "annotations",
     "clean_pod_policy",
     "backoff_limit",
+    "min_workers",
     "scheduling",
     "tensorboard",
     "network_policy",
@@ -26,7 +27,7 @@ _OF_A_ROLE = (*PodOptions.model_fields, "image", "resources", "labels", "annotat
 def ignored_settings(spec: JobSpec) -> list[str]:
     """Their paths, as the user wrote them."""
     paths = _changed(spec, _OF_THE_JOB) + [f"pod.{name}" for name in _changed(spec.pod, _OF_A_ROLE)]
-    paths += [f"time_limits.{name}" for name in _changed(spec.time_limits, ("queued", "keep"))]
+    paths += [f"time_limits.{name}" for name in _changed(spec.time_limits, ("queued", "capacity", "keep"))]
     paths += [f"code.{name}" for name in _changed(spec.code, ("image",))]
     for name, value in spec:
         paths += _of_roles(name, value)

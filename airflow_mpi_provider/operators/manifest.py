@@ -21,6 +21,7 @@ class TrainingJobOperator(BaseTrainingJobOperator):
         self,
         *,
         workers: "types.Workers" = None,
+        min_workers: "types.MinWorkers" = None,
         slots_per_worker: "types.SlotsPerWorker" = None,
         mpi_implementation: "types.MpiImplementation" = None,
         mpirun_args: "types.MpirunArgs" = None,
@@ -40,6 +41,7 @@ class TrainingJobOperator(BaseTrainingJobOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.workers = workers
+        self.min_workers = min_workers
         self.slots_per_worker = slots_per_worker
         self.mpi_implementation = mpi_implementation
         self.mpirun_args = mpirun_args

@@ -23,6 +23,7 @@ class MPIJobOperator(BaseTrainingJobOperator):
         self,
         *,
         workers: "types.Workers" = None,
+        min_workers: "types.MinWorkers" = None,
         slots_per_worker: "types.SlotsPerWorker" = None,
         mpi_implementation: "types.MpiImplementation" = None,
         mpirun_args: "types.MpirunArgs" = None,
@@ -34,6 +35,7 @@ class MPIJobOperator(BaseTrainingJobOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.workers = workers
+        self.min_workers = min_workers
         self.slots_per_worker = slots_per_worker
         self.mpi_implementation = mpi_implementation
         self.mpirun_args = mpirun_args

@@ -220,6 +220,7 @@ MpirunArgs: TypeAlias = Sequence[Any] | str | PathLike[str] | Later
 Ssh: TypeAlias = SshKeys | str | Later
 Transport: TypeAlias = Literal["auto", "agent", "ssh"] | Later
 Workers: TypeAlias = int | str | Later
+MinWorkers: TypeAlias = int | str | Later
 SlotsPerWorker: TypeAlias = int | str | Later
 MpiImplementation: TypeAlias = Literal["OpenMPI", "MPICH", "Intel"] | Later
 Launcher: TypeAlias = ProgramRoleKeys | str | Later
@@ -350,6 +351,7 @@ class OfMPI(_Job, total=False):
     ssh: Ssh
     transport: Transport
     workers: Workers
+    min_workers: MinWorkers
     slots_per_worker: SlotsPerWorker
     mpi_implementation: MpiImplementation
     launcher: Launcher
@@ -358,6 +360,7 @@ class OfMPI(_Job, total=False):
 
 class OfPyTorch(_Job, total=False):
     workers: Workers
+    min_workers: MinWorkers
     slots_per_worker: SlotsPerWorker
     worker: Worker
     launch: Launch

@@ -24,6 +24,7 @@ class PyTorchJobOperator(BaseTrainingJobOperator):
         self,
         *,
         workers: "types.Workers" = None,
+        min_workers: "types.MinWorkers" = None,
         slots_per_worker: "types.SlotsPerWorker" = None,
         worker: "types.Worker" = None,
         launch: "types.Launch" = None,
@@ -32,6 +33,7 @@ class PyTorchJobOperator(BaseTrainingJobOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.workers = workers
+        self.min_workers = min_workers
         self.slots_per_worker = slots_per_worker
         self.worker = worker
         self.launch = launch

@@ -86,8 +86,11 @@ class Backend(Protocol):
     async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
         """See that these pods of an ended job, which are on dead nodes, hold no queue's quota."""
 
+    async def block_node(self, ref: JobRef, node: str) -> None:
+        """Keep the job off this node."""
+
     async def replace(self, snapshot: Snapshot, pod: Pod) -> None:
-        """Keep the job off this pod's node, and delete the pod. Start a successor if its Job never will."""
+        """Delete the pod, and start a successor if its Job never will."""
 
     async def set_parallelism(self, snapshot: Snapshot, job: JobObject, parallelism: int) -> None:
         """Change how many pods one of the workers' Jobs may have."""

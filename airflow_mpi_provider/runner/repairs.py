@@ -1,7 +1,7 @@
 """What a waiting task does for a job that heals in place: it blocks failed nodes, and asks for pods."""
 
 from airflow_mpi_provider.exceptions import ClusterError
-from airflow_mpi_provider.kubernetes.states import healing, nodes
+from airflow_mpi_provider.kubernetes.states import healing, nodes, size
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.reporter import Reporter
@@ -43,12 +43,23 @@ class Repairs:
         for pod in healing.to_replace(snapshot, self._backend.now()):
             if pod.uid in self._replaced:
                 continue
+            is_on_live_node = _is_on_live_node(snapshot, pod)
+            # A job that goes on without the pod can wait for the cluster to mark the node, and should grow
+            # onto that node if it returns.
+            leaves_node = is_on_live_node or not size.can_do_without_the_rest(snapshot)
+            if leaves_node:
+                await self._backend.block_node(snapshot.ref, pod.node)
             await self._backend.replace(snapshot, pod)
             self._replaced.add(pod.uid)
-            self._avoid_nodes[pod.node] = None
-            why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
-            self._reporter.info(f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}")
-            if not _is_on_live_node(snapshot, pod) and (warning := nodes.held_claims([pod])):
+            if leaves_node:
+                self._avoid_nodes[pod.node] = None
+                why = f" The node could not run it ({pod.node_fault})." if pod.node_fault else ""
+                self._reporter.info(
+                    f"Replacing pod {pod.name}, and keeping the job off node {pod.node}.{why}"
+                )
+            else:
+                self._reporter.info(f"Replacing pod {pod.name}, since node {pod.node} does not answer.")
+            if not is_on_live_node and (warning := nodes.held_claims([pod])):
                 self._reporter.warn(warning)
 
     async def _set_parallelism(self, snapshot: Snapshot) -> None:
@@ -63,6 +74,9 @@ class Repairs:
         waiting = healing.unscheduled(snapshot) if self._avoid_nodes else []
         pod = min(waiting, key=lambda each: each.created_at, default=None)
         if pod is None or pod.unscheduled is None:
+            return
+        has_met_faulty_gpu = snapshot.agent is not None and bool(snapshot.agent.faulty_nodes)
+        if has_met_faulty_gpu and size.can_do_without_the_rest(snapshot):
             return
         start_limit = snapshot.record.limits.start
         seconds = min(_OTHER_NODE_SECONDS, start_limit / 2) if start_limit else _OTHER_NODE_SECONDS
@@ -90,6 +104,8 @@ class Repairs:
         are_workers = all(pod.role in snapshot.roles.hosting for pod in waiting)
         if snapshot.record.renumbers_workers and are_workers:
             await self._backend.remove(snapshot, waiting)
+            self.due_at = None
+        elif size.can_do_without_the_rest(snapshot):
             self.due_at = None
         else:
             self.verdict = healing.returning_to_avoided_nodes(snapshot)

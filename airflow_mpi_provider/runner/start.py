@@ -142,6 +142,7 @@ async def _adopt(
             "restarts": record.restarts,
             "uncounted_restarts": record.uncounted_restarts,
             "run_seconds": record.run_seconds,
+            "gpu_seconds": record.gpu_seconds or 0,
             "avoid_nodes": record.avoid_nodes,
             "checkpoints": record.checkpoints,
         }
@@ -181,6 +182,7 @@ def _successor(attempt: Attempt, earlier: list[JobRef], after: Outcome | None) -
         "restarts": after.restarts + is_restart,
         "uncounted_restarts": after.uncounted_restarts + is_uncounted,
         "run_seconds": after.run_seconds,
+        "gpu_seconds": after.gpu_seconds,
         "avoid_nodes": after.avoid_nodes,
     }
     return attempt.model_copy(update=inherited)

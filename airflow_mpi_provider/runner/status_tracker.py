@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from airflow_mpi_provider.agent.events import AgentState, Fault
 from airflow_mpi_provider.job.stored.status import Cause, Cursor, FailureReport, Progress, State, Status, Step
-from airflow_mpi_provider.kubernetes.states import healing, nodes
+from airflow_mpi_provider.kubernetes.states import healing, nodes, size
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot, Verdict
 from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 from airflow_mpi_provider.runner.pod_list import listed_pods, pod_summary
@@ -66,9 +66,9 @@ class StatusTracker:
             self._step(Step(state=State.STARTING, at=begun_at, restart=restart))
         faults = snapshot.agent.faults if snapshot.agent else ()
         if verdict.started_at and (verdict.state.terminal or faults):
-            self._step(Step(state=State.RUNNING, at=verdict.started_at, restart=restart))
+            self._step(_run_of_ranks(snapshot, verdict.started_at, restart))
         for fault in faults:
-            self._note_fault(fault)
+            self._note_fault(snapshot, fault)
         restart = snapshot.restarts
         if faults and faults[-1].resumed_at is None and verdict.state is State.RUNNING:
             self._step(
@@ -81,24 +81,28 @@ class StatusTracker:
             State.STARTING: begun_at,
             State.RUNNING: verdict.started_at,
         }.get(verdict.state, verdict.finished_at)
-        # The reason of a running verdict is about a fault that has just come, not about the time before it.
-        reason = "" if verdict.state is State.RUNNING else verdict.reason[:200]
-        step = Step(state=verdict.state, at=at or now, reason=reason, restart=restart)
+        if verdict.state is State.RUNNING:
+            # Its reason is about a fault that has just come, not about the time before it.
+            step = _run_of_ranks(snapshot, at or now, restart)
+        else:
+            step = Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart)
         self._step(step, is_news=verdict.state.terminal)
 
-    def _note_fault(self, fault: Fault) -> None:
+    def _note_fault(self, snapshot: Snapshot, fault: Fault) -> None:
         # Time is lost from when training stopped, which can be long before the fault was noticed.
         reason = fault.reason[:200]
         self._step(Step(state=State.DISRUPTED, at=fault.began_at, reason=reason, restart=fault.restart))
         if fault.resumed_at:
-            self._step(Step(state=State.RUNNING, at=fault.resumed_at, restart=fault.restart + 1))
+            self._step(_run_of_ranks(snapshot, fault.resumed_at, fault.restart + 1))
 
     def _step(self, step: Step, *, is_news: bool = False) -> None:
         last = self._timeline[-1] if self._timeline else None
         if last and step.restart < last.restart and step.at <= last.at and not is_news:
             return  # The agent tells all its faults each time.
         if last and (last.state, last.restart) == (step.state, step.restart):
-            self._timeline[-1] = last.model_copy(update={"reason": step.reason or last.reason})
+            self._timeline[-1] = last.model_copy(
+                update={"reason": step.reason or last.reason, "workers": step.workers or last.workers}
+            )
             return
         self._timeline.append(step.model_copy(update={"at": max(step.at, last.at if last else 0)}))
         del self._timeline[1 : -MAX_STEPS + 1]
@@ -110,6 +114,12 @@ class StatusTracker:
         until = verdict.finished_at or now
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
         gpus = _gpus_of_pods(snapshot, now) if record.gpus is None else record.gpus
+        earlier_gpu_seconds = gpus * record.run_seconds if record.gpu_seconds is None else record.gpu_seconds
+        gpu_seconds = earlier_gpu_seconds + gpus * (run_seconds - record.run_seconds)
+        if record.elasticity and snapshot.agent:
+            worker_gpus = record.elasticity.worker_gpus
+            gpus -= worker_gpus * snapshot.agent.vacant_in_run
+            gpu_seconds -= worker_gpus * size.vacant_seconds(snapshot, self._running_since or until, until)
         idle = min(
             run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
         )
@@ -140,8 +150,9 @@ class StatusTracker:
             finished_at=verdict.finished_at,
             updated_at=now,
             run_seconds=run_seconds,
+            workers=size.workers_in_run(snapshot),
             gpus=gpus,
-            gpu_seconds=gpus * run_seconds,
+            gpu_seconds=max(0, gpu_seconds),
             idle_seconds=idle,
             lost_seconds=lost,
             goodput=None if self._started_at is None else round(1 - lost / (elapsed or 1), 4),
@@ -193,6 +204,12 @@ class StatusTracker:
             # The status has the result and the metrics, and a job with a verdict is about to have an outcome.
             agent=replace(agent, result=None, metrics={}, verdict=None) if agent else None,
         )
+
+
+def _run_of_ranks(snapshot: Snapshot, at: float, restart: int) -> Step:
+    has_size = snapshot.record.elasticity and snapshot.agent and snapshot.agent.started_at
+    workers = size.workers_in_run(snapshot, restart) if has_size else None
+    return Step(state=State.RUNNING, at=at, restart=restart, workers=workers)
 
 
 def _gpus_of_pods(snapshot: Snapshot, now: float) -> int:

@@ -340,12 +340,13 @@ class _Supervisor:
         """What a successor could not work out from the job itself."""
         assert self._latest is not None
         is_queued = self._latest[1].state is State.QUEUED
-        faults = self._logs.agent.faults if self._logs.agent else None
+        agent = self._logs.agent
+        course = (agent.faults, agent.vacant_in_run) if agent else None
         return (
             self._logs.cursors,
             self._tracker.banked_seconds,
             is_queued,
-            faults,
+            course,
             tuple(self._tracker.avoid_nodes),
             self._tracker.results.measurements.stragglers,
         )

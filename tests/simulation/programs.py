@@ -53,6 +53,9 @@ class FakePrograms:
     def begin(self, restarts: int, *, owns_shared_memory: bool) -> None:
         self._restarts = restarts
 
+    def set_size(self, ranks: int) -> None:
+        """The simulated mpirun does not read it."""
+
     async def run_ranks(self, ranks: Sequence[RankStart]) -> None:
         await asyncio.wait([self._start(int(start.variables["RANK"])) for start in ranks])
 

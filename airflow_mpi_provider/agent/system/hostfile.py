@@ -6,13 +6,18 @@ import os
 import re
 from typing import Mapping
 
-_HOST = re.compile(r"^[^.: \n]+", re.MULTILINE)
+_LINE = re.compile(r"^(?P<host>[^.: \n]+)(?P<rest>.*\n?)", re.MULTILINE)
 
 
 def rewrite(first: str, path: str, renamed: Mapping[str, str]) -> None:
     """:param first: the hostfile with which the job was made."""
+
+    def current(line: re.Match[str]) -> str:
+        host = renamed.get(line["host"], line["host"])
+        return host + line["rest"] if host else ""
+
     with open(first) as file:
-        text = _HOST.sub(lambda host: renamed.get(host[0], host[0]), file.read())
+        text = _LINE.sub(current, file.read())
     with open(path) as file:
         if file.read() == text:
             return

@@ -122,10 +122,16 @@ class RealPrograms:
     def begin(self, restarts: int, *, owns_shared_memory: bool) -> None:
         self._reported.clear()
         self._shared_memory = SharedMemory() if owns_shared_memory else None
-        self._processes.environment[b"AIRFLOW_MPI_RESTART"] = b"%d" % restarts
+        self._export("AIRFLOW_MPI_RESTART", restarts)
+
+    def set_size(self, ranks: int) -> None:
+        self._export("AIRFLOW_MPI_NP", ranks)
+
+    def _export(self, name: str, number: int) -> None:
+        self._processes.environment[name.encode()] = b"%d" % number
         # A session through sshd takes its environment from this file.
         with open(f"{self._job.folder}/environment", "a") as file:
-            file.write(f"export AIRFLOW_MPI_RESTART={restarts}\n")
+            file.write(f"export {name}={number}\n")
 
     async def run_ranks(self, ranks: Sequence[RankStart]) -> None:
         await asyncio.gather(*map(self._run_rank, ranks))

@@ -267,6 +267,11 @@ class JobSpec(Value):
         return self.manifest is not None and is_elastic(self.groups()[0].line)
 
     @property
+    def optional_workers(self) -> int:
+        """How many of its workers the job can do without."""
+        return 0
+
+    @property
     def processes(self) -> int:
         """How many times the program runs."""
         return sum(group.replicas for group in self.groups())
@@ -384,6 +389,7 @@ class JobSpec(Value):
             rewards_progress=self.budget(attempt).rewards_progress,
             unattended=not attempt.supervised,
             run_seconds=attempt.run_seconds,
+            gpu_seconds=attempt.gpu_seconds,
             clean_pod_policy=self.clean_pod_policy,
             limits=self.limits,
             pods=pods,

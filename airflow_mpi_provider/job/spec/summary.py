@@ -40,6 +40,8 @@ def _size(spec: JobSpec, groups: Sequence[Group]) -> str:
     slots = sum(group.replicas * group.slots for group in groups)
     if slots:
         text += f", {_counted(slots, 'slot')}"
+    if spec.optional_workers:
+        text += f", of which up to {_counted(spec.optional_workers, 'worker')} may be missing"
     return text
 
 

@@ -74,6 +74,8 @@ class Step(Stored):
     at: float
     reason: str = ""
     restart: int = 0
+    workers: int | None = None
+    """How many the ranks ran on, in a job with ``min_workers``."""
 
 
 class PodSummary(Stored):
@@ -141,9 +143,12 @@ class Status(Stored):
     updated_at: float = 0
     run_seconds: float = 0
     """Time spent running until ``updated_at``, summed over restarts."""
+    workers: int | None = None
+    """How many the ranks had when they last started. It is None for someone else's job."""
     gpus: int = 0
+    """Of those workers."""
     gpu_seconds: float = 0
-    """GPUs times ``run_seconds``."""
+    """The sum over ``run_seconds`` of the GPUs that the job had."""
     idle_seconds: float = 0
     """The part of ``run_seconds`` that went to stalls and to restarts in place."""
     lost_seconds: float = 0
@@ -199,6 +204,7 @@ class Status(Stored):
             "backend": self.job.backend,
             "state": self.state.value,
             "restarts": self.restarts,
+            "workers": self.workers,
             "started_at": _iso(self.started_at),
             "finished_at": _iso(self.finished_at),
             "result": self.result,

@@ -185,6 +185,8 @@ class Attempt(Stored):
     """How many of those have used none of ``max_restarts``."""
     run_seconds: float = 0
     """How much of ``time_limits.run`` the attempts before a restart have used."""
+    gpu_seconds: float = 0
+    """Those of the attempts before a restart."""
     supervised: bool = True
     """False when nobody will wait for the job, and so nobody will make it again."""
     stops_with_task: bool = False
@@ -252,6 +254,14 @@ class Requests(Stored):
     """For the largest pod."""
 
 
+class Elasticity(Stored):
+    """Of a job with ``min_workers``."""
+
+    optional_workers: int
+    """How many of its pods it can do without."""
+    worker_gpus: int = 0
+
+
 class Roles(Stored):
     """What the pods of each role mean for the job's verdict."""
 
@@ -282,6 +292,8 @@ class Record(Stored):
     unattended: bool = False
     """Its task has ``wait=False``, so nobody makes the job again. The agent still restarts it in place."""
     run_seconds: float = 0
+    gpu_seconds: float | None = None
+    """Of the earlier attempts. It is None if an earlier release made the job, whose size never changed."""
     clean_pod_policy: CleanPodPolicy = "None"
     limits: Limits = Limits()
     pods: dict[str, int] = {}
@@ -294,6 +306,8 @@ class Record(Stored):
     """In-cluster retries of the lead; None leaves it to the controller to say when they are used up."""
     elastic: bool = False
     """The program survives losing a worker, so a worker's end does not decide anything."""
+    elasticity: Elasticity | None = None
+    """Set if the agent starts the ranks again for each new number of workers."""
     gang: str | None = None
     """The gang scheduler that the controller was asked to use."""
     tensorboard: str | None = None
@@ -323,3 +337,8 @@ class Record(Stored):
     checkpoints: Folder | None = None
     stored_code: str | None = None
     """The URL of large code in its store. It names a connection, and holds no secret."""
+
+    @property
+    def needed_pods(self) -> int:
+        """The fewest with which the job runs."""
+        return sum(self.pods.values()) - (self.elasticity.optional_workers if self.elasticity else 0)

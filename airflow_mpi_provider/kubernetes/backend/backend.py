@@ -81,6 +81,8 @@ class KubernetesBackend:
         target = await select_controller.select_target(self.client, self.discovery, spec, namespace, info)
         plan = render(spec, attempt, target)
         await select_controller.check(self.discovery, plan, self.client.config.source)
+        for note in plan.notes:
+            info(note)
         return plan
 
     async def create(self, plan: JobPlan) -> JobRef:
@@ -288,8 +290,10 @@ class KubernetesBackend:
     async def free_quota(self, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
         await quota.free(self.client, self.discovery, snapshot, stuck)
 
+    async def block_node(self, ref: JobRef, node: str) -> None:
+        await blockers.add(self.client, self.discovery, ref, node)
+
     async def replace(self, snapshot: Snapshot, pod: Pod) -> None:
-        await blockers.add(self.client, self.discovery, snapshot.ref, pod.node)
         if not snapshot.record.renumbers_workers:
             await create_successor(self.client, snapshot.ref, pod)
         await self.remove(snapshot, [pod])

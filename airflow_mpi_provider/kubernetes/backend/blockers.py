@@ -17,7 +17,7 @@ from airflow_mpi_provider.kubernetes.render.blocker import blocker
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod
 
 _POD_SECONDS = 5.0
-"""How long a blocker's Job gets to make its pod. A quota or a policy may refuse that."""
+"""How long a Job gets to make its pod. A quota or a policy may refuse that."""
 _NODE_IS_COMING = ("TriggeredScaleUp", "Nominated")
 """The reasons of the events by which Cluster Autoscaler and Karpenter promise a pod a node."""
 _NO_NODE_IS_COMING = ("NotTriggerScaleUp", "FailedScaleUp")
@@ -36,7 +36,7 @@ async def _create(client: Client, manifest: Json) -> None:
     try:
         with ignore_not_found(409):
             await client.create(JOBS, manifest)
-        if await _wait_for_pod(client, metadata["namespace"], metadata["name"]):
+        if await wait_for_pod(client, metadata["namespace"], metadata["name"]):
             return
     except ApiError as error:
         if error.transient:
@@ -46,7 +46,8 @@ async def _create(client: Client, manifest: Json) -> None:
     log.warning("The job may return to node %s, since %s is not there. %s", node, metadata["name"], refusal)
 
 
-async def _wait_for_pod(client: Client, namespace: str, job: str) -> bool:
+async def wait_for_pod(client: Client, namespace: str, job: str) -> bool:
+    """Whether this Job makes a pod soon."""
     until = time.monotonic() + _POD_SECONDS
     pause = 0.02
     while time.monotonic() < until:

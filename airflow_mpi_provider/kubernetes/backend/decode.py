@@ -139,6 +139,7 @@ def job(raw: Json) -> JobObject:
         hostname=pod_spec.get("hostname", ""),
         failed_indexes=_indexes(status.get("failedIndexes") or ""),
         parallelism=spec.get("parallelism", 1),
+        completions=spec.get("completions", 1),
         workers=int(workers) if workers.isdecimal() else None,
     )
 

@@ -12,7 +12,7 @@ from airflow_mpi_provider.kubernetes.backend.select_controller import root_resou
 from airflow_mpi_provider.kubernetes.client.client import Client
 from airflow_mpi_provider.kubernetes.client.discovery import Discovery
 from airflow_mpi_provider.kubernetes.client.errors import ApiError
-from airflow_mpi_provider.kubernetes.client.resources import Json, Resource
+from airflow_mpi_provider.kubernetes.client.resources import JOBS, Json, Resource
 from airflow_mpi_provider.kubernetes.client.retries import backoff
 from airflow_mpi_provider.kubernetes.controllers import CONTROLLERS
 from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
@@ -75,10 +75,18 @@ async def _create_dependents(
             await _share(client, resource, manifest, owner)
     # A manifest has a Job and a Service for each pod. Kinds keep their order, which pods rely on.
     for kind, of_kind in groupby(plan.children, itemgetter("kind")):
+        if plan.record.elasticity and kind == "Job":
+            await _start_lead(client, ref)
         if plan.avoids_default_queue and kind == "Job":
             await _create_children(client, discovery, list(of_kind), _controller_reference(root))
         else:
             await _create_children(client, discovery, list(of_kind), owner)
+
+
+async def _start_lead(client: Client, ref: JobRef) -> None:
+    """Where not all pods fit, the workers must not take the lead's quota or its node."""
+    await client.patch(JOBS, ref.namespace, ref.name, ref.uid, {"spec": {"suspend": False}})
+    await blockers.wait_for_pod(client, ref.namespace, ref.name)
 
 
 def owning_no_data(root: Manifest) -> Manifest:

@@ -115,6 +115,7 @@ def settings(
         replaces_lead=arrangement.replacement.replaces_lead,
         # Kueue admits no successor for a pod that a dead node has not reported as ended.
         leaves_nodes=context.attempt.supervised and not context.queue,
+        optional_workers=spec.optional_workers,
         keeps_workers=arrangement.keeps_workers,
         keeps_programs=spec.clean_pod_policy == "None",
         prints_in_pods=arrangement.prints_in_pods,

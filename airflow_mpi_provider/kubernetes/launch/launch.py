@@ -135,7 +135,8 @@ class Launch:
     @property
     def _needs_agent(self) -> bool:
         spec = self._context.spec
-        return self._plan.needs_agent or (isinstance(spec, MpirunSpec) and spec.transport == "agent")
+        is_transport = isinstance(spec, MpirunSpec) and spec.transport == "agent"
+        return self._plan.needs_agent or is_transport or spec.optional_workers > 0
 
     def _script_settings(self, all_pods: Sequence[Pods], arrangement: agent.Arrangement) -> Settings:
         settings = {

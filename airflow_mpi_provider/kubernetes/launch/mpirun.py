@@ -88,7 +88,9 @@ def configure(context: RenderContext, all_pods: Sequence[Pods], mpirun: Mpirun, 
 
 def _options(spec: MpirunSpec) -> tuple[str, ...]:
     """The options of our own line."""
-    count = () if literal_ranks(("mpirun", *spec.mpirun_args)) else ("-np", str(spec.slots))
+    # Without a count, mpirun starts a rank for each slot that the hostfile lists at the time.
+    needs_count = not (spec.optional_workers or literal_ranks(("mpirun", *spec.mpirun_args)))
+    count = ("-np", str(spec.slots)) if needs_count else ()
     usual = [option for option in _USUAL_OPTIONS[spec.implementation] if option not in spec.mpirun_args]
     given = spec.mpirun_args if spec.implementation == "OpenMPI" else with_hydra_tags(spec.mpirun_args)
     return (*count, *usual, *given)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.job.launch_plan import LaunchPlan
 from airflow_mpi_provider.kubernetes.render.context import RenderContext
 from airflow_mpi_provider.kubernetes.render.pods import INDEXES, Pods
@@ -31,9 +32,16 @@ def replacement(
         # A lead that is tried again must find its workers as it left them.
         not spec.backoff_limit,
     )
-    if not all(conditions):
+    if not (all(conditions) or spec.optional_workers):
         return Replacement()
-    renumbers = context.has_success_policy and all(_has_spare_indexes(context, pods) for pods in all_pods)
+    has_spare_indexes = all(_has_spare_indexes(context, pods) for pods in all_pods)
+    # A manifest's pods keep their names.
+    renumbers = context.has_success_policy and has_spare_indexes and not spec.manifest
+    if spec.optional_workers and plan.mpirun and not renumbers:
+        raise InvalidJobError(
+            "min_workers needs Kubernetes 1.31 or later for an MPI job, and at most "
+            f"{INDEXES // 2:,} workers. Drop min_workers."
+        )
     # An Indexed Job would replace the host name, and would make pod after pod that its one node refuses.
     is_lead_fixed = "hostname" in all_pods[0].spec or "nodeName" in all_pods[0].spec
     return Replacement(True, renumbers, renumbers and not is_lead_fixed)

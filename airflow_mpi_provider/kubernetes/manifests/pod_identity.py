@@ -114,5 +114,10 @@ def _services(context: RenderContext, lead: Pods, others: Sequence[Pods]) -> Ite
         # Only the lead's name is waited for.
         ports = dns.service_ports() if pods is lead else dns.service_ports()[:1]
         for index in pods.group.indexes:
-            spec = dns.headless_service(NATIVE.labels_of_pod(context, pods.group, index), ports)
+            selector = NATIVE.labels_of_pod(context, pods.group, index)
+            if pods.is_replaced:
+                # A successor may belong to another Job.
+                assert context.spec.manifest is not None
+                selector = reader_of(context.spec.manifest).pod_labels(context, pods.group, index)
+            spec = dns.headless_service(selector, ports)
             yield context.child("v1", "Service", f"{context.replica_type(pods.group)}-{index}", spec=spec)

@@ -39,6 +39,8 @@ class Plan:
     """Kueue would put each of the plan's Jobs into the namespace's default queue, apart from the others."""
     blockers: tuple[Manifest, ...] = ()
     """They keep the job off the nodes that have failed it, and are created before all else."""
+    notes: tuple[str, ...] = ()
+    """What the log is to say about it."""
 
     @property
     def manifests(self) -> tuple[Manifest, ...]:

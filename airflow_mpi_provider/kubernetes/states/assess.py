@@ -61,7 +61,9 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
         verdict = replace(verdict, started_at=running_since(current))
     if verdict.state.terminal:
         return replace(verdict, finished_at=now) if verdict.finished_at is None else verdict
+    room_due = healing.room_due(snapshot) or now
     rechecks = (
+        room_due if room_due > now else None,
         verdict.recheck_at,
         healing.next_replacement(snapshot, now),
         healing.handover_due(snapshot),

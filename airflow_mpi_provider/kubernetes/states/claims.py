@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from airflow_mpi_provider.job.stored.status import Cause, State
+from airflow_mpi_provider.kubernetes.states import size
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 
 CONFIRMATION_SECONDS = 10.0
@@ -44,9 +45,12 @@ def _vain_waits(snapshot: Snapshot) -> Iterator[VainWait]:
     staying = [pod for pod in snapshot.pods if pod.claims and _stays(snapshot, pod)]
     placed = [pod for pod in staying if pod.node]
     attach_errors = {event.name: event for event in snapshot.events if "Multi-Attach error" in event.message}
+    is_optional = size.can_do_without_the_rest(snapshot)
     for pod in staying:
         error = attach_errors.get(pod.name)
         if pod.unscheduled and not pod.node:
+            if is_optional:
+                continue  # It holds nothing, and the job does without it.
             yield from _unscheduled(snapshot, pod, pod.unscheduled.message, pod.unscheduled.at, placed)
         elif error and error.at >= pod.created_at and not _has_mounted(pod):
             yield from _unattached(pod, error.message, error.at, placed)

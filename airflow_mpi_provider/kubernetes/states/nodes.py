@@ -91,8 +91,8 @@ def _loss_after_mark(pod: Pod, delay: float) -> NodeLoss:
 def _loss_of_lead(snapshot: Snapshot, lead: Pod, workers: list[Pod]) -> NodeLoss | None:
     if lead.main.state != "running":
         return None
-    # Workers on the lead's node, or on another dead node, cannot report anything.
-    reachable = [pod for pod in workers if pod.node != lead.node and not is_marked(pod)]
+    # Workers without a node, on the lead's node, or on another dead node, cannot report anything.
+    reachable = [pod for pod in workers if pod.node not in ("", lead.node) and not is_marked(pod)]
     reporting_loss = [pod for pod in reachable if pod.main.message == agent_events.LEAD_LOST]
     # One worker's report is not enough, since that worker may be the one that was cut off.
     all_report_loss = len(reporting_loss) == len(reachable)

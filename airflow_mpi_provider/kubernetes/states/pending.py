@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from airflow_mpi_provider.job.stored.status import Cause, State
+from airflow_mpi_provider.kubernetes.states import size
 from airflow_mpi_provider.kubernetes.states.claims import first_vain_wait
 from airflow_mpi_provider.kubernetes.states.snapshot import Event, JobObject, Pod, Snapshot, Verdict
 
@@ -53,7 +54,7 @@ def _verdict_apart_from_claims(snapshot: Snapshot, root: JobObject, now: float) 
         return verdict
     started_at = None if root.paused else running_since(snapshot)
     if started_at is not None:
-        reason = _retrying(snapshot) or _restarting(snapshot, events)
+        reason = _retrying(snapshot) or _restarting(snapshot, events) or _short_of_workers(snapshot, events)
         return Verdict(State.RUNNING, reason, started_at=started_at)
     if verdict := _cannot_start(snapshot, events):
         return verdict
@@ -129,6 +130,9 @@ def _running_since_by_pods(snapshot: Snapshot) -> float | None:
             return lead_started_at
     ranks_started_at = agent.started_at if agent else None
     expected_others = sum(count for role, count in record.pods.items() if role != lead_role)
+    if record.elasticity:
+        expected_others -= record.elasticity.optional_workers
+        other_starts = sorted(other_starts)[:expected_others]
     # A Job that renumbers deletes the workers that have not ended when it is complete.
     may_be_deleted = any(
         job.workers and job.true_condition("SuccessCriteriaMet") for job in snapshot.children
@@ -142,7 +146,21 @@ def _running_since_by_pods(snapshot: Snapshot) -> float | None:
 def _restarting(snapshot: Snapshot, events: list[Event]) -> str:
     if snapshot.agent is None or snapshot.agent.phase != "restarting":
         return ""
+    if size.can_do_without_the_rest(snapshot):
+        return "its ranks are about to start again"
     return f"its ranks wait for a new pod: {_pending_reason(snapshot, events)}"
+
+
+def _short_of_workers(snapshot: Snapshot, events: list[Event]) -> str:
+    if snapshot.agent is None or not snapshot.agent.vacant_in_run:
+        return ""
+    workers = (
+        f"on {size.workers_in_run(snapshot)} of {size.full_size(snapshot.ref.kind, snapshot.record)} workers"
+    )
+    started = [pod for pod in size.staying(snapshot) if pod.main.started_at]
+    if len(started) > sum(snapshot.record.pods.values()) - snapshot.agent.vacant_in_run:
+        return f"{workers}; it grows once the new ones have stayed for a while"
+    return f"{workers}; {_pending_reason(snapshot, events)}"
 
 
 def _retrying(snapshot: Snapshot) -> str:

@@ -133,6 +133,7 @@ class JobObject:
     failed_indexes: tuple[int, ...] = ()
     """The indexes for which an Indexed Job makes no further pod."""
     parallelism: int = 1
+    completions: int = 1
     workers: int | None = None
     """How many pods it is to have, if it is a Job that renumbers its workers."""
     positions: str | None = None

@@ -158,6 +158,8 @@ def shows_trouble(snapshot: Snapshot) -> bool:
         return False
     if lead.events and lead.events.state == "terminated":
         return True
+    if snapshot.record.elasticity:
+        return True  # The job's size can change while no pod does.
     return any(pod.node_lost_at or pod.deleted_at or _has_left_early(pod) for pod in snapshot.pods)
 
 

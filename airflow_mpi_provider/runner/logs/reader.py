@@ -14,6 +14,7 @@ from airflow_mpi_provider.agent.output.lines import CONTROL
 from airflow_mpi_provider.agent.output.mpirun_tags import RANK_TAG, LineJoiner
 from airflow_mpi_provider.agent.output.reports import AGAIN, PART
 from airflow_mpi_provider.job.stored.status import Cursor
+from airflow_mpi_provider.kubernetes.states import size
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.logs import format_1
@@ -233,9 +234,20 @@ class JobLogs:
         for fault in event.faults:
             if fault.at not in known:
                 budget = Budget(self.record.max_restarts, restarts=fault.restart, uncounted=fault.uncounted)
-                sequel = budget.next_restart(is_counted=fault.is_counted)
+                sequel = budget.next_restart(is_counted=fault.is_counted, cause=fault.cause)
                 self.reporter.info(f"Job {self.ref.name}: {fault.reason.rstrip('.')}; {sequel}, in place.")
+        self._tell_of_size(event, earlier)
         self._moved(earlier is None or _course(event) != _course(earlier))
+
+    def _tell_of_size(self, state: AgentState, earlier: AgentState | None) -> None:
+        workers = size.full_size(self.ref.kind, self.record)
+        if self.record.elasticity is None or workers is None or state.started_at is None:
+            return
+        if earlier is None or earlier.started_at is None or earlier.restarts != state.restarts:
+            running = workers - state.vacant_in_run
+            self.reporter.info(
+                f"Job {self.ref.name}: the ranks have started on {running} of {workers} workers."
+            )
 
     def read_report(self, text: str, timestamp: bytes | None, matched: Mapping[str, JsonValue]) -> str | None:
         """Returns the line as it is to be shown, if at all. Without a timestamp it adds to no curve."""
@@ -279,4 +291,4 @@ class JobLogs:
 
 def _course(state: AgentState) -> tuple[object, ...]:
     """The part of a state that a verdict depends on."""
-    return state.phase, state.restarts, state.left, state.replace, state.failed_at
+    return state.phase, state.restarts, state.left, state.replace, state.failed_at, state.vacant_in_run

@@ -15,6 +15,7 @@ from airflow_mpi_provider.kubernetes.states.healing.replacement import (
     to_replace,
     unscheduled,
 )
+from airflow_mpi_provider.kubernetes.states.healing.room_for_lead import room_due
 
 __all__ = [
     "after_last_save",
@@ -25,6 +26,7 @@ __all__ = [
     "is_restarted",
     "next_replacement",
     "returning_to_avoided_nodes",
+    "room_due",
     "silent_since",
     "to_replace",
     "unscheduled",

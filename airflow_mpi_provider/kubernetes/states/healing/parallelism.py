@@ -4,12 +4,13 @@ By itself it waits for a deleted pod to end, which takes a grace period, or for 
 backs off after most failures. A higher ``parallelism`` makes it go on to the next index instead.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from airflow_mpi_provider.agent import events as agent_events
 from airflow_mpi_provider.kubernetes.states import cleanup
-from airflow_mpi_provider.kubernetes.states.healing import leads, replacement
+from airflow_mpi_provider.kubernetes.states.healing import leads, replacement, room_for_lead
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject, Pod, Snapshot
 
 
@@ -19,6 +20,9 @@ def wanted_parallelism(snapshot: Snapshot, now: float) -> Iterator[tuple[JobObje
     # Kueue would delete a pod that comes while the one before it is still there.
     if root is None or snapshot.record.pod_group:
         return
+    if now >= (room_for_lead.room_due(snapshot) or math.inf):
+        yield from room_for_lead.making_room(snapshot)
+        return
     is_suspended = root.suspended and not root.incomplete
     is_healing = _takes_new_indexes(leads.with_current_lead(snapshot, now))
     by_owner = defaultdict(list)
@@ -26,9 +30,12 @@ def wanted_parallelism(snapshot: Snapshot, now: float) -> Iterator[tuple[JobObje
         if not pod.gone:
             by_owner[pod.owner].append(pod)
     for job in snapshot.children:
-        if job.workers is None or job.finished:
+        if job.finished:
             continue
-        if is_suspended:
+        if job.workers is None:
+            if snapshot.record.elasticity:
+                yield job, job.completions  # One of its pods may have made way for the lead.
+        elif is_suspended:
             # The workers would hold their nodes while they wait for the next lead.
             yield job, 0
         else:
