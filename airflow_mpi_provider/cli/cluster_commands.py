@@ -15,10 +15,13 @@ from airflow_mpi_provider.cli.terminal import plain_reporter, print_status
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobFailedError
 from airflow_mpi_provider.job.backend_values import UnknownJob
 from airflow_mpi_provider.job.spec.values import Seconds
-from airflow_mpi_provider.job.stored.status import JobRef, Status
+from airflow_mpi_provider.job.stored.status import JobRef, State, Status
 from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+from airflow_mpi_provider.kubernetes.states.size import full_size
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject
+from airflow_mpi_provider.local.find import find_lead
+from airflow_mpi_provider.runner import pause as pausing
 from airflow_mpi_provider.runner.follow import Address, expired, list_jobs, locate
 from airflow_mpi_provider.runner.reporter import Reporter
 from airflow_mpi_provider.runner.supervise import current_status, supervise
@@ -39,11 +42,21 @@ class _ListedJob:
 
     @property
     def pods(self) -> int:
-        return sum(self.job.record.pods.values()) if self.job.record else 0
+        record = self.job.record
+        if record is None or self._is_paused:
+            return 0
+        if not isinstance(self.status, Status) or self.status.workers is None:
+            return sum(record.pods.values())
+        vacant = (full_size(self.status.job.kind, record) or 0) - self.status.workers
+        return sum(record.pods.values()) - vacant
 
     @property
     def gpus(self) -> int:
-        return self.status.gpus if isinstance(self.status, Status) else 0
+        return self.status.gpus if isinstance(self.status, Status) and not self._is_paused else 0
+
+    @property
+    def _is_paused(self) -> bool:
+        return isinstance(self.status, Status) and self.status.state is State.PAUSED
 
     def as_json(self) -> dict[str, Any]:
         return self.status.summary() | {
@@ -130,6 +143,24 @@ async def why(arguments: Namespace) -> int:
         print(json.dumps(status.summary() | details, indent=2))
     else:
         print(status.report.text() if status.report else status.headline())
+    return 0
+
+
+async def pause(arguments: Namespace) -> int:
+    if find_lead(arguments.name):
+        raise InvalidJobError(f"Job {arguments.name} is a local one, which holds no pods to free.")
+    async with inputs.cluster(arguments.conn_id) as backend:
+        ref = await named(backend, arguments.name, arguments)
+        await pausing.pause(backend, ref, print_status)
+    print(f"Paused {ref.namespace}/{ref.name}")
+    return 0
+
+
+async def resume(arguments: Namespace) -> int:
+    async with inputs.cluster(arguments.conn_id) as backend:
+        ref = await named(backend, arguments.name, arguments)
+        was_paused = await pausing.resume(backend, ref)
+    print(f"Resumed {ref.namespace}/{ref.name}" if was_paused else f"Job {ref.name} is not paused.")
     return 0
 
 

@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from airflow_mpi_provider.job.backend_values import CodeStore
+from airflow_mpi_provider.job.spec.alternatives import ParsedTask
 from airflow_mpi_provider.job.spec.code import CodeReader
-from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.runner.parsing.job_file import load_job_file
 from airflow_mpi_provider.runner.parsing.parse import parse_task
 
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
     from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 
 
-def job(arguments: Namespace) -> tuple[JobSpec, TaskOptions]:
+def job(arguments: Namespace) -> ParsedTask:
     params = load_job_file(arguments.file)
     if arguments.backend:
         params["backend"] = arguments.backend
     if arguments.namespace:
         params["namespace"] = arguments.namespace
+    if conn_id := getattr(arguments, "conn_id", None):
+        params["kubernetes_conn_id"] = conn_id
     return parse_task(None, params, arguments.file.parent, code_reader=CodeReader(_default_code_store))
 
 
@@ -36,9 +39,10 @@ def _default_code_store() -> str | None:
         return code_store()
 
 
-def code_store(spec: JobSpec) -> CodeStore | None:
+def code_store(specs: Sequence[JobSpec]) -> CodeStore | None:
     """Only a job that needs one imports Airflow for it."""
-    if spec.stored_code is None:
+    urls = {spec.stored_code for spec in specs if spec.stored_code}
+    if not urls:
         return None
     with _airflow_kept_off_stdout():
         import structlog
@@ -48,7 +52,7 @@ def code_store(spec: JobSpec) -> CodeStore | None:
 
         # The storage's provider logs long after this block has ended.
         structlog.configure(logger_factory=structlog.WriteLoggerFactory(sys.stderr))
-        if conn_id := urlsplit(spec.stored_code).username:
+        for conn_id in filter(None, {urlsplit(url).username for url in urls}):
             offer_stored_connection(conn_id)
         return ObjectStorage()
 
@@ -71,11 +75,15 @@ def _airflow_kept_off_stdout() -> contextlib.AbstractContextManager[object]:
 @contextlib.asynccontextmanager
 async def cluster(conn_id: str | None) -> AsyncIterator["KubernetesBackend"]:
     from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend
+
+    async with KubernetesBackend.open(await cluster_config(conn_id)) as backend:
+        yield backend
+
+
+async def cluster_config(conn_id: str | None) -> "ClusterConfig":
     from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 
-    config = await asyncio.to_thread(_connection, conn_id) if conn_id else ClusterConfig()
-    async with KubernetesBackend.open(config) as backend:
-        yield backend
+    return await asyncio.to_thread(_connection, conn_id) if conn_id else ClusterConfig()
 
 
 def _connection(conn_id: str) -> "ClusterConfig":

@@ -116,6 +116,10 @@ def parser() -> argparse.ArgumentParser:
     enter.add_argument("name")
     enter.add_argument("--rank", type=int, default=0)
 
+    pause = command("cluster_commands:pause", "let a job's ranks save, and free its pods; its task waits")
+    resume = command("cluster_commands:resume", "have a paused job's task start it again")
+    for each in (pause, resume):
+        each.add_argument("name")
     delete = command("cluster_commands:delete", "delete our jobs of these names, with their pods")
     delete.add_argument("names", nargs="+", metavar="name")
 

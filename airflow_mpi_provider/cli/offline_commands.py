@@ -26,7 +26,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 async def render(arguments: Namespace) -> int:
-    spec, _ = inputs.job(arguments)
+    spec = inputs.job(arguments).spec
     namespace = spec.namespace or "default"
     version = arguments.api_version
     if version:

@@ -59,8 +59,7 @@ class FunctionTask(OperatorRun):
             self._packed = _entry(outcome, PACKED)
             outcome = outcome.model_copy(update={"result": {PARTS: count}})
             if not self._packed and not outcome.job.is_local:
-                conn_id = self._parameters.options.kubernetes_conn_id
-                self.on_cluster(conn_id, partial(self._collect, outcome=outcome), retry_outages=True)
+                self.on_cluster(self._conn_id, partial(self._collect, outcome=outcome), retry_outages=True)
         return super()._conclude(outcome)
 
     def show(self, status: Status) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider._airflow.compat.connection import DEFAULT_CONNECTION, cluster_config
+from airflow_mpi_provider._airflow.compat.connection import cluster_config
 from airflow_mpi_provider._airflow.compat.names import BaseHook, code_reader, defaults
 from airflow_mpi_provider._airflow.compat.task_log import task_reporter
 from airflow_mpi_provider.exceptions import InvalidJobError, JobFailedError, JobTimeoutError
+from airflow_mpi_provider.job.spec.alternatives import DEFAULT_CONNECTION
 from airflow_mpi_provider.job.stored.status import JobRef, Status
 from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
 from airflow_mpi_provider.kubernetes.backend.backend import KubernetesBackend, connected
@@ -43,7 +44,12 @@ class TrainingJobHook(BaseHook):
         """
         given = {**(job or {}), **params}
         kind = None if "kind" in given or "manifest" in given else "mpi"
-        spec, _ = parse_task(kind, given, Path.cwd(), defaults(), code_reader())
+        task = parse_task(kind, given, Path.cwd(), defaults(), code_reader())
+        spec = task.spec
+        if task.options.alternatives:
+            raise InvalidJobError(
+                "alternatives: nothing waits for a submitted job, so nothing could move it."
+            )
         if spec.is_local:
             raise InvalidJobError("backend: a local job ends with its caller, so it cannot be submitted.")
 

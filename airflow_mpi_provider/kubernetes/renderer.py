@@ -35,6 +35,7 @@ from airflow_mpi_provider.kubernetes.render import (
     scheduling,
     storage,
     tensorboard,
+    totals,
 )
 from airflow_mpi_provider.kubernetes.render.blocker import blocker
 from airflow_mpi_provider.kubernetes.render.context import RenderContext, without_kueue_labels
@@ -141,6 +142,8 @@ def render(spec: JobSpec, attempt: Attempt, target: Target) -> Plan:
                 optional_workers=optional, worker_gpus=devices.gpus_of(all_pods[-1].main)
             )
 
+    if attempt.can_move:
+        known["quota_needs"] = totals.quota_needs(all_pods, context.spec.optional_workers)
     record = _record(spec, context, controller).model_copy(update=known)
     is_pod_group = controller.queues_pods(context)
     queue_labels = scheduling.queue_labels(context.spec, target.default_queue)

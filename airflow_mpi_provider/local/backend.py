@@ -41,6 +41,9 @@ class LocalBackend:
     async def plan(self, spec: JobSpec, attempt: Attempt, info: Log) -> JobPlan:
         return plan_locally(spec, attempt, info)
 
+    async def try_out(self, plan: JobPlan) -> None:
+        """`plan` has made all checks."""
+
     async def create(self, plan: JobPlan) -> JobRef:
         assert isinstance(plan, LocalPlan), "only this back end's own plans can run here"
         uid = plan.job_folder.folder.name
@@ -92,6 +95,9 @@ class LocalBackend:
 
     async def halt(self, snapshot: Snapshot) -> None:
         await self._job(snapshot.ref).stop()
+
+    async def take_back(self, snapshot: Snapshot) -> None:
+        raise InvalidJobError("A local job cannot be paused.")
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         job = self._job(snapshot.ref)

@@ -88,6 +88,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         metric_limits: "types.MetricLimits" = None,
         progress_pattern: "types.ProgressPattern" = None,
         inspect_ranks: "types.InspectRanks" = None,
+        alternatives: "types.Alternatives" = None,
         job_defaults: "types.JobDefaults" = None,
         backend: "types.Backend" = None,
         kubernetes_conn_id: "types.KubernetesConnId" = None,
@@ -129,6 +130,7 @@ class BaseTrainingJobOperator(JobTemplating, BaseOperator):
         self.metric_limits = metric_limits
         self.progress_pattern = progress_pattern
         self.inspect_ranks = inspect_ranks
+        self.alternatives = alternatives
         self.job_defaults = job_defaults
         self.backend = backend
         self.kubernetes_conn_id = kubernetes_conn_id

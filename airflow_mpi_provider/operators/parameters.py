@@ -122,6 +122,7 @@ class PodOptionsKeys(TypedDict, total=False):
 
 class TimeLimitsKeys(TypedDict, total=False):
     queued: float | str | PathLike[str] | timedelta | Later
+    capacity: float | str | PathLike[str] | timedelta | Later
     start: float | str | PathLike[str] | timedelta | Later
     run: float | str | PathLike[str] | timedelta | Later
     stall: float | str | PathLike[str] | timedelta | Later
@@ -230,6 +231,7 @@ Deferrable: TypeAlias = bool | str | Later
 Wait: TypeAlias = bool | str | Later
 GetLogs: TypeAlias = bool | str | Later
 DeleteOnKill: TypeAlias = bool | str | Later
+Alternatives: TypeAlias = Sequence[Mapping[Any, Any] | str | Later] | str | Mapping[Any, Any] | Later
 JobDefaults: TypeAlias = Mapping[Any, Any] | str | Later
 Launch: TypeAlias = Literal["auto", "per_rank", "per_pod"] | Later
 IndependentRanks: TypeAlias = bool | str | Later
@@ -333,6 +335,7 @@ class _Job(Airflow, total=False):
     metric_limits: MetricLimits
     progress_pattern: ProgressPattern
     inspect_ranks: InspectRanks
+    alternatives: Alternatives
     job_defaults: JobDefaults
     backend: Backend
     kubernetes_conn_id: KubernetesConnId

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from airflow_mpi_provider.job.backend_values import JobPlan, Log, LogQuery, UnknownJob
 from airflow_mpi_provider.job.spec.job import JobSpec
-from airflow_mpi_provider.job.stored.status import Cursor, JobRef, Outcome, Progress
+from airflow_mpi_provider.job.stored.status import Cursor, JobRef, Outcome, Pause, Progress
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject, Pod, Snapshot
 
@@ -34,6 +34,12 @@ class Backend(Protocol):
         """Decide how the job runs here, creating nothing.
 
         :raises InvalidJobError: if it cannot.
+        """
+
+    async def try_out(self, plan: JobPlan) -> None:
+        """Ask whether the plan's objects would be accepted, creating nothing.
+
+        :raises InvalidJobError: if they are not valid.
         """
 
     async def create(self, plan: JobPlan) -> JobRef:
@@ -80,6 +86,9 @@ class Backend(Protocol):
     async def halt(self, snapshot: Snapshot) -> None:
         """See that no further pod of this job is started, and that its controller stops the live ones."""
 
+    async def take_back(self, snapshot: Snapshot) -> None:
+        """Like `halt`, for a paused job. Its root object stays, and no queue starts it again."""
+
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         """Delete these pods of a halted job."""
 
@@ -116,6 +125,12 @@ class Cluster(Backend, Protocol):
 
     async def namespace(self, given: str | None) -> str:
         """The given namespace, or else that of the connection."""
+
+    async def set_pause(self, snapshot: Snapshot, pause: Pause) -> None:
+        """Keep this on the job, where `JobObject.pause` shows it.
+
+        :raises InvalidJobError: if the job's pods cannot be taken back.
+        """
 
     async def all_jobs(self, namespace: str | None) -> list[tuple[JobRef | UnknownJob, JobObject]]:
         """Our jobs, oldest first; with no namespace, everywhere."""

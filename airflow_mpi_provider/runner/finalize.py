@@ -82,6 +82,16 @@ async def stop(backend: Backend, ref: JobRef, *, stop_kept_pods: bool = False) -
     await finalize(backend, snapshot.outcome, policy=policy, no_wait=True)
 
 
+async def remove_paused_pods(backend: Backend, snapshot: Snapshot) -> None:
+    """Delete the pods that the controller of a paused job has left, once it would make no others."""
+    if not cleanup.creates_no_pods(snapshot):
+        return
+    running = [pod for pod in snapshot.pods if not (pod.finished or pod.gone or pod.deleted_at)]
+    await backend.remove(snapshot, running)
+    if stuck := cleanup.on_dead_nodes(snapshot, backend.now()):
+        await backend.free_quota(snapshot, stuck)
+
+
 async def stop_all(
     backend: Backend, job_id: str, namespace: str | None, *, stop_kept_pods: bool = False
 ) -> None:

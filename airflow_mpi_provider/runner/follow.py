@@ -151,8 +151,15 @@ async def follow(
 ) -> Outcome | None:
     """Wait for the job's last outcome, restarting nothing. With ``once``, None means "not yet"."""
     awaited = disrupted = None
+    has_moved = False
     while True:
-        ref = await locate(backend, address)
+        try:
+            ref = await locate(backend, address)
+        except JobFailedError:
+            if not has_moved:
+                raise
+            # It is deleted before its next alternative is made.
+            ref = disrupted
         if ref is None:
             assert address.task is not None
             task = address.task
@@ -165,6 +172,7 @@ async def follow(
                 if not status.will_restart:
                     return status if isinstance(status, Outcome) else None
                 disrupted = ref
+                has_moved = status.moves_on
             wait = f"Waiting for the task of job {ref.name} to restart it."
         if wait != awaited:
             reporter.info(awaited := wait)

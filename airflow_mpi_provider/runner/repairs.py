@@ -4,6 +4,7 @@ from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.kubernetes.states import healing, nodes, size
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot, Verdict
 from airflow_mpi_provider.runner.backend import Backend
+from airflow_mpi_provider.runner.finalize import remove_paused_pods
 from airflow_mpi_provider.runner.reporter import Reporter
 
 _RETRY_SECONDS = 10.0
@@ -27,6 +28,7 @@ class Repairs:
         self._parallelism: dict[str, int] = {}
         """What was last asked of each Job. The watch shows it later."""
         self._node_promised_until = 0.0
+        self._is_taken_back = False
 
     async def carry_out(self, snapshot: Snapshot) -> None:
         self.due_at = None
@@ -37,6 +39,18 @@ class Repairs:
             await self._return_to_avoided_nodes(snapshot)
         except ClusterError as error:
             self._reporter.warn(f"Could not replace a pod; trying again. {error}")
+            self.due_at = self._backend.now() + _RETRY_SECONDS
+
+    async def free_pods(self, snapshot: Snapshot) -> None:
+        """In place of `carry_out`, for a paused job. Whoever has paused it may not have got that far."""
+        self.due_at = None
+        try:
+            if not self._is_taken_back:
+                await self._backend.take_back(snapshot)
+                self._is_taken_back = True
+            await remove_paused_pods(self._backend, snapshot)
+        except ClusterError as error:
+            self._reporter.warn(f"Could not stop the pods of the paused job; trying again. {error}")
             self.due_at = self._backend.now() + _RETRY_SECONDS
 
     async def _replace_pods(self, snapshot: Snapshot) -> None:

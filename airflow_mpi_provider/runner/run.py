@@ -1,10 +1,10 @@
 """A job from its start to its last outcome. Tasks and the terminal make every start and restart here."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from airflow_mpi_provider.job.backend_values import JobPlan
 from airflow_mpi_provider.job.spec.job import JobSpec
-from airflow_mpi_provider.job.stored.status import JobRef, Outcome, Status
+from airflow_mpi_provider.job.stored.status import Outcome, Status
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.finalize import finalize
@@ -22,10 +22,12 @@ async def run(
     after: Outcome | None = None,
     wait: bool = True,
     deadline: float | None = None,
-    started: Callable[[JobRef, JobPlan], None] = lambda *_: None,
+    started: Callable[[JobPlan], Awaitable[None]] | None = None,
     ended: Callable[[Outcome], None] = lambda _: None,
 ) -> Status:
     """Start, supervise and finalize the job, and restart it after each disruption while restarts are left.
+
+    An attempt that moves on to another alternative is returned as it is, without being finalized.
 
     :param after: the outcome of an attempt that another process has waited for.
     :param wait: if False, return once an attempt has started, with a status that is not an `Outcome`.
@@ -35,10 +37,14 @@ async def run(
     outcome = after
     while outcome is None or outcome.will_restart:
         ref, plan = await start(backend, spec, attempt, reporter, after=outcome)
-        started(ref, plan)
+        if started:
+            await started(plan)
         if not wait:
             return Status.submitted(ref, plan.record)
         outcome = await supervise(backend, ref, reporter, deadline=deadline)
         ended(outcome)
-        outcome = await finalize(backend, outcome)
+        if not outcome.moves_on:
+            outcome = await finalize(backend, outcome)
+        if outcome.moves_on:
+            break
     return outcome

@@ -10,7 +10,7 @@ from airflow_mpi_provider.job.backend_values import JobPlan, Log
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
 from airflow_mpi_provider.job.spec.summary import describe
-from airflow_mpi_provider.job.stored.status import Cause, JobRef, Outcome, Progress, State
+from airflow_mpi_provider.job.stored.status import NOT_FAULTS, Cause, JobRef, Outcome, Progress, State
 from airflow_mpi_provider.job.stored.tracking import Attempt, stem
 from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot
@@ -43,9 +43,9 @@ async def start(
         )
     earlier = await backend.find(attempt.job_id, spec.namespace)
     snapshot = await backend.read(earlier[-1]) if earlier else None
-    if snapshot and snapshot.root and not snapshot.root.deleting:
+    if snapshot and snapshot.root and not snapshot.root.deleting and not _is_from_before(after, snapshot):
         unchanged = is_unchanged(spec, snapshot.record.spec_hash, snapshot.record.digest_rule)
-        outcome = snapshot.outcome or (await _unrecorded_failure(backend, snapshot, reporter))
+        outcome = await earlier_outcome(backend, snapshot, reporter)
         if unchanged and (outcome is None or outcome.state is State.SUCCEEDED):
             if plan := await _adopt(backend, spec, attempt, snapshot, reporter):
                 info(f"Job {snapshot.ref.name} is this task's from an earlier try; adopting it.")
@@ -64,6 +64,13 @@ async def start(
         await _carry_over_progress(backend, ref, after)
     await _remove_superseded(backend, earlier, reporter)
     return ref, plan
+
+
+def _is_from_before(after: Outcome | None, snapshot: Snapshot) -> bool:
+    """An attempt that has moved on is deleted, so the newest that is left may be an earlier try's failure."""
+    found = snapshot.outcome
+    has_failed = found is not None and found.state is not State.SUCCEEDED and not found.will_restart
+    return has_failed and after is not None and after.moves_on
 
 
 async def _create(
@@ -100,7 +107,10 @@ async def _create(
 async def _carry_over_progress(backend: Backend, ref: JobRef, after: Outcome) -> None:
     """Let the new attempt continue the timeline and the metrics of the one that it follows."""
     progress = Progress(
-        status=after, banked_seconds=after.run_seconds, banked_idle_seconds=after.idle_seconds
+        status=after,
+        banked_seconds=after.run_seconds,
+        banked_idle_seconds=after.idle_seconds,
+        banked_paused_seconds=after.paused_seconds,
     )
     # An error here must not keep the new job from being watched.
     with contextlib.suppress(ClusterError):
@@ -108,18 +118,23 @@ async def _carry_over_progress(backend: Backend, ref: JobRef, after: Outcome) ->
 
 
 async def stop_replaced(
-    backend: Backend, spec: JobSpec, job_id: str, namespace: str | None, info: Log
+    backend: Backend,
+    spec: JobSpec,
+    job_id: str,
+    namespace: str | None,
+    info: Log,
+    lost_nodes: Collection[str] = (),
 ) -> None:
-    """Stop the job with another id that ``spec`` replaces, and wait: it may still write a checkpoint."""
+    """Stop a job whose place that of ``spec`` takes, and wait: it may still write a checkpoint."""
     await stop_all(backend, job_id, namespace, stop_kept_pods=True)
     async with _within_start_limit(spec):
-        await backend.wait_until_stopped(job_id, namespace, info)
+        await backend.wait_until_stopped(job_id, namespace, info, lost_nodes)
 
 
-async def _unrecorded_failure(backend: Backend, snapshot: Snapshot, reporter: Reporter) -> Outcome | None:
-    """The outcome of a job that failed while nobody watched, with its logs read and its pods cleaned."""
-    if snapshot.root and snapshot.root.incomplete:
-        return None
+async def earlier_outcome(backend: Backend, snapshot: Snapshot, reporter: Reporter) -> Outcome | None:
+    """The job's recorded outcome. One that failed while nobody watched is given its outcome, and cleaned."""
+    if snapshot.outcome or (snapshot.root and snapshot.root.incomplete):
+        return snapshot.outcome
     verdict = assess(await with_agent_state(backend, snapshot), backend.now())
     if not verdict.state.terminal or verdict.state is State.SUCCEEDED:
         return None
@@ -175,8 +190,8 @@ def _successor(attempt: Attempt, earlier: list[JobRef], after: Outcome | None) -
         return attempt
     is_suspension = after.cause is Cause.SUSPENSION
     has_run = any(step.state is State.RUNNING and step.restart == after.restarts for step in after.timeline)
-    # A queue can take a job back before its ranks have started, and then they do not start again.
-    is_restart = has_run or not is_suspension
+    # Ranks that have not started do not start again.
+    is_restart = has_run or after.cause not in NOT_FAULTS
     is_uncounted = is_restart and (is_suspension or not after.is_restart_counted)
     inherited = {
         "restarts": after.restarts + is_restart,

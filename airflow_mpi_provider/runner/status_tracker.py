@@ -1,11 +1,21 @@
 """A job's verdicts over time, folded into its `Status`."""
 
-from dataclasses import replace
 from itertools import takewhile
 
 from airflow_mpi_provider.agent.events import AgentState, Fault
-from airflow_mpi_provider.job.stored.status import Cause, Cursor, FailureReport, Progress, State, Status, Step
+from airflow_mpi_provider.job.stored.status import (
+    NOT_FAULTS,
+    Cause,
+    Cursor,
+    FailureReport,
+    Progress,
+    State,
+    Status,
+    Step,
+    stored_agent_state,
+)
 from airflow_mpi_provider.kubernetes.states import healing, nodes, size
+from airflow_mpi_provider.kubernetes.states.pause import as_when_paused
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot, Verdict
 from airflow_mpi_provider.runner.logs.results import ResultsAndMetrics
 from airflow_mpi_provider.runner.pod_list import listed_pods, pod_summary
@@ -27,14 +37,17 @@ class StatusTracker:
         self._timeline = list(status.timeline) if status else []
         self._seen_at = status.updated_at if status else 0.0
         self._banked_idle = self.earlier.banked_idle_seconds if self.earlier else 0.0
+        self._banked_paused = self.earlier.banked_paused_seconds if self.earlier else 0.0
+        self._alternative = snapshot.record.alternative
         self.avoid_nodes = dict.fromkeys(status.avoid_nodes if status else snapshot.record.avoid_nodes)
 
     def starting_since(self, snapshot: Snapshot, now: float) -> float | None:
         """Where the start clock would have begun, had no queue stopped it since the job last ran."""
 
         def is_of_this_start(step: Step) -> bool:
-            # A counted restart has its own clock, so the steps end at the disruption before it.
-            return step.state is not State.RUNNING and step.restart == snapshot.restarts
+            # A counted restart and an alternative have clocks of their own.
+            is_of_this_turn = (step.restart, step.alternative) == (snapshot.restarts, self._alternative)
+            return step.state is not State.RUNNING and is_of_this_turn
 
         steps = list(takewhile(is_of_this_start, reversed(self._timeline)))[::-1]
         if len(steps) < 2 and not snapshot.record.pod_group:
@@ -46,15 +59,9 @@ class StatusTracker:
 
     def note(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
         """Move on to this verdict."""
+        snapshot = as_when_paused(snapshot, verdict)
         root = snapshot.root
-        if self._running_since is not None and root is not None:
-            suspension = root.true_condition("Suspended")
-            if root.paused or (root.resumed_at or 0) > self._running_since:
-                until = suspension.at if suspension else now if root.paused else self._seen_at
-                self.banked_seconds += max(0, until - self._running_since)
-                self._running_since = None
-        if self._running_since is None and not (root and root.paused):
-            self._running_since = verdict.started_at
+        self._keep_run_clock(snapshot, verdict, now)
         self._started_at = self._started_at or verdict.started_at
         self._seen_at = now
 
@@ -65,11 +72,14 @@ class StatusTracker:
         if verdict.state is not State.QUEUED and not self._timeline:
             self._step(Step(state=State.STARTING, at=begun_at, restart=restart))
         faults = snapshot.agent.faults if snapshot.agent else ()
-        if verdict.started_at and (verdict.state.terminal or faults):
+        if verdict.started_at and (verdict.state.terminal or faults or snapshot.pause):
             self._step(_run_of_ranks(snapshot, verdict.started_at, restart))
         for fault in faults:
             self._note_fault(snapshot, fault)
         restart = snapshot.restarts
+        if snapshot.pause and (verdict.state is State.PAUSED or verdict.cause is Cause.PAUSE):
+            self._step(Step(state=State.PAUSED, at=snapshot.pause.at, restart=restart), is_news=True)
+            return
         if faults and faults[-1].resumed_at is None and verdict.state is State.RUNNING:
             self._step(
                 Step(state=State.STARTING, at=faults[-1].at, reason=verdict.reason[:200], restart=restart + 1)
@@ -88,6 +98,19 @@ class StatusTracker:
             step = Step(state=verdict.state, at=at or now, reason=verdict.reason[:200], restart=restart)
         self._step(step, is_news=verdict.state.terminal)
 
+    def _keep_run_clock(self, snapshot: Snapshot, verdict: Verdict, now: float) -> None:
+        """A queue's suspension stops it. `status` stops it at a pause, which may suspend the job too."""
+        root = snapshot.root
+        is_held = root is not None and root.is_held and snapshot.pause is None
+        if self._running_since is not None and root is not None and snapshot.pause is None:
+            suspension = root.true_condition("Suspended")
+            if is_held or (root.resumed_at or 0) > self._running_since:
+                until = suspension.at if suspension else now if is_held else self._seen_at
+                self.banked_seconds += max(0, until - self._running_since)
+                self._running_since = None
+        if self._running_since is None and not is_held:
+            self._running_since = verdict.started_at
+
     def _note_fault(self, snapshot: Snapshot, fault: Fault) -> None:
         # Time is lost from when training stopped, which can be long before the fault was noticed.
         reason = fault.reason[:200]
@@ -99,19 +122,25 @@ class StatusTracker:
         last = self._timeline[-1] if self._timeline else None
         if last and step.restart < last.restart and step.at <= last.at and not is_news:
             return  # The agent tells all its faults each time.
+        if last and last.state is State.PAUSED and step.at <= last.at and step.state is not State.PAUSED:
+            return  # Each verdict on a paused job tells again of the time before the pause.
         if last and (last.state, last.restart) == (step.state, step.restart):
             self._timeline[-1] = last.model_copy(
                 update={"reason": step.reason or last.reason, "workers": step.workers or last.workers}
             )
             return
-        self._timeline.append(step.model_copy(update={"at": max(step.at, last.at if last else 0)}))
+        at = max(step.at, last.at if last else 0)
+        self._timeline.append(step.model_copy(update={"at": at, "alternative": self._alternative}))
         del self._timeline[1 : -MAX_STEPS + 1]
 
     def status(
         self, snapshot: Snapshot, verdict: Verdict, now: float, report: FailureReport | None = None
     ) -> Status:
+        snapshot = as_when_paused(snapshot, verdict)
         record = snapshot.record
-        until = verdict.finished_at or now
+        pause = snapshot.pause
+        ended_at = verdict.finished_at or now
+        until = min(ended_at, pause.at) if pause else ended_at
         run_seconds = self.banked_seconds + max(0, until - (self._running_since or until))
         gpus = _gpus_of_pods(snapshot, now) if record.gpus is None else record.gpus
         earlier_gpu_seconds = gpus * record.run_seconds if record.gpu_seconds is None else record.gpu_seconds
@@ -123,14 +152,15 @@ class StatusTracker:
         idle = min(
             run_seconds, self._banked_idle + verdict.idle_seconds + healing.idle_seconds(snapshot, until)
         )
-        elapsed = max(run_seconds, until - (self._started_at or until))
+        elapsed = max(run_seconds, until - (self._started_at or until) - self._banked_paused)
         lost = elapsed - run_seconds + idle
         is_restartable = healing.is_restarted(record, verdict, report)
         is_counted = not verdict.state.terminal or healing.is_counted(snapshot, verdict, report)
         is_allowed = verdict.cause is not Cause.SUSPENSION and snapshot.budget.allows(is_counted=is_counted)
         has_restart_left = is_restartable and is_allowed
         is_requeued = verdict.cause is Cause.SUSPENSION and (record.max_restarts > 0 or record.requeues)
-        will_restart = (has_restart_left or is_requeued) and not record.unattended
+        always_goes_on = verdict.cause in (Cause.PAUSE, Cause.CAPACITY)
+        will_restart = (has_restart_left or is_requeued or always_goes_on) and not record.unattended
         could_restart = verdict.state is State.DISRUPTED or (is_restartable and record.max_restarts > 0)
         if report and could_restart and snapshot.ref.ours:
             sequel = _restart_note(snapshot, verdict, will_restart=will_restart, is_counted=is_counted)
@@ -155,6 +185,9 @@ class StatusTracker:
             gpu_seconds=max(0, gpu_seconds),
             idle_seconds=idle,
             lost_seconds=lost,
+            paused_seconds=self._banked_paused + (ended_at - until if self._started_at else 0),
+            alternative=record.alternative,
+            moves=record.moves,
             goodput=None if self._started_at is None else round(1 - lost / (elapsed or 1), 4),
             avoid_nodes=self._nodes_to_avoid(snapshot, verdict, report),
             lost_nodes=_lost_nodes(snapshot, verdict) if verdict.state.terminal else (),
@@ -201,8 +234,8 @@ class StatusTracker:
             banked_idle_seconds=self._banked_idle,
             lead_usage=self.results.measurements.lead_usage,
             banked_usage=self.results.measurements.banked_usage,
-            # The status has the result and the metrics, and a job with a verdict is about to have an outcome.
-            agent=replace(agent, result=None, metrics={}, verdict=None) if agent else None,
+            banked_paused_seconds=self._banked_paused,
+            agent=stored_agent_state(agent),
         )
 
 
@@ -213,6 +246,8 @@ def _run_of_ranks(snapshot: Snapshot, at: float, restart: int) -> Step:
 
 
 def _gpus_of_pods(snapshot: Snapshot, now: float) -> int:
+    if snapshot.pause:
+        return snapshot.pause.gpus
     lead = snapshot.lead
     current = healing.current(snapshot, now).pods
     return sum(pod.gpus for pod in current if pod.role != snapshot.roles.lead or pod is lead)
@@ -234,6 +269,8 @@ def _restart_note(snapshot: Snapshot, verdict: Verdict, *, will_restart: bool, i
         return "only a task that waits for the job can make it again, and its task has wait=False"
     if not will_restart:
         return f"no restart is left ({budget.used} of {budget.max_restarts} used)"
-    if verdict.cause is Cause.SUSPENSION:
+    if verdict.cause is Cause.CAPACITY:
+        return f"alternative {snapshot.record.alternative + 1} is tried next"
+    if verdict.cause in NOT_FAULTS:
         return "it starts again, without using a restart"
     return budget.next_restart(is_counted=is_counted)

@@ -153,7 +153,8 @@ class _Supervisor:
     async def _sleep(self) -> None:
         recheck_at = self._latest and self._latest[1].recheck_at
         repair_at = self._latest and self._repairs.due_at
-        renewal_at = self._link_renewal.due_at
+        is_paused = self._latest is not None and self._latest[1].state is State.PAUSED
+        renewal_at = None if is_paused else self._link_renewal.due_at
         delays = (
             repair_at and repair_at - self._backend.now(),
             renewal_at and renewal_at - self._backend.now(),
@@ -222,7 +223,9 @@ class _Supervisor:
             return await self._conclude(snapshot, verdict, report)
         self._report_state(verdict)
         self._logs.update(snapshot, follow=True)
-        if self._waits:
+        if self._waits and verdict.state is State.PAUSED:
+            await self._repairs.free_pods(snapshot)
+        elif self._waits:
             await self._repairs.carry_out(snapshot)
             await self._link_renewal.carry_out(snapshot)
         if first:
@@ -255,7 +258,7 @@ class _Supervisor:
         )
         verdict = assess(snapshot, now, timers)
         needs_new_attempt = self._repairs.verdict or self._link_renewal.verdict
-        if needs_new_attempt and not verdict.state.terminal:
+        if needs_new_attempt and not verdict.state.terminal and snapshot.pause is None:
             return replace(needs_new_attempt, started_at=verdict.started_at, finished_at=now)
         return self._with_broken_limit(verdict)
 
@@ -316,6 +319,9 @@ class _Supervisor:
             self._reporter.info(unused)
 
     async def _report_outcome(self, outcome: Outcome) -> Outcome:
+        if outcome.report and outcome.cause in (Cause.PAUSE, Cause.CAPACITY):
+            self._reporter.info(f"{outcome.report.headline}.")
+            return outcome
         # The caller raises any other report, and it need not be there twice.
         why = f" {outcome.report.headline}" if outcome.report and outcome.will_restart else ""
         self._reporter.info(f"Job {self._ref.name}: {outcome.state}.{why}")
@@ -339,13 +345,13 @@ class _Supervisor:
     def _progress_value(self) -> tuple[object, ...]:
         """What a successor could not work out from the job itself."""
         assert self._latest is not None
-        is_queued = self._latest[1].state is State.QUEUED
+        is_held = self._latest[1].state in (State.QUEUED, State.PAUSED)
         agent = self._logs.agent
         course = (agent.faults, agent.vacant_in_run) if agent else None
         return (
             self._logs.cursors,
             self._tracker.banked_seconds,
-            is_queued,
+            is_held,
             course,
             tuple(self._tracker.avoid_nodes),
             self._tracker.results.measurements.stragglers,

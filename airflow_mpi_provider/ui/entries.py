@@ -122,8 +122,11 @@ def _advanced(status: Status, now: float) -> Status:
     if status.state is State.RUNNING:
         timers["run_seconds"] = status.run_seconds + passed
         timers["gpu_seconds"] = status.gpu_seconds + passed * status.gpus
-    if status.started_at is not None and now > status.started_at:
+    if status.state is State.PAUSED:
+        return status.model_copy(update=timers)
+    elapsed = now - status.started_at - status.paused_seconds if status.started_at is not None else 0
+    if elapsed > 0:
         is_lost = _present_state(status) is not State.RUNNING
         timers["lost_seconds"] = status.lost_seconds + (passed if is_lost else 0)
-        timers["goodput"] = max(0, 1 - timers["lost_seconds"] / (now - status.started_at))
+        timers["goodput"] = max(0, 1 - timers["lost_seconds"] / elapsed)
     return status.model_copy(update=timers)

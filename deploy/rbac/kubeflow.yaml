@@ -28,6 +28,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
+  # Under Kueue, a job is paused through its Workload.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [list, patch]
   # Optional. Containers without resources get small requests only if no LimitRange is seen to have a say.
   - apiGroups: [""]
     resources: [limitranges]

@@ -21,9 +21,10 @@ rules:
     resources: [events]
     verbs: [list, watch]
   # Under Kueue: a pod on a dead node would keep its job's quota, and the restart would wait behind it.
+  # A job of one pod is paused through its Workload.
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
-    verbs: [delete]
+    verbs: [delete, list, patch]
   # Optional. Containers without resources get small requests only if no LimitRange is seen to have a say,
   # and `doctor` reads the quotas.
   - apiGroups: [""]

@@ -80,7 +80,7 @@ def spec_of(task_id):
 
     task, context = DAG_OF_ALL.get_task(task_id), {"ds": "2026-01-01"}
     task.render_template_fields(context)
-    return parse_task(task.kind, task.job_parameters(context), HERE)[0]
+    return parse_task(task.kind, task.job_parameters(context), HERE).spec
 
 
 @pytest.mark.parametrize("path", RELEASED["signatures"])

@@ -51,7 +51,7 @@ _TYPES = {
     "number": "float | str",
     "boolean": "bool | str",
 }
-_DURATIONS = {"queued", "start", "run", "stall", "idle", "keep", "termination_grace_period"}
+_DURATIONS = {"queued", "capacity", "start", "run", "stall", "idle", "keep", "termination_grace_period"}
 _COMMON_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu", "rdma/hca", "vpc.amazonaws.com/efa", "hugepages-2Mi")
 
 

@@ -122,7 +122,7 @@ def test_the_job_files_in_the_docs_render(validator, tmp_path, page):
         (tmp_path / "job.yaml").write_text(block)
         params = load_job_file(tmp_path / "job.yaml")
         validator.validate(typed(params))
-        spec, _ = parse_task(None, params, tmp_path)
+        spec = parse_task(None, params, tmp_path).spec
         assert render(spec, Attempt(job_id="0" * 32), Target("native", "default")).root
         assert not block.startswith("# Shape") or block.startswith(f"# {describe(spec)}\n")
 

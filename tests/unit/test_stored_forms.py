@@ -27,7 +27,7 @@ CHECKPOINTS = json.loads((STORED / "checkpoints-v1.json").read_text())
 
 
 def stored_plan():
-    spec, _ = parse_task(None, load_job_file(STORED / "job-v1.yaml"), STORED)
+    spec = parse_task(None, load_job_file(STORED / "job-v1.yaml"), STORED).spec
     attempt = tracking.Attempt(job_id=V1["record"]["job_id"], number=1, task=V1["record"]["task"])
     return render(spec, attempt, Target("native", "training"))
 

@@ -8,9 +8,9 @@ from typing import Any
 from airflow_mpi_provider._airflow.compat import needed_for
 from airflow_mpi_provider._airflow.compat.names import BaseHook, airflow_errors
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.job.spec.alternatives import DEFAULT_CONNECTION
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 
-DEFAULT_CONNECTION = "kubernetes_default"
 _EXCLUSIVE_FIELDS = ("in_cluster", "kube_config_path", "kube_config")
 """A connection may set only one of these."""
 

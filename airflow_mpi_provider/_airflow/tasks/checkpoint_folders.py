@@ -1,6 +1,6 @@
 """Which folders a task instance's job gets as ``/checkpoints`` and ``/previous``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from airflow.sdk import Context
@@ -45,6 +45,8 @@ class Choice(Stored):
     job_id: str
     training: str
     """The training's digest."""
+    other_trainings: tuple[str, ...] = ()
+    """Those of the other alternatives that have used the folder."""
     site: Site
     root: Folder
     """The folder that ``checkpoints`` names."""
@@ -52,23 +54,44 @@ class Choice(Stored):
     previous: Folder | None = None
     has_chosen_previous: bool = False
     has_succeeded: bool = False
+    elsewhere: tuple["Choice", ...] = ()
+    """The folders that other alternatives have had on other volumes. A retry may come back to them."""
+
+    @property
+    def trainings(self) -> set[str]:
+        return {self.training, *self.other_trainings}
 
 
 class CheckpointFolders:
-    def __init__(self, context: Context, spec: JobSpec, site: Site, info: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        spec: JobSpec,
+        alternatives: Sequence[JobSpec],
+        site: Site,
+        info: Callable[[str], None],
+    ) -> None:
+        """:param alternatives: the specs of all of the task's alternatives, of which ``spec`` is one."""
         assert spec.checkpoints is not None
         self._context = context
         self._task = task_key(context["ti"])
         self._checkpoints: Checkpoints = spec.checkpoints
         self._training = training_digest(spec)
+        self._trainings = {training_digest(each) for each in alternatives if each is not spec} | {
+            self._training
+        }
+        self._roots = {each.checkpoints.root for each in alternatives if each.checkpoints}
+        self._has_alternatives = len(alternatives) > 1
         self._site = site
         self._info = info
 
     def choose(self, job_id: str, *, is_restart: bool) -> Choice:
         """Decide, and store the decision before a job can depend on it."""
-        earlier = _load(self._context)
-        if earlier and self._context["ti"].try_number == 1 and earlier.job_id != job_id:
-            earlier = None  # A deleted DAG run of the same id has left it.
+        known = self._known(job_id)
+        earlier = next(filter(self._is_on_this_volume, known), None)
+        elsewhere = [each for each in known if each is not earlier and self._is_of_use(each, job_id)]
+        # Unless another alternative has it, the log names the folder on a volume that the task has left.
+        earlier = earlier or next((each for each in known if each not in elsewhere), None)
         if earlier is None:
             choice = self._new(job_id)
             self._info(f"Checkpoints go to the new folder {choice.folder}.")
@@ -83,16 +106,35 @@ class CheckpointFolders:
             self._info(
                 f"Checkpoints stay in the folder {choice.folder}, {self._why_kept(earlier, is_restart)}."
             )
-        choice = self._with_previous(choice)
+        choice = self._with_previous(choice).model_copy(update={"elsewhere": tuple(elsewhere)})
         _save(self._context, choice)
         return choice
 
+    def _known(self, job_id: str) -> list[Choice]:
+        """The folders that the task instance has had, with the latest first."""
+        latest = _load(self._context)
+        if latest is None:
+            return []
+        if self._context["ti"].try_number == 1 and latest.job_id != job_id:
+            return []  # A deleted DAG run of the same id has left it.
+        shared = {"elsewhere": (), "has_succeeded": latest.has_succeeded}
+        return [each.model_copy(update=shared) for each in (latest, *latest.elsewhere)]
+
+    def _is_on_this_volume(self, choice: Choice) -> bool:
+        return (choice.site, choice.root) == (self._site, self._checkpoints.root)
+
+    def _is_of_use(self, choice: Choice, job_id: str) -> bool:
+        """Whether another alternative could go on in this folder."""
+        is_finished = choice.has_succeeded and choice.job_id != job_id
+        may_resume = choice.trainings <= self._trainings or self._checkpoints.resume == "always"
+        return self._has_alternatives and choice.root in self._roots and may_resume and not is_finished
+
     def _reason_to_leave(self, earlier: Choice, job_id: str, *, is_restart: bool) -> str | None:
-        if (earlier.site, earlier.root) != (self._site, self._checkpoints.root):
+        if not self._is_on_this_volume(earlier):
             return "the task names another volume now"
         if earlier.has_succeeded and earlier.job_id != job_id:
             return "the task had succeeded before it was cleared"
-        if earlier.training == self._training or is_restart or self._checkpoints.resume == "always":
+        if earlier.trainings <= self._trainings or is_restart or self._checkpoints.resume == "always":
             return None
         return (
             "the task's image, command, arguments, variables, files, code or function have changed "
@@ -100,7 +142,7 @@ class CheckpointFolders:
         )
 
     def _why_kept(self, earlier: Choice, is_restart: bool) -> str:
-        if earlier.training == self._training:
+        if earlier.trainings <= self._trainings:
             return "since the training is the same"
         if is_restart:
             return "as after any restart, although the task has changed since the job began"
@@ -119,6 +161,7 @@ class CheckpointFolders:
         change = {
             "job_id": job_id,
             "training": self._training,
+            "other_trainings": tuple(sorted(earlier.trainings & self._trainings - {self._training})),
             "has_chosen_previous": earlier.has_chosen_previous and earlier.job_id == job_id,
             "has_succeeded": False,
         }

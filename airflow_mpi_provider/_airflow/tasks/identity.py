@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 from airflow.sdk import Context
 
-from airflow_mpi_provider._airflow.compat import store
+from airflow_mpi_provider._airflow.compat import store, try_records
 from airflow_mpi_provider._airflow.compat.task_state import task_key
 from airflow_mpi_provider.job.spec import digest
-from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
+from airflow_mpi_provider.job.spec.alternatives import DEFAULT_CONNECTION, Alternative, ParsedTask
+from airflow_mpi_provider.job.spec.job import TaskOptions
 from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
-from airflow_mpi_provider.job.stored.status import EarlierTry, Outcome
+from airflow_mpi_provider.job.stored.status import EarlierTry, Outcome, Whereabouts
 from airflow_mpi_provider.job.stored.tracking import Stored, TaskKey, new_job_id
+from airflow_mpi_provider.runner.moves import first_whereabouts
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,17 @@ class JobLocation(Stored):
     job_id: str
     kubernetes_conn_id: str | None = None
     namespace: str | None = None
+
+    @classmethod
+    def of(cls, job_id: str, alternative: Alternative) -> "JobLocation":
+        conn_id = alternative.kubernetes_conn_id
+        return cls(job_id=job_id, kubernetes_conn_id=conn_id, namespace=alternative.spec.namespace)
+
+    def is_that_of(self, alternative: Alternative) -> bool:
+        conn_ids = {
+            each or DEFAULT_CONNECTION for each in (self.kubernetes_conn_id, alternative.kubernetes_conn_id)
+        }
+        return len(conn_ids) == 1 and self.namespace == alternative.spec.namespace
 
 
 class Try(Stored):
@@ -52,8 +65,10 @@ class Identity(Stored):
     """The task instance's ``max_tries``. A retry leaves it as it is, and a clear sets it again."""
     last_try: Try | None = None
     place: JobLocation
+    whereabouts: Whereabouts = Whereabouts()
+    """``place`` and ``spec_hash`` are those of its alternative."""
     abandoned: tuple[JobLocation, ...] = ()
-    """Jobs from before a clear or a move, until they are known to be stopped."""
+    """Jobs from before a clear or an edit of the task, until they are known to be stopped."""
     stops_with_task: bool = False
     """The last try had neither ``wait=False`` nor ``delete_on_kill=False``. False also means "not known"."""
     is_copy: bool = False
@@ -83,30 +98,29 @@ class Identity(Stored):
         cls,
         context: Context,
         earlier: "Identity | None",
-        spec: JobSpec,
-        options: TaskOptions,
+        task: ParsedTask,
         secret_sources: Sequence[str] = (),
     ) -> "Identity":
         """The identity of this try: the last one's, unless the task was cleared since."""
         if earlier and not earlier._was_cleared(context):
             job_id = earlier.place.job_id
-            success = earlier._success_of(spec)
+            success = earlier._success_of(task)
+            whereabouts = earlier._whereabouts_in(task)
         else:
             job_id = new_job_id()
             success = None
-        place = JobLocation(
-            job_id=job_id, kubernetes_conn_id=options.kubernetes_conn_id, namespace=spec.namespace
-        )
-        earlier_places = (*earlier.abandoned, earlier.place) if earlier else ()
+            whereabouts = first_whereabouts(task.alternatives)
+        alternative = task.alternatives[whereabouts.alternative]
         # A first try finds an identity only if a deleted DAG run of the same id has left it.
         tries = earlier.tries if earlier and context["ti"].try_number > 1 else ()
         identity = cls(
             max_tries=context["ti"].max_tries,
             last_try=Try.of(context),
-            place=place,
-            abandoned=tuple(each for each in earlier_places if each != place),
-            stops_with_task=_stops_with_task(options),
-            spec_hash=spec.digest(),
+            place=JobLocation.of(job_id, alternative),
+            whereabouts=whereabouts,
+            abandoned=earlier._left_by(job_id, alternative) if earlier else (),
+            stops_with_task=_stops_with_task(task.options),
+            spec_hash=alternative.spec.digest(),
             digest_rule=digest.RULE,
             success=success,
             secret_sources=tuple(secret_sources),
@@ -114,21 +128,46 @@ class Identity(Stored):
         )
         return identity.saved(context)
 
-    def _success_of(self, spec: JobSpec) -> Outcome | None:
-        if self.success and is_unchanged(spec, self.spec_hash, self.digest_rule):
-            return self.success
-        return None
+    def _is_unchanged(self, alternative: Alternative) -> bool:
+        return is_unchanged(alternative.spec, self.spec_hash, self.digest_rule)
 
-    def for_restart(
-        self, context: Context, spec: JobSpec, options: TaskOptions, secret_sources: Sequence[str]
-    ) -> "Identity":
+    def _success_of(self, task: ParsedTask) -> Outcome | None:
+        return self.success if self.success and any(map(self._is_unchanged, task.alternatives)) else None
+
+    def _whereabouts_in(self, task: ParsedTask) -> Whereabouts:
+        """The job's whereabouts among the task's alternatives, which may have been edited."""
+        candidates = [each for each in task.alternatives if self.place.is_that_of(each)]
+        if not candidates or len(task.alternatives) == 1:
+            return first_whereabouts(task.alternatives)
+        number = self.whereabouts.alternative
+        alternative = max(candidates, key=lambda each: (self._is_unchanged(each), each.number == number))
+        return self.whereabouts.model_copy(update={"alternative": alternative.number})
+
+    def _left_by(self, job_id: str, alternative: Alternative) -> tuple[JobLocation, ...]:
+        """The places in which something may run, other than that of this job and alternative."""
+        places = (*self.abandoned, self.place) if self.whereabouts.may_exist else self.abandoned
+        return tuple(each for each in places if each.job_id != job_id or not each.is_that_of(alternative))
+
+    def for_restart(self, context: Context, task: ParsedTask, secret_sources: Sequence[str]) -> "Identity":
         """A restart runs the task as it is now, which may have been edited while it was deferred."""
+        whereabouts = self._whereabouts_in(task)
+        change = {
+            "abandoned": self._left_by(self.place.job_id, task.alternatives[whereabouts.alternative]),
+            "stops_with_task": _stops_with_task(task.options),
+            "secret_sources": tuple(dict.fromkeys((*self.secret_sources, *secret_sources))),
+        }
+        return self.model_copy(update=change).moved(context, task, whereabouts)
+
+    def moved(self, context: Context, task: ParsedTask, whereabouts: Whereabouts) -> "Identity":
+        alternative = task.alternatives[whereabouts.alternative]
+        if whereabouts.move:
+            whereabouts = whereabouts.model_copy(update={"move": try_records.shortened(whereabouts.move)})
         return self.saved(
             context,
-            spec_hash=spec.digest(),
+            place=JobLocation.of(self.place.job_id, alternative),
+            whereabouts=whereabouts,
+            spec_hash=alternative.spec.digest(),
             digest_rule=digest.RULE,
-            stops_with_task=_stops_with_task(options),
-            secret_sources=tuple(dict.fromkeys((*self.secret_sources, *secret_sources))),
         )
 
     def holds(self, job_id: str) -> bool:
@@ -163,7 +202,10 @@ class Identity(Stored):
 
     def _copy_to_variable(self, task: TaskKey) -> None:
         """The task's other runs and the try after a clear read the copy. This try does not need it."""
-        copy = self.model_copy(update={"is_copy": True, "success": None, "tries": ()})
+        whereabouts = Whereabouts(may_exist=self.whereabouts.may_exist)
+        copy = self.model_copy(
+            update={"is_copy": True, "success": None, "tries": (), "whereabouts": whereabouts}
+        )
         try:
             store.write_variable(task, copy.model_dump_json())
         except Exception as error:

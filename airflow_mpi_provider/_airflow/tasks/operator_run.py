@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from airflow.sdk import BaseOperator, Context
 
 from airflow_mpi_provider._airflow.compat import store, try_records, xcom
-from airflow_mpi_provider._airflow.compat.connection import DEFAULT_CONNECTION
 from airflow_mpi_provider._airflow.compat.masking import (
     Redact,
     hide_all,
@@ -26,21 +25,34 @@ from airflow_mpi_provider._airflow.compat.names import airflow_errors, code_read
 from airflow_mpi_provider._airflow.compat.page_values import before_clean_up, manifest_value
 from airflow_mpi_provider._airflow.compat.rendering import context_variables, secret_sources
 from airflow_mpi_provider._airflow.tasks import tries
-from airflow_mpi_provider._airflow.tasks.checkpoint_folders import CheckpointFolders, Site, note_success
+from airflow_mpi_provider._airflow.tasks.checkpoint_folders import (
+    CheckpointFolders,
+    Choice,
+    Site,
+    note_success,
+)
 from airflow_mpi_provider._airflow.tasks.identity import Identity, JobLocation, Try
 from airflow_mpi_provider._airflow.tasks.loop_thread import TaskKilledError
 from airflow_mpi_provider._airflow.tasks.orphans import Orphans
+from airflow_mpi_provider._airflow.tasks.task_owner import TaskOwner
 from airflow_mpi_provider._airflow.tasks.task_run import TaskRun, no_retry_if_invalid
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError, JobTimeoutError, TrainingJobError
-from airflow_mpi_provider.job.backend_values import JobPlan
-from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
-from airflow_mpi_provider.job.stored.status import EarlierTry, JobRef, Outcome, State, Status, TaskError
+from airflow_mpi_provider.job.spec.alternatives import DEFAULT_CONNECTION, Alternative, ParsedTask
+from airflow_mpi_provider.job.stored.status import (
+    Cause,
+    EarlierTry,
+    JobRef,
+    Outcome,
+    State,
+    Status,
+    TaskError,
+    Whereabouts,
+)
 from airflow_mpi_provider.job.stored.tracking import Attempt
-from airflow_mpi_provider.runner.backend import Backend, Cluster
-from airflow_mpi_provider.runner.connect import with_local_backend
+from airflow_mpi_provider.runner.connect import Backends
 from airflow_mpi_provider.runner.finalize import finalize, stop_all
+from airflow_mpi_provider.runner.moves import Moves
 from airflow_mpi_provider.runner.parsing.parse import parse_task
-from airflow_mpi_provider.runner.run import run
 from airflow_mpi_provider.runner.start import stop_replaced
 from airflow_mpi_provider.triggers.events import read_event
 from airflow_mpi_provider.triggers.training_job import TrainingJobTrigger
@@ -50,13 +62,6 @@ _TRIGGER_MARGIN = 120.0
 _TIMEOUTS = (JobTimeoutError, airflow_errors.AirflowTaskTimeout, airflow_errors.TaskDeferralTimeout)
 _MAX_ABANDONED = 5
 """How many abandoned jobs that could not be stopped are remembered for the next try."""
-
-
-class Parameters(NamedTuple):
-    """An operator's parameters, once they are checked."""
-
-    spec: JobSpec
-    options: TaskOptions
 
 
 class OperatorRun(TaskRun):
@@ -83,14 +88,13 @@ class OperatorRun(TaskRun):
         self._given = given
 
     @cached_property
-    def _parameters(self) -> Parameters:
+    def _parameters(self) -> ParsedTask:
         folder = Path(self.operator.dag.fileloc).parent
-        spec, options = parse_task(self._kind, self._given(self.context), folder, defaults(), code_reader())
-        return Parameters(spec, options)
+        return parse_task(self._kind, self._given(self.context), folder, defaults(), code_reader())
 
     @property
     def _secret_sources(self) -> tuple[str, ...]:
-        return (*secret_sources(self.operator), *self._parameters.spec.from_airflow)
+        return (*secret_sources(self.operator), *self._parameters.from_airflow)
 
     def redaction(self) -> Redact:
         """A task that resumes, or finds an earlier success, has not read the secrets of ``env_vars``."""
@@ -132,11 +136,10 @@ class OperatorRun(TaskRun):
             return self._run()
 
     def _claim_job(self) -> Identity:
-        spec, options = self._parameters
-        identity = Identity.claim(self.context, self._identity, spec, options, self._secret_sources)
+        identity = Identity.claim(self.context, self._identity, self._parameters, self._secret_sources)
         self._identity = identity
         if identity.abandoned:
-            self._stop_abandoned(identity, spec, options)
+            self._stop_abandoned(identity)
         return identity
 
     def _show_earlier_tries(self) -> None:
@@ -175,10 +178,11 @@ class OperatorRun(TaskRun):
             outcome = read_event(event)
             if outcome.will_restart:
                 self.show(outcome)
-                self.log.warning("%s", outcome.error())
+                if outcome.cause not in (Cause.PAUSE, Cause.CAPACITY):
+                    self.log.warning("%s", outcome.error())
                 if self._identity:
                     self._identity = self._identity.for_restart(
-                        self.context, *self._parameters, self._secret_sources
+                        self.context, self._parameters, self._secret_sources
                     )
                 return self._run(after=outcome)
             return self._conclude(outcome)
@@ -194,6 +198,9 @@ class OperatorRun(TaskRun):
         except airflow_errors.TaskDeferred:
             raise
         except BaseException as error:
+            if self._identity and not self._identity.whereabouts.may_exist:
+                # The job is between two alternatives, or is a local one, which has ended with its back end.
+                self._job_may_be_live = False
             if self._job_may_be_live and self._identity and self._must_stop(error):
                 self._stop_for_good(self._identity)
             self._show_end(error)
@@ -234,10 +241,11 @@ class OperatorRun(TaskRun):
         """Whether the try after a clear would have something to stop."""
         leaves_pods = self._job_may_be_live or self._pods_may_remain or bool(identity.abandoned)
         try:
-            spec, options = self._parameters
+            task = self._parameters
         except InvalidJobError:
             return leaves_pods
-        return options.delete_on_kill and (leaves_pods or spec.clean_pod_policy == "None")
+        keeps_pods = any(each.spec.clean_pod_policy == "None" for each in task.alternatives)
+        return task.options.delete_on_kill and (leaves_pods or keeps_pods)
 
     def _must_stop(self, error: BaseException) -> bool:
         if isinstance(error, (*_TIMEOUTS, InvalidJobError)):
@@ -272,53 +280,58 @@ class OperatorRun(TaskRun):
             return False
         return True
 
-    def _stop_abandoned(self, identity: Identity, spec: JobSpec, options: TaskOptions) -> None:
+    def _stop_abandoned(self, identity: Identity) -> None:
+        task = self._parameters
         not_stopped = []
         # Local jobs are never left behind, and with delete_on_kill=False the others are meant to be.
-        if options.delete_on_kill and not spec.is_local:
-            stop = partial(stop_replaced, spec=spec, info=partial(self.log.info, "%s"))
+        if task.options.delete_on_kill and not task.spec.is_local:
+            stop = partial(stop_replaced, spec=task.spec, info=partial(self.log.info, "%s"))
             for place in identity.abandoned:
                 if not self._stop(place, stop, self.on_cluster):
                     not_stopped.append(place)
         self._identity = identity.saved(self.context, abandoned=tuple(not_stopped[-_MAX_ABANDONED:]))
+        is_in_doubt = any(place.is_that_of(each) for place in not_stopped for each in task.alternatives)
+        if is_in_doubt and len(task.alternatives) > 1:
+            raise ClusterError(
+                "This task's earlier job may still run in the cluster of one of its alternatives, so no "
+                "other was started. If that cluster is gone for good, remove it from the task."
+            )
 
-    def _attempt(self, *, is_restart: bool) -> Attempt:
+    @property
+    def _claimed(self) -> Identity:
         if self._identity is None:
             raise TrainingJobError("Airflow no longer has the id of this task's job.")
-        attempt = Attempt(
-            job_id=self._identity.place.job_id,
+        return self._identity
+
+    def _attempt(self) -> Attempt:
+        return Attempt(
+            job_id=self._claimed.place.job_id,
             supervised=self._parameters.options.wait,
-            stops_with_task=self._identity.stops_with_task,
+            stops_with_task=self._claimed.stops_with_task,
             task=self.key,
             context=context_variables(self.context),
-            from_airflow={source: read_masked(source) for source in self._parameters.spec.from_airflow},
+            from_airflow={source: read_masked(source) for source in self._parameters.from_airflow},
             is_secret=is_secret,
             local_volumes=local_volumes(),
         )
-        if self._parameters.spec.checkpoints is None:
-            return attempt
-        choice = self._checkpoint_folders().choose(attempt.job_id, is_restart=is_restart)
-        return attempt.model_copy(update={"checkpoints": choice.folder, "previous": choice.previous})
 
-    def _checkpoint_folders(self) -> CheckpointFolders:
-        spec, options = self._parameters
+    def _choose_folders(self, alternative: Alternative, is_restart: bool) -> Choice:
+        spec = alternative.spec
         site = Site(is_local=True)
         if not spec.is_local:
-            namespace = spec.namespace or self._config(options.kubernetes_conn_id).namespace
-            site = Site(
-                kubernetes_conn_id=options.kubernetes_conn_id or DEFAULT_CONNECTION, namespace=namespace
-            )
-        return CheckpointFolders(self.context, spec, site, partial(self.log.info, "%s"))
+            conn_id = alternative.kubernetes_conn_id
+            namespace = spec.namespace or self._config(conn_id).namespace
+            site = Site(kubernetes_conn_id=conn_id or DEFAULT_CONNECTION, namespace=namespace)
+        specs = [each.spec for each in self._parameters.alternatives]
+        folders = CheckpointFolders(self.context, spec, specs, site, partial(self.log.info, "%s"))
+        return folders.choose(self._claimed.place.job_id, is_restart=is_restart)
 
-    def _started(self, ref: JobRef, plan: JobPlan) -> None:
-        text = xcom.manifest_text(plan)
-        for record in ("::group::Manifests", text, "::endgroup::"):
-            self.log.info("%s", record)
-        self.loop.call_on_main_thread(lambda: self._show_manifest(text))
+    def _save_whereabouts(self, whereabouts: Whereabouts) -> None:
+        self._identity = self._claimed.moved(self.context, self._parameters, whereabouts)
 
-    def _show_manifest(self, text: str) -> None:
+    def _show_manifest(self, alternative: Alternative, text: str) -> None:
         with self.updating_page():
-            self.push_for_page(xcom.MANIFEST, manifest_value(text, self._parameters.spec, self.arguments()))
+            self.push_for_page(xcom.MANIFEST, manifest_value(text, alternative.spec, self.arguments()))
 
     def finish(self, outcome: Outcome) -> Outcome:
         send_metrics(self.key, outcome)
@@ -329,8 +342,12 @@ class OperatorRun(TaskRun):
 
     def _run(self, after: Outcome | None = None) -> Status:
         """Start or restart the job, and then wait for it, defer, or leave it."""
-        is_local = self._parameters.spec.is_local
-        status = self._run_locally(after) if is_local else self._run_in_cluster(after)
+        options = self._parameters.options
+        # Only a task that has deferred gets here for a restart, so it defers again.
+        defers = options.wait and (options.deferrable or after is not None)
+        status = self._run_job(after, wait=options.wait and not defers)
+        if defers and not isinstance(status, Outcome):
+            self._defer(status.job)
         self._job_may_be_live = False
         if isinstance(status, Outcome):
             return self.finish(status)
@@ -341,51 +358,43 @@ class OperatorRun(TaskRun):
             note_success(self.context, status.checkpoints)
         return status
 
-    def _run_locally(self, after: Outcome | None) -> Status:
-        """A local job ends with the task's process, so the task cannot defer and leaves nothing to stop."""
-        run_job = self._job_runner(after, wait=self._parameters.options.wait)
-        self._job_may_be_live = False
-        return self.loop.run(with_local_backend(run_job), knows_deadline=True)
+    def _run_job(self, after: Outcome | None, *, wait: bool) -> Status:
+        alternatives = self._parameters.alternatives
+        in_clusters = [each for each in alternatives if not each.spec.is_local]
+        backends = Backends(
+            {each.kubernetes_conn_id: self._config(each.kubernetes_conn_id) for each in in_clusters}
+        )
+        owner = TaskOwner(
+            loop=self.loop,
+            info=partial(self.log.info, "%s"),
+            backends=backends,
+            had_job=self._job_may_be_live,
+            save_whereabouts=self._save_whereabouts,
+            choose_folders=self._choose_folders,
+            show_manifest=self._show_manifest,
+            note_end=self._note_end,
+        )
+        reporter = self.reporter(get_logs=self._parameters.options.get_logs)
+        moves = Moves(alternatives, self._claimed.whereabouts, self._attempt(), owner, reporter)
+        deadline = self._deadline
 
-    def _run_in_cluster(self, after: Outcome | None) -> Status:
-        spec, options = self._parameters
-        is_restart = after is not None
-        # Only a task that has deferred gets here for a restart, so it defers again.
-        defers = options.wait and (options.deferrable or is_restart)
-        waits = options.wait and not defers
-        run_job = self._job_runner(after, wait=waits)
+        async def work() -> Status:
+            async with backends:
+                if after is None:
+                    await Orphans(self.key, self.loop, self.log).stop_all(backends, in_clusters)
+                return await moves.run(after=after, wait=wait, deadline=deadline)
 
-        async def work(backend: Cluster) -> Status:
-            if not is_restart:
-                await Orphans(self.key, self.loop, self.log).stop_all(backend, spec.namespace)
-            return await run_job(backend)
-
-        job_may_exist = self._job_may_be_live
         self._job_may_be_live = True
-        status = self.on_cluster(
-            options.kubernetes_conn_id, work, retry_outages=job_may_exist, knows_deadline=waits
-        )
-        if defers:
-            self._defer(status.job)
-        return status
+        return self.loop.run(work(), knows_deadline=wait or alternatives[-1].spec.is_local)
 
-    def _job_runner(self, after: Outcome | None, *, wait: bool) -> Callable[[Backend], Awaitable[Status]]:
-        """`run` with all of its arguments but the back end. They ask Airflow, so they are made here."""
-        return partial(
-            run,
-            spec=self._parameters.spec,
-            attempt=self._attempt(is_restart=after is not None),
-            reporter=self.reporter(get_logs=self._parameters.options.get_logs),
-            after=after,
-            wait=wait,
-            deadline=self._deadline,
-            started=self._started,
-            ended=self._ended,
-        )
+    def _note_end(self, outcome: Outcome) -> None:
+        self._save_success(outcome)
+        self.show(before_clean_up(outcome))
 
-    def _ended(self, outcome: Outcome) -> None:
-        self.loop.call_on_main_thread(lambda: self._save_success(outcome))
-        self.loop.call_on_main_thread(lambda: self.show(before_clean_up(outcome)))
+    @property
+    def _conn_id(self) -> str | None:
+        """That of the cluster which has the job."""
+        return (self._identity.place if self._identity else self._parameters.options).kubernetes_conn_id
 
     def _save_success(self, outcome: Outcome) -> None:
         if outcome.state is State.SUCCEEDED and self._identity and self._identity.success is None:
@@ -396,10 +405,9 @@ class OperatorRun(TaskRun):
         """Clean up after an outcome that another process saw."""
         self._save_success(outcome)
         if not outcome.job.is_local:
-            place = self._identity.place if self._identity else self._parameters.options
             try:
                 outcome = self.on_cluster(
-                    place.kubernetes_conn_id, partial(finalize, outcome=outcome), retry_outages=True
+                    self._conn_id, partial(finalize, outcome=outcome), retry_outages=True
                 )
             except ClusterError as error:
                 self.log.warning("Pods of job %s may remain. %s", outcome.job.name, error)
@@ -417,7 +425,7 @@ class OperatorRun(TaskRun):
             timeout = timedelta(seconds=seconds_left + _TRIGGER_MARGIN)
         trigger = TrainingJobTrigger(
             job=ref.model_dump_json(),
-            kubernetes_conn_id=options.kubernetes_conn_id,
+            kubernetes_conn_id=self._conn_id,
             get_logs=options.get_logs,
             delete_on_kill=options.delete_on_kill,
             deadline=deadline,

@@ -6,6 +6,7 @@ had neither ``wait=False`` nor ``delete_on_kill=False``. In any doubt the job is
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,10 +18,12 @@ from airflow_mpi_provider._airflow.compat.task_state import ended_for_good
 from airflow_mpi_provider._airflow.tasks.identity import Identity
 from airflow_mpi_provider._airflow.tasks.loop_thread import LoopThread
 from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.job.spec.alternatives import Alternative
 from airflow_mpi_provider.job.stored.status import JobRef
 from airflow_mpi_provider.job.stored.tracking import TaskKey
 from airflow_mpi_provider.runner import unattended
 from airflow_mpi_provider.runner.backend import Cluster
+from airflow_mpi_provider.runner.connect import Backends
 
 if TYPE_CHECKING:
     from airflow.sdk.types import Logger
@@ -36,11 +39,15 @@ class Orphans:
         self._loop = loop
         self._log = log
 
-    async def stop_all(self, backend: Cluster, namespace: str | None) -> None:
-        """Stop the orphans in this namespace. This never raises, and takes a bounded time."""
+    async def stop_all(self, backends: Backends, alternatives: Sequence[Alternative]) -> None:
+        """Stop the orphans in these alternatives' namespaces. This never raises, and takes a bounded time."""
+        by_place = {(each.kubernetes_conn_id, each.spec.namespace): each for each in alternatives}
+        await asyncio.gather(*(self._search(backends, each) for each in by_place.values()))
+
+    async def _search(self, backends: Backends, alternative: Alternative) -> None:
         try:
             async with _python.timeout(_SEARCH_SECONDS):
-                await self._stop_all(backend, namespace)
+                await self._stop_all(await backends.cluster(alternative), alternative.spec.namespace)
         except Exception as error:
             reason = "It took too long." if isinstance(error, asyncio.TimeoutError) else str(error)
             self._log.warning("Could not check for jobs that this task's other runs have left. %s", reason)

@@ -65,6 +65,7 @@ from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Fo
 
 BackendChoice = Literal["auto", "kubeflow", "native", "local"]
 DEFAULT_START_LIMIT = 1800
+_DEFAULT_CAPACITY_LIMIT = 600
 
 
 def _positive(seconds: float | None) -> float | None:
@@ -151,6 +152,7 @@ _MetricLimits = Annotated[dict[_MetricName, MetricLimit], Field(max_length=100),
 
 class TimeLimits(Value):
     queued: _Limit = None
+    capacity: _Limit = _DEFAULT_CAPACITY_LIMIT
     start: _Limit = DEFAULT_START_LIMIT
     run: _Limit = None
     stall: _Limit = None
@@ -406,6 +408,9 @@ class JobSpec(Value):
             progress_pattern=self.progress_pattern,
             checkpoints=self.checkpoints_folder(attempt),
             stored_code=self.stored_code,
+            alternative=attempt.alternative,
+            can_move=attempt.can_move,
+            moves=attempt.moves,
         )
 
     def _group(self, role: str, *, computes: bool, mounts: bool = True) -> Group:
@@ -523,3 +528,7 @@ class TaskOptions(Value):
     wait: bool = True
     get_logs: bool = True
     delete_on_kill: bool = True
+    alternatives: Annotated[
+        tuple[Annotated[dict[str, Any], ParsedLiteral], ...], as_list, Field(max_length=20)
+    ] = ()
+    """As they were given. `Alternative` has each of them merged and checked."""

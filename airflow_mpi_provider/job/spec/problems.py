@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from airflow_mpi_provider.exceptions import InvalidJobError
+from airflow_mpi_provider import exceptions
 from airflow_mpi_provider.job.spec.values import parse_literal
 
 _MOST_PROBLEMS = 50
@@ -39,7 +39,23 @@ def _path(location: tuple[str | int, ...], params: Any) -> str:
     return path.removeprefix(".")
 
 
+class InvalidJobError(exceptions.InvalidJobError):
+    """The form of the error that still has each problem."""
+
+    problems: tuple[Problem, ...] = ()
+
+
 def invalid(found: Iterable[Problem]) -> InvalidJobError:
-    lines = list(dict.fromkeys(f"  {problem.path:.200}: {problem.text}" for problem in found))
+    problems = tuple(found)
+    lines = list(dict.fromkeys(f"  {problem.path:.200}: {problem.text}" for problem in problems))
     heading = "The job is not valid, so nothing was created:"
-    return InvalidJobError("\n".join((heading, *lines[:_MOST_PROBLEMS])))
+    error = InvalidJobError("\n".join((heading, *lines[:_MOST_PROBLEMS])))
+    error.problems = problems
+    return error
+
+
+def below(path: str, error: exceptions.InvalidJobError) -> list[Problem]:
+    """The problems of an error about the parameters that stand at this path."""
+    if isinstance(error, InvalidJobError):
+        return [Problem(f"{path}.{problem.path}", problem.text) for problem in error.problems]
+    return [Problem(path, str(error))]

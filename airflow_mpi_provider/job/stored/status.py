@@ -1,5 +1,6 @@
 """What is kept of a job while it runs and after it ends: in annotations, trigger events and XCom."""
 
+from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ class State(StrEnum):
     QUEUED = "Queued"
     STARTING = "Starting"
     RUNNING = "Running"
+    PAUSED = "Paused"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
     DISRUPTED = "Disrupted"
@@ -40,6 +42,10 @@ class Cause(StrEnum):
     DISRUPTION = "disruption"
     SUSPENSION = "suspension"
     """A suspension that the job could not resume from. Its restart is not counted."""
+    PAUSE = "pause"
+    """It was paused, and has been resumed. Its restart is not counted."""
+    CAPACITY = "capacity"
+    """Its pods found no room, and the next alternative is tried."""
     QUEUED_TIMEOUT = "queued-timeout"
     START_TIMEOUT = "start-timeout"
     RUN_TIMEOUT = "run-timeout"
@@ -49,6 +55,10 @@ class Cause(StrEnum):
     """A metric was NaN, or outside its ``metric_limits``."""
     DEADLINE = "deadline"
     """The task's ``execution_timeout``."""
+
+
+NOT_FAULTS = (Cause.SUSPENSION, Cause.PAUSE, Cause.CAPACITY)
+"""These end an attempt without using a restart, and can do so before its ranks have started."""
 
 
 class JobRef(Stored):
@@ -76,6 +86,7 @@ class Step(Stored):
     restart: int = 0
     workers: int | None = None
     """How many the ranks ran on, in a job with ``min_workers``."""
+    alternative: int = 0
 
 
 class PodSummary(Stored):
@@ -153,8 +164,14 @@ class Status(Stored):
     """The part of ``run_seconds`` that went to stalls and to restarts in place."""
     lost_seconds: float = 0
     """That, and the time between attempts."""
+    paused_seconds: float = 0
+    """For how long the job has been paused since its first start."""
     goodput: float | None = None
-    """The share of the time since the first start that was not lost."""
+    """The share of the other time since then that was not lost."""
+    alternative: int = 0
+    """Which of the task's ``alternatives`` this is, from 1. The task's own parameters are 0."""
+    moves: tuple[str, ...] = ()
+    """For each earlier alternative, a sentence on why the job is not there."""
     avoid_nodes: tuple[str, ...] = ()
     """The nodes that the job is kept off, since they have failed it."""
     lost_nodes: tuple[str, ...] | None = None
@@ -185,7 +202,19 @@ class Status(Stored):
     def submitted(cls, job: JobRef, record: Record | None = None) -> "Status":
         if record is None:
             return cls(job=job, state=State.STARTING)
-        return cls(job=job, state=State.STARTING, job_id=record.job_id, checkpoints=record.checkpoints)
+        return cls(
+            job=job,
+            state=State.STARTING,
+            job_id=record.job_id,
+            checkpoints=record.checkpoints,
+            alternative=record.alternative,
+            moves=record.moves,
+        )
+
+    @property
+    def moves_on(self) -> bool:
+        """Whether the next attempt is that of another alternative."""
+        return self.cause is Cause.CAPACITY
 
     @property
     def nodes_not_to_wait_for(self) -> tuple[str, ...]:
@@ -205,6 +234,7 @@ class Status(Stored):
             "state": self.state.value,
             "restarts": self.restarts,
             "workers": self.workers,
+            "alternative": self.alternative,
             "started_at": _iso(self.started_at),
             "finished_at": _iso(self.finished_at),
             "result": self.result,
@@ -276,6 +306,8 @@ class Progress(Stored):
     """How far ``status.history`` covers the logs in which an earlier reader got further than this one."""
     banked_idle_seconds: float = 0
     """``idle_seconds`` of the earlier attempts."""
+    banked_paused_seconds: float = 0
+    """``paused_seconds`` of the earlier attempts."""
     lead_usage: Usage | None = None
     """The part of ``status.usage`` that the current lead has counted, if it has counted any."""
     banked_usage: Usage | None = None
@@ -283,11 +315,36 @@ class Progress(Stored):
     agent: AgentState | None = None
 
 
+class Pause(Stored):
+    """Kept on a job from ``airflow-mpi pause`` on. It also holds what only the job's pods have shown."""
+
+    version: Literal[1] = 1
+    at: float
+    resumed_at: float | None = None
+    running_since: float | None = None
+    gpus: int = 0
+    agent: AgentState | None = None
+
+
+class Whereabouts(Stored):
+    """Which of a task's alternatives has its job. It is stored before anything is created there."""
+
+    alternative: int = 0
+    may_exist: bool = True
+    """If not, nothing of the job can be running there or anywhere else."""
+    move: Outcome | None = None
+    """The attempt that has ended for lack of capacity, until the next one exists."""
+    moves: tuple[str, ...] = ()
+    """As in `Status`."""
+
+
 _ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {
     Cause.REJECTED: exceptions.InvalidJobError,
     Cause.CLUSTER: exceptions.ClusterError,
     Cause.DISRUPTION: exceptions.JobDisruptedError,
     Cause.SUSPENSION: exceptions.JobDisruptedError,
+    Cause.PAUSE: exceptions.JobDisruptedError,
+    Cause.CAPACITY: exceptions.JobDisruptedError,
     Cause.QUEUED_TIMEOUT: exceptions.JobTimeoutError,
     Cause.START_TIMEOUT: exceptions.JobTimeoutError,
     Cause.RUN_TIMEOUT: exceptions.JobTimeoutError,
@@ -295,6 +352,11 @@ _ERRORS: dict[Cause | None, type[exceptions.TrainingJobError]] = {
     Cause.IDLE_TIMEOUT: exceptions.JobTimeoutError,
     Cause.DEADLINE: exceptions.JobTimeoutError,
 }
+
+
+def stored_agent_state(agent: AgentState | None) -> AgentState | None:
+    """The status has the result and the metrics, and a job with a verdict is about to have an outcome."""
+    return replace(agent, result=None, metrics={}, verdict=None) if agent else None
 
 
 def _usage_summary(usage: Usage | None) -> dict[str, float | None]:

@@ -42,6 +42,7 @@ INCOMPLETE = "airflow-mpi/incomplete"  # present until all of the job's objects 
 OWNS_NO_DATA = "airflow-mpi/owns-no-data"  # absent on jobs of the first release, which may own a claim
 PROGRESS = "airflow-mpi/progress"
 OUTCOME = "airflow-mpi/outcome"
+PAUSE = "airflow-mpi/pause"
 POSITIONS = "airflow-mpi/positions"  # how far the logs of this and of other jobs have been shown
 # Annotations on pods.
 MAIN_CONTAINER = "kubectl.kubernetes.io/default-container"
@@ -192,6 +193,12 @@ class Attempt(Stored):
     stops_with_task: bool = False
     """The job must not run on once its task has ended."""
     avoid_nodes: tuple[str, ...] = ()
+    alternative: int = 0
+    """Which of the task's ``alternatives`` this is, from 1. The task's own parameters are 0."""
+    can_move: bool = False
+    """Another alternative follows it."""
+    moves: tuple[str, ...] = ()
+    """For each earlier alternative, a sentence on why the job is not there."""
     task: TaskKey | None = None
     context: dict[str, str] = {}
     """The ``AIRFLOW_CTX_*`` variables."""
@@ -238,6 +245,8 @@ class Limits(Stored):
     """Time limits in seconds; None is no limit."""
 
     queued: float | None = None
+    capacity: float | None = None
+    """It applies only to a job that can move to another alternative."""
     start: float | None = None
     run: float | None = None
     stall: float | None = None
@@ -337,6 +346,12 @@ class Record(Stored):
     checkpoints: Folder | None = None
     stored_code: str | None = None
     """The URL of large code in its store. It names a connection, and holds no secret."""
+    alternative: int = 0
+    can_move: bool = False
+    moves: tuple[str, ...] = ()
+    """These three are those of its `Attempt`."""
+    quota_needs: dict[str, float] = {}
+    """The least that a job which can move takes of a ResourceQuota, by the quota's names."""
 
     @property
     def needed_pods(self) -> int:

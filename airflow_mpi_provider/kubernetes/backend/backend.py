@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import TypeVar
 
 from airflow_mpi_provider import _python
-from airflow_mpi_provider.exceptions import ClusterError
+from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.job.backend_values import JobPlan, Log, LogGoneError, LogQuery, UnknownJob
 from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.job.stored.status import Cursor, JobRef, Outcome, Progress
+from airflow_mpi_provider.job.stored.status import Cursor, JobRef, Outcome, Pause, Progress
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.kubernetes.backend import (
     blockers,
@@ -23,7 +23,7 @@ from airflow_mpi_provider.kubernetes.backend import (
 )
 from airflow_mpi_provider.kubernetes.backend.positions import noted
 from airflow_mpi_provider.kubernetes.backend.select_controller import JobDiscovery, root_resource
-from airflow_mpi_provider.kubernetes.backend.submit import submit
+from airflow_mpi_provider.kubernetes.backend.submit import submit, try_out
 from airflow_mpi_provider.kubernetes.backend.successor import create_successor
 from airflow_mpi_provider.kubernetes.client.credentials import ClusterConfig
 from airflow_mpi_provider.kubernetes.client.errors import ApiError
@@ -84,6 +84,10 @@ class KubernetesBackend:
         for note in plan.notes:
             info(note)
         return plan
+
+    async def try_out(self, plan: JobPlan) -> None:
+        assert isinstance(plan, Plan), "only this back end's own plans can run here"
+        await try_out(self.client, self.discovery, plan)
 
     async def create(self, plan: JobPlan) -> JobRef:
         assert isinstance(plan, Plan), "only this back end's own plans can run here"
@@ -282,6 +286,27 @@ class KubernetesBackend:
             return False
         await self._patch(ref, suspend)
         return True
+
+    async def set_pause(self, snapshot: Snapshot, pause: Pause) -> None:
+        ref = snapshot.ref
+        controller = snapshot.controller
+        if not (controller.root_is_lead_job or controller.suspend_patch):
+            raise InvalidJobError(
+                f"Job {ref.name} cannot be paused, since {controller.kind} has no way to suspend it. "
+                'Use backend="native".'
+            )
+        if snapshot.pause is None and snapshot.root and snapshot.root.queue:
+            await quota.check_may_deactivate(self.discovery, ref)
+        await self._patch(ref, {"metadata": {"annotations": {tracking.PAUSE: pause.model_dump_json()}}})
+
+    async def take_back(self, snapshot: Snapshot) -> None:
+        suspend = snapshot.controller.suspend_patch
+        if snapshot.root and snapshot.root.queue:
+            await quota.deactivate(self.client, self.discovery, snapshot.ref)
+        elif suspend:
+            await self._patch(snapshot.ref, suspend)
+        else:
+            await self._halt_in_place(snapshot)
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         namespace = snapshot.ref.namespace

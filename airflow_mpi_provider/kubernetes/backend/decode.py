@@ -13,7 +13,7 @@ from airflow_mpi_provider.agent.output import patterns
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.backend_values import UnknownJob
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.job.stored.status import JobRef, Outcome, Progress
+from airflow_mpi_provider.job.stored.status import JobRef, Outcome, Pause, Progress
 from airflow_mpi_provider.kubernetes.backend.select_controller import root_resource
 from airflow_mpi_provider.kubernetes.client.resources import Json
 from airflow_mpi_provider.kubernetes.controllers import CONTROLLERS, api_kinds, custom_controllers
@@ -116,6 +116,7 @@ def job(raw: Json) -> JobObject:
     annotations = metadata.get("annotations", {}) if is_root(raw) else {}
     created_at = _moment(metadata["creationTimestamp"])
     record = annotations.get(tracking.RECORD)
+    pause = annotations.get(tracking.PAUSE)
     workers = metadata.get("annotations", {}).get(tracking.WORKERS, "")
     conditions = _conditions(status, created_at)
     started_at = None if conditions else _time(status.get("startTime"))
@@ -133,6 +134,7 @@ def job(raw: Json) -> JobObject:
         deleting="deletionTimestamp" in metadata,
         queue=metadata.get("labels", {}).get(QUEUE, ""),
         restarts_containers=pod_spec.get("restartPolicy") == "OnFailure",
+        pause=Pause.model_validate_json(pause) if pause else None,
         progress=annotations.get(tracking.PROGRESS),
         positions=annotations.get(tracking.POSITIONS),
         outcome=annotations.get(tracking.OUTCOME),
@@ -371,5 +373,7 @@ def event_owner(raw: Json) -> str | None:
     subject = raw["involvedObject"]
     name: str = subject.get("name", "")
     if ours := tracking.NAME_PATTERN.match(name):
-        return ours.group()
+        # Kueue names the Workload of a whole object KIND-NAME-HASH, and that of a pod group as the group.
+        has_kind_in_name = subject.get("kind") == "Workload" and ours.group() != name
+        return ours.group().partition("-")[2] if has_kind_in_name else ours.group()
     return name if subject.get("kind") in api_kinds() else None

@@ -18,8 +18,28 @@ from airflow_mpi_provider.kubernetes.controllers import CONTROLLERS
 from airflow_mpi_provider.kubernetes.render.plan import Manifest, Plan
 from airflow_mpi_provider.kubernetes.render.scheduling import QUEUE
 
+_INVALID = (400, 413, 422)
 _TRIES = 20
 """How often we try an object that the garbage collector or another run is changing. That takes a minute."""
+_MOST_JOBS_TRIED = 4
+"""A manifest has a Job for each pod, and they are alike."""
+
+
+async def try_out(client: Client, discovery: Discovery, plan: Plan) -> None:
+    """Have the API server admit the objects that hold the pods' templates, without storing them."""
+    jobs = [manifest for manifest in plan.children if manifest["kind"] == "Job"]
+    for manifest in (plan.root, *jobs[:_MOST_JOBS_TRIED]):
+        resource = await discovery.resource_of(manifest)
+        namespace = manifest["metadata"]["namespace"]
+        options = {"dryRun": "All", "fieldValidation": "Strict"}
+        try:
+            await client.call("POST", resource, namespace, params=options, body=manifest)
+        except ApiError as error:
+            # A policy of this cluster says nothing about another one.
+            if error.status in _INVALID and " denied " not in str(error):
+                raise _invalid(manifest, error) from None
+            if error.status != 409:
+                raise
 
 
 async def submit(client: Client, discovery: Discovery, plan: Plan) -> JobRef:
@@ -126,11 +146,15 @@ async def _create_or_get(client: Client, resource: Resource, manifest: Manifest)
     try:
         return await client.create(resource, manifest)
     except ApiError as error:
-        if error.status in (400, 413, 422):
-            raise InvalidJobError(f"{manifest['kind']} {metadata['name']} is not valid. {error}") from None
+        if error.status in _INVALID:
+            raise _invalid(manifest, error) from None
         if error.status != 409:
             raise
     return await client.get(resource, metadata["namespace"], metadata["name"])
+
+
+def _invalid(manifest: Manifest, error: ApiError) -> InvalidJobError:
+    return InvalidJobError(f"{manifest['kind']} {manifest['metadata']['name']} is not valid. {error}")
 
 
 def _check_ours(found: Json, manifest: Manifest) -> None:

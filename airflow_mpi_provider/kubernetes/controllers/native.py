@@ -1,19 +1,16 @@
 """Kubernetes' own Job controller: one Job for each group of pods, behind a headless Service."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from typing import Any
 
 from airflow_mpi_provider.frameworks import FRAMEWORKS
 from airflow_mpi_provider.job.spec.groups import Group, by_key
 from airflow_mpi_provider.job.spec.job import JobSpec, MpirunSpec, Scheduling
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
-from airflow_mpi_provider.job.spec.quantities import amount
 from airflow_mpi_provider.job.stored import tracking
 from airflow_mpi_provider.kubernetes.controllers import job_policies
 from airflow_mpi_provider.kubernetes.controllers.base import TemplateWrapper
-from airflow_mpi_provider.kubernetes.render import dns, scheduling
+from airflow_mpi_provider.kubernetes.render import dns, scheduling, totals
 from airflow_mpi_provider.kubernetes.render.context import KUEUE_PREFIX, RenderContext
 from airflow_mpi_provider.kubernetes.render.plan import Manifest
 from airflow_mpi_provider.kubernetes.render.pods import Pods
@@ -186,8 +183,8 @@ def _pod_groups(context: RenderContext, all_pods: Sequence[Pods]) -> list[Manife
     if not options or not options.gang:
         return []
     spec: Manifest = {"minMember": context.pod_counts.total()}
-    if requests := _total_requests(all_pods):
-        spec["minResources"] = requests
+    if requests := totals.requests(all_pods):
+        spec["minResources"] = {name: f"{total.normalize():f}" for name, total in requests.items()}
     written = manifest.run_policy.get("schedulingPolicy", {}) if manifest else {}
     spec |= {key: written[key] for key in ("minResources", "scheduleTimeoutSeconds") if key in written}
     if options.gang == "volcano":
@@ -202,13 +199,3 @@ def _pod_groups(context: RenderContext, all_pods: Sequence[Pods]) -> list[Manife
         pods.spec.setdefault("schedulerName", "scheduler-plugins-scheduler")
         pods.labels["scheduling.x-k8s.io/pod-group"] = context.name
     return [context.child("scheduling.x-k8s.io/v1alpha1", "PodGroup", "", spec=spec)]
-
-
-def _total_requests(all_pods: Sequence[Pods]) -> dict[str, str]:
-    totals: defaultdict[str, Decimal] = defaultdict(Decimal)
-    for pods in all_pods:
-        for container in pods.spec["containers"]:
-            resources = container.get("resources", {})
-            for name, quantity in (resources.get("limits", {}) | resources.get("requests", {})).items():
-                totals[name] += pods.group.replicas * amount(str(quantity))
-    return {name: f"{total.normalize():f}" for name, total in totals.items()}

@@ -8,9 +8,9 @@ from datetime import timedelta
 
 from airflow_mpi_provider.agent import events
 from airflow_mpi_provider.agent.events import AgentState
-from airflow_mpi_provider.job.stored.status import Cause, State
+from airflow_mpi_provider.job.stored.status import Cause, Pause, State
 from airflow_mpi_provider.job.stored.tracking import Limits
-from airflow_mpi_provider.kubernetes.states import healing
+from airflow_mpi_provider.kubernetes.states import capacity, healing, pause
 from airflow_mpi_provider.kubernetes.states.nodes import is_marked
 from airflow_mpi_provider.kubernetes.states.pending import pending_verdict, running_since
 from airflow_mpi_provider.kubernetes.states.snapshot import JobObject, Pod, Snapshot, Verdict
@@ -54,6 +54,8 @@ def assess(snapshot: Snapshot, now: float, timers: Timers | None = None) -> Verd
     snapshot = _with_agents_verdict(snapshot)
     current = healing.current(snapshot, now)
     verdict = _end_of_attempt(snapshot, current, now)
+    if snapshot.pause and not pause.outweighs_pause(snapshot, verdict):
+        return _paused_or_timed_out(snapshot, snapshot.pause, now, timers)
     if verdict is None:
         verdict = _pending_or_timed_out(current, now, timers)
     else:
@@ -135,10 +137,22 @@ def _end_of_attempt(snapshot: Snapshot, current: Snapshot, now: float) -> Verdic
     return healing.verdict(snapshot)
 
 
+def _paused_or_timed_out(snapshot: Snapshot, paused: Pause, now: float, timers: Timers | None) -> Verdict:
+    """Of all clocks, only that of the task's ``execution_timeout`` runs."""
+    verdict = pause.paused_verdict(snapshot, paused, now)
+    if verdict.state.terminal or snapshot.root is None:
+        return verdict
+    verdict = apply_limits(verdict, snapshot.root, Limits(), timers or Timers(), now)
+    return replace(verdict, finished_at=now) if verdict.state.terminal else verdict
+
+
 def _pending_or_timed_out(snapshot: Snapshot, now: float, timers: Timers | None) -> Verdict:
     root = snapshot.root
     assert root is not None, "a job without a root object has ended"
     verdict = pending_verdict(snapshot, root, now)
+    can_move = snapshot.record.can_move
+    if can_move and capacity.is_refused_by_cluster(verdict):
+        return capacity.moving_on(verdict.reason, verdict)
     if verdict.state.terminal:
         return verdict
     if timers is None:
@@ -147,7 +161,33 @@ def _pending_or_timed_out(snapshot: Snapshot, now: float, timers: Timers | None)
         # The cluster does not say when a group of pods was admitted.
         timers = replace(timers, starting_since=now)
     timers = replace(timers, silent_since=healing.silent_since(snapshot, timers.silent_since))
-    return apply_limits(verdict, root, snapshot.record.limits, timers, now)
+    limited = apply_limits(verdict, root, snapshot.record.limits, timers, now)
+    since = capacity.waiting_since(snapshot, verdict) if can_move else None
+    if since is None:
+        return limited
+    if verdict.state is State.QUEUED:
+        since = max(since, _queued_since(root, now))
+    elif verdict.state is State.STARTING:
+        since = max(since, _starting_since(root, timers, now))
+    return _moved_or_waiting(snapshot, limited, since, now)
+
+
+def _moved_or_waiting(snapshot: Snapshot, verdict: Verdict, since: float, now: float) -> Verdict:
+    """The verdict on a job that has an alternative, and has waited for a queue or for nodes since then."""
+    if verdict.cause in (Cause.QUEUED_TIMEOUT, Cause.START_TIMEOUT):
+        return capacity.moving_on(verdict.reason, verdict)
+    if verdict.state.terminal:
+        return verdict
+    if reason := capacity.why_never_admitted(snapshot):
+        return capacity.moving_on(reason, verdict)
+    seconds = snapshot.record.limits.capacity
+    if seconds is None:
+        return verdict
+    due = since + seconds
+    if now < due:
+        return replace(verdict, recheck_at=min(due, verdict.recheck_at or due))
+    waited = f"it waited for {timedelta(seconds=round(seconds))} (time_limits.capacity)"
+    return capacity.moving_on(": ".join(filter(None, (waited, verdict.reason))), verdict)
 
 
 def apply_limits(verdict: Verdict, root: JobObject, limits: Limits, timers: Timers, now: float) -> Verdict:
@@ -211,7 +251,7 @@ def _queued_since(root: JobObject, now: float) -> float:
 def _starting_since(root: JobObject, timers: Timers, now: float) -> float:
     if timers.starting_since is not None:
         return timers.starting_since
-    if root.paused and not root.incomplete:
+    if root.is_held and not root.incomplete:
         # The job has just been resumed, and its controller has not recorded that yet.
         return now
     return root.resumed_at or root.created_at

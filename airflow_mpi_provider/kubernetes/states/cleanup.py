@@ -10,16 +10,16 @@ _UNREACHABLE_AFTER = 30.0
 """Seconds past its grace period after which a terminating pod is taken to be on a dead node."""
 _SHORTEST_WAIT = 55.0
 """A pod on a node that is cut off never learns of its deletion. Its agent stops the ranks after 53 s."""
-_NEVER_RAN = (Cause.REJECTED, Cause.CLUSTER, Cause.QUEUED_TIMEOUT, Cause.START_TIMEOUT)
+_STILL_PENDING = (Cause.REJECTED, Cause.CLUSTER, Cause.CAPACITY, Cause.QUEUED_TIMEOUT, Cause.START_TIMEOUT)
 
 
 def must_delete(outcome: Outcome, snapshot: Snapshot) -> bool:
     """Whether the job object itself must go, because a queue or a controller could still start it."""
-    if outcome.cause in _NEVER_RAN:
+    if outcome.cause in _STILL_PENDING:
         return True
     if outcome.cause is not Cause.DEADLINE:
         return False
-    is_suspended = snapshot.root is not None and snapshot.root.paused
+    is_suspended = snapshot.root is not None and snapshot.root.is_held
     return outcome.started_at is None or is_suspended
 
 
@@ -72,7 +72,7 @@ def creates_no_pods(snapshot: Snapshot) -> bool:
     """Whether no controller will make another pod for this job."""
     if snapshot.root is None:
         return True
-    return all(job.finished or job.paused for job in (snapshot.root, *snapshot.children))
+    return all(job.finished or job.is_held for job in (snapshot.root, *snapshot.children))
 
 
 def _exited(pod: Pod) -> bool:

@@ -38,7 +38,7 @@ _UNSEEN_JOB = re.compile(r'Job\.batch "[^"]+" not found')
 
 def pending_verdict(snapshot: Snapshot, root: JobObject, now: float) -> Verdict:
     verdict = _verdict_apart_from_claims(snapshot, root, now)
-    wait = None if verdict.state.terminal or root.paused else first_vain_wait(snapshot)
+    wait = None if verdict.state.terminal or root.is_held else first_vain_wait(snapshot)
     if wait is None:
         return verdict
     if now >= wait.due:
@@ -52,7 +52,7 @@ def _verdict_apart_from_claims(snapshot: Snapshot, root: JobObject, now: float) 
     # Pods that Kueue has ignored start without being admitted, so this check comes before "running".
     if pod_group and (verdict := _cannot_start(snapshot, events)):
         return verdict
-    started_at = None if root.paused else running_since(snapshot)
+    started_at = None if root.is_held else running_since(snapshot)
     if started_at is not None:
         reason = _retrying(snapshot) or _restarting(snapshot, events) or _short_of_workers(snapshot, events)
         return Verdict(State.RUNNING, reason, started_at=started_at)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from airflow_mpi_provider.agent.budget import Budget
 from airflow_mpi_provider.agent.events import AgentState, Tally
-from airflow_mpi_provider.job.stored.status import Cause, JobRef, Outcome, State
+from airflow_mpi_provider.job.stored.status import Cause, JobRef, Outcome, Pause, State
 from airflow_mpi_provider.job.stored.tracking import Record, Roles
 from airflow_mpi_provider.kubernetes.controllers import controller_of
 from airflow_mpi_provider.kubernetes.controllers.base import Controller
@@ -136,6 +136,7 @@ class JobObject:
     completions: int = 1
     workers: int | None = None
     """How many pods it is to have, if it is a Job that renumbers its workers."""
+    pause: Pause | None = None
     positions: str | None = None
     progress: str | None = None
     outcome: str | None = None
@@ -163,7 +164,7 @@ class JobObject:
         return bool(self.succeeded or self.failed)
 
     @property
-    def paused(self) -> bool:
+    def is_held(self) -> bool:
         """Suspended, or resumed so lately that its controller has yet to notice."""
         return self.suspended or self.true_condition("Suspended") is not None
 
@@ -244,6 +245,10 @@ class Snapshot:
         if self.root is None or self.root.record is None:
             return _UNTRACKED
         return self.root.record
+
+    @property
+    def pause(self) -> Pause | None:
+        return self.root.pause if self.root else None
 
     @property
     def tally(self) -> Tally:

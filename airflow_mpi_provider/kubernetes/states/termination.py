@@ -47,7 +47,7 @@ def termination_verdict(snapshot: Snapshot, now: float) -> Verdict | None:
     required = exits.required_pods(snapshot)
     job = _Job(snapshot, now, required, exits.completed_at(snapshot, required))
     root = snapshot.root
-    is_suspended = root is not None and root.paused and not root.failed
+    is_suspended = root is not None and root.is_held and not root.failed
     rules = _RULES_WHILE_SUSPENDED if is_suspended else _RULES
     for rule in rules:
         if verdict := rule(job):
@@ -73,7 +73,7 @@ def _deleted(job: _Job) -> Verdict | None:
 
 
 def _ended_by_suspension(job: _Job) -> Verdict | None:
-    if job.root.paused:
+    if job.root.is_held:
         # The launcher can fail because its workers are being deleted, before it is deleted itself.
         has_lost_pods = any(disruption.deleted_while_running(pod) for pod in job.snapshot.pods)
     else:

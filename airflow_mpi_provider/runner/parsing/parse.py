@@ -1,6 +1,6 @@
 """From rendered parameters to a spec, or to one error that lists everything wrong with them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +8,20 @@ from pydantic import ValidationError
 
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
-from airflow_mpi_provider.job.spec import checks
+from airflow_mpi_provider.job.spec import checks, digest
+from airflow_mpi_provider.job.spec.alternatives import DEFAULT_CONNECTION, Alternative, ParsedTask
 from airflow_mpi_provider.job.spec.client_models import env_mapping, plain
 from airflow_mpi_provider.job.spec.code import CodeReader
 from airflow_mpi_provider.job.spec.job import JobSpec, Scheduling, TaskOptions
 from airflow_mpi_provider.job.spec.parsed_manifest import ParsedManifest
-from airflow_mpi_provider.job.spec.problems import Problem, invalid, located
+from airflow_mpi_provider.job.spec.problems import Problem, below, invalid, located
 from airflow_mpi_provider.job.spec.values import parse_literal
 from airflow_mpi_provider.kubernetes.manifests.manifest_objects import read_manifest
 
 Params = dict[str, Any]
 _MERGED_BY_KEY = ("pod", "env_vars", "mounts", "files", "labels", "annotations", "time_limits", "scheduling")
+_CONNECTION = "kubernetes_conn_id"
+_OF_THE_WHOLE_TASK = {*TaskOptions.model_fields, "kind", "job_defaults"} - {_CONNECTION}
 
 
 def parse_task(
@@ -27,33 +30,78 @@ def parse_task(
     base_dir: Path,
     settings: Mapping[str, Any] | None = None,
     code_reader: CodeReader | None = None,
-) -> tuple[JobSpec, TaskOptions]:
+) -> ParsedTask:
     """Validate all parameters of a task or job file. Its ``job_defaults`` override ``settings``.
 
     :raises InvalidJobError: with every problem.
     """
+    code_reader = code_reader or CodeReader()
     job_params, option_params = _split_task_options(params, settings or {})
     found = []
     try:
         options = TaskOptions.model_validate(option_params)
     except ValidationError as error:
         options = TaskOptions()
-        found = [Problem(str(each["loc"][0]), each["msg"]) for each in error.errors()]
+        found = located(error, option_params)
     try:
         spec = parse_job(kind, job_params, base_dir, code_reader)
     except InvalidJobError as error:
         option_lines = [f"  {problem.path}: {problem.text}" for problem in found]
         raise InvalidJobError("\n".join([str(error), *option_lines])) from None
-    if spec.is_local and not options.wait:
-        found.append(
-            Problem("wait", "a local job ends with the process that runs it, so it must be waited for")
-        )
-    if spec.checkpoints and spec.checkpoints.previous and not options.wait:
-        text = "needs wait=True, since a task that does not wait cannot tell the next run of a success"
-        found.append(Problem("checkpoints.previous", text))
+    if not options.wait:
+        found += _reasons_to_wait(spec, options)
+    own = Alternative(0, spec, options.kubernetes_conn_id)
+    alternatives = [own]
+    for index, given in enumerate(options.alternatives):
+        try:
+            alternatives.append(_alternative(index + 1, given, own, job_params, base_dir, code_reader))
+        except InvalidJobError as error:
+            found += below(f"alternatives[{index}]", error)
     if found:
         raise invalid(found)
-    return spec, options
+    # A local job never waits for capacity, so no alternative after it is ever tried.
+    last = next((each for each in alternatives if each.spec.is_local), alternatives[-1])
+    return ParsedTask(tuple(alternatives[: last.number + 1]), options)
+
+
+def _reasons_to_wait(spec: JobSpec, options: TaskOptions) -> Iterator[Problem]:
+    if spec.is_local:
+        yield Problem("wait", "a local job ends with the process that runs it, so it must be waited for")
+    if spec.checkpoints and spec.checkpoints.previous:
+        text = "needs wait=True, since a task that does not wait cannot tell the next run of a success"
+        yield Problem("checkpoints.previous", text)
+    if options.alternatives:
+        yield Problem("alternatives", "needs wait=True, since only a task that waits can move its job")
+
+
+def _alternative(
+    number: int, given: Params, own: Alternative, job_params: Params, base_dir: Path, code_reader: CodeReader
+) -> Alternative:
+    """:param job_params: the task's own, from which ``own`` was made."""
+    is_function = digest.is_function(own.spec)
+    fixed = _OF_THE_WHOLE_TASK | ({"command", "args"} if is_function else set())
+    found = [Problem(name, "is the same for all alternatives of a task") for name in given if name in fixed]
+    changes = {name: value for name, value in given.items() if name not in fixed}
+    connection = {_CONNECTION: changes.pop(_CONNECTION, own.kubernetes_conn_id)}
+    try:
+        conn_id = TaskOptions.model_validate(connection).kubernetes_conn_id
+    except ValidationError as error:
+        raise invalid([*found, *located(error, connection)]) from None
+    spec = parse_job(own.spec.kind, merge(job_params, changes, own.spec.roles), base_dir, code_reader)
+    if spec.kind != own.spec.kind:
+        found.append(Problem("manifest", f"is of kind {spec.kind}, and the task's job of {own.spec.kind}"))
+    if is_function and not digest.is_function(spec):
+        found.append(Problem("files", "must be a mapping, since the task's function travels in it"))
+    is_same_cluster = (conn_id or DEFAULT_CONNECTION) == (own.kubernetes_conn_id or DEFAULT_CONNECTION)
+    is_elsewhere = not is_same_cluster or spec.namespace != own.spec.namespace
+    if spec.checkpoints and is_elsewhere and "checkpoints" not in given:
+        text = (
+            "is required, since an alternative in another cluster or namespace may not reach the same volume"
+        )
+        found.append(Problem("checkpoints", text))
+    if found:
+        raise invalid(found)
+    return Alternative(number, spec, conn_id)
 
 
 def _split_task_options(params: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Params, Params]:

@@ -350,7 +350,7 @@ def _cluster_failure(ended: _Ended) -> _Finding:
     source = pod if pod and ended.output.get(pod.name) else snapshot.lead
     lines = logged(snapshot, source, ended.output)[0].lines
     known = known_errors.match_known(known_errors.CLUSTER, [verdict.reason])
-    if not known and verdict.started_at is None and verdict.cause not in (Cause.DELETED, Cause.DISRUPTION):
+    if not known and verdict.started_at is None and verdict.cause not in _NOT_ABOUT_THE_START:
         known = known_errors.match_known(known_errors.CLUSTER, _pending_messages(snapshot))
         if not known:
             known = known_errors.match_known(
@@ -365,10 +365,13 @@ def _cluster_failure(ended: _Ended) -> _Finding:
     return _Finding(headline, pod, output=_shown(lines), advice=advice)
 
 
+_NOT_ABOUT_THE_START = (Cause.DELETED, Cause.DISRUPTION, Cause.PAUSE)
 _VERBS: dict[Cause | None, str] = {
     Cause.REJECTED: "cannot run",
     Cause.DISRUPTION: "was disrupted",
     Cause.SUSPENSION: "was disrupted",
+    Cause.PAUSE: "was resumed",
+    Cause.CAPACITY: "found no capacity",
     Cause.QUEUED_TIMEOUT: "timed out",
     Cause.START_TIMEOUT: "timed out",
     **dict.fromkeys(_HANGS, "timed out"),

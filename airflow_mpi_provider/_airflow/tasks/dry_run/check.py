@@ -88,10 +88,10 @@ class DryRun:
             parameters = operator.given_parameters() | {"command": PLACEHOLDER}
         validated = self._validator.validate(operator.kind, parameters, may_have_more=may_have_more)
         mistakes += validated.mistakes
-        if operator.must_wait and validated.options and not validated.options.wait:
+        if operator.must_wait and validated.task and not validated.task.options.wait:
             mistakes.append("wait: the task returns the function's value, so it cannot have wait=False")
         job = CheckedJob(expansion.index, mistakes, templates.unknown)
-        if mistakes or validated.spec is None:
+        if mistakes or validated.task is None:
             return job
         key = TaskKey(
             dag_id=operator.dag_id,
@@ -100,7 +100,14 @@ class DryRun:
             map_index=expansion.index or 0,
         )
         attempt = Attempt(job_id=_JOB_ID, task=key, is_secret=self._is_secret)
-        return _rendered(job, validated.spec, attempt, is_guess=validated.has_guessed_layout)
+        own, *others = [
+            _rendered(job, each.spec, attempt, is_guess=validated.has_guessed_layout)
+            for each in validated.task.alternatives
+        ]
+        of_others = [
+            f"alternatives[{n}]: {text}" for n, other in enumerate(others) for text in other.mistakes
+        ]
+        return replace(own, mistakes=[*own.mistakes, *of_others])
 
     def _own_param_mistakes(self, params: RunParams) -> list[str]:
         of_dag = self._dag_params.refused

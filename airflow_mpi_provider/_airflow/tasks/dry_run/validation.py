@@ -16,8 +16,8 @@ from airflow_mpi_provider._airflow.tasks.dry_run.stand_ins import (
 )
 from airflow_mpi_provider.exceptions import InvalidJobError
 from airflow_mpi_provider.frameworks import FRAMEWORKS
+from airflow_mpi_provider.job.spec.alternatives import ParsedTask
 from airflow_mpi_provider.job.spec.documents import parse_documents
-from airflow_mpi_provider.job.spec.job import JobSpec, TaskOptions
 from airflow_mpi_provider.job.spec.problems import invalid
 from airflow_mpi_provider.job.spec.values import parse_literal
 from airflow_mpi_provider.runner.parsing.parse import parse_task
@@ -33,9 +33,8 @@ _NEED_THE_MANIFEST = ("manifest", "launcher", "master", "backoff_limit")
 @dataclass(frozen=True)
 class Validated:
     mistakes: Sequence[str] = ()
-    spec: JobSpec | None = None
+    task: ParsedTask | None = None
     """None if there are mistakes, or if no stand-ins make a valid job."""
-    options: TaskOptions | None = None
     has_guessed_layout: bool = False
     """The job's pods or their back end are a guess, so a back end's refusal of them proves nothing."""
 
@@ -78,8 +77,16 @@ class Validator:
         parsed = self._parse(kind, stand_ins.filled())
         while stand_ins.try_next(parsed.mistakes):
             parsed = self._parse(kind, stand_ins.filled())
-        if parsed.spec and not stand_ins.mistakes:
-            layout = {*parsed.spec.sizes, "scheduling", "backend", "manifest", "job_defaults"}
+        if parsed.task and not stand_ins.mistakes:
+            layout = {
+                *parsed.task.spec.sizes,
+                "min_workers",
+                "scheduling",
+                "backend",
+                "manifest",
+                "job_defaults",
+                "alternatives",
+            }
             return replace(parsed, has_guessed_layout=may_have_more or bool(layout & stand_ins.guessed))
         mistakes = [line for line in parsed.mistakes if not stand_ins.explains(line)]
         if stand_ins.guessed or may_have_more:
@@ -100,10 +107,10 @@ class Validator:
 
     def _parse(self, kind: str | None, parameters: Parameters) -> Validated:
         try:
-            spec, options = parse_task(kind, parameters, self._folder, self._settings, self._code_reader)
+            task = parse_task(kind, parameters, self._folder, self._settings, self._code_reader)
         except InvalidJobError as error:
             return Validated(mistakes_in(error))
-        return Validated((), spec, options)
+        return Validated((), task)
 
 
 def _over(lowest: Parameters, parameters: Parameters) -> Parameters:

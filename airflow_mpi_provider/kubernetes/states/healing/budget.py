@@ -1,7 +1,7 @@
 """Whether a new attempt uses one of the job's restarts."""
 
 from airflow_mpi_provider.agent import events as agent_events
-from airflow_mpi_provider.job.stored.status import Cause, FailureReport, State
+from airflow_mpi_provider.job.stored.status import NOT_FAULTS, Cause, FailureReport, State
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot, Verdict
 
 _REPORT_DELAY = 10.0
@@ -9,12 +9,14 @@ _REPORT_DELAY = 10.0
 
 
 def is_counted(snapshot: Snapshot, verdict: Verdict, report: FailureReport | None) -> bool:
-    if verdict.cause is Cause.SUSPENSION:
+    if verdict.cause in (Cause.SUSPENSION, Cause.PAUSE):
         return False
     agent = snapshot.agent
     if agent and agent.open_fault and agent.restarts == snapshot.restarts:
         # The ranks have not run since the lead judged that fault.
         return agent.open_fault.is_counted
+    if verdict.cause in NOT_FAULTS:
+        return False
     cause = agent_events.EXIT
     if verdict.cause is Cause.DISRUPTION:
         cause = agent_events.DISRUPTION
