@@ -20,6 +20,11 @@ class _Importer(zipimport.zipimporter):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] in ("lead", "worker"):
+        import signal
+
+        # As a container's first process, it would lose a SIGTERM that came before its handler is there.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     sys.path_hooks[sys.path_hooks.index(zipimport.zipimporter)] = _Importer
     module, function = _PROGRAMS[sys.argv[1]]
     program = getattr(__import__(module, fromlist=[function]), function)

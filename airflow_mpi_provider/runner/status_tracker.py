@@ -104,7 +104,9 @@ class StatusTracker:
         is_held = root is not None and root.is_held and snapshot.pause is None
         if self._running_since is not None and root is not None and snapshot.pause is None:
             suspension = root.true_condition("Suspended")
-            if is_held or (root.resumed_at or 0) > self._running_since:
+            # A busy controller stamps a resumption later than the start of the pods that followed it.
+            is_same_start = verdict.started_at == self._running_since
+            if is_held or ((root.resumed_at or 0) > self._running_since and not is_same_start):
                 until = suspension.at if suspension else now if is_held else self._seen_at
                 self.banked_seconds += max(0, until - self._running_since)
                 self._running_since = None

@@ -13,7 +13,7 @@ ANYWHERE = {"pod": {"node_selector": None}}
 KINDS = {
     "mpi": {"workers": 2},
     "pytorch": {"kind": "pytorch", "workers": 2, "independent_ranks": True},
-    "chainer": {"kind": "chainer", "workers": 1},
+    "chainer": {"kind": "chainer", "worker_sets": {"a": {}}},
     "mxnet": {"kind": "mxnet", "workers": 1},
 }
 SAYS_RESTART = 'echo "restart $AIRFLOW_MPI_RESTART"'

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.matrix import usually
 
-KINDS = {"pytorch": {"workers": 2}, "mpi": {"workers": 2}, "chainer": {"workers": 1}}
+KINDS = {"pytorch": {"workers": 2}, "mpi": {"workers": 2}, "chainer": {"worker_sets": {"a": {}}}}
 
 
 def listed(cli):

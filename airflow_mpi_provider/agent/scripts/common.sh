@@ -10,6 +10,9 @@ say() { printf 'airflow-mpi: %s\n' "$*" >&2; }
 # Sets the container's termination message. The first one stands.
 ending() { [ -s "$am_termination_log" ] || [ ! -w "$am_termination_log" ] || printf '%s' "$*" >"$am_termination_log"; }
 
+# A container's first process gets no signal that it does not handle, and would stay for its whole grace period.
+[ $$ != 1 ] || trap 'ending terminated; exit 143' TERM
+
 die() { say "$*"; ending "$*"; exit 1; }
 
 # These replace this shell with a program, which gets the user's PATH in place of ours.

@@ -69,6 +69,7 @@ class _RealHost:
 
     def on_sigterm(self, callback: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, callback)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def set_termination_message(self, text: str) -> None:
         path = self._job.termination_log

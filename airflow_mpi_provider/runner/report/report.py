@@ -365,7 +365,7 @@ def _cluster_failure(ended: _Ended) -> _Finding:
     return _Finding(headline, pod, output=_shown(lines), advice=advice)
 
 
-_NOT_ABOUT_THE_START = (Cause.DELETED, Cause.DISRUPTION, Cause.PAUSE)
+_NOT_ABOUT_THE_START = (Cause.DELETED, Cause.DISRUPTION, Cause.PAUSE, Cause.CAPACITY)
 _VERBS: dict[Cause | None, str] = {
     Cause.REJECTED: "cannot run",
     Cause.DISRUPTION: "was disrupted",
