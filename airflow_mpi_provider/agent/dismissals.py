@@ -33,11 +33,21 @@ class Dismissals:
 
     def dismiss_faulty(self, faulty: Sequence[Member], *, has_run: bool) -> None:
         """:param has_run: ranks have failed in these pods. Otherwise the check before their start has."""
-        self._publisher.note_faulty([member.node for member in faulty], has_run=has_run)
+        self._publisher.note_faulty([member.node for member in faulty], is_failed_check=not has_run)
         for member in faulty:
             if member is not self._members.own:
-                is_evicted = member.departure_word == events.WORKER_TERMINATED
-                self._dismiss(member, events.FAULTY_NODE, needs_successor=not is_evicted)
+                self._dismiss_from_faulty_node(member)
+
+    def refuse(self, faulty: Sequence[Member]) -> None:
+        """Let newcomers with faulty GPUs go. The job does without them, whatever ``restart_on`` says."""
+        self._publisher.note_faulty([member.node for member in faulty], is_failed_check=False)
+        for member in faulty:
+            self._dismiss_from_faulty_node(member)
+        self._publisher.publish()
+
+    def _dismiss_from_faulty_node(self, member: Member) -> None:
+        is_evicted = member.departure_word == events.WORKER_TERMINATED
+        self._dismiss(member, events.FAULTY_NODE, needs_successor=not is_evicted)
 
     def dismiss_if_not_needed(self, member: Member, run: Run, policy: Policy) -> None:
         """Let a worker that is leaving go at once, if the run can go on without it."""

@@ -33,6 +33,11 @@ class GpuChecks:
             self._passed.update(member for member in unchecked if member not in faults)
         return faults
 
+    async def of_newcomers(self, newcomers: Iterable[Member]) -> dict[Member, GpuFault]:
+        """Check workers that wait beside a run. They are checked again before their ranks start."""
+        pods = self._with_ranks(newcomers)
+        return await self._check(pods, messages.CHECK_BEFORE_START, _BEFORE_RUN_SECONDS, bool)
+
     async def after_run(self, pods: Iterable[Member]) -> dict[Member, GpuFault]:
         return await self._check(self._with_ranks(pods), messages.CHECK_AFTER_RUN, _AFTER_RUN_SECONDS, bool)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Sequence
 
 from . import events, judge, messages
+from .budget import PROGRESS_SECONDS
 from .console import Console
 from .dismissals import Dismissals
 from .events import Interruption, Saves, Verdict
@@ -21,6 +22,7 @@ from .judge import Evidence, Policy
 from .members import Member, Members
 from .messages import Bye, Message
 from .monitor import Monitor
+from .newcomers import Newcomers
 from .output.lines import untagged
 from .output.progress import Progress
 from .pod import Pod
@@ -28,7 +30,7 @@ from .positions import Position
 from .publisher import Publisher
 from .readings import Reading, reading_from
 from .run import Run
-from .sizing import Sizing
+from .sizing import Growth, Sizing
 from .succession import Succession
 from .waiting import Changes, background, now
 
@@ -68,6 +70,7 @@ class Lead:
         self._dismissals = Dismissals(job, self._members, self._publisher, self._console)
         self._succession = Succession(job, host.identity.pod_index, self._members, self._publisher)
         self._sizing = Sizing(job, self._members, self._publisher, host.unix_time)
+        self._newcomers = Newcomers(self._members, self._gpu_checks, self._dismissals, self._changes)
         self._preparation = self._new_preparation() if job.tends_checkpoints else None
         self._watch: Watch | None = None
         """Looks for the checkpoints of the current run."""
@@ -129,7 +132,9 @@ class Lead:
             if obstacle := await self._gather():
                 return obstacle
             run = self._start_run()
-            if await run.watch(self._policy(), self._publisher.note_hang, self._sizing.growth):
+            has_succeeded = await run.watch(self._policy(), self._publisher.note_hang, self._next_growth)
+            self._newcomers.stop()
+            if has_succeeded:
                 return Verdict(events.SUCCESS, exit_code=0)
             noticed_at = now()
             stuck = await self._stop(run)
@@ -148,6 +153,9 @@ class Lead:
             self._publisher.restart(fault, len(self._members.vacant))
             if self._must_leave_node:
                 return _HANDOVER
+
+    def _next_growth(self) -> Growth:
+        return self._sizing.growth(self._newcomers.sound)
 
     async def _stop(self, run: Run) -> list[Member]:
         """End the ranks, and check the GPUs meanwhile. Returns the pods in which a process did not end."""
@@ -224,6 +232,9 @@ class Lead:
         )
         if not faults:
             return None
+        if self._sizing.can_refuse(faults):
+            self._dismissals.refuse(list(faults))
+            return None
         evidence = Evidence(gpu_faults=list(faults.values()))
         verdict = judge.judge(evidence)
         policy = self._policy(is_counted=False)
@@ -280,7 +291,8 @@ class Lead:
         self._console.say(f"waiting for {count}; {self._job.name}-{name}{self._host.why_missing(name)}")
 
     def _start_run(self) -> Run:
-        vacant = self._members.vacant if self._job.optional_workers else []
+        held_back = self._sizing.held_back()
+        vacant = self._members.vacant_without(held_back) if self._job.optional_workers else []
         if self._publisher.state.phase != events.RUNNING:
             saves = self._preparation.saves if self._preparation else Saves.UNWATCHED
             self._publisher.resume(saves, len(vacant))
@@ -302,7 +314,9 @@ class Lead:
             tally,
         )
         self._run = run
-        run.start()
+        run.start(held_back)
+        if vacant:
+            self._newcomers.start(run.positions)
         if self._preparation:
             self._watch = self._preparation.watch_run(run.positions)
         return run
@@ -315,9 +329,14 @@ class Lead:
             asyncio.get_running_loop().call_later(seconds, self._interrupt, _RUN_TIMEOUT)
 
     def _tell_of_final_failure(self, run: Run) -> None:
-        """Airflow must not take an eviction that comes while the ranks save for the cause of their end."""
+        """Airflow must not take an eviction or a pause while the ranks save for the cause of their end."""
         verdict = run.verdict()
-        if verdict.cause != events.LAUNCHER and not judge.is_restartable(verdict, self._job.restart_on):
+        if verdict.cause in (events.LAUNCHER, events.DISRUPTION):
+            return
+        budget = self._publisher.budget
+        # A checkpoint that the ranks save now may yet spare the budget.
+        has_restart = budget.allows(is_counted=budget.counts(verdict.cause, PROGRESS_SECONDS))
+        if not (has_restart and judge.is_restartable(verdict, self._job.restart_on)):
             self._publisher.fail(verdict, run.evidence().failed_at or now())
 
     def _must_hurry(self) -> bool:

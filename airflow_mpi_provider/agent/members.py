@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from dataclasses import replace
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 from . import events, messages
 from .events import Departure
@@ -33,6 +34,8 @@ class Member:
         self.has_agent = True
         self.joined_at = 0.0
         """When it first called this lead."""
+        self.told_to_stop_at = math.inf
+        """When the lead heard that its pod had got SIGTERM."""
         self.departure: Departure | None = None
         self.is_lost = False
         """Nothing more is expected from it, and its ranks have stopped."""
@@ -103,13 +106,20 @@ class Members:
 
     @property
     def vacant(self) -> list[Position]:
-        dealt = self._dealt()
-        return [position for position in self.positions if position not in dealt]
+        return self.vacant_without(())
 
     @property
     def available(self) -> list[Member]:
         """The workers that would get a position if the ranks started now."""
         return [self.workers[worker] for worker in self._dealt().values()]
+
+    def was_in_run(self, member: Member) -> bool:
+        """Whether this pod has had a position in the current run, or else in the last one."""
+        return member is self.own or member.id in self._held.values()
+
+    def vacant_without(self, workers: Collection[Member]) -> list[Position]:
+        dealt = self._dealt_without(workers)
+        return [position for position in self.positions if position not in dealt]
 
     def renamed_hosts(self) -> dict[str, str]:
         """For each position that a pod of another name holds, the two host names. A vacant one has ""."""
@@ -117,16 +127,24 @@ class Members:
         names[f"{self.own.own.name}-0"] = f"{self.own.own.name}-{self._host.identity.pod_index}"
         prefix = f"{self._job.name}-"
         renamed = {prefix + first: prefix + current for first, current in names.items() if first != current}
-        vacant = self.vacant if self._job.optional_workers else ()
+        unheld = [position for position in self.positions if position not in self._held]
+        vacant = unheld if self._job.optional_workers else []
         return {**renamed, **{prefix + position.name: "" for position in vacant}}
 
-    def deal(self) -> dict[Member, Position]:
-        """Fix the positions for a run. They come in the order of their ranks."""
-        self._held = self._dealt()
+    def deal(self, held_back: Collection[Member] = ()) -> dict[Member, Position]:
+        """Fix the positions for a run. They come in the order of their ranks.
+
+        :param held_back: the workers that get none.
+        """
+        self._held = self._dealt_without(held_back)
         workers = {self.workers[self._held[each]]: each for each in self.positions if each in self._held}
         self._in_run_by_name = {position.name: member for member, position in workers.items()}
         self._in_run_by_name.update({member.own.name: member for member in workers})
         return {self.own: self.own.own, **workers}
+
+    def _dealt_without(self, workers: Collection[Member]) -> dict[Position, str]:
+        ids = {member.id for member in workers}
+        return {position: worker for position, worker in self._dealt().items() if worker not in ids}
 
     def _dealt(self) -> dict[Position, str]:
         present = {member.id: member.own for member in self.workers.values() if not member.departure}
@@ -247,7 +265,12 @@ class Members:
 
     def _has_successor(self, member: Member) -> bool:
         others = (other for other in self.workers.values() if other is not member and not other.is_lost)
-        return any(other.link.is_connected and self._succeeds(other, member) for other in others)
+        successors = sum(other.link.is_connected and self._succeeds(other, member) for other in others)
+        if not successors or not self._job.renumbers_workers:
+            return successors > 0
+        # A pod that was made for a vacant position says nothing about this worker.
+        alike = (position for position in self.positions if position.group == member.own.group)
+        return successors > sum(self._held.get(position) not in self.workers for position in alike)
 
     def _succeeds(self, other: Member, member: Member) -> bool:
         if not self._job.renumbers_workers:
@@ -272,6 +295,9 @@ class Members:
         elif not link.is_connected and link.silence > 1 and self._has_successor(member):
             # Its node has closed the connection and its successor is here, so its container has ended.
             self._lose(member, events.WORKER_LOST)
+        elif not link.is_connected and now() > member.told_to_stop_at + self._job.grace:
+            # Its kubelet has killed it by now. In a full pool no successor comes to show that.
+            self._lose(member, events.WORKER_LOST)
         elif link.undelivered > LOST_SILENCE and self._goodbye is None:
             # It does not hear us, and is about to end. Only its silence proves that its ranks have stopped.
             self.note_departure(member, events.WORKER_SILENT, now() - link.undelivered)
@@ -290,6 +316,7 @@ class Members:
         if isinstance(message, Answer):
             member.answers[message.task] = message.value
         elif isinstance(message, Terminating):
+            member.told_to_stop_at = now()
             self.note_departure(member, events.WORKER_TERMINATED, now())
         else:
             self._receiver(member, message)

@@ -167,12 +167,12 @@ class Publisher:
         if needs_successor:
             self.state = replace(self.state, replace=(*self.state.replace, pod)[-_MAX_LEFT:])
 
-    def note_faulty(self, nodes: Sequence[str], *, has_run: bool) -> None:
-        """:param has_run: ranks have failed there. Otherwise the check before their start has."""
+    def note_faulty(self, nodes: Sequence[str], *, is_failed_check: bool) -> None:
+        """:param is_failed_check: this delays the start of the ranks, which may happen only so often."""
         self.state = replace(
             self.state,
             faulty_nodes=tuple(dict.fromkeys((*self.state.faulty_nodes, *nodes)))[-_MAX_LEFT:],
-            failed_checks=self.state.failed_checks + (not has_run),
+            failed_checks=self.state.failed_checks + is_failed_check,
         )
 
     def note_hang(self, hang: Hang | None) -> None:

@@ -34,6 +34,11 @@ _CATCH_UP_SECONDS = LOST_SILENCE + 5
 """This outlasts any cut that a worker survives."""
 _SURVIVED_SECONDS = 60.0
 """A failure that the user's launcher has outlived for this long did not end the run."""
+_AFTER_EXCEPTION_SECONDS = 10.0
+"""How long a growth waits for the exit of a rank that has shown an exception."""
+_LONGEST_GROWTH_DELAY = 60.0
+"""A program that keeps printing the exceptions that it handles still grows."""
+_ROLL_CALL_SECONDS = 1.0
 
 
 class Run:
@@ -77,18 +82,21 @@ class Run:
         self._is_taking_stacks = False
         self._is_stopping = False
         self._has_noted_early_exit = False
+        self._exception_at = -math.inf
+        """When a process last printed a traceback, or its probe reported an uncaught exception."""
 
-    def start(self) -> None:
+    def start(self, held_back: Collection[Member] = ()) -> None:
+        """:param held_back: the workers that do not take part."""
         self._progress.alive_at = now()
         self._progress.take_broken_limit()  # An earlier run's last lines may have arrived after its end.
         self._monitor.begin_run()
-        self.add_members()
+        self.add_members(held_back)
         if self._job.has_launcher:
             self._launcher = background(self._launch())
 
-    def add_members(self) -> None:
+    def add_members(self, held_back: Collection[Member] = ()) -> None:
         """Tell each pod its position. Only an elastic job gains pods after its start."""
-        dealt = self._members.deal()
+        dealt = self._members.deal(held_back)
         roles = self._job.roles
         size = sum(roles[position.role].ranks for position in dealt.values())
         renamed_hosts = self._members.renamed_hosts() if self._job.has_launcher else {}
@@ -165,11 +173,15 @@ class Run:
             self._members.note_departure(member, events.WORKER_FENCED, now() - message.silence)
 
     def _probed(self, member: Member, process: Process) -> None:
+        if process.exception:
+            self._exception_at = now()
         if not self._is_stopping:
             self.transcript.set_exception(member.pod, process.pid, process.rank, process.exception)
             self._inspection.add(member.pod, self._job.roles[self.positions[member].role], process)
 
     def printed(self, pod: str, label: str, text: bytes) -> None:
+        if self._job.optional_workers and b"Traceback" in text:
+            self._exception_at = now()
         # What ranks print on SIGTERM says nothing of why the run has ended.
         if not self._is_stopping:
             self.transcript.add_output(label, pod, text, now())
@@ -269,7 +281,7 @@ class Run:
         self,
         policy: Policy,
         note_hang: Callable[[Hang | None], None],
-        next_growth: Callable[[Collection[Member]], Growth],
+        next_growth: Callable[[], Growth],
     ) -> bool:
         """Return when the program has ended or has to be stopped, and say whether it has succeeded.
 
@@ -287,7 +299,8 @@ class Run:
         pods = self.positions if self._job.has_launcher else needed
         return [member for member in pods if member not in self._finished]
 
-    async def _watch(self, policy: Policy, next_growth: Callable[[Collection[Member]], Growth]) -> bool:
+    async def _watch(self, policy: Policy, next_growth: Callable[[], Growth]) -> bool:
+        has_heard_all = False
         while True:
             if self._job.elastic:
                 self.add_members()
@@ -306,11 +319,15 @@ class Run:
             proof_time = math.inf if evidence.failed_at else self._inspection.tell_of_proof()
             if now() >= stop_time or (evidence.hang and evidence.failed_at is not None):
                 break
-            growth = next_growth(self.positions) if self._may_grow(evidence) else Growth()
-            if now() >= growth.at:
+            growth = self._after_exceptions(next_growth()) if self._may_grow(evidence) else Growth()
+            if now() < growth.at:
+                has_heard_all = False
+                await self._changes.next(min(stop_time, proof_time, growth.at, self._note_early_exit()))
+            elif has_heard_all:
                 evidence = replace(evidence, newcomers=growth.newcomers)
                 break
-            await self._changes.next(min(stop_time, proof_time, growth.at, self._note_early_exit()))
+            else:
+                has_heard_all = await self._hear_all(policy)
         self._evidence = evidence
         if judge.lacks_culprit(evidence):
             await self._catch_up()
@@ -331,7 +348,25 @@ class Run:
     def _may_grow(self, evidence: Evidence) -> bool:
         """Once a rank has ended, the program is finishing or failing, and is left to do so."""
         is_sound = evidence.failed_at is None and not self._exited
-        return self._job.optional_workers > 0 and is_sound and self._are_all_reachable()
+        if not (self._job.optional_workers and is_sound):
+            return False
+        # Only a new attempt can end the ranks of a worker without the agent.
+        return self._are_all_reachable() and all(member.has_agent for member in self.positions)
+
+    def _after_exceptions(self, growth: Growth) -> Growth:
+        """The exit of a rank that is being stopped does not count as its failure."""
+        quiet_at = min(self._exception_at + _AFTER_EXCEPTION_SECONDS, growth.at + _LONGEST_GROWTH_DELAY)
+        return growth._replace(at=max(growth.at, quiet_at))
+
+    async def _hear_all(self, policy: Policy) -> bool:
+        """Return whether every pod has answered, so that no report of a rank's end is held up."""
+
+        def must_stop() -> bool:
+            return now() >= judge.stop_time(self.evidence(), policy)
+
+        pods = list(self.positions)
+        answers = await self._members.ask(pods, messages.CATCH_UP, _ROLL_CALL_SECONDS, must_stop)
+        return len(answers) == len(pods)
 
     async def _ask_for_steps(self) -> None:
         """A pod's last reading may be older than its last optimizer step."""

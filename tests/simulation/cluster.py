@@ -8,6 +8,7 @@ from airflow_mpi_provider.agent.positions import worker_positions
 from tests.simulation.containers import Container, LeadContainer, WorkerContainer
 from tests.simulation.launcher import Mpirun
 from tests.simulation.programs import FakePrograms
+from tests.simulation.scheduler import Scheduler
 from tests.simulation.training import Training
 from tests.simulation.world import Node, World
 
@@ -20,6 +21,7 @@ _JOB_SYNC_SECONDS = 1.0
 class Cluster:
     def __init__(self, world: World) -> None:
         self.training = Training(world)
+        self.scheduler = Scheduler(world, self.changed)
         self.workers: list[WorkerContainer] = []
         """All that were ever made, in their order."""
         self.watchers: list[Callable[[], None]] = []
@@ -53,11 +55,13 @@ class Cluster:
         return [*self.leads, *self.workers]
 
     def start(self) -> None:
-        self._world.loop.after(0, self.lead.start)
+        self.scheduler.add(self.lead, lambda: self._world.loop.after(0, self.lead.start))
         for position, number in zip(self._positions, self._world.schedule.nodes[1:], strict=True):
-            self._make_worker(
-                position, position, position, self._nodes[number], self._world.chance.uniform(0, 1)
-            )
+            if self.scheduler.has_room:
+                seconds = self._world.chance.uniform(0, 1)
+                self._make_worker(position, position, position, self._nodes[number], seconds)
+            else:
+                self._make_worker(position, position, position, Node(f"{position}-node"), POD_START_SECONDS)
 
     def position_of(self, pod: int) -> str:
         return self._positions[pod - 1] if pod else "lead"
@@ -88,7 +92,7 @@ class Cluster:
         lead = LeadContainer(self._world, pod, node, self._programs(pod, node), self.changed)
         lead.identity = lead.identity._replace(pod_index=index)
         self.leads.append(lead)
-        self._world.loop.after(POD_START_SECONDS, self._order, node, lead.start)
+        self._schedule(lead, POD_START_SECONDS)
 
     def evict(self, container: Container, grace: float | None) -> None:
         if isinstance(container, WorkerContainer):
@@ -98,6 +102,7 @@ class Cluster:
     def delete(self, container: Container, grace: float | None = None) -> None:
         if container.deleted_at is None:
             container.deleted_at = self._world.now
+            self.scheduler.withdraw(container)
             seconds = self._world.job.grace if grace is None else grace
             self._order(container.node, lambda: container.stop(seconds))
 
@@ -132,7 +137,15 @@ class Cluster:
         worker.position = position
         self.workers.append(worker)
         seconds += self.start_delays.pop(position, 0)
-        self._world.loop.after(seconds, self._order, node, worker.start)
+        self._schedule(worker, seconds)
+
+    def _schedule(self, container: Container, seconds: float) -> None:
+        """:param seconds: how long it takes to start once it has its node."""
+
+        def start() -> None:
+            self._world.loop.after(seconds, self._order, container.node, container.start)
+
+        self.scheduler.add(container, start)
 
     def _order(self, node: Node, action: Callable[[], None]) -> None:
         """Have a kubelet do this, as soon as it reaches the API server."""
@@ -155,6 +168,9 @@ class Cluster:
 
     def _see_end(self, container: Container) -> None:
         self._seen_ended.append(container)
+        # Airflow keeps the job off a node that a pod has left for its GPUs.
+        if container.is_placed and container.termination_message != events.FAULTY_NODE:
+            self.scheduler.add_room(1)
         if self._world.job.renumbers_workers:
             self._renumber(container)
         elif container in self._evicted:

@@ -56,7 +56,10 @@ class Container:
         self.volume = FakeVolume(programs.training, node) if world.job.tends_checkpoints else None
         self.process = Process()
         self.sockets: list[network.Socket] = []
+        self.is_placed = False
+        """The scheduler has given it its node."""
         self.started_at = math.inf
+        self.exited_at = math.inf
         self.exit_code: int | None = None
         """The agent's. The container outlasts the agent if a process in it is stuck."""
         self.termination_message = ""
@@ -76,7 +79,7 @@ class Container:
         return self.exit_code is not None and not self.programs.has_stuck_process
 
     def start(self) -> None:
-        if self.exit_code is None:
+        if self.exit_code is None and self.deleted_at is None:
             self.started_at = self._world.now
             self._world.note(self.pod, f"starts on {self.node.name}")
             self._world.loop.within(self.process, lambda: background(self._run()))
@@ -99,6 +102,7 @@ class Container:
             return
         self._world.note(self.pod, f"exits with {code} and the message {self.termination_message!r}")
         self.exit_code = code
+        self.exited_at = self._world.now
         self.process.is_alive = False
         self.programs.kill_all(killer)
         for socket in self.sockets:
@@ -107,6 +111,7 @@ class Container:
 
     def rename_hosts(self, renamed: Mapping[str, str]) -> None:
         """The simulated mpirun calls the workers by their positions."""
+        self.programs.dropped_hosts = {host for host, current in renamed.items() if not current}
 
     def unix_time(self) -> float:
         return EPOCH + self._world.now
@@ -204,6 +209,8 @@ class LeadContainer(Container):
 
 def _summary(state: events.AgentState) -> str:
     parts = [f"is in phase {state.phase}"]
+    if state.phase == events.RUNNING and state.vacant_in_run:
+        parts.append(f"{state.vacant_in_run} vacant")
     if state.phase == events.RESTARTING:
         parts.append(f"{state.faults[-1].cause}: {state.faults[-1].reason}")
     if state.verdict:

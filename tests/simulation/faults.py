@@ -1,5 +1,6 @@
 """Carries out a schedule's faults, and keeps a record of those that have found their target."""
 
+import math
 from dataclasses import dataclass
 
 from tests.simulation.cluster import Cluster
@@ -11,11 +12,17 @@ from tests.simulation.schedules import (
     Cut,
     Evict,
     Fault,
+    Flap,
     Hang,
     Kill,
     LateStart,
+    Pause,
     Raise,
+    Reclaim,
+    Room,
+    RoomAtMove,
 )
+from tests.simulation.task import Task
 from tests.simulation.training import Rank
 from tests.simulation.world import Node, World
 
@@ -32,10 +39,11 @@ class Hit:
 
 
 class Faults:
-    def __init__(self, world: World, cluster: Cluster) -> None:
+    def __init__(self, world: World, cluster: Cluster, task: Task) -> None:
         self.hits: list[Hit] = []
         self._world = world
         self._cluster = cluster
+        self._task = task
         for fault in world.schedule.faults:
             world.loop.after(fault.at, self._strike, fault)
 
@@ -58,6 +66,17 @@ class Faults:
             case LateStart():
                 self._record(Hit(fault))
                 self._cluster.start_delays[self._cluster.position_of(fault.pod)] = fault.seconds
+            case Room():
+                self._record(Hit(fault))
+                self._cluster.scheduler.add_room(fault.pods)
+            case Reclaim():
+                self._reclaim(fault)
+            case Flap():
+                self._flap_up(fault, fault.times)
+            case RoomAtMove():
+                self._add_room_at_move(fault)
+            case Pause():
+                self._pause(fault)
 
     def _record(self, hit: Hit) -> None:
         self._world.note("FAULT", str(hit.fault))
@@ -83,9 +102,10 @@ class Faults:
                 rank.hang(survives_sigkill=fault.survives_sigkill)
 
     def _break_gpu(self, fault: BreakGpu) -> None:
-        node = self._container(fault.pod).node
-        node.has_faulty_gpu = True
-        self._record(Hit(fault))
+        container = self._container(fault.pod)
+        node = container.node
+        node.faulty_since = min(node.faulty_since, self._world.now)
+        self._record(Hit(fault, container=container))
         rank = next(
             (each for each in self._cluster.training.ranks if each.is_working and each.node is node), None
         )
@@ -94,12 +114,55 @@ class Faults:
 
     def _evict(self, fault: Evict) -> None:
         container = self._container(fault.pod)
-        if container.exit_code is None and not self._world.api_outages:
+        if self._can_evict(container):
             self._record(Hit(fault, container=container))
             self._cluster.evict(container, fault.grace)
 
+    def _can_evict(self, container: Container) -> bool:
+        return container.is_placed and container.exit_code is None and not self._world.api_outages
+
+    def _reclaim(self, fault: Reclaim) -> None:
+        if not self._can_evict(self._container(fault.pod)):
+            return
+        self._record(Hit(fault))
+        self._cluster.scheduler.add_room(-1)
+        self._evict(Evict(fault.at, fault.pod))
+        self._world.loop.after(fault.seconds, self._strike, Room(fault.at + fault.seconds))
+
+    def _flap_up(self, fault: Flap, times: int) -> None:
+        if times:
+            self._strike(Room(self._world.now))
+            self._world.loop.after(fault.up_seconds, self._flap_down, fault, times)
+
+    def _flap_down(self, fault: Flap, times: int) -> None:
+        cluster = self._cluster
+        cluster.scheduler.add_room(-1)
+        numbers = {self._container(pod): pod for pod in range(1, len(self._world.schedule.nodes))}
+        workers = [each for each in cluster.scheduler.placed if each in numbers and each.deleted_at is None]
+        deleted = [each for each in cluster.scheduler.placed if each.deleted_at is not None]
+        terminating = sum(not cluster.is_seen_ended(each) for each in deleted)
+        if workers and cluster.scheduler.room + terminating < 0:
+            self._evict(Evict(self._world.now, numbers[workers[-1]]))
+        self._world.loop.after(fault.down_seconds, self._flap_up, fault, times - 1)
+
+    def _add_room_at_move(self, fault: RoomAtMove) -> None:
+        seconds = self._task.waits_until - fault.seconds_before - self._world.now
+        if seconds < math.inf:
+            room = Room(self._world.now + max(0, seconds), len(self._world.schedule.nodes))
+            self._world.loop.after(max(0, seconds), self._strike, room)
+        else:
+            self._world.loop.after(1, self._add_room_at_move, fault)
+
+    def _pause(self, fault: Pause) -> None:
+        if not (self._task.ending or self._world.api_outages):
+            self._record(Hit(fault))
+            self._task.pause(fault.seconds)
+
     def _cut(self, fault: Cut) -> None:
-        nodes = tuple(dict.fromkeys(self._container(pod).node for pod in fault.pods))
+        placed = (each for each in map(self._container, fault.pods) if each.is_placed)
+        nodes = tuple(dict.fromkeys(each.node for each in placed))
+        if not nodes:
+            return
         inbound = int(fault.direction != "out")
         outbound = int(fault.direction != "in")
         self._record(Hit(fault, nodes=nodes))

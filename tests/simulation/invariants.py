@@ -7,11 +7,23 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from airflow_mpi_provider.agent import events
+from airflow_mpi_provider.agent import events, judge
+from tests.simulation import size_invariants
 from tests.simulation.containers import EPOCH, Container, LeadContainer
 from tests.simulation.faults import Hit
-from tests.simulation.schedules import FROM_THE_START, Break, BreakGpu, Cut, Evict, Hang, Kill, Raise
+from tests.simulation.schedules import (
+    FROM_THE_START,
+    ApiOutage,
+    Break,
+    BreakGpu,
+    Cut,
+    Evict,
+    Hang,
+    Kill,
+    Raise,
+)
 from tests.simulation.simulation import Simulation
+from tests.simulation.task import DELETION_SPREAD, Stop
 from tests.simulation.training import Generation, Rank, result_of
 from tests.simulation.world import Node
 
@@ -24,6 +36,10 @@ _SIMULTANEOUS_SECONDS = 2.0
 _DELIVERY_SECONDS = 1.0
 _REDIAL_SECONDS = 4.0
 _ROUNDING_SECONDS = 1e-6
+_IN_FLIGHT_SECONDS = 0.1
+"""What happens this shortly before the lead stops the ranks may reach it only afterwards."""
+_EXIT_SECONDS = 3.0
+"""How long a pod may take to end once the job's ranks have."""
 
 
 class _Ending(NamedTuple):
@@ -46,6 +62,11 @@ def _endings(run: Simulation) -> list[_Ending]:
     if state.verdict and not has_ended_between_runs:
         endings.append(_Ending(state.restarts, state.verdict.cause, state.verdict.reason))
     return endings
+
+
+def _faults(run: Simulation) -> list[events.Fault]:
+    """Those of the lead's restarts that were not for a growth."""
+    return [fault for fault in run.state.faults if fault.cause != events.GROWTH]
 
 
 def _outage(hit: Hit) -> float:
@@ -80,6 +101,10 @@ def _evictions(run: Simulation) -> list[Hit]:
     return [hit for hit in run.hits if isinstance(hit.fault, Evict)]
 
 
+def _evicted(run: Simulation) -> list[Container]:
+    return [hit.container for hit in _evictions(run) if hit.container]
+
+
 def _rank_hits(run: Simulation, restarts: int, *kinds: type) -> list[Hit]:
     hits = (hit for hit in run.hits if isinstance(hit.fault, kinds))
     return [hit for hit in hits if hit.rank and hit.rank.generation.restarts == restarts]
@@ -99,8 +124,13 @@ def every_run_ends(run: Simulation) -> Iterator[str]:
         and verdict.cause == events.TIME_LIMIT
         and run.schedule.replaces_workers
         and not run.task.lost_node
+        and not _has_lacked_room(run)
     ):
         yield f"the lead has waited in vain for a worker: {verdict.termination_message}"
+
+
+def _has_lacked_room(run: Simulation) -> bool:
+    return run.cluster.scheduler.short_until > 0
 
 
 def generations_never_overlap(run: Simulation) -> Iterator[str]:
@@ -131,7 +161,8 @@ def attempts_never_overlap(run: Simulation) -> Iterator[str]:
 
 
 def budget_holds(run: Simulation) -> Iterator[str]:
-    state = run.state
+    # The last lead lacks the history if all workers of the one before it have gone.
+    state = max(reversed(run.cluster.states), key=lambda each: each.restarts)
     if state.restarts - state.uncounted > run.schedule.max_restarts:
         yield f"{state.restarts} restarts were used"
     for restarts, generation in run.cluster.training.generations.items():
@@ -155,7 +186,7 @@ def saves_are_set_aside_between_runs(run: Simulation) -> Iterator[str]:
 
 def only_progress_spares_the_budget(run: Simulation) -> Iterator[str]:
     generations = run.cluster.training.generations
-    for fault in run.state.faults if run.schedule.has_checkpoints else ():
+    for fault in _faults(run) if run.schedule.has_checkpoints else ():
         has_saved = fault.restart in generations and generations[fault.restart].steps > 0
         if not fault.is_counted and not has_saved:
             yield f"generation {fault.restart} saved nothing, and its restart was not counted"
@@ -174,7 +205,7 @@ def _is_excusable(run: Simulation, fault: events.Fault) -> bool:
 def only_listed_causes_restart(run: Simulation) -> Iterator[str]:
     restart_on = run.schedule.restart_on
     names = {events.HARDWARE: "hardware", events.STALLED: "stall", events.COLLECTIVE_TIMEOUT: "stall"}
-    for fault in run.state.faults:
+    for fault in _faults(run):
         hits = _rank_hits(run, fault.restart, Raise, Kill)
         codes = {hit.fault.code if isinstance(hit.fault, Raise) else 137 for hit in hits}
         is_listed = names.get(fault.cause) in restart_on or not codes.isdisjoint(restart_on)
@@ -204,8 +235,8 @@ def _names_faulty_node(run: Simulation, ending: _Ending) -> bool:
 def no_rank_starts_on_a_faulty_gpu(run: Simulation) -> Iterator[str]:
     """This is checked for the GPUs that were faulty from the start."""
     for hit in run.hits:
-        if isinstance(hit.fault, BreakGpu) and hit.fault.at == FROM_THE_START:
-            node = f"node-{run.schedule.nodes[hit.fault.pod]}"
+        if isinstance(hit.fault, BreakGpu) and hit.fault.at == FROM_THE_START and hit.container:
+            node = hit.container.node.name
             yield from (
                 f"{rank} ran on {node}" for rank in run.cluster.training.ranks if rank.node.name == node
             )
@@ -239,7 +270,9 @@ def _is_right_hang(run: Simulation, ending: _Ending) -> bool:
 
 def _is_right_disruption(run: Simulation, ending: _Ending) -> bool:
     """A disruption excuses no failure that came before it, unless it ends the lead."""
-    began = [hit.fault.at for hit in _evictions(run)]
+    began = [hit.fault.at for hit in _evictions(run)] + run.task.made_room_at
+    if run.task.stop:
+        began.append(run.task.stopped_at)
     if _has_long_outage(run):
         began += [hit.fault.at for hit in run.hits if _outage(hit)]
     if not began:
@@ -259,15 +292,20 @@ def success_has_its_result(run: Simulation) -> Iterator[str]:
         return
     if state.result != result_of(state.restarts):
         yield f"the job succeeded with the result {state.result}"
-    ranks = run.cluster.training.generations[state.restarts].ranks
-    if sum(rank.has_finished for rank in ranks) != run.schedule.ranks:
+    generation = run.cluster.training.generations[state.restarts]
+    if sum(rank.has_finished for rank in generation.ranks) != generation.size:
         yield "the job succeeded although a rank had not finished"
 
 
 def small_faults_cost_nothing(run: Simulation) -> Iterator[str]:
     if _has_long_outage(run) or any(hit.rank or isinstance(hit.fault, BreakGpu) for hit in run.hits):
         return
-    if all(_had_finished(run, hit) for hit in _evictions(run)) and run.outcome != events.SUCCESS:
+    room = run.schedule.room
+    if run.task.stop is Stop.PAUSE or (room is not None and room < run.schedule.needed_pods):
+        return
+    if not all(_had_finished(run, hit) for hit in _evictions(run)):
+        return
+    if not run.outcome.startswith(events.SUCCESS) or _faults(run):
         yield f"no fault mattered, and the outcome is {run.outcome!r}"
 
 
@@ -331,10 +369,11 @@ def _grace_owed(run: Simulation, rank: Rank) -> float:
 def _may_be_reported_lost(run: Simulation, lead: LeadContainer, moment: float) -> bool:
     """Whether no other node hears the lead, and it cannot rule out that Airflow has replaced it."""
     is_deleted = lead.deleted_at is not None and lead.deleted_at <= moment
-    elsewhere = (
+    elsewhere = [
         each for each in run.cluster.workers if each.node is not lead.node and each.started_at <= moment
-    )
-    is_unheard = all(_has_fallen_silent(run, each, moment) for each in elsewhere)
+    ]
+    silent = [each for each in elsewhere if _has_fallen_silent(run, each, moment)]
+    is_unheard = bool(silent) and all(each in silent or each.exited_at <= moment for each in elsewhere)
     may_be_cut_off = _outage_of(run, lead.node, before=moment) > 0 or not lead.has_reached_api_server
     return is_unheard and (is_deleted or may_be_cut_off)
 
@@ -364,6 +403,82 @@ def _is_cut_off_from_lead(run: Simulation, hit: Hit) -> bool:
     return any(0 <= hit.fault.at - cut.fault.at <= _outage(cut) for cut in cuts)
 
 
+def growth_hides_no_end(run: Simulation) -> Iterator[str]:
+    """A program that has begun to finish or to fail is left to do so."""
+    generations = run.cluster.training.generations
+    for fault in run.state.faults:
+        if fault.cause != events.GROWTH or fault.restart not in generations:
+            continue
+        known_before = fault.at - EPOCH - _IN_FLIGHT_SECONDS
+        for rank in generations[fault.restart].ranks:
+            if rank.has_finished and rank.stopped_at < known_before:
+                yield f"{rank} had finished, and was started again for a growth"
+            if rank.shown_failure_at < known_before:
+                yield f"the failure of {rank} was taken for a growth"
+
+
+def a_stop_hides_no_failure(run: Simulation) -> Iterator[str]:
+    """A failure before a pause or a move stands, unless the job would have restarted after it anyway."""
+    if run.task.stop is None or run.task.has_standing_failure or _has_long_outage(run):
+        return
+    state = run.task.state
+    if state is None or state.phase == events.RESTARTING or not _is_lead_readable(run):
+        return
+    told = run.state.verdict
+    if told and told.cause == events.DISRUPTION:
+        # `culprit_was_hit_first` checks that the failure has not come before the disruption.
+        return
+    failures = _rank_hits(run, state.restarts, Raise, Kill)
+    if not failures or max(_known_by(run, hit) for hit in failures) + _EXIT_SECONDS > run.task.stopped_at:
+        return
+    restarts = [fault for fault in run.state.faults if fault.restart == state.restarts]
+    if told and not restarts and not _could_restart(run, told):
+        yield f"the failure {told.reason!r} was taken for the job being {run.task.stop.value}"
+
+
+def _is_lead_readable(run: Simulation) -> bool:
+    cuts = (hit for hit in run.hits if isinstance(hit.fault, Cut) and run.cluster.lead.node in hit.nodes)
+    return not any(0 <= run.task.stopped_at - hit.fault.at <= _outage(hit) for hit in cuts)
+
+
+def _could_restart(run: Simulation, verdict: events.Verdict) -> bool:
+    state = run.state
+    is_excused = run.schedule.rewards_progress and verdict.cause == events.HARDWARE
+    has_restart = is_excused or state.restarts - state.uncounted < run.schedule.max_restarts
+    return has_restart and judge.is_restartable(verdict, run.schedule.restart_on)
+
+
+def stopped_ranks_are_warned(run: Simulation) -> Iterator[str]:
+    """After a pause or a move, also the kubelet kills no rank that has not had its grace period."""
+    stopped_at = run.task.stopped_at
+    has_earlier_deletion = any(hit.fault.at <= stopped_at + run.schedule.grace for hit in _evictions(run))
+    if not run.schedule.save_seconds or has_earlier_deletion or any(map(_outage, run.hits)):
+        return
+    for rank in run.cluster.training.ranks:
+        if rank.killed_by in ("", "the kernel") or rank.stopped_at < stopped_at or not rank.generation.steps:
+            continue
+        had_seconds = 0 if rank.warned_at is None else rank.stopped_at - rank.warned_at
+        if had_seconds < run.schedule.grace - _DELIVERY_SECONDS:
+            yield f"{rank} was killed by {rank.killed_by} {had_seconds:.2f} s after its warning"
+
+
+def a_stop_leaves_nothing_behind(run: Simulation) -> Iterator[str]:
+    """The pods end as soon as the ranks have, and no container on a sound node meets the next attempt."""
+    task = run.task
+    if task.stop is None or task.next_attempt_at is None:
+        return
+    is_disturbed = any(_outage(hit) or isinstance(hit.fault, (ApiOutage, Hang)) for hit in run.hits)
+    # The other pods may wait for one that was killed before it could say goodbye.
+    is_disturbed |= any(each.exit_code == 137 for each in _evicted(run) if each.has_started)
+    if is_disturbed:
+        return
+    rank_ends = [rank.stopped_at for rank in run.cluster.training.ranks]
+    due = max([task.stopped_at + DELETION_SPREAD, *rank_ends]) + _EXIT_SECONDS
+    for container in run.cluster.containers:
+        if container.has_started and container.exited_at > min(due, task.next_attempt_at):
+            yield f"{container.pod} ran until {container.exited_at:.2f}, and its ranks only until {due:.2f}"
+
+
 INVARIANTS = (
     nothing_raises,
     every_run_ends,
@@ -379,6 +494,11 @@ INVARIANTS = (
     healthy_nodes_are_kept,
     no_rank_starts_on_a_faulty_gpu,
     ranks_get_their_grace,
+    growth_hides_no_end,
+    a_stop_hides_no_failure,
+    stopped_ranks_are_warned,
+    a_stop_leaves_nothing_behind,
+    *size_invariants.INVARIANTS,
 )
 
 

@@ -13,11 +13,12 @@ _RETRANSMISSION_SECONDS = 1.0
 class Mpirun:
     """It kills all ranks when one has failed or a daemon has gone, unless it is paused."""
 
-    def __init__(self, world: World, node: Node) -> None:
+    def __init__(self, world: World, node: Node, size: int) -> None:
         self.exit_code: asyncio.Future[int] = world.loop.create_future()
         self.is_paused = False
         self._world = world
         self._node = node
+        self._size = size
         self._daemons: list[Daemon] = []
         self._succeeded = 0
         self._unread_codes: list[int] = []
@@ -50,7 +51,7 @@ class Mpirun:
             return
         if code == 0:
             self._succeeded += 1
-        if code or self._succeeded == self._world.schedule.ranks:
+        if code or self._succeeded == self._size:
             self.end(code)
 
     def _send(self, node: Node, arrive: Callable[[], None]) -> None:

@@ -28,6 +28,8 @@ class FakePrograms:
     def __init__(self, training: Training, launchers: dict[int, Mpirun], pod: str, node: Node) -> None:
         """:param launchers: the job's mpirun in each generation, which all pods share."""
         self.reception: Reception | None = None
+        self.dropped_hosts: set[str] = set()
+        """Those that the hostfile no longer has."""
         self.training = training
         self._world = training.world
         self._launchers = launchers
@@ -36,6 +38,8 @@ class FakePrograms:
         self._changes = Changes()
         self._pids = itertools.count(100)
         self._restarts = 0
+        self._launched_size = training.world.schedule.ranks
+        """``AIRFLOW_MPI_NP``."""
         self._ranks: list[Rank] = []
         """Those of the run that has not been killed."""
         self._reported: list[Rank] = []
@@ -54,34 +58,38 @@ class FakePrograms:
         self._restarts = restarts
 
     def set_size(self, ranks: int) -> None:
-        """The simulated mpirun does not read it."""
+        self._launched_size = ranks
 
     async def run_ranks(self, ranks: Sequence[RankStart]) -> None:
-        await asyncio.wait([self._start(int(start.variables["RANK"])) for start in ranks])
+        variables = [start.variables for start in ranks]
+        await asyncio.wait([self._start(int(each["RANK"]), int(each["SIZE"])) for each in variables])
 
     async def host_ranks(self) -> None:
         await asyncio.Event().wait()
 
     async def run_launcher(self, printed: Callable[[bytes], Awaitable[None]]) -> int:
-        mpirun = Mpirun(self._world, self._node)
+        job = self._world.job
+        positions = [position.name for position in worker_positions(job)]
+        hosts = [name for name in positions if f"{job.name}-{name}" not in self.dropped_hosts]
+        mpirun = Mpirun(self._world, self._node, self._launched_size)
         self._mpirun = mpirun
         self._launchers[self._restarts] = mpirun
         await asyncio.sleep(_LAUNCH_SECONDS)
         while mpirun.is_paused and not mpirun.exit_code.done():
             await asyncio.sleep(_LAUNCH_SECONDS)
         if not mpirun.exit_code.done():
-            self._launch(mpirun)
+            self._launch(mpirun, hosts)
         return await asyncio.shield(mpirun.exit_code)
 
-    def _launch(self, mpirun: Mpirun) -> None:
+    def _launch(self, mpirun: Mpirun, hosts: Sequence[str]) -> None:
         assert self.reception
         schedule = self._world.schedule
         first_ranks = itertools.count(0, schedule.ranks_per_pod)
         if schedule.lead_has_ranks:
             self._start_daemon(next(first_ranks))
-        for position in worker_positions(self._world.job):
-            if link := self.reception.link_to(position.name):
-                link.send(RunCommand(position.name, b"%d" % next(first_ranks)))
+        for host in hosts:
+            if link := self.reception.link_to(host):
+                link.send(RunCommand(host, b"%d" % next(first_ranks)))
             else:
                 mpirun.report_exit(self._node, 255)
 
@@ -95,7 +103,7 @@ class FakePrograms:
             return
         self._daemon = mpirun.start_daemon(self._node)
         for offset in range(self._world.schedule.ranks_per_pod):
-            self._start(first_rank + offset)
+            self._start(first_rank + offset, self._launched_size)
 
     def pause_launcher(self) -> None:
         if self._mpirun:
@@ -156,8 +164,8 @@ class FakePrograms:
     def _running(self) -> list[Rank]:
         return [rank for rank in self._ranks if rank not in self._reported]
 
-    def _start(self, number: int) -> asyncio.Future[None]:
-        rank = self.training.generation(self._restarts).start_rank(number, self._pod, self._node)
+    def _start(self, number: int, size: int) -> asyncio.Future[None]:
+        rank = self.training.generation(self._restarts).start_rank(number, size, self._pod, self._node)
         self._ranks.append(rank)
         self._all_ranks.append(rank)
         if self._daemon:

@@ -96,7 +96,51 @@ class LateStart:
     seconds: float
 
 
-Fault = Raise | Kill | Hang | BreakGpu | Evict | Cut | ApiOutage | Break | LateStart
+@dataclass(frozen=True)
+class Room:
+    """The pool gains room for more pods."""
+
+    at: float
+    pods: int = 1
+
+
+@dataclass(frozen=True)
+class Reclaim:
+    """A pod is evicted, and the pool lacks its room for so many seconds."""
+
+    at: float
+    pod: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Flap:
+    """Room for one pod comes and goes. Each time it goes, the worker that was placed last is evicted."""
+
+    at: float
+    up_seconds: float
+    down_seconds: float
+    times: int
+
+
+@dataclass(frozen=True)
+class RoomAtMove:
+    """The pool gains room for all pods, this long before the task would move to an alternative."""
+
+    at: float
+    seconds_before: float
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Someone pauses the job, and resumes it after so many seconds."""
+
+    at: float
+    seconds: float = 0
+
+
+CapacityChange = Room | Reclaim | Flap | RoomAtMove
+Fault = Raise | Kill | Hang | BreakGpu | Evict | Cut | ApiOutage | Break | LateStart | CapacityChange | Pause
 
 
 @dataclass(frozen=True)
@@ -126,8 +170,18 @@ class Schedule:
     replaces_workers: bool = True
     renumbers: bool = False
     """Successors have new indexes, and the lead gets one too."""
+    optional_workers: int = 0
+    """``workers`` less ``min_workers``."""
+    room: int | None = None
+    """For how many pods the pool has room at first. With None it never runs out."""
+    capacity_limit: float | None = None
+    """``time_limits.capacity``, in a task that has an alternative."""
     seed: int = 0
     """Decides the small delays."""
+
+    @property
+    def needed_pods(self) -> int:
+        return len(self.nodes) - self.optional_workers
 
     @property
     def ranks(self) -> int:
@@ -136,7 +190,7 @@ class Schedule:
 
     def job(self) -> Job:
         start = BY_LAUNCHER if self.has_launcher else PER_RANK
-        variables = {"RANK": "{rank}"}
+        variables = {"RANK": "{rank}", "SIZE": "{size}"}
         lead_ranks = self.ranks_per_pod if self.lead_has_ranks else 0
         roles = [Role("lead", 1, lead_ranks, start, variables=variables)]
         if len(self.nodes) > 1:
@@ -154,6 +208,7 @@ class Schedule:
             renumbers_workers=self.renumbers,
             replaces_lead=self.renumbers,
             leaves_nodes=True,
+            optional_workers=self.optional_workers,
             launched_ranks=self.ranks if self.has_launcher else None,
             prints_in_pods=self.prints_in_pods,
             training_folder="/training" if self.has_checkpoints else "",
@@ -208,12 +263,12 @@ def _faults(chance: random.Random, calm: Schedule) -> tuple[Fault, ...]:
     length = (calm.steps + calm.upload_steps) * STEP_SECONDS
     at = chance.uniform(0, min(length, 45))
     for _ in range(chance.choice((1, 2, 2, 3, 3, 3))):
-        faults.append(_fault(chance, calm, round(at, 2)))
+        faults.append(any_fault(chance, calm, round(at, 2)))
         at += chance.uniform(0, chance.choice((1, 5, 25, 40)))
     return tuple(faults)
 
 
-def _fault(chance: random.Random, calm: Schedule, at: float) -> Fault:
+def any_fault(chance: random.Random, calm: Schedule, at: float) -> Fault:
     pods = range(len(calm.nodes))
     rank = chance.randrange(calm.ranks)
     worker = chance.choice(pods[1:] or pods)

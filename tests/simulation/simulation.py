@@ -18,7 +18,7 @@ class Simulation:
         self.world = World(schedule)
         self.cluster = Cluster(self.world)
         self.task = Task(self.world, self.cluster)
-        self.hits = Faults(self.world, self.cluster).hits
+        self.hits = Faults(self.world, self.cluster, self.task).hits
         self.world.loop.after(0, self.cluster.start)
         self.world.loop.simulate(
             self.is_over, TIME_LIMIT + max((fault.at for fault in schedule.faults), default=0)
@@ -36,6 +36,9 @@ class Simulation:
 
     @property
     def outcome(self) -> str:
+        has_succeeded = self.cluster.lead.exit_code == 0
+        if self.task.stop and not (has_succeeded or self.task.has_standing_failure):
+            return self.task.stop.value
         if self.task.lost_node:
             return "lead lost"
         if self.state.verdict is None:

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from airflow_mpi_provider.agent import budget
-from tests.simulation import invariants, schedules
+from tests.simulation import schedules
+from tests.simulation.checking import check
 from tests.simulation.schedules import FOR_GOOD, Break, Cut, Evict, Hang, Raise, Schedule
 from tests.simulation.simulation import Simulation
 
@@ -85,13 +86,6 @@ REGRESSIONS = {
         "lead lost",
     ),
 }
-
-
-def check(schedule: Schedule) -> Simulation:
-    run = Simulation(schedule)
-    if invariants.violations(run):
-        pytest.fail(invariants.explain(run), pytrace=False)
-    return run
 
 
 @pytest.mark.parametrize("first", range(0, SCHEDULES, BATCH))

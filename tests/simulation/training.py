@@ -30,9 +30,11 @@ def result_of(restarts: int) -> dict[str, int]:
 
 
 class Rank:
-    def __init__(self, generation: "Generation", number: int, pod: str, node: Node) -> None:
+    def __init__(self, generation: "Generation", number: int, size: int, pod: str, node: Node) -> None:
         self.generation = generation
         self.number = number
+        self.size = size
+        """How many ranks it has been told that there are."""
         self.pod = pod
         self.node = node
         self.activity = Activity.TRAINING
@@ -46,6 +48,8 @@ class Rank:
         self.started_at = generation.world.now
         self.stopped_at = math.inf
         """From when it could write nothing more."""
+        self.shown_failure_at = math.inf
+        """When it printed an exception, or exited with another code than 0."""
         self.warned_at: float | None = None
         """When it got SIGTERM."""
         self.killed_by = ""
@@ -83,6 +87,7 @@ class Rank:
 
     def _print_traceback(self, exception: str) -> None:
         if self.activity is Activity.EXITING:
+            self.shown_failure_at = self._world.now
             self.print("Traceback (most recent call last):", '  File "train.py", line 9, in step', exception)
 
     def hang(self, *, survives_sigkill: bool) -> None:
@@ -125,6 +130,8 @@ class Rank:
         self._note(f"exits with {code}")
         self.activity = Activity.ENDED
         self.stopped_at = self._world.now
+        if code:
+            self.shown_failure_at = min(self.shown_failure_at, self._world.now)
         self.reports.put_nowait(code)
         if not self.has_finished:
             self.generation.lose(self)
@@ -142,14 +149,19 @@ class Generation:
         self.ranks: list[Rank] = []
         self.steps = 0
         self.began_at = self.world.now
+        self.stepped_at = self.world.now
+        """When the ranks last took a step, or else began."""
         self._training = training
-        self._stepped_at = self.world.now
         self._uploaded_steps = 0
         self._lost: list[Rank] = []
         self.world.loop.after(STEP_SECONDS, self._step)
 
-    def start_rank(self, number: int, pod: str, node: Node) -> Rank:
-        rank = Rank(self, number, pod, node)
+    @property
+    def size(self) -> int:
+        return self.ranks[0].size
+
+    def start_rank(self, number: int, size: int, pod: str, node: Node) -> Rank:
+        rank = Rank(self, number, size, pod, node)
         self.ranks.append(rank)
         return rank
 
@@ -177,18 +189,18 @@ class Generation:
             if rank.activity is Activity.UPLOADING:
                 self._upload(rank)
         ranks = self._training_ranks()
-        are_all_here = len(ranks) == self.world.schedule.ranks
+        are_all_here = len(ranks) == self.size
         timeout = self.world.schedule.collective_timeout
         if are_all_here and all(rank.node.talks_to(ranks[0].node) for rank in ranks):
             self._train(ranks)
-        elif timeout and self.world.now >= self._stepped_at + timeout:
+        elif timeout and self.world.now >= self.stepped_at + timeout:
             for rank in ranks:
                 rank.fail(_TIMED_OUT)
 
     def _train(self, ranks: list[Rank]) -> None:
         first, *others = sorted(ranks, key=lambda rank: rank.number)
         self.steps += 1
-        self._stepped_at = self.world.now
+        self.stepped_at = self.world.now
         self._training.saved_steps += 1
         first.print(f"step {self._training.saved_steps}")
         if self._training.saved_steps < self.world.schedule.steps or self.steps < _FEWEST_STEPS:

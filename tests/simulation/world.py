@@ -1,5 +1,6 @@
 """What all parts of one simulation share: the clock, chance, the timeline and the nodes."""
 
+import math
 import random
 
 from tests.simulation.loop import VirtualLoop
@@ -9,13 +10,18 @@ from tests.simulation.schedules import Schedule
 class Node:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.has_faulty_gpu = False
+        self.faulty_since = math.inf
+        """Since when one of its GPUs has been faulty."""
         self.inbound_cuts = 0
         self.outbound_cuts = 0
         self.cut_at: float | None = None
         """Since when it has been cut off without a break."""
         self.marked_at: float | None = None
         """When the cluster marked its pods, if they still have that mark."""
+
+    @property
+    def has_faulty_gpu(self) -> bool:
+        return self.faulty_since < math.inf
 
     @property
     def is_connected(self) -> bool:
