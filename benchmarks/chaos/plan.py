@@ -24,6 +24,38 @@ class Fault(StrEnum):
     LOSE_LEADS_NODE = "the lead's node lost"
     CRASH = "a rank crashes"
     FLOOD = "12 MB of output and the result"
+    CLEAR = "task cleared"
+    CUT_OTHER_API = "the other connection's API cut"
+
+
+class Change(StrEnum):
+    """What happens to the capacity that a job has."""
+
+    START_WITHOUT_POOL = "first pool empty"
+    LOSE_POOL = "first pool taken away"
+    START_SMALL = "one GPU short at the start"
+    SHRINK = "one GPU taken away"
+    GROW = "the GPU returned"
+    PAUSE = "paused and resumed"
+
+
+class Phase(StrEnum):
+    """When, during a change, its fault comes."""
+
+    EARLY = "as it begins"
+    """The job waits for nodes, the pool has just changed, or the ranks save for a pause."""
+    MIDDLE = "half way"
+    """The job is leaving its first place, its ranks have saved for a new size, or it is paused."""
+    LATE = "as it ends"
+    """The next alternative has been created, the ranks have their new size, or the job has been resumed."""
+
+
+class Place(StrEnum):
+    """Where a job's alternative is."""
+
+    SAME_NAMESPACE = "same namespace"
+    OTHER_NAMESPACE = "another namespace"
+    OTHER_CONNECTION = "another connection"
 
 
 class Moment(StrEnum):
@@ -44,7 +76,13 @@ EVICTIONS = (Fault.EVICT_LAUNCHER, Fault.EVICT_WORKER, Fault.EVICT_FOR_GOOD)
 NODE_LOSSES = (Fault.LOSE_WORKERS_NODE, Fault.LOSE_LEADS_NODE)
 WORKER_FAULTS = (Fault.KILL_WORKER, Fault.STOP_WORKER)
 TRIGGERER_FAULTS = (Fault.KILL_TRIGGERER, Fault.STOP_TRIGGERER)
+MOVES = (Change.START_WITHOUT_POOL, Change.LOSE_POOL)
+RESIZES = (Change.START_SMALL, Change.SHRINK, Change.GROW)
+STARTS = (Change.START_WITHOUT_POOL, Change.START_SMALL)
+LOSSES = (Change.LOSE_POOL, Change.SHRINK)
 
+CAPACITY_SECONDS = 6
+"""How long a job waits for nodes before it moves."""
 CRASH_CODE = 100
 """The exit code of a crash. It differs from every code with which a program ends."""
 SIMULTANEOUS_SECONDS = 3
@@ -52,6 +90,8 @@ SIMULTANEOUS_SECONDS = 3
 _GAPS = (0, 1, 4, 5, 6)
 _SAVE_SECONDS = 12
 """This is longer than every gap, so that the second fault of a pair comes while ranks still save."""
+_SHORT_SAVE_SECONDS = 3
+"""This leaves time for a fault while ranks save, and is shorter than the last call for a lost worker."""
 
 # These are dealt in turn, so that a short run meets many kinds of fault. Restarting one of Airflow's
 # components takes as long as several jobs, so those faults are the rarest.
@@ -77,6 +117,38 @@ PAIRS = (
     (Fault.LOSE_WORKERS_NODE, Fault.EVICT_LAUNCHER),
     (Fault.EVICT_LAUNCHER, Fault.CRASH),
 )
+SEQUENCES = (
+    (Change.START_WITHOUT_POOL, Change.PAUSE),
+    (Change.SHRINK, Change.GROW),
+    (Change.LOSE_POOL,),
+    (Change.START_SMALL, Change.PAUSE, Change.GROW),
+    (Change.PAUSE, Change.LOSE_POOL),
+    (Change.SHRINK, Change.LOSE_POOL),
+    (Change.START_WITHOUT_POOL,),
+    (Change.PAUSE,),
+    (Change.LOSE_POOL, Change.PAUSE),
+    (Change.START_SMALL, Change.GROW, Change.SHRINK),
+)
+# A fault that is named twice is drawn twice as often.
+_DURING_CHANGES = (
+    *(Fault.KILL_WORKER, Fault.KILL_WORKER, Fault.KILL_WORKER, Fault.STOP_WORKER, Fault.KILL_SCHEDULER),
+    *(Fault.KILL_TRIGGERER, Fault.KILL_TRIGGERER, Fault.STOP_TRIGGERER),
+    *(Fault.CLEAR, Fault.CLEAR, Fault.CLEAR, Fault.EVICT_LAUNCHER, Fault.EVICT_WORKER),
+    *(Fault.CUT_API, Fault.CUT_API, Fault.CUT_OTHER_API, Fault.CUT_OTHER_API),
+    *(Fault.LOSE_REPLIES, Fault.EXPIRE_TOKEN),
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A change, and the fault that comes during it."""
+
+    change: Change
+    fault: Fault
+    phase: Phase
+
+    def __str__(self) -> str:
+        return f"{self.change}, with {self.fault} {self.phase}"
 
 
 @dataclass(frozen=True)
@@ -92,7 +164,7 @@ class Job:
     exit_code: int
     exit_code_on_sigterm: int
     faults: tuple[Fault, ...]
-    """One or two, in the order in which they come."""
+    """In the order in which they come. A job with stages has one for each, and any other has one or two."""
     moment: Moment
     """When the first fault comes."""
     gap_seconds: int
@@ -100,18 +172,46 @@ class Job:
     outage_seconds: int
     linger_seconds: int
     """How long the program runs on after the faults."""
+    stages: tuple[Stage, ...] = ()
+    """Each begins once the job runs as it should after the one before."""
+    place: Place | None = None
+    """That of the job's alternative, if it has one."""
 
     @property
     def is_pair(self) -> bool:
-        return len(self.faults) > 1
+        return len(self.faults) > 1 and not self.stages
+
+    def meets(self, *changes: Change) -> bool:
+        return any(stage.change in changes for stage in self.stages)
+
+    @property
+    def min_workers(self) -> int | None:
+        return self.workers - 1 if self.meets(*RESIZES) else None
+
+    @property
+    def alternative_workers(self) -> int:
+        """It differs from the size at which the job leaves, so a result shows which of them it counts."""
+        return self.workers if self.min_workers else self.workers - 1
+
+    @property
+    def may_restart(self) -> bool:
+        return Fault.EVICT_FOR_GOOD not in self.faults
 
     @property
     def max_restarts(self) -> int:
-        return 0 if Fault.EVICT_FOR_GOOD in self.faults else 3
+        if not self.stages:
+            return 3 if self.may_restart else 0
+        # Nothing is allowed for a pause or for growth, so a job fails if either is counted.
+        losses = sum(stage.change in LOSSES for stage in self.stages)
+        evictions = sum(fault in EVICTIONS for fault in self.faults)
+        # After an eviction that follows growth, a job grows again only while it has a restart left.
+        return losses + 2 * evictions
 
     @property
     def save_seconds(self) -> int:
         """How long a rank takes to exit after SIGTERM."""
+        if self.stages:
+            return _SHORT_SAVE_SECONDS
         return _SAVE_SECONDS if Fault.CRASH in self.faults else 0
 
     @property
@@ -134,17 +234,38 @@ class Job:
     def __str__(self) -> str:
         mode = "deferred" if self.deferred else "blocking"
         what = f"{self.kind}, {self.backend}, {mode}, exit {self.exit_code}"
+        if self.place:
+            what += f", alternative in {self.place}"
+        if self.stages:
+            return f"{self.name} ({what}; {'; '.join(map(str, self.stages))})"
         faults = f"{self.faults[0]} {self.moment}"
         if self.is_pair:
             faults += f", and {self.gap_seconds} s later {self.faults[1]}"
         return f"{self.name} ({what}; {faults})"
 
 
-def plan(count: int, seed: int, backends: Sequence[str], pair_every: int = 3) -> list[Job]:
-    """:param pair_every: one job in this many gets two faults."""
+def plan(
+    count: int, seed: int, backends: Sequence[str], pair_every: int = 3, scarce_every: int = 4
+) -> list[Job]:
+    """Draw the jobs of a run.
+
+    :param scarce_every: one job in this many meets changes of its capacity. With 0 none does.
+    :param pair_every: of the other jobs, one in this many gets two faults.
+    """
     dice = random.Random(seed)
     dealt = _deal(count, pair_every)
-    return [_job(f"job{number}", faults, dice, backends) for number, faults in enumerate(dealt)]
+    sequences = cycle(SEQUENCES)
+    places = cycle(Place)
+    jobs = []
+    for number in range(count):
+        name = f"job{number}"
+        if scarce_every and (number + 1) % scarce_every == 0:
+            changes = next(sequences)
+            place = next(places) if set(changes) & set(MOVES) else None
+            jobs.append(_scarce_job(name, changes, place, dice, backends))
+        else:
+            jobs.append(_job(name, next(dealt), dice, backends))
+    return jobs
 
 
 def _deal(count: int, pair_every: int) -> Iterator[tuple[Fault, ...]]:
@@ -175,6 +296,59 @@ def _job(name: str, faults: tuple[Fault, ...], dice: random.Random, backends: Se
         outage_seconds=dice.choice(_outages(faults)),
         linger_seconds=dice.randint(0, 4),
     )
+
+
+def _scarce_job(
+    name: str, changes: tuple[Change, ...], place: Place | None, dice: random.Random, backends: Sequence[str]
+) -> Job:
+    deferred = dice.random() < 0.5
+    stages = tuple(_stage(change, deferred, place, dice) for change in changes)
+    faults = tuple(stage.fault for stage in stages)
+    is_elastic = bool(set(changes) & set(RESIZES))
+    workers = dice.choice((2, 3)) if is_elastic else 2
+    slots = dice.choice((1, 1, 2))
+    return Job(
+        name=name,
+        kind=dice.choice(("pytorch", "mpi")),
+        backend="native" if is_elastic else dice.choice(backends),
+        deferred=deferred,
+        workers=workers,
+        slots=slots,
+        # The culprit is a rank that the job has at each of its sizes.
+        culprit=dice.randrange((workers - 1) * slots),
+        exit_code=_exit_code(faults, dice),
+        exit_code_on_sigterm=dice.choice((0, 143)),
+        faults=faults,
+        moment=Moment.RUNNING,
+        gap_seconds=dice.choice(_GAPS),
+        outage_seconds=dice.choice((4, 10, 20)),
+        linger_seconds=dice.randint(3, 6),
+        stages=stages,
+        place=place,
+    )
+
+
+def _stage(change: Change, deferred: bool, place: Place | None, dice: random.Random) -> Stage:
+    drawn = (Stage(change, fault, phase) for fault in _DURING_CHANGES for phase in Phase)
+    return dice.choice([stage for stage in drawn if _can_strike(stage, deferred, place)])
+
+
+def _can_strike(stage: Stage, deferred: bool, place: Place | None) -> bool:
+    """Whether the fault has a target in that phase, and leaves the job's right end known."""
+    if stage.change is Change.START_SMALL and stage.phase is Phase.MIDDLE:
+        return False
+    if stage.fault in TRIGGERER_FAULTS:
+        return deferred
+    if stage.fault is Fault.CUT_OTHER_API:
+        return place is Place.OTHER_CONNECTION
+    if stage.fault in EVICTIONS:
+        # A successor that is slow to find its node could make a job with an alternative move.
+        is_paused = stage.change is Change.PAUSE and stage.phase is Phase.MIDDLE
+        return place is None and not is_paused
+    if stage.fault in WORKER_FAULTS and deferred:
+        # A deferred task has a worker again only to make the next attempt.
+        return stage.change not in RESIZES and stage.phase is Phase.LATE
+    return True
 
 
 def _is_deferred(faults: tuple[Fault, ...], dice: random.Random) -> bool:

@@ -15,7 +15,10 @@ from pathlib import Path
 MARKS = Path("/marks")
 POD = os.environ["POD"]
 ATTEMPT = POD.split("-")[2]
-OWN = MARKS / f"{ATTEMPT}.{os.environ['AIRFLOW_MPI_RESTART']}"
+JOB_ID = os.environ["AIRFLOW_MPI_JOB_ID"]
+ALTERNATIVE = os.environ["ALTERNATIVE"]
+RESTART = os.environ["AIRFLOW_MPI_RESTART"]
+OWN = MARKS / f"{JOB_ID}.{ALTERNATIVE}.{ATTEMPT}.{RESTART}"
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
 RANKS = range(int(os.environ["AIRFLOW_MPI_NP"]))
 IS_CULPRIT = int(os.environ["CULPRIT"]) == RANK
@@ -25,6 +28,7 @@ ROTATION_SECONDS = 12
 
 run = str(uuid.uuid4())
 """The id of this run. Once the ranks have met, all have that of rank 0."""
+has_started = False
 
 
 def pause(seconds: float) -> None:
@@ -39,7 +43,11 @@ def pause(seconds: float) -> None:
 
 def save_and_exit(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    pause(int(os.environ["SAVE_SECONDS"]))
+    seconds = int(os.environ["SAVE_SECONDS"])
+    pause(seconds)
+    if seconds and has_started:
+        # Every rank leaves this mark, so that a run which starts while any of them saves is noticed.
+        write_mark("saved")
     os._exit(int(os.environ["ON_SIGTERM"]))
 
 
@@ -54,12 +62,17 @@ def meet(step: int) -> None:
 
 def mark(what: str) -> None:
     if RANK == 0:
-        pods = ",".join(str((OWN / f"0.{rank}").readlink()) for rank in RANKS)
-        if "OMPI_COMM_WORLD_RANK" in os.environ:
-            # mpirun gives the ranks its own value of each variable whose name starts with OMPI_.
-            pods += f",{os.environ['OMPI_LAUNCHER_POD']}"
-        with (MARKS / "marks").open("a") as file:
-            file.write(f"{what} {run} {pods}\n")
+        write_mark(what)
+
+
+def write_mark(what: str) -> None:
+    pods = [str((OWN / f"0.{rank}").readlink()) for rank in RANKS]
+    workers = len(set(pods))
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        # mpirun gives the ranks its own value of each variable whose name starts with OMPI_.
+        pods.append(os.environ["OMPI_LAUNCHER_POD"])
+    with (MARKS / "marks").open("a") as file:
+        file.write(f"{what} {run} {','.join(pods)} {JOB_ID} {ALTERNATIVE} {RESTART} {workers}\n")
 
 
 def report() -> None:
@@ -79,6 +92,7 @@ if RANK == 0:
 meet(0)
 run = (OWN / "run").read_text()
 mark("start")
+has_started = True
 for step in itertools.count(1):
     print("step", step)
     pause(0.8)

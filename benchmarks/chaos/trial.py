@@ -5,9 +5,18 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.chaos.deployment import Deployment
-from benchmarks.chaos.judge import READ_SECONDS, Evidence, Execution, Strike, executions, is_disrupted
+from benchmarks.chaos.judge import (
+    READ_SECONDS,
+    Evidence,
+    Execution,
+    Strike,
+    Summary,
+    executions,
+    is_disrupted,
+)
 from benchmarks.chaos.plan import (
     CRASH_CODE,
     EVICTIONS,
@@ -62,6 +71,9 @@ class Trial:
             "time_limits": {"stall": 25} if Fault.HANG in job.faults else {},
             "launcher": {},
             "worker": {},
+            "min_workers": job.min_workers,
+            "resources_per_worker": None,
+            "alternatives": None,
         }
         if job.node_loss:
             # A PyTorch job's master takes the options of its workers.
@@ -214,5 +226,10 @@ class Trial:
             lead_lasted_seconds=self._lead_lasted_seconds,
             log=self._task.log(),
             result=value and value["result"],
+            summary=_summary(value) if value else None,
             error=f"{errors[-1]['exc_type']}: {errors[-1]['exc_value']}".splitlines()[0] if errors else "",
         )
+
+
+def _summary(value: dict[str, Any]) -> Summary:
+    return Summary(value["job_id"], value["alternative"], value["restarts"], value["workers"])

@@ -5,11 +5,39 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.chaos.judge import Evidence, Strike, executions, second_runs, wrong_culprit, wrong_verdict
-from benchmarks.chaos.plan import CRASH_CODE, PAIRS, CrashOutcome, Fault, Moment, plan
+from benchmarks.chaos.judge import (
+    Evidence,
+    Pause,
+    Strike,
+    Summary,
+    executions,
+    second_runs,
+    wrong_changes,
+    wrong_culprit,
+    wrong_summary,
+    wrong_verdict,
+)
+from benchmarks.chaos.plan import (
+    CRASH_CODE,
+    PAIRS,
+    SEQUENCES,
+    Change,
+    CrashOutcome,
+    Fault,
+    Moment,
+    Phase,
+    Place,
+    Stage,
+    plan,
+)
 
 JOB = replace(
-    plan(1, 0, ["native"])[0], exit_code=0, culprit=1, faults=(Fault.EVICT_WORKER,), moment=Moment.RUNNING
+    plan(1, 0, ["native"])[0],
+    workers=2,
+    exit_code=0,
+    culprit=1,
+    faults=(Fault.EVICT_WORKER,),
+    moment=Moment.RUNNING,
 )
 FAILING = replace(JOB, exit_code=7)
 WITHOUT_RESTARTS = replace(JOB, faults=(Fault.EVICT_FOR_GOOD,))
@@ -21,12 +49,14 @@ CRASH = Strike(Fault.CRASH, "run0")
 CRASH_ERROR = f"JobFailedError: Rank 1 ended with exit code {CRASH_CODE}"
 
 
+def mark_line(what, run, job_id="first", alternative=0, workers=2):
+    pods = f"job0-abc-{run}-worker-0-xyz,job0-abc-{run}-launcher-xyz"
+    return f"{what} run{run} {pods} {job_id} {alternative} {run} {workers}\n"
+
+
 def evidence(marks, job=JOB, state="success", tries=1, strikes=(), **fields):
     """``marks`` are words such as ``start:0``, whose number is both the run and its attempt."""
-    pairs = (word.split(":") for word in marks.split())
-    text = "".join(
-        f"{what} run{run} job0-abc-{run}-worker-0-xyz,job0-abc-{run}-launcher-xyz\n" for what, run in pairs
-    )
+    text = "".join(mark_line(*word.split(":")) for word in marks.split())
     return Evidence(job, executions(text), state, tries, tuple(strikes), **fields)
 
 
@@ -151,6 +181,67 @@ def test_culprits(fault, fields, wrong):
     assert bool(wrong_culprit(evidence("", strikes=[Strike(fault)], **fields))) == wrong
 
 
+def scarce(change, *lines, **fields):
+    """The evidence of a job of two workers that meets this change. Its alternative has one worker."""
+    job = replace(JOB, faults=(Fault.CUT_API,), stages=(Stage(change, Fault.CUT_API, Phase.EARLY),))
+    return replace(Evidence(job, executions("".join(lines)), "success", 1, ()), **fields)
+
+
+FIRST = mark_line("start", 0)
+SMALL = mark_line("start", 0, workers=1)
+SAVED = mark_line("saved", 0)
+MOVED = mark_line("end", 1, alternative=1, workers=1)
+POOL_LOST = (Strike(Change.LOSE_POOL, WORKER.victim),)
+PAUSED = (Strike(Change.PAUSE, "run0"),)
+CLEARED = (Strike(Fault.CLEAR, "first"),)
+
+
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [
+        (scarce(Change.LOSE_POOL, FIRST, MOVED, strikes=POOL_LOST), 0),
+        (scarce(Change.LOSE_POOL, FIRST, MOVED, FIRST, strikes=POOL_LOST), 1),
+        (scarce(Change.LOSE_POOL, FIRST, MOVED, strikes=POOL_LOST, stray_pods=("pod",)), 1),
+        (scarce(Change.GROW, SMALL, mark_line("end", 1)), 0),
+        (scarce(Change.GROW, SMALL, mark_line("end", 1, workers=1)), 1),
+        (scarce(Change.GROW, mark_line("end", 0, workers=1), mark_line("end", 1)), 1),
+        (scarce(Change.PAUSE, FIRST, SAVED, mark_line("end", 1), strikes=PAUSED), 0),
+        (scarce(Change.PAUSE, FIRST, mark_line("end", 1, job_id="second"), strikes=PAUSED), 1),
+        (scarce(Change.PAUSE, FIRST, mark_line("end", 1, job_id="second"), strikes=CLEARED), 0),
+    ],
+)
+def test_second_runs_around_a_move_a_growth_and_a_pause(case, count):
+    assert len(list(second_runs(case))) == count
+
+
+@pytest.mark.parametrize(
+    ("case", "wrong"),
+    [
+        (scarce(Change.LOSE_POOL, FIRST, MOVED, strikes=POOL_LOST), False),
+        (scarce(Change.LOSE_POOL, FIRST, MOVED), True),
+        (scarce(Change.LOSE_POOL, FIRST, strikes=POOL_LOST, stuck_at=Change.LOSE_POOL), True),
+        (scarce(Change.GROW, SMALL), False),
+        (scarce(Change.PAUSE, SMALL), True),
+        (scarce(Change.PAUSE, FIRST, SAVED, strikes=PAUSED, pauses=(Pause(0),)), False),
+        (scarce(Change.PAUSE, FIRST, strikes=PAUSED, pauses=(Pause(0),)), True),
+        (scarce(Change.PAUSE, FIRST, SAVED, strikes=PAUSED, pauses=(Pause(0, live_pods=("pod",)),)), True),
+        (scarce(Change.PAUSE, FIRST, SAVED, strikes=PAUSED, pauses=(Pause(0, marks_while_paused=1),)), True),
+    ],
+)
+def test_moves_sizes_and_pauses(case, wrong):
+    assert bool(list(wrong_changes(case))) == wrong
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"alternative": 0}, {"restarts": 0}, {"workers": 2}, {"job_id": "other"}]
+)
+def test_the_result_must_describe_the_last_run(mistake):
+    right = Summary("first", alternative=1, restarts=1, workers=1)
+    case = scarce(Change.LOSE_POOL, FIRST, MOVED, summary=right)
+    assert wrong_summary(case) is None
+    assert wrong_summary(replace(case, summary=replace(right, **mistake)))
+
+
 def test_the_seed_decides_the_plan():
     backends = ["native", "kubeflow"]
     assert plan(100, 1, backends) == plan(100, 1, backends)
@@ -160,8 +251,10 @@ def test_the_seed_decides_the_plan():
 def test_a_hundred_jobs_meet_every_fault_and_every_pair():
     jobs = plan(100, 1, ["native"])
     pairs = [job for job in jobs if job.is_pair]
-    assert len(pairs) == 33
+    assert len(pairs) == 25
     assert {job.faults for job in pairs} == set(PAIRS)
     assert {fault for job in jobs for fault in job.faults} == set(Fault)
     crash_outcomes = {job.crash_outcome for job in pairs if Fault.CRASH in job.faults}
     assert crash_outcomes == set(CrashOutcome)
+    assert {tuple(stage.change for stage in job.stages) for job in jobs if job.stages} == set(SEQUENCES)
+    assert {job.place for job in jobs if job.place} == set(Place)
