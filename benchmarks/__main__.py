@@ -15,8 +15,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import (
+    alternatives,
     backfill,
     dag_check,
+    elasticity,
     first_output,
     fleet,
     healing,
@@ -50,6 +52,8 @@ ROWS = {
     "even": "whether a job without a slow rank names one; needs that too",
     "busy-even": "the same, while a process spins on each core",
     "healing": "the time lost to six faults; needs that too, with three nodes and their taint",
+    "elasticity": "the time lost when a node goes and later returns; needs those three nodes",
+    "alternatives": "from the end of the wait for capacity to the next pods; needs the sandbox",
     "waiting": "requests, CPU, memory, delays and stalls with 1,000 jobs",
     "talkative": "requests while 1,000 logs are followed, as they grow and while they are quiet",
     "flood": "200 MB of output",
@@ -79,7 +83,7 @@ class _Table:
             self.broken = True
 
 
-async def _measure(settings: Settings, table: _Table, healing_selection: Selection) -> None:
+async def _measure(settings: Settings, table: _Table, selection: Selection) -> None:
     packages = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes")
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n\n{HEADER}", flush=True)
@@ -99,7 +103,9 @@ async def _measure(settings: Settings, table: _Table, healing_selection: Selecti
         "stragglers": stragglers.stragglers,
         "even": stragglers.even_jobs,
         "busy-even": stragglers.busy_even_jobs,
-        "healing": partial(healing.measure, selection=healing_selection),
+        "healing": partial(healing.measure, selection=selection),
+        "elasticity": partial(elasticity.measure, selection=selection),
+        "alternatives": partial(alternatives.measure, runs=selection.runs),
     }
     for name, measure in alone.items():
         await table.add(name, measure(settings))

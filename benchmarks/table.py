@@ -23,6 +23,23 @@ class Row:
         return f"| {' | '.join((self.measure, self.ours, self.other, self.ratio, self.goal, verdict))} |"
 
 
+@dataclass(frozen=True)
+class Seconds:
+    """One duration, over several runs."""
+
+    median: float
+    least: float
+    most: float
+    remark: str = ""
+
+    @classmethod
+    def of(cls, seconds: Sequence[float], remark: str = "") -> "Seconds":
+        return cls(statistics.median(seconds), min(seconds), max(seconds), remark)
+
+    def __str__(self) -> str:
+        return f"{figure(self.median)} s ({figure(self.least)} to {figure(self.most)}{self.remark})"
+
+
 def quotient(dividend: float, divisor: float) -> float:
     return dividend / divisor if divisor > 0 else math.inf
 

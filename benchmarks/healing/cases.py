@@ -58,7 +58,10 @@ class Selection:
 
     @staticmethod
     def add_options(parser: argparse.ArgumentParser) -> None:
-        group = parser.add_argument_group("parts of the row 'healing'; all but --runs may be repeated")
+        group = parser.add_argument_group(
+            "parts of the row 'healing'; all but --runs may be repeated",
+            "--runs also applies to 'elasticity' and 'alternatives', and --way to 'elasticity'.",
+        )
         group.add_argument("--runs", type=int, default=3, help="jobs for each figure; the goals assume 3")
         group.add_argument("--kind", action="append", choices=KINDS)
         group.add_argument("--way", action="append", choices=WAYS)

@@ -24,9 +24,13 @@ _MAX_RESTARTS = 100
 
 
 async def run(case: Case, namespace: str, folder: Path) -> None:
-    """Follow the job until this is cancelled. The program never ends, so any other end is noted."""
+    await follow(str(case), _job(case, namespace, folder), folder)
+
+
+async def follow(name: str, job: Json, folder: Path) -> None:
+    """Run a job that never ends through the command line, until this is cancelled."""
     job_file = folder / "job.json"
-    job_file.write_text(json.dumps(_job(case, namespace, folder)))
+    job_file.write_text(json.dumps(job))
     log = folder / "run.log"
     with log.open("wb") as output:
         process = await asyncio.create_subprocess_exec(
@@ -38,7 +42,7 @@ async def run(case: Case, namespace: str, folder: Path) -> None:
         )
     try:
         await process.wait()
-        note(f"{case}: the job has ended. Its log ends with:\n{log.read_text()[-3000:]}")
+        note(f"{name}: the job has ended. Its log ends with:\n{log.read_text()[-3000:]}")
     finally:
         if process.returncode is None:
             process.kill()

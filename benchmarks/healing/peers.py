@@ -1,5 +1,6 @@
 """The plain jobs, each set up to recover as soon as its documented settings allow."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_mpi_provider.kubernetes.client.resources import Json
@@ -14,12 +15,7 @@ NAMES = {"mpi": "a plain MPIJob", "pytorch": "a plain PyTorchJob"}
 
 _MAX_RESTARTS = 100
 _MOUNTS = [{"name": "shared", "mountPath": MOUNT}]
-_LEAVE_DEAD_NODE = {
-    "key": "node.kubernetes.io/unreachable",
-    "operator": "Exists",
-    "effect": "NoExecute",
-    "tolerationSeconds": 0,
-}
+_DEAD_NODE_TAINT = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"}
 _SSH = "-o StrictHostKeyChecking=no -o ConnectTimeout=1 -o ConnectionAttempts=2 -o ServerAliveInterval=5"
 _LAUNCHED = "/tmp/launched"
 _WAIT_FOR_WORKERS = f"""
@@ -34,16 +30,34 @@ touch {_LAUNCHED}
 exec "$@"
 """
 """The entrypoint of mpi-operator's own images waits likewise. Each failed start would double the back-off."""
-_RENDEZVOUS = {"keep_alive_interval": "1", "keep_alive_max_attempt": "2", "last_call_timeout": "1"}
+_RENDEZVOUS = {"keep_alive_interval": "1", "last_call_timeout": "1"}
 _TORCH_VARIABLES = {
-    "TIMEOUT": str(STALL_SECONDS),
     # In a shared store, restarted ranks can read their predecessors' addresses.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
 }
 
 
+@dataclass(frozen=True)
+class Elastic:
+    """The settings of a PyTorchJob that differ between benchmarks."""
+
+    min_workers: int
+    workers: int
+    timeout: int
+    """The seconds after which a collective fails."""
+    missed_keep_alives: int = 2
+    """After this many, the rendezvous drops a worker."""
+    store_timeout: int = 60
+    """The seconds after which torchrun gives up on the rendezvous's store."""
+    toleration_seconds: int = 0
+    """How long a pod stays on a node that is marked as unreachable."""
+
+
 def manifest(case: Case, folder: Path) -> Json:
-    return _mpi_job(case, folder) if case.kind == "mpi" else _pytorch_job(case, folder)
+    if case.kind == "mpi":
+        return _mpi_job(case, folder)
+    elastic = Elastic(min_workers=2, workers=2, timeout=STALL_SECONDS)
+    return pytorch_job(folder, placement.of_workers(case), elastic)
 
 
 def _pod(folder: Path) -> Json:
@@ -55,10 +69,10 @@ def _pod(folder: Path) -> Json:
     }
 
 
-def _worker_pod(case: Case, folder: Path) -> Json:
-    pod = _pod(folder) | placement.of_workers(case)
-    pod["tolerations"].append(_LEAVE_DEAD_NODE)
-    return pod
+def _worker_pod(folder: Path, place: Json, toleration_seconds: int = 0) -> Json:
+    leave_dead_node = _DEAD_NODE_TAINT | {"tolerationSeconds": toleration_seconds}
+    tolerations = [*place["tolerations"], leave_dead_node]
+    return _pod(folder) | place | {"tolerations": tolerations}
 
 
 def _mpi_job(case: Case, folder: Path) -> Json:
@@ -71,7 +85,7 @@ def _mpi_job(case: Case, folder: Path) -> Json:
     worker = container | {"command": plain_jobs.SSHD}
     roles = {
         "Launcher": plain_jobs.role("launcher", 1, launcher, _pod(folder)) | {"restartPolicy": "OnFailure"},
-        "Worker": plain_jobs.role("worker", 2, worker, _worker_pod(case, folder)),
+        "Worker": plain_jobs.role("worker", 2, worker, _worker_pod(folder, placement.of_workers(case))),
     }
     spec = {
         "mpiReplicaSpecs": roles,
@@ -96,25 +110,34 @@ def _checkpoint_probe() -> Json:
     }
 
 
-def _pytorch_job(case: Case, folder: Path) -> Json:
-    """As in training-operator's elastic examples there are only workers, and the first holds the store."""
+def pytorch_job(folder: Path, place: Json, elastic: Elastic) -> Json:
+    """As in training-operator's elastic examples there are only workers, and the first holds the store.
+
+    :param place: the pods' tolerations and affinity
+    """
+    variables = _TORCH_VARIABLES | {"TIMEOUT": str(elastic.timeout)}
+    rendezvous = _RENDEZVOUS | {
+        "keep_alive_max_attempt": str(elastic.missed_keep_alives),
+        "read_timeout": str(elastic.store_timeout),
+    }
     container = {
         "name": "pytorch",
         "image": TORCH_IMAGE,
         "command": ["torchrun", "--no-python", *COMMAND],
-        "env": [{"name": name, "value": value} for name, value in _TORCH_VARIABLES.items()],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
         "volumeMounts": _MOUNTS,
     }
-    workers = plain_jobs.role("worker", 2, container, _worker_pod(case, folder))
+    pod = _worker_pod(folder, place, elastic.toleration_seconds)
+    role = plain_jobs.role("worker", elastic.workers, container, pod)
     spec = {
-        "pytorchReplicaSpecs": {"Worker": workers | {"restartPolicy": "OnFailure"}},
+        "pytorchReplicaSpecs": {"Worker": role | {"restartPolicy": "OnFailure"}},
         "nprocPerNode": "1",
         "elasticPolicy": {
             "rdzvBackend": "c10d",
-            "minReplicas": 2,
-            "maxReplicas": 2,
+            "minReplicas": elastic.min_workers,
+            "maxReplicas": elastic.workers,
             "maxRestarts": _MAX_RESTARTS,
-            "rdzvConf": [{"key": key, "value": value} for key, value in _RENDEZVOUS.items()],
+            "rdzvConf": [{"key": key, "value": value} for key, value in rendezvous.items()],
         },
     }
     return plain_jobs.job(PYTORCH_JOBS, "PyTorchJob", spec)

@@ -12,7 +12,7 @@ PLACEHOLDER = "placeholder"
 """The name and a label of the pod that keeps a PyTorch job's lead off the node that gets cut off."""
 REPLICA_INDEX = "training.kubeflow.org/replica-index"
 
-_HOSTNAME = "kubernetes.io/hostname"
+HOSTNAME = "kubernetes.io/hostname"
 
 
 def of_workers(case: Case) -> Json:
@@ -50,14 +50,14 @@ def _affinity(case: Case) -> Json:
 def _pods_to_avoid(case: Case) -> Json:
     """Leaves one worker alone on the node. Two could go on stepping there, as they cannot on a dead one."""
     if not needs_placeholder(case):
-        return {"labelSelector": {"matchLabels": {tracking.ROLE: "worker"}}, "topologyKey": _HOSTNAME}
+        return {"labelSelector": {"matchLabels": {tracking.ROLE: "worker"}}, "topologyKey": HOSTNAME}
     key, _ = _pytorch_lead_label(case)
     return {
         "labelSelector": {"matchLabels": {PLACEHOLDER: "lead"}},
         "matchLabelKeys": [key],
-        "topologyKey": _HOSTNAME,
+        "topologyKey": HOSTNAME,
     }
 
 
 def _cut_node_term(operator: str) -> Json:
-    return {"matchExpressions": [{"key": _HOSTNAME, "operator": operator, "values": [CUT_NODE]}]}
+    return {"matchExpressions": [{"key": HOSTNAME, "operator": operator, "values": [CUT_NODE]}]}

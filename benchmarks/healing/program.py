@@ -11,11 +11,12 @@ from pathlib import Path
 STARTED = time.time()
 FOLDER = Path("/shared")
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
+RANKS = int(os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ["WORLD_SIZE"])
 
 
 def mark(what: str, at: float) -> None:
     with (FOLDER / "marks").open("a") as file:
-        file.write(f"{what} {at} {STARTED}\n")
+        file.write(f"{what} {at} {STARTED} {RANKS}\n")
 
 
 def container_start() -> float:

@@ -2,31 +2,17 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 from benchmarks.healing import outcome, peers
 from benchmarks.healing.cases import CRASH, FAULTS, HANG, OURS, PLAIN, TOTAL_GOAL, Case, Fault, Selection
 from benchmarks.healing.outcome import Outcome, Recovery
-from benchmarks.table import Row, figure
+from benchmarks.table import Row, Seconds, figure
 
 Outcomes = Mapping[Case, Sequence[Outcome]]
 
 _IN_PLACE_SECONDS = 3
 """The goal for the time from noticing a crash or a hang to the start of new ranks."""
-
-
-@dataclass(frozen=True)
-class _Lost:
-    """The seconds lost, over the runs."""
-
-    median: float
-    least: float
-    most: float
-    remark: str = ""
-
-    def __str__(self) -> str:
-        return f"{figure(self.median)} s ({figure(self.least)} to {figure(self.most)}{self.remark})"
 
 
 def table(selection: Selection, outcomes: Outcomes) -> Iterator[Row]:
@@ -46,7 +32,7 @@ def _time_lost(selection: Selection, outcomes: Outcomes, kind: str) -> Iterator[
         yield _comparison("all of these", kind, _total(ours), _total(plain), TOTAL_GOAL)
 
 
-def _lost(selection: Selection, outcomes: Outcomes, case: Case) -> _Lost | None:
+def _lost(selection: Selection, outcomes: Outcomes, case: Case) -> Seconds | None:
     seconds = [each.lost_seconds for each in outcomes.get(case, ())]
     if not seconds:
         return None
@@ -55,21 +41,21 @@ def _lost(selection: Selection, outcomes: Outcomes, case: Case) -> _Lost | None:
         remark += f"; {capped} not recovered in {figure(case.fault.cap)} s"
     if len(seconds) < selection.runs:
         remark += f"; only {len(seconds)} of {selection.runs} runs"
-    return _Lost(statistics.median(seconds), min(seconds), max(seconds), remark)
+    return Seconds.of(seconds, remark)
 
 
-def _total(by_fault: Mapping[Fault, _Lost | None]) -> _Lost | None:
+def _total(by_fault: Mapping[Fault, Seconds | None]) -> Seconds | None:
     parts = [lost for lost in by_fault.values() if lost is not None]
     if len(parts) < len(by_fault):
         return None
-    return _Lost(
+    return Seconds(
         median=sum(part.median for part in parts),
         least=sum(part.least for part in parts),
         most=sum(part.most for part in parts),
     )
 
 
-def _comparison(faults: str, kind: str, ours: _Lost | None, plain: _Lost | None, goal: Fraction) -> Row:
+def _comparison(faults: str, kind: str, ours: Seconds | None, plain: Seconds | None, goal: Fraction) -> Row:
     measure = f"Time lost to {faults}, `{kind}`"
     our_text = str(ours or "not measured")
     plain_text = f"{plain or 'not measured'}, {peers.NAMES[kind]}"

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 
 from airflow_mpi_provider.kubernetes.client.resources import PODS
 from benchmarks import plain_jobs
@@ -13,7 +13,7 @@ from benchmarks.healing.cases import CRASH, DEAD_NODE, HANG, LOST_LEAD, OURS, Ca
 from benchmarks.healing.outcome import Outcome, Recovery
 from benchmarks.healing.pods import JobPods, Pod
 from benchmarks.healing.shared_folder import Mark, SharedFolder
-from benchmarks.testbed import Settings, note
+from benchmarks.testbed import Settings, in_background, note
 
 _START_SECONDS = 180
 _DNS_CACHE_SECONDS = 31
@@ -110,23 +110,14 @@ class Trial:
     async def _submit(self) -> None:
         testbed, self._namespace = await self._stack.enter_async_context(sandbox_namespace(self._settings))
         self._admin = testbed.admin
-        self._run_until_closed(self._pods.watch(self._admin, self._namespace))
+        await self._stack.enter_async_context(in_background(self._pods.watch(self._admin, self._namespace)))
         if placement.needs_placeholder(self.case):
             await self._admin.create(PODS, placement.placeholder(self.case, self._namespace))
         if self.case.way == OURS:
-            self._run_until_closed(ours.run(self.case, self._namespace, self._folder.path))
+            following = ours.run(self.case, self._namespace, self._folder.path)
+            await self._stack.enter_async_context(in_background(following))
         else:
             await plain_jobs.submit(testbed, self._namespace, peers.manifest(self.case, self._folder.path))
-
-    def _run_until_closed(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-
-        async def stop() -> None:
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
-
-        self._stack.push_async_callback(stop)
 
     async def _running_pod(self, *, lead: bool) -> Pod:
         """The newest such pod. Ranks can step before the kubelet has reported their pod as running."""
