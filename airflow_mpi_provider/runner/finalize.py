@@ -82,6 +82,12 @@ async def stop(backend: Backend, ref: JobRef, *, stop_kept_pods: bool = False) -
     await finalize(backend, snapshot.outcome, policy=policy, no_wait=True)
 
 
+async def has_stopped(backend: Backend, ref: JobRef) -> bool:
+    """Whether no pod of this attempt runs, and none will."""
+    snapshot = await backend.read(ref)
+    return cleanup.creates_no_pods(snapshot) and all(pod.finished for pod in snapshot.pods)
+
+
 async def remove_paused_pods(backend: Backend, snapshot: Snapshot) -> None:
     """Delete the pods that the controller of a paused job has left, once it would make no others."""
     if not cleanup.creates_no_pods(snapshot):

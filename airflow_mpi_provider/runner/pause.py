@@ -4,7 +4,7 @@ import asyncio
 
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.job.backend_values import Log
-from airflow_mpi_provider.job.stored.status import JobRef, Pause, State, stored_agent_state
+from airflow_mpi_provider.job.stored.status import Cause, JobRef, Pause, State, stored_agent_state
 from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.kubernetes.states.pause import stopping_pods
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot
@@ -76,12 +76,19 @@ async def _wait_for_pods(backend: Cluster, snapshot: Snapshot) -> None:
     ref = snapshot.ref
     began_at = backend.now()
     while True:
+        await asyncio.sleep(_POLL_SECONDS)
         now = backend.now()
         snapshot = (await backend.read(ref)).with_deleted_from(snapshot, now)
-        if assess(snapshot, now).state is State.SUCCEEDED:
+        verdict = assess(snapshot, now)
+        if verdict.state is State.SUCCEEDED:
             # The proof goes with the pods, and the job's task may not be watching.
             await finalize(backend, await supervise(backend, ref, Reporter()), no_wait=True)
             raise InvalidJobError(f"Job {ref.name} has succeeded meanwhile, so there is nothing to pause.")
+        cause = snapshot.outcome.cause if snapshot.outcome else verdict.cause
+        if cause not in (None, Cause.PAUSE):
+            raise InvalidJobError(
+                f"Job {ref.name} has ended meanwhile. If `airflow-mpi ls` shows a new attempt, pause that."
+            )
         stopping = stopping_pods(snapshot, now)
         if not stopping:
             return
@@ -90,4 +97,3 @@ async def _wait_for_pods(backend: Cluster, snapshot: Snapshot) -> None:
             raise ClusterError(
                 f"Job {ref.name} is marked as paused, but its controller or queue has not stopped its pods."
             )
-        await asyncio.sleep(_POLL_SECONDS)

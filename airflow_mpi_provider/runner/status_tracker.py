@@ -35,6 +35,8 @@ class StatusTracker:
         self._running_since = self.earlier.running_since if self.earlier else None
         self._started_at = status.started_at if status else None
         self._timeline = list(status.timeline) if status else []
+        self._has_own_steps = status is not None and status.job.uid == snapshot.ref.uid
+        """Otherwise the timeline is empty, or is that of the earlier attempts."""
         self._seen_at = status.updated_at if status else 0.0
         self._banked_idle = self.earlier.banked_idle_seconds if self.earlier else 0.0
         self._banked_paused = self.earlier.banked_paused_seconds if self.earlier else 0.0
@@ -69,8 +71,9 @@ class StatusTracker:
         begun_at = (root.resumed_at or root.created_at) if root else now
         if snapshot.record.pod_group and verdict.state is State.STARTING:
             begun_at = now  # The cluster does not say when a group of pods was admitted.
-        if verdict.state is not State.QUEUED and not self._timeline:
-            self._step(Step(state=State.STARTING, at=begun_at, restart=restart))
+        if verdict.state is not State.QUEUED and not self._has_own_steps:
+            self._step(Step(state=State.STARTING, at=begun_at, restart=restart), is_news=True)
+        self._has_own_steps = True
         faults = snapshot.agent.faults if snapshot.agent else ()
         if verdict.started_at and (verdict.state.terminal or faults or snapshot.pause):
             self._step(_run_of_ranks(snapshot, verdict.started_at, restart))
@@ -124,7 +127,7 @@ class StatusTracker:
         last = self._timeline[-1] if self._timeline else None
         if last and step.restart < last.restart and step.at <= last.at and not is_news:
             return  # The agent tells all its faults each time.
-        if last and last.state is State.PAUSED and step.at <= last.at and step.state is not State.PAUSED:
+        if last and last.state is State.PAUSED and step.at <= last.at and not is_news:
             return  # Each verdict on a paused job tells again of the time before the pause.
         if last and (last.state, last.restart) == (step.state, step.restart):
             self._timeline[-1] = last.model_copy(

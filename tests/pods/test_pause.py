@@ -30,7 +30,9 @@ def live_pods(kube):
 )
 def test_ranks_save_the_pods_go_and_the_clocks_stop(start_job, cli, kube, pool, training, backend, kind):
     pool.resize(3)
-    job = training.job(kind, **KINDS[kind], max_restarts=0, env_vars={"SAVE_SECONDS": 2}, **pool.one_each)
+    job = training.job(
+        kind, **KINDS[kind], max_restarts=int(kind != "mpi"), env_vars={"SAVE_SECONDS": 2}, **pool.one_each
+    )
     running = start_job(job, backend)
     training.pods(0)
     name = listed(cli)["name"]

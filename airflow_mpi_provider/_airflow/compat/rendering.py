@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_SECRET_FIELDS = ("files", "manifest")
-"""The fields whose values must stay out of the log. A manifest may have a Secret beside it."""
+_SECRET_FIELDS = ("files", "manifest", "alternatives", "job_defaults")
+"""The fields whose values must stay out of the log. A manifest may have a Secret beside it.
+
+The last two can hold the first two.
+"""
 
 
 class RenderedFields(_Base):

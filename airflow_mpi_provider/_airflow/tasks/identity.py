@@ -67,6 +67,7 @@ class Identity(Stored):
     place: JobLocation
     whereabouts: Whereabouts = Whereabouts()
     """``place`` and ``spec_hash`` are those of its alternative."""
+    has_alternatives: bool = False
     abandoned: tuple[JobLocation, ...] = ()
     """Jobs from before a clear or an edit of the task, until they are known to be stopped."""
     stops_with_task: bool = False
@@ -118,6 +119,7 @@ class Identity(Stored):
             last_try=Try.of(context),
             place=JobLocation.of(job_id, alternative),
             whereabouts=whereabouts,
+            has_alternatives=len(task.alternatives) > 1,
             abandoned=earlier._left_by(job_id, alternative) if earlier else (),
             stops_with_task=_stops_with_task(task.options),
             spec_hash=alternative.spec.digest(),

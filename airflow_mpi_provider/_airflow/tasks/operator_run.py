@@ -50,7 +50,7 @@ from airflow_mpi_provider.job.stored.status import (
 )
 from airflow_mpi_provider.job.stored.tracking import Attempt
 from airflow_mpi_provider.runner.connect import Backends
-from airflow_mpi_provider.runner.finalize import finalize, stop_all
+from airflow_mpi_provider.runner.finalize import finalize, has_stopped, stop_all
 from airflow_mpi_provider.runner.moves import Moves
 from airflow_mpi_provider.runner.parsing.parse import parse_task
 from airflow_mpi_provider.runner.start import stop_replaced
@@ -291,7 +291,7 @@ class OperatorRun(TaskRun):
                     not_stopped.append(place)
         self._identity = identity.saved(self.context, abandoned=tuple(not_stopped[-_MAX_ABANDONED:]))
         is_in_doubt = any(place.is_that_of(each) for place in not_stopped for each in task.alternatives)
-        if is_in_doubt and len(task.alternatives) > 1:
+        if is_in_doubt and identity.has_alternatives:
             raise ClusterError(
                 "This task's earlier job may still run in the cluster of one of its alternatives, so no "
                 "other was started. If that cluster is gone for good, remove it from the task."
@@ -333,7 +333,18 @@ class OperatorRun(TaskRun):
         with self.updating_page():
             self.push_for_page(xcom.MANIFEST, manifest_value(text, alternative.spec, self.arguments()))
 
+    def _note_if_stopped(self, ref: JobRef) -> None:
+        """A later try may then pass this cluster over, if it cannot be reached."""
+        identity = self._identity
+        if identity is None or not (identity.has_alternatives and identity.whereabouts.may_exist):
+            return
+        with contextlib.suppress(ClusterError):
+            if self.on_cluster(self._conn_id, partial(has_stopped, ref=ref)):
+                whereabouts = identity.whereabouts.model_copy(update={"may_exist": False})
+                self._identity = identity.saved(self.context, whereabouts=whereabouts)
+
     def finish(self, outcome: Outcome) -> Outcome:
+        self._note_if_stopped(outcome.job)
         send_metrics(self.key, outcome)
         outcome = super().finish(outcome)
         if outcome.checkpoints:

@@ -29,7 +29,11 @@ def paused_verdict(snapshot: Snapshot, pause: Pause, now: float) -> Verdict:
     if pause.resumed_at is None:
         return replace(paused, reason=f"until `airflow-mpi resume {snapshot.ref.name}`")
     return replace(
-        paused, state=State.DISRUPTED, reason="its pause is over", cause=Cause.PAUSE, finished_at=now
+        paused,
+        state=State.DISRUPTED,
+        reason="its pause is over",
+        cause=Cause.PAUSE,
+        finished_at=pause.resumed_at,
     )
 
 

@@ -62,6 +62,8 @@ class JobLogs:
         self._set_up = SetUp(backend)
         self._lost_nodes: Collection[str] = ()
         self._inherited = cursors
+        self._is_paused = snapshot.pause is not None
+        """The agent takes a pause for a fault, and announces a restart in place that does not come."""
         self._warnings = 0
         self._warned_of: list[str] = []
         """The pods whose missing output has been reported."""
@@ -80,6 +82,7 @@ class JobLogs:
         return max(printed_at, self._set_up.lasted_until, self.agent.at if self.agent else 0)
 
     def update(self, snapshot: Snapshot, *, follow: bool = False) -> None:
+        self._is_paused = snapshot.pause is not None
         roles = snapshot.roles
         started = [pod for pod in snapshot.with_role(*roles.deciding) if pod.main.started_at]
         started.sort(key=lambda pod: (pod.role != roles.lead, pod.index, -pod.created_at))
@@ -232,7 +235,7 @@ class JobLogs:
             self._former_leads += [name for name in newly_left if name.startswith(f"{self.ref.name}-")]
         known = {fault.at for fault in earlier.faults} if earlier else set()
         for fault in event.faults:
-            if fault.at not in known:
+            if fault.at not in known and not self._is_paused:
                 budget = Budget(self.record.max_restarts, restarts=fault.restart, uncounted=fault.uncounted)
                 sequel = budget.next_restart(is_counted=fault.is_counted, cause=fault.cause)
                 self.reporter.info(f"Job {self.ref.name}: {fault.reason.rstrip('.')}; {sequel}, in place.")

@@ -172,7 +172,7 @@ def _without_other_kinds(defaults: Params, model: type[JobSpec]) -> Params:
 def _under_manifest(defaults: Params, manifest: ParsedManifest, model: type[JobSpec]) -> Params:
     """The defaults that do not contradict the manifest's containers."""
     # Every manifest decides these parameters, even one that leaves them out.
-    decided = {"command", "args", "mpirun_args", "image", *model.counts}
+    decided = {"command", "args", "mpirun_args", "image", "min_workers", *model.counts}
     manifest_variables: set[str] = set()
     for replica_set in manifest.replica_sets:
         main = replica_set.main
