@@ -9,6 +9,7 @@ from airflow_mpi_provider.job.stored.tracking import Attempt, new_job_id
 from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.runner.parsing.parse import parse_job
 from sandbox.layout import CHECKOUT
+from tests.pods.test_pause import listed, live_pods
 from tests.pods.test_replacement import Notes, lead_of
 from tests.support.kube import wait_for
 from tests.support.placement import RUNS_UNTIL_RESTARTED, preferring
@@ -214,6 +215,62 @@ def test_evicted_pods_are_replaced_singly_within_the_jobs_quota(queue, kube, run
     assert (running.result().state, running.result().restarts) == ("Succeeded", 2)
     wait_for(lambda: not kube.get("clusterqueues", queue)["status"]["admittedWorkloads"], "free quota")
     kube.wait_for_no_pods()
+
+
+def has_free_quota(kube, queue):
+    status = kube.get("clusterqueues", queue)["status"]
+    return not (status["admittedWorkloads"] or status["pendingWorkloads"])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=pytest.mark.kind(each)) for each in ("mpi", "pytorch")]
+)
+@pytest.mark.parametrize("is_too_large", [True, False], ids=["too large", "held"])
+def test_a_job_that_its_queue_does_not_admit_moves_on(
+    queued_backend, queue, kube, run_job, kind, is_too_large
+):
+    if not is_too_large:
+        kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "Hold"}})
+    job = JOB | {
+        "kind": kind,
+        "command": ["true"],
+        "workers": 6 if is_too_large else 2,
+        "time_limits": {"capacity": 600 if is_too_large else 4},
+        "alternatives": [{"workers": 1, "scheduling": None}],
+    }
+
+    end = run_job(job, queued_backend)
+
+    assert (end.code, end.value["alternative"], end.value["restarts"]) == (0, 1, 0), end
+    assert ("its queue can never admit it" if is_too_large else "it waited for 0:00:04") in end.log
+    kube.wait_for_no_pods()
+    wait_for(lambda: has_free_quota(kube, queue), "the queue to be empty")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "kind", [pytest.param(each, marks=pytest.mark.kind(each)) for each in ("mpi", "pytorch")]
+)
+def test_a_paused_job_gives_its_quota_back(queued_backend, queue, kube, start_job, cli, training, kind):
+    running = start_job(training.job(kind, **JOB, max_restarts=0), queued_backend)
+    training.pods(0)
+    name = listed(cli)["name"]
+
+    assert cli("pause", name).code == 0
+
+    wait_for(lambda: has_free_quota(kube, queue), "the quota to be free")
+    assert live_pods(kube) == []
+    assert listed(cli)["state"] == "Paused"
+
+    assert cli("resume", name).code == 0
+
+    training.pods(1)
+    training.end()
+    end = running.wait()
+    assert (end.code, end.value["restarts"]) == (0, 1), end
+    assert training.first_step(1) > 0
+    wait_for(lambda: has_free_quota(kube, queue), "the quota to be free")
 
 
 def test_the_manuals_jobs_are_valid():

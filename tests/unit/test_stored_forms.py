@@ -11,7 +11,7 @@ from airflow_mpi_provider._airflow.compat.page_values import manifest_value
 from airflow_mpi_provider._airflow.tasks import checkpoint_folders, identity
 from airflow_mpi_provider.exceptions import ClusterError, InvalidJobError
 from airflow_mpi_provider.job.stored import tracking
-from airflow_mpi_provider.job.stored.status import Progress, Status
+from airflow_mpi_provider.job.stored.status import Pause, Progress, Status
 from airflow_mpi_provider.kubernetes.backend.positions import noted
 from airflow_mpi_provider.kubernetes.renderer import Target, render
 from airflow_mpi_provider.runner.follow import Address
@@ -24,6 +24,7 @@ V1 = json.loads((STORED / "forms-v1.json").read_text())
 RELEASED = json.loads((STORED / "forms-f7b5c75.json").read_text())
 """Version 1 too, with every field that has been added to it."""
 CHECKPOINTS = json.loads((STORED / "checkpoints-v1.json").read_text())
+CAPACITY = json.loads((STORED / "capacity-v1.json").read_text())
 
 
 def stored_plan():
@@ -46,6 +47,9 @@ def stored_plan():
         (identity.Identity, RELEASED["identity"]),
         (checkpoint_folders.Choice, CHECKPOINTS["choice"]),
         (checkpoint_folders.Success, CHECKPOINTS["success"]),
+        (Pause, CAPACITY["pause"]),
+        (identity.Identity, CAPACITY["identity"]),
+        (checkpoint_folders.Choice, CAPACITY["choice"]),
     ],
 )
 def test_a_sample_opens_whole_also_with_keys_of_a_later_release(model, sample):
@@ -108,5 +112,5 @@ def test_the_keys_under_which_things_are_stored_stay():
     assert (xcom.STATUS, xcom.MANIFEST, store.KEY) == ("mpi_status", "mpi_manifest", "airflow-mpi")
     manifest = manifest_value("kind: Job", parse_job("mpi", {"image": "a", "command": "b"}, Path()))
     assert (manifest["version"], manifest["yaml"]) == (1, "kind: Job")
-    for name in ("progress", "outcome", "incomplete", "wrapped", "role", "expires", "shared"):
+    for name in ("progress", "outcome", "incomplete", "wrapped", "role", "expires", "shared", "pause"):
         assert getattr(tracking, name.upper()) == f"airflow-mpi/{name}"
