@@ -77,6 +77,8 @@ def test_the_task_ends_as_its_job_does(dag_test, kube, backend, deferrable, poli
             "backend": backend,
             "state": "Succeeded",
             "restarts": 0,
+            "workers": 2,
+            "alternative": 0,
             "result": {"task": "train", "ranks": 2},
             "metrics": {"loss": 0.25},
             "gpu_seconds": 0,

@@ -44,7 +44,8 @@ def needed(backend, **options):
 @pytest.mark.parametrize("role", ["native", "kubeflow"])
 def test_a_back_ends_role_is_exactly_what_its_jobs_need(role):
     optional = {("list", "", "limitranges"), ("list", "", "resourcequotas")}
-    optional.add(("delete", "kueue.x-k8s.io", "workloads"))  # Only after a node has died under Kueue.
+    # Only under Kueue: after a node has died, and for a pause.
+    optional |= {(verb, "kueue.x-k8s.io", "workloads") for verb in ("delete", "list", "patch")}
     if role == "kubeflow":
         # Only for the blocker of a node that has failed the job.
         optional |= {(verb, "batch", "jobs") for verb in ("create", "delete")}

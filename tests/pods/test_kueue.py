@@ -53,8 +53,8 @@ def queue(kube):
 
 
 @pytest.fixture
-def queued_backend(queue, backend, kube):
-    if backend == "kubeflow" and kube.serves("mpijobs") != "v2beta1":
+def queued_backend(queue, backend, job_kind, kube):
+    if backend == "kubeflow" and job_kind == "mpi" and kube.serves("mpijobs") != "v2beta1":
         pytest.skip("Kueue manages MPIJob v2beta1 only.")
     return backend
 

@@ -241,9 +241,14 @@ def need_controller(controllers):
     return version
 
 
+@pytest.fixture
+def job_kind(request):
+    marker = request.node.get_closest_marker("kind")
+    return marker.args[0] if marker else "mpi"
+
+
 @pytest.fixture(params=["native", "kubeflow"])
-def backend(request):
+def backend(request, job_kind):
     if request.param == "kubeflow":
-        marker = request.node.get_closest_marker("kind")
-        request.getfixturevalue("need_controller")(marker.args[0] if marker else "mpi")
+        request.getfixturevalue("need_controller")(job_kind)
     return request.param
