@@ -96,7 +96,7 @@ class LocalBackend:
     async def halt(self, snapshot: Snapshot) -> None:
         await self._job(snapshot.ref).stop()
 
-    async def take_back(self, snapshot: Snapshot) -> None:
+    async def take_back(self, snapshot: Snapshot) -> bool:
         raise InvalidJobError("A local job cannot be paused.")
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:

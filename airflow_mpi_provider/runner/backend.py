@@ -86,8 +86,11 @@ class Backend(Protocol):
     async def halt(self, snapshot: Snapshot) -> None:
         """See that no further pod of this job is started, and that its controller stops the live ones."""
 
-    async def take_back(self, snapshot: Snapshot) -> None:
-        """Like `halt`, for a paused job. Its root object stays, and no queue starts it again."""
+    async def take_back(self, snapshot: Snapshot) -> bool:
+        """Like `halt`, but the root object stays, and no queue starts it again.
+
+        Returns False if nothing was found that could hold the job back.
+        """
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         """Delete these pods of a halted job."""

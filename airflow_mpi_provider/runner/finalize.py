@@ -23,12 +23,19 @@ log = logging.getLogger(__name__)
 
 
 async def finalize(
-    backend: Backend, outcome: Outcome, *, policy: CleanPodPolicy | None = None, no_wait: bool = False
+    backend: Backend,
+    outcome: Outcome,
+    *,
+    policy: CleanPodPolicy | None = None,
+    no_wait: bool = False,
+    keep_record: bool = False,
 ) -> Outcome:
     """Return the outcome that stands, which is an earlier one if the job has one.
 
     :param policy: replaces the job's own policy. Someone else's job is changed only if this is given.
     :param no_wait: ask for pods to be removed, but do not wait until they are.
+    :param keep_record: the outcome is stored nowhere else yet. So a job that must never start is only held
+        back, where that is possible, and a later call deletes it.
     """
     ref = outcome.job
     if not ref.ours and policy is None:
@@ -38,16 +45,19 @@ async def finalize(
         return outcome
     deletion_seconds = 0 if no_wait else _DELETION_SECONDS
     keep = _keep(snapshot, outcome)
+    is_held_back = False
     if ref.ours:
         outcome = await record(backend, snapshot, outcome)
         if cleanup.must_delete(outcome, snapshot):
-            await backend.delete(ref)
-            await _wait_until_deleted(backend, snapshot, deletion_seconds)
-            return outcome
+            is_held_back = keep_record and await _hold_back(backend, snapshot)
+            if not is_held_back:
+                await backend.delete(ref)
+                await _wait_until_deleted(backend, snapshot, deletion_seconds)
+                return outcome
         if outcome.avoid_nodes or outcome.restarts:
             await backend.unblock_nodes(ref)
     policy = cleanup.effective_policy(policy or snapshot.record.clean_pod_policy, outcome)
-    if policy != "None":
+    if policy != "None" and not is_held_back:
         await _clean(backend, snapshot, policy, outcome.nodes_not_to_wait_for, deletion_seconds)
     if ref.ours:
         try:
@@ -55,6 +65,14 @@ async def finalize(
         except ClusterError as error:
             log.warning("Job %s has no time to live, and stays until it is deleted. %s", ref.name, error)
     return outcome
+
+
+async def _hold_back(backend: Backend, snapshot: Snapshot) -> bool:
+    try:
+        return await backend.take_back(snapshot)
+    except ClusterError:
+        # The role may lack the rights to a queue's Workloads, which only a pause requires.
+        return False
 
 
 async def record(backend: Backend, snapshot: Snapshot, outcome: Outcome) -> Outcome:

@@ -152,9 +152,10 @@ class JobWait:
         await self._publish(before_clean_up(outcome))
         if outcome.state is not State.SUCCEEDED:
             # The job's pods may still run, and the task may wait long for a worker. So they are cleaned
-            # here. If that fails, the task tries again.
+            # here. If that fails, the task tries again. The triggerer may stop before the event is stored,
+            # and the next trigger must then find the same outcome.
             with contextlib.suppress(ClusterError):
-                return await finalize(backend, outcome, no_wait=True)
+                return await finalize(backend, outcome, no_wait=True, keep_record=True)
         return outcome
 
     def _known_job(self) -> JobRef | None:

@@ -18,7 +18,8 @@ ATTEMPT = POD.split("-")[2]
 JOB_ID = os.environ["AIRFLOW_MPI_JOB_ID"]
 ALTERNATIVE = os.environ["ALTERNATIVE"]
 RESTART = os.environ["AIRFLOW_MPI_RESTART"]
-OWN = MARKS / f"{JOB_ID}.{ALTERNATIVE}.{ATTEMPT}.{RESTART}"
+TRY = os.environ["AIRFLOW_CTX_TRY_NUMBER"]
+OWN = MARKS / f"{JOB_ID}.{TRY}.{ALTERNATIVE}.{ATTEMPT}.{RESTART}"
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
 RANKS = range(int(os.environ["AIRFLOW_MPI_NP"]))
 IS_CULPRIT = int(os.environ["CULPRIT"]) == RANK

@@ -229,8 +229,7 @@ class ScarceTrial(Trial):
     def _strike(self, fault: Fault) -> None:
         self._note(f"strikes: {fault}")
         if fault is Fault.CLEAR:
-            self._task.clear()
-            self._strikes.append(Strike(fault, self._job_id))
+            self._clear()
         elif fault in TRIGGERER_FAULTS:
             with self._deployment.triggerer_down(fault):
                 self._strikes.append(Strike(fault))
@@ -242,6 +241,14 @@ class ScarceTrial(Trial):
             self._deployment.break_service(fault, self._job.outage_seconds)
             self._strikes.append(Strike(fault))
         self._note(f"has struck: {self._strikes[-1:]}")
+
+    def _clear(self) -> None:
+        """Airflow makes a retry of the clear of a running task whose worker is dead. That is no strike."""
+        max_tries = self._task.info()["max_tries"]
+        self._task.clear()
+        self._until(lambda: self._task.state() != "restarting")
+        if self._task.info()["max_tries"] != max_tries:
+            self._strikes.append(Strike(Fault.CLEAR, self._job_id))
 
     def _try_for_a_while(self, hit: Callable[[], bool]) -> None:
         give_up_at = time.monotonic() + _TARGET_SECONDS

@@ -102,8 +102,8 @@ def test_a_job_moves_to_another_cluster_and_is_paused_and_resumed_there(stage, d
 @pytest.mark.parametrize("step", STEPS)
 def test_a_worker_that_is_killed_during_a_move_leaves_one_job(stage, step, deferrable):
     cluster, method, path, skip = STEPS[step]
-    if deferrable and cluster == "full":
-        # The trigger makes those requests. The resumed task then looks whether the job is gone.
+    if deferrable and step == "recording the outcome":
+        # The trigger makes that request. The resumed task looks whether the job that it deleted is gone.
         method, path, skip = "GET", r"/pods\?.*job-id", 1
     stage.tell("exit 0")
     with two_clusters(stage) as clusters:
@@ -115,6 +115,28 @@ def test_a_worker_that_is_killed_during_a_move_leaves_one_job(stage, step, defer
         task.wait("success", try_number=2)
         assert clusters.left_in_the_first() == []
     assert (task.xcom()["alternative"], len(stage.starts())) == (1, 1)
+
+
+@pytest.mark.parametrize("can_move", usually([True], [True, False]))
+def test_a_trigger_that_runs_again_finds_why_a_job_without_nodes_was_given_up(stage, can_move):
+    stage.tell("exit 0")
+    task = stage.submit(
+        deferrable=True,
+        pod={"node_selector": {"pool": "full"}},
+        time_limits={"start": 2},
+        alternatives=[{"pod": None}] if can_move else None,
+    )
+    task.wait_for_log("because of [mpi] min_deferral")
+    stage.wait_until(lambda: not stage.live_pods(), "the pods to go")
+
+    stage.airflow.restart("triggerer")
+
+    task.wait("success" if can_move else "failed")
+    if can_move:
+        assert task.xcom()["alternative"] == 1
+    else:
+        assert "JobTimeoutError" in task.log()
+        stage.wait_for_nothing_left()
 
 
 @matrix

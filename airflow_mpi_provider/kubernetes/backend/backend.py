@@ -299,14 +299,13 @@ class KubernetesBackend:
             await quota.check_may_deactivate(self.discovery, ref)
         await self._patch(ref, {"metadata": {"annotations": {tracking.PAUSE: pause.model_dump_json()}}})
 
-    async def take_back(self, snapshot: Snapshot) -> None:
-        suspend = snapshot.controller.suspend_patch
+    async def take_back(self, snapshot: Snapshot) -> bool:
         if snapshot.root and snapshot.root.queue:
-            await quota.deactivate(self.client, self.discovery, snapshot.ref)
-        elif suspend:
+            return await quota.deactivate(self.client, self.discovery, snapshot.ref)
+        if suspend := snapshot.controller.suspend_patch:
             await self._patch(snapshot.ref, suspend)
-        else:
-            await self._halt_in_place(snapshot)
+            return True
+        return await self._halt_in_place(snapshot)
 
     async def remove(self, snapshot: Snapshot, pods: Sequence[Pod]) -> None:
         namespace = snapshot.ref.namespace

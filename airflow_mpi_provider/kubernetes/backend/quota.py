@@ -30,15 +30,20 @@ async def check_may_deactivate(discovery: Discovery, ref: JobRef) -> None:
         )
 
 
-async def deactivate(client: Client, discovery: Discovery, ref: JobRef) -> None:
-    """Have Kueue suspend a job that it manages as a whole. It would undo a suspension of ours."""
+async def deactivate(client: Client, discovery: Discovery, ref: JobRef) -> bool:
+    """Have Kueue suspend a job that it manages as a whole. It would undo a suspension of ours.
+
+    Returns False if the job has no Workload.
+    """
     workloads = await _workloads(discovery)
     if workloads is None:
-        return
-    for raw in await client.items(workloads, ref.namespace, labelSelector=f"{KUEUE}/job-uid={ref.uid}"):
+        return False
+    found = await client.items(workloads, ref.namespace, labelSelector=f"{KUEUE}/job-uid={ref.uid}")
+    for raw in found:
         metadata = raw["metadata"]
         change = {"spec": {"active": False}}
         await client.patch(workloads, ref.namespace, metadata["name"], metadata["uid"], change)
+    return bool(found)
 
 
 async def free(client: Client, discovery: Discovery, snapshot: Snapshot, stuck: Sequence[Pod]) -> None:
