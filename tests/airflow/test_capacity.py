@@ -117,28 +117,6 @@ def test_a_worker_that_is_killed_during_a_move_leaves_one_job(stage, step, defer
     assert (task.xcom()["alternative"], len(stage.starts())) == (1, 1)
 
 
-@pytest.mark.parametrize("can_move", usually([True], [True, False]))
-def test_a_trigger_that_runs_again_finds_why_a_job_without_nodes_was_given_up(stage, can_move):
-    stage.tell("exit 0")
-    task = stage.submit(
-        deferrable=True,
-        pod={"node_selector": {"pool": "full"}},
-        time_limits={"start": 2},
-        alternatives=[{"pod": None}] if can_move else None,
-    )
-    task.wait_for_log("because of [mpi] min_deferral")
-    stage.wait_until(lambda: not stage.live_pods(), "the pods to go")
-
-    stage.airflow.restart("triggerer")
-
-    task.wait("success" if can_move else "failed")
-    if can_move:
-        assert task.xcom()["alternative"] == 1
-    else:
-        assert "JobTimeoutError" in task.log()
-        stage.wait_for_nothing_left()
-
-
 @matrix
 @pytest.mark.parametrize("deferrable", [False, True])
 @pytest.mark.parametrize("action", ["fail", "clear"])

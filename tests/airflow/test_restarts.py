@@ -158,3 +158,22 @@ def test_a_triggerer_with_remote_logs_repeats_the_output_and_puts_no_status_into
     stage.wait_until(lambda: uploads.exists() and "the last line" in uploads.read_text(), "the upload")
     assert "the program began" in uploads.read_text()
     assert not objects.exists()
+
+
+def test_the_next_trigger_finds_why_a_job_without_nodes_was_given_up(airflow, new_stage):
+    moving, timed_out = new_stage(), new_stage()
+    moving.tell("exit 0")
+    job = {"deferrable": True, "pod": {"node_selector": {"pool": "full"}}}
+    moving_task = moving.submit(**job, time_limits={"capacity": 2}, alternatives=[{"pod": None}])
+    timed_out_task = timed_out.submit(**job, time_limits={"start": 2})
+    for stage, task in ((moving, moving_task), (timed_out, timed_out_task)):
+        task.wait_for_log("Created job")
+        stage.wait_until(lambda task=task: (task.xcom("mpi_status") or {}).get("cause"), "the outcome")
+
+    airflow.restart("triggerer")
+
+    moving_task.wait("success")
+    timed_out_task.wait("failed")
+    assert moving_task.xcom()["alternative"] == 1
+    assert "JobTimeoutError" in timed_out_task.log()
+    timed_out.wait_for_nothing_left()

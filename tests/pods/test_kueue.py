@@ -273,6 +273,22 @@ def test_a_paused_job_gives_its_quota_back(queued_backend, queue, kube, start_jo
     wait_for(lambda: has_free_quota(kube, queue), "the quota to be free")
 
 
+@pytest.mark.matrix
+@pytest.mark.kind("pytorch")
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_job_that_is_kept_as_its_record_leaves_its_queue(queued_backend, queue, kube, runner, workers):
+    kube.patch("clusterqueues", queue, {"spec": {"stopPolicy": "Hold"}})
+    job = JOB | {"kind": "pytorch", "workers": workers, "time_limits": {"queued": 4}}
+    ref = runner.start(**job, backend=queued_backend)
+    outcome = runner.supervise(ref).result()
+
+    runner.finalize(outcome, keep_record=True)
+
+    wait_for(lambda: has_free_quota(kube, queue), "the queue to be empty")
+    assert runner.supervise(ref).result().cause == "queued-timeout"
+    assert live_pods(kube) == []
+
+
 def test_the_manuals_jobs_are_valid():
     examples = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/scheduling.md").read_text(), re.DOTALL)
     attempt, target = Attempt(job_id=new_job_id()), Target("kubeflow", "training")
