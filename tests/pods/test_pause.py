@@ -40,7 +40,7 @@ def test_ranks_save_the_pods_go_and_the_clocks_stop(start_job, cli, kube, pool, 
     assert cli("pause", name).code == 0
 
     assert live_pods(kube) == []
-    assert "saved step" in running.log
+    running.wait_for_log("saved step")
     paused = listed(cli)
     assert (paused["state"], paused["pods"], paused["gpus"]) == ("Paused", 0, 0)
     assert "Paused" in cli("ls").out
