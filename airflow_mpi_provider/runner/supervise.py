@@ -406,7 +406,7 @@ def _is_final(snapshot: Snapshot, verdict: Verdict) -> bool:
     lead = snapshot.lead
     if verdict.state is not State.SUCCEEDED or lead is None:
         return False
-    if lead.main.exit_code != 0 and (not lead.main.started_at or snapshot.record.backoff_limit != 0):
-        return False  # The watch on pods lags, and does not yet show whose log holds the result.
+    if lead.main.exit_code != 0:
+        return False  # The watch on pods lags, and a lead that it does not show may hold the result.
     # Our script ends with 0 only if nothing was told to stop, so its Job's success is proof as well.
     return lead.wrapped and bool(snapshot.roles.hosting)

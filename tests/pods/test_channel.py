@@ -7,6 +7,7 @@ import pytest
 
 from airflow_mpi_provider.agent import channel, events
 from tests.support.kube import wait_for
+from tests.support.matrix import usually
 
 NO_PYTHON = "airflow-mpi-nopython:dev"
 ROTATED = 'yes "$(printf %0999d 0)" | head -n 12000; sleep 12'
@@ -46,6 +47,19 @@ def test_a_result_arrives_after_an_api_outage_that_covers_the_end(runner, kube, 
         kube.wait_for_pods(role="launcher", phase="Succeeded")
 
     assert (running.result().state, running.result().result) == ("Succeeded", 7)
+
+
+@pytest.mark.parametrize("kind", usually(["mpi"], ["mpi", "pytorch"]))
+def test_the_result_of_a_lead_that_the_watch_on_pods_has_missed_arrives(runner, kube, proxy, kind):
+    command = '[ "$AIRFLOW_MPI_RESTART" != 0 ] || { echo began; sleep 600; }; echo ::result::7'
+    running = runner.run(kind=kind, workers=2, command=command).wait_for("began").wait_for("Running")
+    first_lead = lead_of(kube, "launcher" if kind == "mpi" else "master")
+    wait_for(lambda: proxy.silence_streams(r"/pods\?"))
+
+    kube.evict(first_lead)
+
+    outcome = running.result()
+    assert (outcome.state, outcome.result, outcome.restarts) == ("Succeeded", 7, 1)
 
 
 @pytest.mark.matrix
