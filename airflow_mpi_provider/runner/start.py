@@ -11,7 +11,7 @@ from airflow_mpi_provider.job.spec.job import JobSpec
 from airflow_mpi_provider.job.spec.stored_digest import is_unchanged
 from airflow_mpi_provider.job.spec.summary import describe
 from airflow_mpi_provider.job.stored.status import NOT_FAULTS, Cause, JobRef, Outcome, Progress, State
-from airflow_mpi_provider.job.stored.tracking import Attempt, stem
+from airflow_mpi_provider.job.stored.tracking import TRY_NUMBER_VARIABLE, Attempt, stem
 from airflow_mpi_provider.kubernetes.states.assess import assess
 from airflow_mpi_provider.kubernetes.states.snapshot import Snapshot
 from airflow_mpi_provider.runner.backend import Backend
@@ -151,9 +151,11 @@ async def _adopt(
     Returns None if an earlier release has left objects missing, since ours would not work with its pods.
     """
     record = snapshot.record
+    creating_try = {TRY_NUMBER_VARIABLE: record.try_number} if record.try_number else {}
     existing_attempt = attempt.model_copy(
         update={
             "number": record.attempt,
+            "context": attempt.context | creating_try,
             "restarts": record.restarts,
             "uncounted_restarts": record.uncounted_restarts,
             "run_seconds": record.run_seconds,

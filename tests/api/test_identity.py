@@ -103,6 +103,24 @@ def test_a_submission_that_died_between_two_objects_is_completed(runner, kube, p
     assert [len(kube.list(plural, tracking.JOB)) for plural in ("jobs", "secrets", "services")] == [2, 2, 2]
 
 
+def test_all_pods_have_the_same_try_number_when_a_retry_has_completed_the_job(runner, kube, proxy):
+    name = "AIRFLOW_CTX_TRY_NUMBER"
+    runner.attempt = runner.attempt.model_copy(update={"context": {name: "1"}})
+    with proxy.hang(method="POST", path="/services") as rule:
+        dying = runner.starting(kind="pytorch", workers=2)
+        wait_for(lambda: rule.hits)
+        dying.interrupt()
+
+    runner.attempt = runner.attempt.model_copy(update={"context": {name: "2"}})
+    runner.start(kind="pytorch", workers=2)
+
+    containers = [job["spec"]["template"]["spec"]["containers"][0] for job in kube.list("jobs", tracking.JOB)]
+    assert [each["value"] for main in containers for each in main["env"] if each["name"] == name] == [
+        "1",
+        "1",
+    ]
+
+
 def test_a_submission_that_is_refused_half_way_is_removed(runner, kube, proxy):
     proxy.answer(422, method="POST", path="/services")
     with pytest.raises(exceptions.InvalidJobError, match="Service"):

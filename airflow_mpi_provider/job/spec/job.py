@@ -61,7 +61,15 @@ from airflow_mpi_provider.job.spec.values import (
     short_names,
     whole_number,
 )
-from airflow_mpi_provider.job.stored.tracking import Attempt, CleanPodPolicy, Folder, Limits, Record, Requests
+from airflow_mpi_provider.job.stored.tracking import (
+    TRY_NUMBER_VARIABLE,
+    Attempt,
+    CleanPodPolicy,
+    Folder,
+    Limits,
+    Record,
+    Requests,
+)
 
 BackendChoice = Literal["auto", "kubeflow", "native", "local"]
 DEFAULT_START_LIMIT = 1800
@@ -408,6 +416,7 @@ class JobSpec(Value):
             progress_pattern=self.progress_pattern,
             checkpoints=self.checkpoints_folder(attempt),
             stored_code=self.stored_code,
+            try_number=attempt.context.get(TRY_NUMBER_VARIABLE),
             alternative=attempt.alternative,
             can_move=attempt.can_move,
             moves=attempt.moves,

@@ -14,6 +14,8 @@ from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
+TRY_NUMBER_VARIABLE = "AIRFLOW_CTX_TRY_NUMBER"
+
 PREFIX = "airflow-mpi/"
 # Labels on every object and pod of a job.
 JOB = "airflow-mpi/job"  # the root object's name
@@ -293,6 +295,8 @@ class Record(Stored):
     digest_rule: int = 1
     """The rule that made ``spec_hash``. Only `spec.stored_digest` compares that with a task."""
     attempt: int = 0
+    try_number: str | None = None
+    """The ``AIRFLOW_CTX_TRY_NUMBER`` of its pods, also of those that a later try has had to create."""
     restarts: int = 0
     uncounted_restarts: int = 0
     max_restarts: int = 0
