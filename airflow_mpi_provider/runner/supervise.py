@@ -207,12 +207,7 @@ class _Supervisor:
                 await self._logs.catch_up(snapshot, last=True)
             return await self._report_outcome(outcome)
         if verdict.state.terminal:
-            snapshot = self._logs.informed(snapshot)
-            silent = nodes.silent_nodes(snapshot, verdict)
-            if warning := nodes.held_claims(pod for pod in snapshot.pods if pod.node in silent):
-                self._reporter.warn(warning)
-            await self._logs.read_to_end(snapshot, silent)
-            verdict = self._with_broken_limit(verdict)
+            snapshot, verdict = await self._read_to_end(snapshot, verdict)
         snapshot = self._logs.informed(snapshot)
         report = None
         if verdict.state.terminal and verdict.state is not State.SUCCEEDED:
@@ -290,6 +285,20 @@ class _Supervisor:
                 return snapshot, verdict
         soon = self._backend.now() + _RECHECK_SECONDS
         return snapshot, replace(verdict, recheck_at=min(soon, verdict.recheck_at or soon))
+
+    async def _read_to_end(self, snapshot: Snapshot, verdict: Verdict) -> tuple[Snapshot, Verdict]:
+        """Read the last output of a job that has ended, and return the verdict that holds after that."""
+        snapshot = self._logs.informed(snapshot)
+        silent = nodes.silent_nodes(snapshot, verdict)
+        await self._logs.read_to_end(snapshot, silent)
+        lost = self._logs.lost_nodes
+        if lost != set(silent):
+            # The cluster has marked a node meanwhile. Its loss may be the cause, and a restart avoids it.
+            snapshot, verdict = await self._confirm(snapshot, fresh=False)
+        warning = nodes.held_claims(pod for pod in snapshot.pods if pod.node in lost)
+        if warning and verdict.state.terminal:
+            self._reporter.warn(warning)
+        return snapshot, self._with_broken_limit(verdict)
 
     async def _diagnose(self, snapshot: Snapshot, verdict: Verdict) -> tuple[Verdict, FailureReport | None]:
         report = await diagnose_failure(snapshot, verdict, self._logs)

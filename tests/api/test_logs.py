@@ -14,7 +14,7 @@ from airflow_mpi_provider.runner.logs.return_value import read_return_value
 from sandbox.proxy import LOG
 from tests.support.jobs import Running
 from tests.support.kube import wait_for
-from tests.support.stage import Stage
+from tests.support.stage import Stage, condition
 
 
 @pytest.fixture
@@ -109,6 +109,24 @@ def test_the_result_is_read_after_an_outage_that_begins_as_the_job_ends(runner, 
     log.write("::result::7")
     stage.finish()
     assert watching.result().result == 7
+
+
+def test_a_node_that_dies_as_its_pod_is_deleted_is_asked_only_until_it_is_marked(runner, kube, stage, proxy):
+    lead = stage.name("launcher")
+    last_read = rf"/pods/{lead}/log\?container=main&(?!.*follow)"
+    watching = runner.supervise(stage.ref).wait_for("Running")
+    proxy.answer(500, path=last_read)
+    kube.delete("pods", lead, grace=1)
+    wait_for(lambda: proxy.seen("GET", last_read), "the first try")
+
+    marks = [condition("Ready", "NodeNotReady", status="False"), condition("ContainersReady")]
+    kube.patch_status("pods", lead, {"conditions": marks})
+    tries = len(proxy.seen("GET", last_read))
+
+    outcome = watching.result()
+    assert (outcome.state, outcome.will_restart, outcome.avoid_nodes) == ("Disrupted", True, ("node-1",))
+    assert len(proxy.seen("GET", last_read)) <= tries + 1
+    assert f"The end of the log of {lead} cannot be read" in watching.warned[0]
 
 
 def test_a_successor_continues_the_log_and_keeps_the_metrics(runner, stage, log):

@@ -69,6 +69,19 @@ def test_a_job_restarts_when_nothing_is_left_to_tell_of_its_lead(run_all, kube, 
 
 
 @pytest.mark.matrix
+def test_a_job_restarts_when_its_lead_is_evicted_from_a_node_that_has_just_died(run_all, kube, nodes):
+    node = nodes.names[0]
+    calls = run_all({"alone": {"pod": preferring(node, "all"), "launcher": preferring(node, "all")}})
+    (lead,) = kube.pods("launcher")
+
+    nodes.cut(node)
+    kube.evict(lead["metadata"]["name"])
+
+    outcome = calls["alone"].result()
+    assert (outcome.state, outcome.restarts, outcome.avoid_nodes) == ("Succeeded", 1, (node,))
+
+
+@pytest.mark.matrix
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("seconds_apart", [0, 4])
 @pytest.mark.parametrize("lead", range(3), ids=["healthy lead", "lead first", "lead second"])

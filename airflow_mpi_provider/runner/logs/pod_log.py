@@ -59,6 +59,8 @@ class Owner(Protocol):
 
     def note_output(self) -> None: ...
 
+    async def may_answer(self, node: str) -> bool: ...
+
 
 class PodLog:
     """One pod's log, and how far it has been read."""
@@ -131,7 +133,7 @@ class PodLog:
             except LogGoneError:
                 break
             except ClusterError as error:
-                if last and (failures == _READ_TRIES - 1 or not await self._cluster_is_reachable()):
+                if last and (failures == _READ_TRIES - 1 or not await self._owner.may_answer(self.pod.node)):
                     self._owner.reporter.warn(
                         f"The end of the log of {self.pod.name} cannot be read. {error}"
                     )
@@ -142,14 +144,6 @@ class PodLog:
                 self._take(self.lines.close() if last else [], last=last)
                 return True
         return False
-
-    async def _cluster_is_reachable(self) -> bool:
-        """Wait out an outage, since the result is worth it. A single silent node is not waited for."""
-        try:
-            await self._owner.backend.read(self._owner.ref)
-        except ClusterError:
-            return False
-        return True
 
     async def _read(self, *, follow: bool) -> None:
         had_ended = self.pod.main.state == "terminated"

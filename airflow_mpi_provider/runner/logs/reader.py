@@ -13,8 +13,9 @@ from airflow_mpi_provider.agent.events import AgentState, Event, PackedOverview,
 from airflow_mpi_provider.agent.output.lines import CONTROL
 from airflow_mpi_provider.agent.output.mpirun_tags import RANK_TAG, LineJoiner
 from airflow_mpi_provider.agent.output.reports import AGAIN, PART
+from airflow_mpi_provider.exceptions import ClusterError
 from airflow_mpi_provider.job.stored.status import Cursor
-from airflow_mpi_provider.kubernetes.states import size
+from airflow_mpi_provider.kubernetes.states import nodes, size
 from airflow_mpi_provider.kubernetes.states.snapshot import Pod, Snapshot
 from airflow_mpi_provider.runner.backend import Backend
 from airflow_mpi_provider.runner.logs import format_1
@@ -60,7 +61,8 @@ class JobLogs:
         self._moved = moved
         self._agent_log = AgentLog(backend, snapshot.ref, self.take_event)
         self._set_up = SetUp(backend)
-        self._lost_nodes: Collection[str] = ()
+        self.lost_nodes: set[str] = set()
+        """Those that no longer answer. Nothing more is read from them."""
         self._inherited = cursors
         self._is_paused = snapshot.pause is not None
         """The agent takes a pause for a fault, and announces a restart in place that does not come."""
@@ -98,7 +100,7 @@ class JobLogs:
                 self.pods[pod.uid] = PodLog(self, pod, self._inherited.get(pod.uid))
             log = self.pods[pod.uid]
             log.pod = pod
-            log.is_complete |= pod.gone or pod.node in self._lost_nodes
+            log.is_complete |= pod.gone or pod.node in self.lost_nodes
             if (needs_output or keeps_limits) and pod.uid in followed:
                 log.follow()
             elif follow and self.record.metric_limits:
@@ -131,7 +133,7 @@ class JobLogs:
     async def read_agent_state(self, snapshot: Snapshot) -> bool:
         """Bring the agent's state up to date, and return whether the job has one."""
         lead = snapshot.lead
-        if lead is None or not self.record.agent or lead.node in self._lost_nodes:
+        if lead is None or not self.record.agent or lead.node in self.lost_nodes:
             return False
         if format_1.is_used_by(self.record):
             return await self.catch_up(snapshot)
@@ -161,17 +163,29 @@ class JobLogs:
         return all(are_read)
 
     async def read_to_end(self, snapshot: Snapshot, lost_nodes: Collection[str]) -> None:
-        """Read what an ended job has printed, and then the agent's last word, which outweighs that.
-
-        :param lost_nodes: those that no longer answer. Nothing more is read from them.
-        """
-        self._lost_nodes = lost_nodes
+        """Read what an ended job has printed, and then the agent's last word, which outweighs that."""
+        self.lost_nodes = set(lost_nodes)
         await self.catch_up(snapshot, last=True)
         if not format_1.is_used_by(self.record):
             await self.read_agent_state(snapshot)
         if self.agent and self.agent.phase == events.ENDED:
             self.results.take_from(self.agent)
         self._warn_of_unread_output(snapshot)
+
+    async def may_answer(self, node: str) -> bool:
+        """Whether to ask this node again for a log that it has not given.
+
+        An outage of the API server is waited out, since the result is worth it. A node that has died as the
+        job ended is waited for only until the cluster marks it.
+        """
+        try:
+            snapshot = await self.backend.read(self.ref)
+        except ClusterError:
+            return False
+        self.lost_nodes.update(pod.node for pod in self.informed(snapshot).pods if nodes.is_marked(pod))
+        for log in self.pods.values():
+            log.is_complete |= log.pod.node in self.lost_nodes
+        return node not in self.lost_nodes
 
     def _warn_of_unread_output(self, snapshot: Snapshot) -> None:
         """Say so if a pod was removed, or lost its node, while nobody was reading its log."""
