@@ -37,6 +37,7 @@ def test_chainer_train(dag_test, kube):
     kube.wait_for_no_pods()
 
 
+@pytest.mark.matrix
 def test_mxnet_train(dag_test, kube):
     tested = dag_test(EXAMPLES / "mxnet_train.py")
 

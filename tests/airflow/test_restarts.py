@@ -160,6 +160,7 @@ def test_a_triggerer_with_remote_logs_repeats_the_output_and_puts_no_status_into
     assert not objects.exists()
 
 
+@pytest.mark.matrix
 def test_the_next_trigger_finds_why_a_job_without_nodes_was_given_up(airflow, new_stage):
     moving, timed_out = new_stage(), new_stage()
     moving.tell("exit 0")

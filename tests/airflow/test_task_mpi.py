@@ -300,6 +300,7 @@ def test_a_command_is_refused_when_the_dag_is_parsed():
         train()
 
 
+@pytest.mark.matrix
 def test_the_sweep_picks_the_best_rate(locally):
     tested = locally(EXAMPLES / "sweep.py")
 

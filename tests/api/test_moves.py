@@ -92,7 +92,7 @@ def clusters(api_server, api_server_without_crds, tmp_path):
 
 
 @pytest.mark.parametrize("fault", usually(["lose_reply"], ["lose_reply", "hang"]))
-@pytest.mark.parametrize("name", ["a", "b"])
+@pytest.mark.parametrize("name", usually(["b"], ["a", "b"]))
 def test_a_try_that_dies_at_any_write_leaves_one_job_which_the_next_try_finds(clusters, name, fault):
     proxy = clusters[name].proxy
     deaths = 0

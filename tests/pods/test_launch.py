@@ -113,7 +113,8 @@ def test_a_scripts_own_log_gets_the_ranks_output(run_job):
     assert run.code == 0 and run.log.count("lines 2") == 2
 
 
-@pytest.mark.parametrize("launch", ["auto", pytest.param("per_pod", marks=matrix)])
+@matrix
+@pytest.mark.parametrize("launch", ["auto", "per_pod"])
 def test_a_command_that_starts_torchrun_itself(run_job, launch):
     job = training(DDP, ["python", "/cli.py"], launch=launch)
     job["files"]["/cli.py"] = {"text": STARTS_TORCHRUN}
